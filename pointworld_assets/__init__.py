@@ -1,0 +1,43 @@
+"""PointWorld-DROID as verified, searchable, versioned, training-ready data.
+
+The names in `__all__` are the public API. Each is imported on first use, and none needs dagster or torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pointworld_assets.dataset import Dataset
+    from pointworld_assets.release.calibration import Calibration
+    from pointworld_assets.release.flows import Camera, Clip, Episode
+    from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
+
+__all__ = [
+    "BlockedError",
+    "Calibration",
+    "Camera",
+    "Clip",
+    "DamagedError",
+    "Dataset",
+    "Episode",
+    "PointWorldError",
+    "UsageError",
+]
+
+_MODULES = {
+    "dataset": ("Dataset",),
+    "release.calibration": ("Calibration",),
+    "release.flows": ("Camera", "Clip", "Episode"),
+    "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

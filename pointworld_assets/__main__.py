@@ -1,0 +1,3 @@
+from pointworld_assets.cli import main
+
+main()

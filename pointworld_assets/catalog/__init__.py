@@ -1,0 +1,1 @@
+"""Tables and what fills them: the gate, measurements, splits, SQL and pictures."""

@@ -1,0 +1,56 @@
+"""`status` and `query`."""
+
+from collections import Counter
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from pointworld_assets.cli.options import Json
+from pointworld_assets.cli.output import print_csv, print_json, print_table, say
+from pointworld_assets.workspace.home import Home
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+def status(as_json: Json = False) -> None:
+    """Show each shard's state: missing, running, done, stale, blocked or failed."""
+    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.pipeline.state import survey
+
+    project = Project(Home.open())
+    shards = [state.summary() for state in survey(project)] if project.look_ahead() else []
+    counts = Counter(shard["state"] for shard in shards)
+    if as_json:
+        print_json({"revision": project.pinned and project.pinned.revision, "counts": counts, "shards": shards})
+    elif shards:
+        cells = (
+            [s["shard_id"], s["state"], s["episodes"], s["exported"] and sum(s["exported"].values()), s["detail"]]
+            for s in shards
+        )
+        print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
+        print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
+    if not shards:
+        say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
+
+
+def query(
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="One SELECT, in DuckDB's dialect.")],
+    output: Annotated[Format, typer.Option("--format", help="How to print the rows.")] = Format.table,
+) -> None:
+    """Run SQL over the tables manifest, cameras, alignment, episodes, clips and views."""
+    from pointworld_assets.catalog import sql as engine
+
+    home = Home.open()
+    names, rows = engine.query(home.table_files, sql)
+    if output == Format.json:
+        keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
+        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    else:
+        (print_csv if output == Format.csv else print_table)(names, rows)
+    if not home.table_files("manifest"):
+        say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")

@@ -1,0 +1,48 @@
+"""Data to standard output, messages to standard error. Text from the data stays text in both."""
+
+import csv
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from rich.cells import cell_len
+
+from pointworld_assets.workspace.text import for_spreadsheet, for_terminal
+
+
+def say(message: str) -> None:
+    print(for_terminal(message), file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never wraps or cuts a cell, so that ids can be copied and lines searched."""
+    lines = [[for_terminal("" if cell is None else cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        )
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow(for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in row)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_plain(value), indent=1, default=str))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, and would get decimals as strings."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value

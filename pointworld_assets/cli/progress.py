@@ -1,0 +1,67 @@
+"""Progress bars on standard error, with bytes, rate and time left."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+_REFRESH_SECONDS = 0.1
+_LOG_SECONDS = 30
+
+
+class Bars:
+    """Drawn by the caller's thread, so that the process can fork. Without a terminal, they are logged now and then."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            DownloadColumn(),
+            TransferSpeedColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._drawn = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if label not in self._tasks:
+            self._tasks[label] = self._progress.add_task(label, total=total)
+        self._progress.update(self._tasks[label], completed=done)
+        if done >= total:
+            self.remove(label)
+        self.draw()
+
+    def remove(self, prefix: str) -> None:
+        for label in [label for label in self._tasks if label.startswith(prefix)]:
+            self._progress.remove_task(self._tasks.pop(label))
+
+    def draw(self) -> None:
+        logging = self._progress.disable
+        if self._tasks and time.monotonic() - self._drawn > (_LOG_SECONDS if logging else _REFRESH_SECONDS):
+            self._drawn = time.monotonic()
+            if logging:
+                self._progress.console.print(self._progress.make_tasks_table(self._progress.tasks))
+            else:
+                self._progress.refresh()

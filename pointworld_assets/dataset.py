@@ -1,0 +1,70 @@
+"""The public reader for a home folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pointworld_assets.catalog.schemas import TABLES
+from pointworld_assets.catalog.sql import query_frame
+from pointworld_assets.catalog.tables import read_rows
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.release.calibration import Calibration, cameras_name, read_calibration
+from pointworld_assets.release.flows import Clip, Episode
+from pointworld_assets.release.ids import parse_clip_id
+from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
+from pointworld_assets.workspace.home import Home, table_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Dataset:
+    """What a home holds. `home` defaults to the `HOME` setting."""
+
+    def __init__(self, home: Path | str | None = None) -> None:
+        self._home = Home.open(home)
+        self._project = Project(self._home)
+
+    def episodes(self) -> list[str]:
+        """The uuids of the episodes in the catalog."""
+        return sorted(row["episode_uuid"] for path in self._home.table_files("episodes") for row in read_rows(path))
+
+    def episode(self, uuid: str) -> Episode:
+        """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
+        state = ShardState(self._project, self.shard_of(uuid))
+        shard_id, receipts = state.shard_id, state.receipts
+        if state.blocked:
+            raise BlockedError(f"{uuid} is in {shard_id}, which is blocked by the gate: {state.blocked}.")
+        if not state.judged:
+            raise PointWorldError(f"{uuid} is in {shard_id}, which is not checked yet. Run `pointworld-assets run`.")
+        path = state.flows_files().get(uuid)
+        if not path:
+            raise PointWorldError(f"The flows file of {uuid} is not on disk. Run {shard_id} with KEEP=all.")
+        hidden = set()
+        if receipts["alignment"].facts["verdicts"]["misfit"]:
+            verdicts = read_rows(self._home.root / table_name("alignment", shard_id))
+            hidden = {row["clip_id"] for row in verdicts if row["verdict"] == "misfit"}
+        return Episode(path, hidden=hidden)
+
+    def clip(self, clip_id: str) -> Clip:
+        uuid, key = parse_clip_id(clip_id)
+        return self.episode(uuid).clip(key)
+
+    def calibration(self, uuid: str) -> Calibration:
+        """For any episode of the release, restored or not."""
+        self.shard_of(uuid)
+        try:
+            return read_calibration(self._home.root / cameras_name(uuid))
+        except FileNotFoundError:
+            raise PointWorldError(f"{uuid} has no cameras file in {self._home.root}.") from None
+
+    def shard_of(self, uuid: str) -> str:
+        return self._project.release.shard_of(uuid)
+
+    def table(self, name: str) -> "pd.DataFrame":
+        if name not in TABLES:
+            raise UsageError(f"There is no table {name!r}. The tables are {', '.join(TABLES)}.")
+        return self.query(f"SELECT * FROM {name}")
+
+    def query(self, sql: str) -> "pd.DataFrame":
+        return query_frame(self._home.table_files, sql)

@@ -1,0 +1,1 @@
+"""The synthetic release behind the demo, the tests and the benchmarks."""

@@ -1,0 +1,141 @@
+"""Synthetic episodes: a flows file, a cameras file and the trajectory that they were taken from."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from pointworld_assets.demo.scene import look_at, render, tabletop
+from pointworld_assets.release.flows import FRAMES
+from pointworld_assets.release.flows_writer import write_clip
+from pointworld_assets.release.recording import CLOCK, JOINTS
+
+_SERIALS = ("20000001", "20000002")
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    lab: str
+    number: int
+    task: str = "move the block across the table"
+    frames: int = 21
+    stride: int = 2
+    tracks: int = 600
+    cameras: int = 2
+    success: bool = True
+    has_trajectory: bool = True
+    jitter_frame: int | None = None
+    """A frame whose nearest row by the clock is the one before."""
+    shifted_start: int | None = None
+    """The start of a clip whose joints come from two frames later: a true misfit."""
+
+    @property
+    def time(self) -> datetime:
+        return datetime(2023, 6, 1, 9) + timedelta(minutes=7 * self.number)
+
+    @property
+    def uuid(self) -> str:
+        return f"{self.lab}+synth000+{self.time:%Y-%m-%d-%Hh-%Mm-%Ss}"
+
+    @property
+    def folder(self) -> str:
+        outcome = "success" if self.success else "failure"
+        return f"{self.lab}/{outcome}/{self.time:%Y-%m-%d}/{self.time.ctime().replace(' ', '_')}"
+
+    @property
+    def clip_keys(self) -> list[str]:
+        if self.frames < FRAMES:
+            return [f"0:{self.frames}"] if self.frames else []
+        return [f"{start}:{start + FRAMES}" for start in range(0, self.frames - FRAMES + 1, 5)]
+
+    @property
+    def clip_ids(self) -> list[str]:
+        return [f"{self.uuid}-{key}" for key in self.clip_keys]
+
+
+class SyntheticEpisode:
+    def __init__(self, spec: EpisodeSpec) -> None:
+        self.spec = spec
+        self._seed = zlib.crc32(spec.uuid.encode())
+        rng = np.random.default_rng(self._seed)
+        count = spec.stride * (spec.frames + 3)
+        phase = np.linspace(0, 1, count)
+        self._clock = 1_690_000_000_000 + np.cumsum(rng.integers(64, 79, count))
+        swing = np.sin(phase[:, None] * rng.uniform(2, 5, 7) + rng.uniform(0, 6, 7))
+        self._joints = (0.6 * swing + 0.4 * phase[:, None]).astype(np.float32)
+        self._rows = spec.stride * np.arange(spec.frames)
+        if spec.jitter_frame is not None:
+            self._rows[spec.jitter_frame] -= 1
+        self._timestamps = self._clock[self._rows] - rng.integers(4, 28, spec.frames)
+
+        # Reach down, grasp, carry the block over, and let go.
+        x, y = rng.uniform(0.36, 0.55), rng.choice([-1, 1]) * rng.uniform(0.12, 0.22)
+        stops = np.array([[x - 0.1, y / 2, 0.2], [x, y, 0.03], [x, 0, 0.17], [x + 0.04, -y, 0.03], [x, -y, 0.18]])
+
+        def along(at: Any) -> Any:
+            return np.stack([np.interp(at, [0, 0.25, 0.5, 0.8, 1], axis) for axis in stops.T], -1).astype(np.float32)
+
+        self._gripper, self._block = along(phase), along(phase.clip(0.25, 0.8))
+        self._closed = (phase >= 0.25) & (phase <= 0.8)
+        eyes = [(rng.uniform(-0.15, 0.05), side * rng.uniform(0.25, 0.45), rng.uniform(0.35, 0.5)) for side in (1, -1)]
+        self._extrinsics = {
+            serial: look_at(eye, (0.52, 0, 0.06)) for serial, eye in zip(_SERIALS[: spec.cameras], eyes, strict=False)
+        }
+        self._scene_path = f"gs://gresearch/robotics/droid_raw/1.0.1/{spec.folder}/"
+
+    def write_trajectory(self, root: Path) -> None:
+        path = root / self.spec.folder / "trajectory.h5"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with h5py.File(path, "w") as file:
+            file.create_dataset(JOINTS, data=self._joints.astype(np.float64), chunks=(1, 7))
+            file.create_dataset(CLOCK, data=self._clock, chunks=(1,))
+
+    def cameras_file(self) -> bytes:
+        document = {
+            "uuid": self.spec.uuid,
+            "scene_path": self._scene_path,
+            "optimization_success": True,
+            "optimization_summary": {"initial_loss": 0.25, "final_loss": 0.02 + self._seed % 70 / 1000},
+        }
+        poses = {serial: {"optimized_extrinsics": pose.tolist()} for serial, pose in self._extrinsics.items()}
+        return json.dumps(document | poses).encode()
+
+    def write_flows(self, path: Path) -> None:
+        spec, rng = self.spec, np.random.default_rng(self._seed)
+        with h5py.File(path, "w") as file:
+            file.attrs.update(
+                uuid=spec.uuid,
+                domain="droid",
+                lab=spec.lab,
+                user="synthetic operator",
+                scene_path=self._scene_path,
+                success=spec.success,
+                current_task=spec.task,
+                trajectory_length=len(self._clock),
+                canonical_timestamps=json.dumps(self._timestamps.tolist()),
+            )
+            file.create_group("has_gripper_movement").attrs.update(dict.fromkeys(spec.clip_keys, True))
+            for key in spec.clip_keys:
+                start, end = map(int, key.split(":"))
+                rows = self._rows[np.minimum(np.arange(start, start + FRAMES), end - 1)]
+                joints = self._joints[rows + (2 * spec.stride if start == spec.shifted_start else 0)]
+                closed = self._closed[rows]
+                boxes = tabletop(self._gripper[rows], closed, self._block[rows], self._seed)
+                robot = {
+                    "joint_positions": joints,
+                    "joint_velocities": np.gradient(joints, axis=0) * 7,
+                    "joint_torques": np.cos(joints) * 3,
+                    "gripper_pose": np.hstack([self._gripper[rows], np.tile(np.float32([1, 0, 0, 0]), (FRAMES, 1))]),
+                    "gripper_positions": closed.astype(np.float32) * np.float32(0.5),
+                    "gripper_open": ~closed[:, None],
+                }
+                views = {
+                    f"camera_{serial}_ext": render(boxes, pose, spec.tracks + int(rng.integers(0, 50)), rng)
+                    for serial, pose in self._extrinsics.items()
+                }
+                write_clip(file, key, robot, views)

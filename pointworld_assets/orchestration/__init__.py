@@ -1,0 +1,1 @@
+"""Assets, checks, sensors and schedules. This is the only layer that imports dagster."""

@@ -1,0 +1,89 @@
+"""The Dagster instance that keeps a home's history."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+import yaml
+
+from pointworld_assets.workspace.atomic import write_atomic
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.settings import PREFIX, Settings
+
+_HEADING = "# Written from the settings at every start: change those, not this file.\n"
+_RUNS_BESIDE_DOWNLOADS = 2
+
+
+def history_folder(home: Home) -> Path:
+    return Path(home.settings.history or home.root / "dagster")
+
+
+def instance_config(settings: Settings) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "telemetry": {"enabled": False},
+        "nux": {"enabled": False},
+        "concurrency": {
+            "runs": {"max_concurrent_runs": settings.downloads + _RUNS_BESIDE_DOWNLOADS},
+            # By run: slots held by single steps would leak when a process is killed.
+            "pools": {"granularity": "run", "default_limit": settings.downloads},
+        },
+        # Only a run whose process died is retried at once. Failed steps are the schedule's business.
+        "run_retries": {"enabled": True, "max_retries": 2, "retry_on_asset_or_op_failure": False},
+        "compute_logs": {"module": "dagster.core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"},
+        "retention": {"sensor": {"purge_after_days": {"skipped": 1}}},
+    }
+    # The URLs hold passwords, so the file only names their variables.
+    if settings.postgres_url:
+        config["storage"] = {"postgres": {"postgres_url": {"env": f"{PREFIX}POSTGRES_URL"}}}
+    if settings.redis_url:
+        redis = {"env": f"{PREFIX}REDIS_URL"}
+        config["run_launcher"] = {
+            "module": "dagster_celery.launcher",
+            "class": "CeleryRunLauncher",
+            "config": {"broker": redis, "backend": redis, "default_queue": "dagster"},
+        }
+    return config
+
+
+def open_instance(home: Home) -> dg.DagsterInstance:
+    """Also sets the environment, so that child processes open the same instance."""
+    folder = history_folder(home)
+    _export_cluster(home.settings)
+    content = (_HEADING + yaml.safe_dump(instance_config(home.settings))).encode()
+    with home.lock("history"):
+        if not folder.exists():
+            # Dagster cannot open databases that it was killed while creating.
+            fresh = folder.with_name(f".{folder.name}.partial")
+            shutil.rmtree(fresh, ignore_errors=True)
+            write_atomic(fresh / "dagster.yaml", content)
+            _connect(fresh).dispose()
+            fresh.rename(folder)
+        elif not (folder / "dagster.yaml").exists() or (folder / "dagster.yaml").read_bytes() != content:
+            write_atomic(folder / "dagster.yaml", content)
+        os.environ["DAGSTER_HOME"] = str(folder)
+        return _connect(folder)
+
+
+def _connect(folder: Path) -> dg.DagsterInstance:
+    return dg.DagsterInstance.from_config(str(folder))
+
+
+def _export_cluster(settings: Settings) -> None:
+    if settings.redis_url and not settings.postgres_url:
+        raise UsageError("REDIS_URL needs POSTGRES_URL too: machines cannot share Dagster's SQLite files.")
+    if not settings.postgres_url:
+        return
+    try:
+        import dagster_celery  # noqa: F401
+        import dagster_postgres  # noqa: F401
+    except ImportError:
+        raise UsageError('POSTGRES_URL needs the cluster extra. In the checkout: pip install ".[cluster]"') from None
+    scheme, _, rest = settings.postgres_url.partition("://")
+    if not scheme.startswith("postgres") or not rest:
+        raise UsageError("POSTGRES_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE.")
+    os.environ[f"{PREFIX}POSTGRES_URL"] = f"postgresql+psycopg2://{rest}"
+    if settings.redis_url:
+        os.environ[f"{PREFIX}REDIS_URL"] = settings.redis_url

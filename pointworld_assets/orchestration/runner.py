@@ -1,0 +1,153 @@
+"""Runs jobs from the command line, recorded in the same history that the UI shows."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import dagster as dg
+
+from pointworld_assets.orchestration.assets import SHARDS, new_partitions, shards_job
+from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.orchestration.liveness import alive, fail_dead_runs
+from pointworld_assets.orchestration.resources import ATTENDED_TAG
+from pointworld_assets.pipeline.budget import Budget, OverBudgetError
+from pointworld_assets.pipeline.graph import GATED
+from pointworld_assets.pipeline.project import Listener, Project
+from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+
+_TAGS = {ATTENDED_TAG: "true", "dagster/max_retries": "0"}
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+_REPORT_SECONDS = 0.1
+
+
+class Ended(NamedTuple):
+    shard_id: str
+    error: str | None
+    waiting: bool = False
+
+
+class Runner:
+    def __init__(self, home: Home, listener: Listener) -> None:
+        self.home = home
+        self.listener = listener
+        self._definitions = build_definitions(lambda *progress: self.listener(*progress))
+        self.instance = open_instance(home)
+
+    def prepare(self, project: Project) -> None:
+        """Close killed runs. Give Dagster a release that was pinned without it."""
+        fail_dead_runs(self.instance, self.home)
+        if not self.instance.get_latest_materialization_event(dg.AssetKey("release")):
+            self.execute("pin_release")  # It may fail: the pinned release serves without the source.
+        if added := new_partitions(self.instance, project):
+            self.instance.add_dynamic_partitions(str(SHARDS.name), added)
+
+    def require(self, job: str) -> None:
+        if error := self.execute(job):
+            raise PointWorldError(error)
+
+    def execute(
+        self, job: str, partition: str | None = None, assets: list[str] | None = None, ops: dict[str, Any] | None = None
+    ) -> str | None:
+        """Run a job in this process. Returns the first step's error, if one failed."""
+        run_id = str(uuid.uuid4())
+        with alive(self.home, run_id):
+            result = self._definitions.resolve_job_def(job).execute_in_process(
+                run_config=_QUIET | {"ops": ops or {}},
+                instance=self.instance,
+                partition_key=partition,
+                asset_selection=assets and [dg.AssetKey(asset) for asset in assets],
+                run_id=run_id,
+                tags=_TAGS,
+                raise_on_error=False,
+            )
+        for event in result.get_step_failure_events():
+            failure = event.step_failure_data
+            return (failure.user_failure_data and failure.user_failure_data.description) or _last_line(failure.error)
+        return None if result.success else "the run was interrupted"
+
+    def run_shards(
+        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, tick: Callable[[], None]
+    ) -> Iterator[Ended]:
+        """Each shard is one run in a warm worker process. Yields them as they end."""
+        # Forked workers start with Dagster imported; elsewhere than Linux, fork is unsafe.
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        reports = context.SimpleQueue()
+        inherited = self if sys.platform == "linux" else None
+        self._definitions.resolve_job_def(shards_job.name)
+        pending, running = deque(shard_ids), dict[Future[str | None], str]()
+        size = max(1, min(workers, len(shard_ids)))
+        with ProcessPoolExecutor(size, context, _start_worker, (inherited, reports, os.getpid())) as pool:
+            try:
+                while pending or running:
+                    while pending and len(running) < size:
+                        try:
+                            if project.settings.disk_budget:
+                                Budget(project, queued=running.values()).claim(ShardState(project, pending[0]))
+                        except OverBudgetError as error:
+                            if running:  # Their end may make room.
+                                break
+                            yield Ended(pending.popleft(), str(error), waiting=True)
+                            continue
+                        shard_id = pending.popleft()
+                        running[pool.submit(_run_shard, shard_id, shard_id in recheck)] = shard_id
+                    done: Collection[Future[str | None]] = ()
+                    while running and not done:
+                        done = wait(running, _REPORT_SECONDS, FIRST_COMPLETED).done
+                        while not reports.empty():
+                            self.listener(*reports.get())
+                        tick()
+                    for future in done:
+                        yield Ended(running.pop(future), future.result())
+            except BrokenProcessPool:
+                raise PointWorldError("A worker was killed, perhaps for lack of memory. Run again to go on.") from None
+            finally:
+                for process in multiprocessing.active_children() if running else ():
+                    process.kill()  # Safe at any moment, and the pool would otherwise wait for whole shards.
+
+
+_worker: Runner
+
+
+def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
+    global _worker
+    last = 0.0
+
+    def report(label: str, done: int, total: int) -> None:
+        nonlocal last
+        if done >= total or time.monotonic() - last > _REPORT_SECONDS:
+            last = time.monotonic()
+            reports.put((label, done, total))
+
+    def die_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(_REPORT_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    _worker = inherited or Runner(Home.open(), report)
+    _worker.listener = report
+
+
+def _run_shard(shard_id: str, recheck: bool) -> str | None:
+    assets = ShardState(Project(_worker.home), shard_id).assets_todo
+    if recheck:
+        assets = list(dict.fromkeys([*assets, "alignment", *GATED]))
+    ops = {"alignment": {"config": {"force": True}}} if recheck else None
+    return _worker.execute(shards_job.name, shard_id, assets, ops) if assets else None
+
+
+def _last_line(error: Any) -> str:
+    while error and error.cause:
+        error = error.cause
+    return str(error.message).strip() if error else "it failed"

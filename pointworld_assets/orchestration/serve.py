@@ -1,0 +1,38 @@
+"""The long-running processes: the UI with its daemon, and a cluster worker."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.instance import history_folder, open_instance
+from pointworld_assets.orchestration.liveness import fail_dead_runs
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.settings import export_flags
+
+HOST = "127.0.0.1"
+
+
+def serve_ui(home: Home, port: int) -> NoReturn:
+    """Become `dagster dev`, so that signals reach it directly."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError as error:
+            raise UsageError(f"Cannot serve on port {port}: {error.strerror}. Choose another with --port.") from None
+    build_definitions()  # A wrong setting is told here, not as a failed code location.
+    with open_instance(home) as instance:
+        fail_dead_runs(instance, home)
+    _leave_working_folder(home)
+    print(f"The UI is starting at http://{HOST}:{port}. Ctrl-C stops it.", file=sys.stderr, flush=True)
+    arguments = ["-m", "pointworld_assets.definitions", "--host", HOST, "--port", str(port), "--log-level", "warning"]
+    os.execv(sys.executable, [sys.executable, "-m", "dagster", "dev", *arguments, "--code-server-log-level", "warning"])
+
+
+def _leave_working_folder(home: Home) -> None:
+    """Dagster reads files from the working folder, so leave it, with the settings that depend on it made absolute."""
+    export_flags({"home": home.root})
+    os.chdir(history_folder(home))

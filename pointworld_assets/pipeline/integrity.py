@@ -1,0 +1,57 @@
+"""Hashes stored files against their receipts, and marks what is damaged for the next run."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pointworld_assets.pipeline.graph import STEPS
+from pointworld_assets.workspace.digests import digest_file
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.store import Receipt, Store
+
+
+class Damage(NamedTuple):
+    path: str
+    cause: str
+    affects: str
+
+
+def check_scope(
+    store: Store, scope: str, *, flows_optional: bool = False, on_bytes: Callable[[int], None] = lambda count: None
+) -> list[Damage]:
+    damages = []
+    with store.lock(scope):
+        steps = [path.stem for path in sorted((store.receipts / scope).glob("*.json")) if "." not in path.stem]
+        for step in steps:
+            path = store.receipt_path(scope, step)
+            try:
+                receipt = Receipt.from_bytes(Path(path).read_bytes(), path)
+            except DamagedError:
+                damages.append(Damage(path, "altered", f"{step} of {scope}"))
+                continue
+            files = {str(store.root / name): recorded for name, recorded in receipt.outputs.items()}
+            files |= {path: (size, digest) for path, size, _, digest in receipt.facts.get("adopted", {}).values()}
+            found = []
+            for path, (size, digest) in files.items():
+                cause = _fault(path, digest)
+                on_bytes(size)
+                if cause and not (cause == "missing" and step == "shard" and flows_optional and receipt.outputs):
+                    found.append(Damage(path, cause, f"{step} of {scope}"))
+            if found:
+                store.void(scope, step, f"{os.path.relpath(found[0].path, store.root)} is {found[0].cause}")
+            if any(damage.cause == "altered" for damage in found):
+                # What was made from the file may have been made after the damage.
+                for reader in (name for name, other in STEPS.items() if step in other.reads):
+                    store.void(scope, reader, f"it was made from a damaged {step}")
+            damages += found
+    return damages
+
+
+def _fault(path: str, digest: str) -> str | None:
+    try:
+        return None if digest_file(path) == digest else "altered"
+    except FileNotFoundError:
+        return "missing"
+    except OSError:
+        return "unreadable"

@@ -1,0 +1,103 @@
+"""Decides which shards the sensor and the nightly schedule launch."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from pointworld_assets.pipeline.budget import Budget, OverBudgetError
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.selection import wanted_shards
+from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.release.adoption import find_restored
+from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.errors import PointWorldError
+
+# Some copiers give a file its full size first and its content after.
+SETTLE_SECONDS = 2
+
+
+@dataclass
+class Launches:
+    shards: list[ShardState] = field(default_factory=list)
+    held: Counter[str] = field(default_factory=Counter)
+    over_budget: str = ""
+
+    @property
+    def message(self) -> str:
+        held = "".join(f"; {count} {reason}" for reason, count in sorted(self.held.items()))
+        return f"{len(self.shards)} shards to launch{held}. {self.over_budget}".strip()
+
+
+def choose_launches(
+    project: Project,
+    in_flight: Collection[str],
+    cap: int,
+    *,
+    retry_failed: bool,
+    spent: Callable[[str], bool] = lambda key: False,
+) -> Launches:
+    """`spent` says whether a launch key has had its run, so that such shards do not fill the cap."""
+    launches = Launches()
+    wanted = wanted_shards(project) & project.manifest.entries.keys()
+    if unwanted := len(project.manifest.entries) - len(wanted):
+        launches.held["not wanted (see `pointworld-assets plan --save`)"] = unwanted
+    budget = Budget(project, queued=in_flight)
+    for shard_id in sorted(wanted):
+        state = ShardState(project, shard_id)
+        if not state.todo:
+            continue
+        reason = "in flight" if shard_id in in_flight else _why_held(state, retry_failed)
+        if not reason and len(launches.shards) >= cap:
+            reason = "left for a later tick"
+        if not reason and spent(launch_key(state)):
+            reason = "cancelled and left to the backfill schedule"
+        if not reason:
+            try:
+                budget.claim(state)
+                launches.shards.append(state)
+                continue
+            except OverBudgetError as error:
+                launches.over_budget = launches.over_budget or str(error)
+        launches.held[reason or "waiting for disk"] += 1
+    return launches
+
+
+def launch_key(state: ShardState) -> str:
+    """Dagster never reuses a run key, so this differs whenever another run could end otherwise."""
+    goals = {step: state.goal(step) for step in state.todo if not state.waiting_for(step)}
+    history = [str(record.time) for record in (*state.receipts.values(), *state.attempts.values())]
+    return f"{state.shard_id}:{digest_value([state.todo, goals, history])[:16]}"
+
+
+def parts_complete(state: ShardState) -> bool:
+    settings = state.project.settings
+    if settings.restored:
+        try:
+            find_restored(settings.restored, state.entry)
+        except PointWorldError:
+            return False
+    elif "://" not in settings.source:  # A commit on the Hub is whole.
+        for file in state.entry.files:
+            size, modified = stamp(f"{settings.source}/{file.path}") or (-1, 0)
+            if size < file.size or abs(time.time() - modified / 1e9) < SETTLE_SECONDS:
+                return False
+    return True
+
+
+def _why_held(state: ShardState, retry_failed: bool) -> str | None:
+    settings = state.project.settings
+    if state.state == "running":
+        return "in flight"
+    if state.failure:
+        attempt = state.failure[1]
+        if attempt.count >= settings.max_attempts:
+            return "failed too often (`pointworld-assets run` tries again)"
+        if not retry_failed:
+            return "failed and left to the backfill schedule"
+        if (datetime.now(UTC) - attempt.time).total_seconds() < settings.backoff_seconds * 2 ** (attempt.count - 1):
+            return "backing off after a failure"
+    if "shard" in state.todo and not parts_complete(state):
+        return "waiting for their parts"
+    return None

@@ -1,0 +1,192 @@
+"""The `release` and `confidence` steps: pin a revision and fetch what is not in shards."""
+
+import os
+import re
+import tarfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pointworld_assets.pipeline.graph import EXPORT, owned_by
+from pointworld_assets.pipeline.project import Outcome, Project
+from pointworld_assets.release.ids import SHARD, lab_of
+from pointworld_assets.release.manifest import (
+    MANIFEST_PATH,
+    MOST_MANIFEST_BYTES,
+    Manifest,
+    RemoteFile,
+    ShardEntry,
+    parse_manifest,
+    part_path,
+)
+from pointworld_assets.release.pinned import MANIFEST_COPY, RELEASE
+from pointworld_assets.release.sources import CONFIDENCE
+from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UnreachableError, UsageError
+from pointworld_assets.workspace.home import CAMERAS, WDS, table_name
+from pointworld_assets.workspace.store import Inputs, Receipt
+
+CAMERA_FILES = "camera_files"
+CONFIDENCE_FILE = "expert_confidence-seed=42.h5"
+CODE_VERSION = 1
+_MOST_CAMERAS_BYTES = 4_000_000_000
+_MOST_CONFIDENCE_BYTES = 200_000_000_000
+
+
+def release_goal(project: Project, thorough: bool = True) -> tuple[Inputs, str | None]:
+    """Ask the source for its revision. Returns the release's inputs, and why it is outdated if it is."""
+    home = project.home
+    inputs = {"source": project.source.identity, "revision": project.source.latest_revision()}
+    inputs |= {"code version": str(CODE_VERSION)}
+    if not project.pinned:
+        return inputs, "not made yet"
+    reason = home.why_outdated(project.pinned.receipt, inputs)
+    if not reason and thorough:
+        cameras = home.receipt(RELEASE, CAMERA_FILES)
+        reason = home.why_outdated(cameras, cameras.inputs if cameras else {})
+    return inputs, reason
+
+
+def needs_pinning(project: Project, warn: Callable[[str], None], thorough: bool = True) -> bool:
+    """A source that is out of reach does not stop work on what is here already."""
+    try:
+        return release_goal(project, thorough)[1] is not None
+    except UnreachableError as error:
+        if not project.pinned or project.pinned.source != project.source.identity:
+            raise
+        warn(f"Going on with the pinned revision {project.pinned.revision}: {error}")
+        return False
+
+
+def pin_release(project: Project) -> Outcome:
+    with project.home.lock(RELEASE):
+        project.forget_release()
+        inputs, reason = release_goal(project)
+        if reason:
+            _fetch_release(project, inputs)
+            project.forget_release()
+    for scope in project.home.scopes():
+        if re.fullmatch(SHARD, scope) and scope not in project.manifest.entries:
+            _retire(project, scope)
+    return Outcome(project.release.receipt, reused=not reason)
+
+
+def restore_confidence(project: Project) -> Outcome:
+    home, release = project.home, project.release
+    with home.staging("confidence") as staging:
+        parts = _parts(project, release.files, CONFIDENCE)
+        inputs = {"package": [part.sha256 or part.size for part in parts], "code version": CODE_VERSION}
+        receipt = home.receipt("confidence", "confidence")
+        if receipt and not home.why_outdated(receipt, inputs):
+            return Outcome(receipt, reused=True)
+        target = f"{WDS}/test/{CONFIDENCE_FILE}"
+        destination = {f"{CONFIDENCE}/{CONFIDENCE_FILE}": target}.get
+        project.pinned_source()
+        _unpack(project, release.revision, parts, CONFIDENCE, staging, _MOST_CONFIDENCE_BYTES, destination)
+        if target not in staging.outputs:
+            raise DamagedError(f"{project.source.describe(CONFIDENCE)} lacks {CONFIDENCE_FILE}. Check the source.")
+        facts = {"revision": release.revision, "path": target}
+        return Outcome(project.publish("confidence", "confidence", staging, inputs, facts), reused=False)
+
+
+def cameras_digest(entry: ShardEntry, digests: Mapping[str, str]) -> str:
+    return digest_value([[episode, digests.get(f"{CAMERAS}/{episode}_cameras.json")] for episode in entry.episodes])
+
+
+def _fetch_release(project: Project, inputs: Inputs) -> None:
+    from pointworld_assets.catalog.tables import encode_table
+    from pointworld_assets.release.packages import verified_blocks
+
+    source, revision = project.source, inputs["revision"]
+    files = source.listing(revision)
+    small = {file.path: file for file in files if file.path == MANIFEST_PATH or file.path.startswith("LICENSE")}
+    if MANIFEST_PATH not in small:
+        raise PointWorldError(f"{source.describe(MANIFEST_PATH)} does not exist. Is SOURCE the right repository?")
+    if large := next((file for file in small.values() if file.size > MOST_MANIFEST_BYTES), None):
+        raise PointWorldError(
+            f"{source.describe(large.path)} is larger than the limit of {MOST_MANIFEST_BYTES:,} bytes."
+        )
+    contents = {path: b"".join(verified_blocks(source, revision, [file])) for path, file in small.items()}
+    manifest = parse_manifest(contents[MANIFEST_PATH], source.describe(MANIFEST_PATH))
+    if project.pinned and project.pinned.manifest.synthetic != manifest.synthetic:
+        held = "real" if manifest.synthetic else "synthetic"
+        raise UsageError(f"{project.home.root} holds {held} data and SOURCE does not. Give each its own HOME.")
+    cameras = _fetch_cameras(project, revision, _parts(project, files, CAMERAS))
+    with project.home.staging(RELEASE) as staging:
+        for path, content in contents.items():
+            staging.write(MANIFEST_COPY if path == MANIFEST_PATH else f"release/{path}", content)
+        rows = [
+            {"shard_id": entry.shard_id, "episode_uuid": episode, "lab": lab_of(episode)}
+            for entry in manifest.entries.values()
+            for episode in entry.episodes
+        ]
+        staging.write(table_name("manifest", RELEASE), encode_table("manifest", rows))
+        facts = {"files": [file.model_dump() for file in files], "cameras": _by_shard(project, manifest, cameras)}
+        project.publish(RELEASE, RELEASE, staging, inputs, facts)
+
+
+def _fetch_cameras(project: Project, revision: str, parts: list[RemoteFile]) -> Receipt:
+    def destination(name: str) -> str:
+        if not name.endswith("_cameras.json"):
+            raise tarfile.TarError(f"it holds {name!r}, which is not a cameras file")
+        return name
+
+    inputs = {"package": [part.sha256 or revision for part in parts]}
+    receipt = project.home.receipt(RELEASE, CAMERA_FILES)
+    if receipt and not project.home.why_outdated(receipt, inputs):
+        return receipt
+    with project.home.staging(RELEASE, CAMERA_FILES) as staging:
+        _unpack(project, revision, parts, CAMERAS, staging, _MOST_CAMERAS_BYTES, destination)
+        return project.publish(RELEASE, CAMERA_FILES, staging, inputs, {})
+
+
+def _by_shard(project: Project, manifest: Manifest, cameras: Receipt) -> dict[str, dict[str, Any]]:
+    """What `plan` and staleness need of the cameras files, so that neither opens all 42,935."""
+    from pointworld_assets.release.calibration import cameras_name, read_calibration
+
+    digests = {name: digest for name, (_, digest) in cameras.outputs.items()}
+    summary = {}
+    for entry in manifest.shards:
+        successes = 0
+        for episode in entry.episodes:
+            with suppress(DamagedError, FileNotFoundError):  # The calibration check reports these.
+                successes += "/success/" in read_calibration(project.home.root / cameras_name(episode)).scene_path
+        summary[entry.shard_id] = {"digest": cameras_digest(entry, digests), "successes": successes}
+    return summary
+
+
+def _parts(project: Project, files: list[RemoteFile], package: str) -> list[RemoteFile]:
+    listed = {file.path: file for file in files if file.path.startswith(f"{package}/")}
+    paths = [part_path(package, number) for number in range(max(len(listed), 1))]
+    if absent := next((path for path in paths if path not in listed), None):
+        raise PointWorldError(f"{project.source.describe(absent)} is missing. Put it there and run again.")
+    return [listed[path] for path in paths]
+
+
+def _unpack(
+    project: Project,
+    revision: str,
+    parts: list[RemoteFile],
+    package: str,
+    staging: Staging,
+    most_bytes: int,
+    destination: Callable[[str], str | None],
+) -> None:
+    from pointworld_assets.release.packages import unpack, verified_blocks
+
+    blocks = verified_blocks(project.source, revision, parts, project.progress(package))
+    origin = project.source.describe(parts[0].path)
+    unpack(blocks, origin, staging, folder=package, most_bytes=most_bytes, destination=destination)
+
+
+def _retire(project: Project, shard_id: str) -> None:
+    """Take a shard that left the manifest out of use. What cost a download is kept: SOURCE may just be wrong."""
+    home = project.home
+    with home.lock(shard_id):
+        for path in [path for pattern in owned_by(EXPORT, shard_id) for path in home.root.glob(pattern)]:
+            aside = home.root / "retired" / path.relative_to(home.root / WDS)
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, aside)
+        for step in (EXPORT, "clips", "alignment", "cameras", "manifest"):
+            home.withdraw(shard_id, step, owned_by(step, shard_id))

@@ -1,0 +1,30 @@
+"""What shards would cost, from the manifest and the cameras alone."""
+
+from typing import Any
+
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.release.ids import lab_of
+
+
+def plan_rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
+    settings, split = project.settings, project.split_on_disk
+    # The tars are about as large as the flows files.
+    copies = 1 if settings.keep == "training" or settings.restored else 2
+    rows = []
+    for shard_id in shard_ids:
+        state = ShardState(project, shard_id)
+        entry = state.entry
+        rows.append(
+            {
+                "shard_id": shard_id,
+                "state": state.state,
+                "episodes": len(entry.episodes),
+                "successes": project.release.receipt.facts["cameras"][shard_id]["successes"],
+                "test_clips": split.test_clip_count(entry.episodes) if split else None,
+                "labs": sorted(set(map(lab_of, entry.episodes))),
+                "fetch_bytes": entry.packed_bytes if "shard" in state.todo and not settings.restored else 0,
+                "keep_bytes": entry.raw_member_bytes * copies,
+            }
+        )
+    return rows

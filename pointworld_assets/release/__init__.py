@@ -1,0 +1,1 @@
+"""The outside data: sources, the manifest, packages, flows files, calibration and trajectories."""

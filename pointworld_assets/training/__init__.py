@@ -1,0 +1,1 @@
+"""Indexed WebDataset tars, and the loader that reads them."""

@@ -1,0 +1,113 @@
+"""A tar's side index: where each member is and what it must hash to.
+
+It is JSON Lines: a header, then one line per sample. The header says where each line ends, so a reader
+reaches any sample with one small read and holds no member list in memory.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
+
+from pointworld_assets.training.layout import index_name
+from pointworld_assets.workspace.digests import digest_bytes
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.records import Record
+
+_WAY_OUT = "Make it again; in a home, run `pointworld-assets verify` and then `run`."
+
+
+class Member(NamedTuple):
+    field: str
+    offset: int
+    size: int
+    sha256: str
+    xxh3: str
+    """What readers check: SHA-256 would cost more than the read."""
+
+
+@dataclass(frozen=True)
+class StoredSample:
+    tar: Path
+    key: str
+    members: list[Member]
+
+    def read(self, members: Iterable[Member] | None = None) -> dict[str, NDArray[np.uint8]]:
+        """The bytes by field, checked. Each has its own aligned, writable buffer."""
+        contents = {}
+        try:
+            with open(self.tar, "rb", buffering=0) as file:
+                for member in self.members if members is None else members:
+                    content = np.empty(member.size, np.uint8)
+                    count = os.preadv(file.fileno(), [content.data], member.offset)
+                    if count != member.size or xxh3_64_hexdigest(content.data) != member.xxh3:
+                        raise DamagedError(f"{self.tar} is damaged in {self.key}, field {member.field}. {_WAY_OUT}")
+                    contents[member.field] = content
+        except OSError as error:
+            raise DamagedError(f"Cannot read {self.key} from {self.tar}: {error.strerror}. {_WAY_OUT}") from error
+        return contents
+
+
+class _Header(Record):
+    digest: str
+    line_ends: list[int]
+
+
+def encode_index(samples: list[tuple[str, list[Member]]]) -> bytes:
+    lines = []
+    for key, members in samples:
+        entry = {"key": key, "members": [member._asdict() for member in members]}
+        body = json.dumps(entry, separators=(",", ":")).encode()[1:] + b"\n"
+        lines.append(_seal(body) + body)
+    body = b"".join(lines)
+    ends = np.cumsum([len(line) for line in lines]).tolist()
+    return _Header(digest=digest_bytes(body), line_ends=ends).to_bytes() + body
+
+
+class TarIndex:
+    def __init__(self, tar: Path) -> None:
+        self.tar = tar
+        self._path = index_name(tar)
+        try:
+            with open(self._path, "rb") as file:
+                line = file.readline()
+        except FileNotFoundError:
+            raise DamagedError(f"{tar} has no index at {self._path}. {_WAY_OUT}") from None
+        header = _Header.from_bytes(line, self._path)
+        self.digest = header.digest
+        self._header = line[:64]
+        self._bounds = np.array([0, *header.line_ends], np.int64) + len(line)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, number: int) -> StoredSample:
+        start, end = self._bounds[number : number + 2].tolist()
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                unchanged = file.read(len(self._header)) == self._header
+                line = os.pread(file.fileno(), end - start, start)
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise DamagedError(f"{self.tar} was withdrawn or replaced after it was opened. Open the folder again.")
+        if line[:_SEAL_LENGTH] != _seal(line[_SEAL_LENGTH:]):
+            raise DamagedError(f"{self._path} is damaged at sample {number} of {self.tar}. {_WAY_OUT}")
+        entry = json.loads(line)
+        return StoredSample(self.tar, entry["key"], [Member(**member) for member in entry["members"]])
+
+    def samples(self) -> list[StoredSample]:
+        return [self[number] for number in range(len(self))]
+
+
+def _seal(body: bytes) -> bytes:
+    return b'{"checksum":"%s",' % xxh3_64_hexdigest(body).encode()
+
+
+_SEAL_LENGTH = len(_seal(b""))

@@ -1,0 +1,24 @@
+"""The names in a training folder. A folder is made of parts, such as shards, that are written independently."""
+
+from pathlib import Path
+
+SPLITS = ("train", "test")
+
+
+def tar_name(folder: str, split: str, part: str, number: int) -> str:
+    return str(Path(folder, split, f"{part}-{split}-{number:05d}.tar"))
+
+
+def index_name(tar: Path | str) -> str:
+    """Indexes have their own folder beside `train/` and `test/`, out of the way of tools that list tars."""
+    return str(Path(tar).parent.parent / "index" / f"{Path(tar).name}.jsonl")
+
+
+def metadata_name(folder: str, rank: int) -> str:
+    return str(Path(folder, f"metadata_rank{rank}.json"))
+
+
+def part_globs(folder: str, part: str, rank: int) -> list[str]:
+    """All the files that a part may have."""
+    tars = [str(Path(folder, split, f"{part}-*.tar")) for split in SPLITS]
+    return [*tars, index_name(tars[0]), metadata_name(folder, rank)]

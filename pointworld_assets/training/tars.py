@@ -1,0 +1,142 @@
+"""The one tar writer. Equal samples give equal bytes."""
+
+import hashlib
+import json
+import tarfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, Self
+
+from xxhash import xxh3_64
+
+from pointworld_assets.training.index import Member, StoredSample, encode_index
+from pointworld_assets.training.layout import SPLITS, index_name, metadata_name, tar_name
+from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.digests import Bytes
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.records import FORMAT
+
+# NVIDIA's trainer skips a smaller tar without a word.
+LEAST_TAR_BYTES = 1 << 20
+_END = bytes(2 * tarfile.BLOCKSIZE)
+
+
+class Payload(NamedTuple):
+    """One member's content, in pieces so that an array is not copied to join it to its header."""
+
+    field: str
+    pieces: Sequence[Bytes]
+    sha256: str | None = None
+    """If known already."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(piece) for piece in self.pieces)
+
+
+def stored_payloads(sample: StoredSample) -> list[Payload]:
+    contents = sample.read()
+    return [Payload(member.field, [contents[member.field].data], member.sha256) for member in sample.members]
+
+
+class TarWriter:
+    def __init__(self, write: Callable[[Bytes], object]) -> None:
+        self._write = write
+        self.size = 0
+
+    def add(self, key: str, payloads: Sequence[Payload], limit: int | None = None) -> list[Member] | None:
+        """Write a sample, unless the finished tar would then be larger than `limit`."""
+        headers = [_header(f"{key}.{payload.field}", payload.size) for payload in payloads]
+        needed = sum(map(len, headers)) + sum(payload.size + _padding(payload.size) for payload in payloads)
+        if limit is not None and self.size + needed + len(_END) > limit:
+            return None
+        members = []
+        for header, payload in zip(headers, payloads, strict=True):
+            self._put(header)
+            offset, quick, strong = self.size, xxh3_64(), hashlib.sha256()
+            for piece in payload.pieces:
+                quick.update(piece)
+                if not payload.sha256:
+                    strong.update(piece)
+                self._put(piece)
+            self._put(bytes(_padding(payload.size)))
+            sha256 = payload.sha256 or strong.hexdigest()
+            members.append(Member(payload.field, offset, payload.size, sha256, quick.hexdigest()))
+        return members
+
+    def finish(self, least_bytes: int = 0) -> None:
+        self._put(_END + bytes(max(0, least_bytes - self.size - len(_END))))
+
+    def _put(self, content: Bytes) -> None:
+        self._write(content)
+        self.size += len(content)
+
+
+class TrainingWriter:
+    """Stages one part of a training folder: tars, their indexes and `metadata_rank<rank>.json`."""
+
+    def __init__(self, staging: Staging, folder: str, part: str, rank: int, tar_size: int) -> None:
+        self.counts: Counter[str] = Counter()
+        self._staging = staging
+        self._folder = folder
+        self._part = part
+        self._rank = rank
+        self._tar_size = tar_size
+        self._open: dict[str, _IndexedTar] = {}
+        self._started: Counter[str] = Counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with ExitStack() as stack:
+            for tar in self._open.values():
+                stack.callback(tar.abandon if error_type else tar.finish)
+        if not error_type:
+            for split in SPLITS:  # The trainer lists both.
+                (self._staging.root / self._folder / split).mkdir(parents=True, exist_ok=True)
+            metadata = {"format": FORMAT, **{split: {"processed_count": self.counts[split]} for split in SPLITS}}
+            self._staging.write(metadata_name(self._folder, self._rank), json.dumps(metadata).encode())
+
+    def add(self, split: str, key: str, payloads: Sequence[Payload]) -> None:
+        if split not in self._open or not self._open[split].add(key, payloads, self._tar_size):
+            if split in self._open:
+                self._open.pop(split).finish()
+            name = tar_name(self._folder, split, self._part, self._started[split])
+            self._started[split] += 1
+            self._open[split] = _IndexedTar(self._staging, name)
+            if not self._open[split].add(key, payloads, self._tar_size):
+                raise UsageError(f"{key} does not fit in a tar of {self._tar_size} bytes. Raise TAR_SIZE.")
+        self.counts[split] += 1
+
+
+class _IndexedTar:
+    def __init__(self, staging: Staging, name: str) -> None:
+        self._staging = staging
+        self._name = name
+        self._file = ExitStack()
+        self._writer = TarWriter(self._file.enter_context(staging.open(name)).write)
+        self._samples: list[tuple[str, list[Member]]] = []
+        self.abandon = self._file.close
+
+    def add(self, key: str, payloads: Sequence[Payload], limit: int) -> bool:
+        members = self._writer.add(key, payloads, limit)
+        if members is not None:
+            self._samples.append((key, members))
+        return members is not None
+
+    def finish(self) -> None:
+        with self._file:
+            self._writer.finish(LEAST_TAR_BYTES)
+        self._staging.write(index_name(self._name), encode_index(self._samples))
+
+
+def _header(name: str, size: int) -> bytes:
+    info = tarfile.TarInfo(name)
+    info.size = size
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+def _padding(size: int) -> int:
+    return -size % tarfile.BLOCKSIZE

@@ -1,0 +1,1 @@
+"""Settings, paths, receipts, atomic writes and errors."""

@@ -1,0 +1,160 @@
+"""The one way to write: to a staging name, synced, then renamed."""
+
+import errno
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from pointworld_assets.workspace.digests import Bytes, digest_file
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.text import format_bytes
+
+Outputs = dict[str, tuple[int, str]]
+"""Size and digest by path, relative to the root."""
+
+_SYNC_THREADS = 4
+_MOST_PENDING_SYNCS = 256
+
+
+class StagedFile:
+    """A file being written, hashed as it goes."""
+
+    def __init__(self, path: Path, target: Path) -> None:
+        self._file = path.open("wb")
+        self._target = target
+        self.digest = xxh3_128()
+        self.size = 0
+
+    def write(self, content: Bytes) -> None:
+        self.digest.update(content)
+        with self._naming_target():
+            self.size += self._file.write(content)
+
+    def close(self) -> None:
+        with self._naming_target():
+            self._file.close()
+
+    @contextmanager
+    def _naming_target(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._target)) from error
+
+
+class Staging:
+    """Files bound for `root`, held in `folder` until `publish`. The caller must own `folder`."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self.root = root
+        self.folder = folder
+        self.outputs: Outputs = {}
+        self._staged: dict[str, Path] = {}
+        self._syncs: deque[Future[None]] = deque()
+        # Each file is synced while the next is produced.
+        self._syncer = ThreadPoolExecutor(_SYNC_THREADS)
+
+    def __enter__(self) -> "Staging":
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._syncer.shutdown(cancel_futures=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[StagedFile]:
+        file = StagedFile(self._reserve(name), self.root / name)
+        try:
+            yield file
+        finally:
+            file.close()
+        self._finish(name, file.size, file.digest.hexdigest())
+
+    def write(self, name: str, content: Bytes) -> None:
+        with self.open(name) as file:
+            file.write(content)
+
+    @contextmanager
+    def path(self, name: str) -> Iterator[Path]:
+        """A path to fill, for libraries that open their own files."""
+        path = self._reserve(name)
+        yield path
+        self._finish(name, path.stat().st_size, digest_file(path))
+
+    def staged(self, name: str) -> Path:
+        return self._staged[name]
+
+    def sync(self) -> None:
+        while self._syncs:
+            self._syncs.popleft().result()
+
+    def publish(self) -> None:
+        """Move what is staged into place, in the order it was opened."""
+        self.sync()
+        folders = {(self.root / name).parent for name in self._staged}
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, path in self._staged.items():
+            _move(path, self.root / name)
+        self._staged.clear()
+        for folder in folders:
+            _sync(folder)
+
+    def _reserve(self, name: str) -> Path:
+        # Numbered, so that no glob for tars or tables matches an unfinished file.
+        return self._staged.setdefault(name, self.folder / f"{len(self._staged)}.partial")
+
+    def _finish(self, name: str, size: int, digest: str) -> None:
+        self.outputs[name] = (size, digest)
+        self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
+        if len(self._syncs) > _MOST_PENDING_SYNCS:
+            self._syncs.popleft().result()
+
+
+def staging_beside(path: Path) -> Staging:
+    """Staging for a lone file. Its name is fixed, so the next write clears what a kill left."""
+    return Staging(path.parent, path.with_name(f".{path.name}.partial"))
+
+
+def write_atomic(path: Path, content: Bytes) -> None:
+    with staging_beside(path) as staging:
+        staging.write(path.name, content)
+        staging.publish()
+
+
+def require_free_space(folder: Path, needed: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise PointWorldError(
+            f"Not enough disk space for {purpose}: it needs {format_bytes(needed)} and {format_bytes(free)} "
+            "is free. Free some space, or choose a folder on a larger disk."
+        )
+
+
+def _move(path: Path, target: Path) -> None:
+    try:
+        os.replace(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The target's folder is a link to another disk.
+        with staging_beside(target) as staging:
+            with staging.path(target.name) as copy:
+                shutil.copyfile(path, copy)
+            staging.publish()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""Errors whose text is meant for the user: the file, the cause and the way out."""
+
+import errno
+
+from pydantic import ValidationError
+
+
+class PointWorldError(Exception):
+    """Something failed, was blocked or was not found."""
+
+    exit_status = 1
+
+
+class UsageError(PointWorldError):
+    """A wrong call or setting."""
+
+    exit_status = 2
+
+
+class BlockedError(PointWorldError):
+    """The gate withholds the data."""
+
+
+class DamagedError(PointWorldError):
+    """Bytes differ from what was recorded for them."""
+
+
+class UnreachableError(PointWorldError):
+    """A server kept failing, which says nothing about its files."""
+
+
+class NewerFormatError(PointWorldError):
+    """A stored file comes from a later release of this package."""
+
+
+def explain(error: BaseException) -> str:
+    """One line that says what went wrong."""
+    if isinstance(error, PointWorldError):
+        return str(error)
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        cause = "unknown key" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        place = ".".join(str(part) for part in first["loc"])
+        return f"{place}: {cause}" if place else cause
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"{place}the disk is full. Free some space and run again."
+        return f"{place}{error.strerror}"
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,27 @@
+"""The home folder and the places in it."""
+
+from pathlib import Path
+
+from pointworld_assets.workspace.settings import Settings, load_settings
+from pointworld_assets.workspace.store import Store
+
+FLOWS = "droid/flows-fs-optimized"
+CAMERAS = "droid/cameras"
+WDS = "wds"
+
+
+def table_name(table: str, part: str) -> str:
+    return f"tables/{table}/{part}.parquet"
+
+
+class Home(Store):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.home)
+        self.settings = settings
+
+    @classmethod
+    def open(cls, folder: Path | str | None = None, **flags: object) -> "Home":
+        return cls(load_settings(home=folder, **flags))
+
+    def table_files(self, table: str) -> list[Path]:
+        return sorted(self.root.glob(table_name(table, "[!.]*")), key=str)

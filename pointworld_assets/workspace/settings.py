@@ -1,0 +1,124 @@
+"""Settings: from a flag, else `POINTWORLD_<NAME>`, else `settings.toml` in the home folder."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+
+from pointworld_assets.workspace.errors import UsageError, explain
+from pointworld_assets.workspace.text import decode_text, read_user_file
+
+PREFIX = "POINTWORLD_"
+DEFAULT_HOME = "pointworld-data"
+_PLACES = ("home", "source", "trajectories", "split", "restored", "history")
+_KEYWORDS = {"trajectories": "none", "split": r"paper|episode\s*:.*"}
+_MOST_FILE_BYTES = 1_000_000
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    home: Path = Field(Path(DEFAULT_HOME), description="The folder that holds everything.")
+    source: str = Field(
+        "hf://datasets/nvidia/PointWorld-DROID",
+        description="hf://datasets/OWNER/NAME[@REVISION], or a folder laid out like the repository.",
+    )
+    trajectories: str = Field(
+        "https://storage.googleapis.com/gresearch/robotics/droid_raw/1.0.1",
+        description="A URL or folder that holds LAB/OUTCOME/..., or none to go without the gate.",
+    )
+    split: str = Field("paper", description="paper, a wds_manifest.v1 file, or episode:FRACTION.")
+    restored: Path | None = Field(None, description="A flows folder restored earlier, to use in place.")
+    keep: Literal["all", "training"] = Field("all", description="all, or training: drop flows files once exported.")
+    max_stride: int = Field(4, ge=1, le=64, description="The gate measures strides from 1 to this.")
+    misfit_share: float = Field(0, ge=0, le=1, description="The share of misfit clips that a shard may pass with.")
+    allow_unverified: bool = Field(False, description="true exports clips that have no readable trajectory.")
+    tar_size: ByteSize = Field(ByteSize(10**9), ge=1 << 20, description="The largest training tar, such as 1GB.")
+    disk_budget: ByteSize | None = Field(None, ge=1, description="The most data to keep in the home, such as 500GB.")
+    downloads: int = Field(4, ge=1, description="How many shards the daemon restores at once.")
+    backfill_cron: str = Field("0 2 * * *", description="When the backfill schedule runs, as cron in UTC.")
+    backfill_cap: int = Field(50, ge=1, description="The most shards that one backfill tick launches.")
+    max_attempts: int = Field(5, ge=1, description="Failures after which the schedule leaves a shard alone.")
+    backoff_seconds: float = Field(600, ge=0, description="The schedule's wait after a failure; it doubles each time.")
+    sensor_seconds: int = Field(10, ge=1, description="The time between sensor ticks.")
+    retry_seconds: float = Field(1, ge=0, description="The first wait after a network error; it doubles each time.")
+    timeout_seconds: float = Field(60, gt=0, description="How long a server may stay silent.")
+    history: Path | None = Field(None, description="Where Dagster keeps its history, if not dagster/ in the home.")
+    postgres_url: str | None = Field(None, description="Postgres for Dagster's history, on a cluster.")
+    redis_url: str | None = Field(None, description="Redis for handing runs to workers, on a cluster.")
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+
+def load_settings(**flags: object) -> Settings:
+    given = _given(flags)
+    home = _absolute(str(given.get("home", DEFAULT_HOME)), Path.cwd())
+    if home.exists() and not home.is_dir():
+        raise UsageError(f"HOME is {home}, which is not a folder.")
+    file = home / "settings.toml"
+    # Paths in the file are relative to the home, so that the home can move.
+    saved = _tidy(_read_file(file), home) if file.exists() else {}
+    values = saved | given | {"home": home}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        origin = "" if name in given else f" in {file}"
+        cause = explain(error).removeprefix(f"{name}: ")
+        raise UsageError(f"The setting {name.upper()}{origin} cannot be {values[name]!r}: {cause}.") from None
+
+
+def export_flags(flags: Mapping[str, object]) -> None:
+    """Put flags in the environment, where Dagster's processes find them too, and make the paths there absolute."""
+    for name, value in _given(flags).items():
+        os.environ[PREFIX + name.upper()] = str(value)
+
+
+def _given(flags: Mapping[str, object]) -> dict[str, Any]:
+    environment = {name: os.environ.get(PREFIX + name.upper()) for name in Settings.model_fields}
+    return _tidy(environment, Path.cwd()) | _tidy(flags, Path.cwd())
+
+
+def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
+    tidy: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, str | Path):
+            value = str(value).strip()
+            if name in _KEYWORDS and re.fullmatch(_KEYWORDS[name], value, re.IGNORECASE):
+                value = value.lower().replace(" ", "")
+            elif value and name in _PLACES and "://" not in value:
+                value = str(_absolute(value, base))
+        if value not in (None, ""):
+            tidy[name] = value
+    return tidy
+
+
+def _absolute(path: str, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(path)))
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        table = tomllib.loads(decode_text(read_user_file(path, _MOST_FILE_BYTES)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f'{path} is not valid TOML: {error}. Write lines such as split = "episode:0.1".') from None
+    values: dict[str, object] = {}
+    for key, value in table.items():
+        name = key.upper().removeprefix(PREFIX).lower().replace("-", "_")
+        if name == "home":
+            raise UsageError(f"{path} cannot set HOME, since it is found through it. Use --home or {PREFIX}HOME.")
+        if name not in Settings.model_fields:
+            near = difflib.get_close_matches(name, Settings.model_fields, n=1)
+            raise UsageError(f"{path} has an unknown setting {key!r}." + (f" Did you mean {near[0]}?" if near else ""))
+        if name in values:
+            raise UsageError(f"{path} sets {name} twice. Keep one.")
+        values[name] = value
+    return values

@@ -1,0 +1,168 @@
+"""A folder whose files are published under locks and vouched for by receipts.
+
+Work is grouped in scopes (a shard, or `release`), each with one lock, and in steps, each with one receipt.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from pointworld_assets.workspace.atomic import Outputs, Staging
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.records import Record
+
+Inputs = dict[str, Any]
+"""Everything that shapes a step's result, by the name that a person is told when it changes."""
+
+
+class Receipt(Record):
+    inputs: Inputs
+    outputs: Outputs
+    version: str
+    facts: dict[str, Any]
+    time: datetime
+    run_id: str | None = None
+    void: str | None = None
+    """Why the outputs can no longer be trusted."""
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.outputs.values())
+
+
+class Store:
+    def __init__(self, root: Path, bookkeeping: Path | None = None) -> None:
+        self.root = root
+        self.bookkeeping = bookkeeping or root
+        self.receipts = self.bookkeeping / "receipts"
+
+    def lock_path(self, scope: str) -> Path:
+        return self.bookkeeping / "locks" / scope
+
+    def _lock(self, scope: str) -> FileLock:
+        return FileLock(self.lock_path(scope), is_singleton=True)
+
+    @contextmanager
+    def lock(self, scope: str) -> Iterator[None]:
+        """Wait for the scope's lock. It is re-entrant, and a killed holder releases it."""
+        with self._lock(scope):
+            yield
+
+    @contextmanager
+    def lock_if_free(self, scope: str) -> Iterator[bool]:
+        lock = self._lock(scope)
+        try:
+            lock.acquire(blocking=False)
+        except (Timeout, PermissionError):
+            yield False
+            return
+        try:
+            yield lock.lock_counter == 1
+        finally:
+            lock.release()
+
+    def is_locked(self, scope: str) -> bool:
+        with self.lock_if_free(scope) as free:
+            return not free
+
+    @contextmanager
+    def staging(self, scope: str, purpose: str = "outputs") -> Iterator[Staging]:
+        with self.lock(scope), Staging(self.root, self.bookkeeping / "staging" / f"{scope}.{purpose}") as staging:
+            yield staging
+
+    def sweep(self) -> None:
+        """Remove what killed processes left."""
+        for folder in list(self.bookkeeping.glob("staging/*")):
+            with self.lock_if_free(folder.name.rpartition(".")[0] or folder.name) as free:
+                if free:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def receipt_path(self, scope: str, step: str) -> str:
+        return f"{self.receipts}/{scope}/{step}.json"
+
+    def scopes(self) -> list[str]:
+        return sorted(os.listdir(self.receipts)) if self.receipts.is_dir() else []
+
+    def receipt(self, scope: str, step: str) -> Receipt | None:
+        return Receipt.load_if_sound(self.receipt_path(scope, step))
+
+    def save_record(self, scope: str, name: str, record: Record) -> None:
+        with self.staging(scope, "record") as staging:
+            staging.write(os.path.relpath(self.receipt_path(scope, name), self.root), record.to_bytes())
+            staging.publish()
+
+    def publish(
+        self,
+        scope: str,
+        step: str,
+        staging: Staging,
+        inputs: Inputs,
+        facts: dict[str, Any],
+        *,
+        owns: Iterable[str] = (),
+        version: str | None = None,
+        run_id: str | None = None,
+    ) -> Receipt:
+        """Replace a step's outputs, receipt last. `owns` are globs for all it may have written before."""
+        staging.sync()
+        self.void(scope, step, "its replacement was interrupted")
+        self._remove(scope, step, owns, keep=staging.outputs)
+        staging.publish()
+        receipt = Receipt(
+            inputs=inputs,
+            outputs=staging.outputs,
+            version=version or digest_value(staging.outputs),
+            facts=facts,
+            time=datetime.now(UTC),
+            run_id=run_id,
+        )
+        self.save_record(scope, step, receipt)
+        return receipt
+
+    def void(self, scope: str, step: str, reason: str) -> None:
+        with self.lock(scope):
+            if receipt := self.receipt(scope, step):
+                self.save_record(scope, step, receipt.model_copy(update={"void": reason}))
+
+    def withdraw(self, scope: str, step: str, owns: Iterable[str] = ()) -> None:
+        with self.lock(scope):
+            self.void(scope, step, "its withdrawal was interrupted")
+            self._remove(scope, step, owns, keep={})
+            Path(self.receipt_path(scope, step)).unlink(missing_ok=True)
+
+    def first_lost(self, receipt: Receipt) -> str | None:
+        """An output that is gone or has another size. Only `verify` reads their bytes."""
+        root = str(self.root)
+        for name, (size, _) in receipt.outputs.items():
+            try:
+                if os.stat(f"{root}/{name}").st_size != size:
+                    return name
+            except OSError:
+                return name
+        return None
+
+    def why_outdated(self, receipt: Receipt | None, inputs: Inputs, check_outputs: bool = True) -> str | None:
+        """None if the receipt is current for these inputs."""
+        if receipt is None:
+            return "not made yet"
+        if receipt.void:
+            return receipt.void
+        if receipt.inputs != inputs:
+            changed = sorted(key for key in inputs | receipt.inputs if inputs.get(key) != receipt.inputs.get(key))
+            return f"{', '.join(changed)} changed"
+        if check_outputs and (lost := self.first_lost(receipt)):
+            return f"{lost} is missing or has the wrong size"
+        return None
+
+    def _remove(self, scope: str, step: str, owns: Iterable[str], keep: Outputs) -> None:
+        previous = self.receipt(scope, step)
+        names = set(previous.outputs if previous else ())
+        names.update(str(path.relative_to(self.root)) for pattern in owns for path in self.root.glob(pattern))
+        for name in sorted(names - keep.keys()):
+            (self.root / name).unlink(missing_ok=True)
