@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from pointworld_assets.release.ids import clip_order, episode_of, parse_id
+from pointworld_assets.release.ids import PUBLISHED_CLIP_ID, clip_order, episode_of, parse_id
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
@@ -132,10 +132,12 @@ def _by_episode(listed: object, origin: str) -> dict[str, set[str]]:
         raise UsageError(f"{origin} must be a list of clip ids.")
     clips = defaultdict(set)
     for text in listed:
-        parsed = parse_id(text) if isinstance(text, str) else None
-        if not parsed or not parsed.key:
-            raise UsageError(f"{origin} holds {text!r}, which is not a clip id.")
-        clips[parsed.episode].add(str(parsed))
+        if not (isinstance(text, str) and PUBLISHED_CLIP_ID.fullmatch(text)):
+            parsed = parse_id(text) if isinstance(text, str) else None
+            if not parsed or not parsed.key:
+                raise UsageError(f"{origin} holds {text!r}, which is not a clip id.")
+            text = str(parsed)
+        clips[episode_of(text)].add(text)
     return clips
 
 

@@ -13,8 +13,9 @@ from pointworld_assets.orchestration.checks import CHECKS, GATE, check_results
 from pointworld_assets.orchestration.resources import plain_failures
 from pointworld_assets.pipeline import pinning, rollup
 from pointworld_assets.pipeline.graph import EXPORT, STEPS
-from pointworld_assets.pipeline.materialize import materialize
+from pointworld_assets.pipeline.materialize import current_receipt, materialize
 from pointworld_assets.pipeline.project import Outcome, Project
+from pointworld_assets.workspace.errors import BlockedError
 
 # Partitioned checks are a preview API, which is why Dagster is pinned exactly.
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)
@@ -28,8 +29,14 @@ class ShardConfig(dg.Config):
     force: bool = Field(False, description="Redo the work even if its receipt is current, and trust no cache.")
 
 
-def result(outcome: Outcome, shown: metadata.Metadata, checks: list[dg.AssetCheckResult] | None = None) -> Result:
+def result(
+    outcome: Outcome,
+    shown: metadata.Metadata,
+    checks: list[dg.AssetCheckResult] | None = None,
+    key: dg.AssetKey | None = None,
+) -> Result:
     return dg.MaterializeResult(
+        asset_key=key,
         data_version=dg.DataVersion(outcome.receipt.version),
         metadata=shown | {"work": "already current" if outcome.reused else "done in this run"},
         check_results=checks,
@@ -58,8 +65,8 @@ def confidence(project: dg.ResourceParam[Project]) -> dg.MaterializeResult:  # t
 
 
 def _shard_asset(name: str, deps: list[str], group: str, kind: str, description: str) -> dg.AssetsDefinition:
-    @dg.asset(
-        name=name,
+    spec = dg.AssetSpec(
+        name,
         deps=deps,
         description=description,
         group_name=group,
@@ -67,25 +74,38 @@ def _shard_asset(name: str, deps: list[str], group: str, kind: str, description:
         partitions_def=SHARDS,
         code_version=".".join(str(step.code_version) for step in STEPS.values() if step.asset == name),
         metadata={"dagster/column_schema": metadata.column_schema(name)} if name in TABLES else None,
+        skippable=True,
+    )
+
+    @dg.multi_asset(
+        name=name,
+        specs=[spec],
         # A check does not inherit the partitions: without them, the last shard's result would stand for all.
         check_specs=[
             dg.AssetCheckSpec(check, asset=name, description=text, blocking=check == GATE, partitions_def=SHARDS)
             for check, text in CHECKS.get(name, {}).items()
         ],
-        output_required=name != "alignment",
+        can_subset=True,
         pool="downloads" if name == "shard" else None,
     )
     def shard_asset(
         context: dg.AssetExecutionContext, config: ShardConfig, project: dg.ResourceParam[Project]
     ) -> Iterator[Any]:
+        shard_id, chosen = context.partition_key, {key.name for key in context.selected_asset_check_keys}
         with plain_failures(context):
-            outcome = materialize(project, name, context.partition_key, force=config.force)
-            checks = check_results(project, name, outcome.receipt.facts)
-            if outcome.receipt.facts.get("blocked"):
-                yield from checks
-                return
-            shown = metadata.for_shard_asset(project, name, context.partition_key, outcome.receipt)
-        yield result(outcome, shown, checks)
+            if context.selected_asset_keys:
+                outcome = materialize(project, name, shard_id, force=config.force)
+            else:
+                outcome = Outcome(current_receipt(project, name, shard_id), reused=True)
+            facts = outcome.receipt.facts
+            checks = [check for check in check_results(project, name, facts) if check.check_name in chosen]
+            if facts.get("blocked") and GATE not in chosen:
+                raise BlockedError(f"{shard_id} is blocked by the gate: {facts['blocked']}.")
+            shown = metadata.for_shard_asset(project, name, shard_id, outcome.receipt)
+        if context.selected_asset_keys and not facts.get("blocked"):
+            yield result(outcome, shown, checks, spec.key)
+        else:
+            yield from checks
 
     return shard_asset
 

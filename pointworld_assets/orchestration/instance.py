@@ -1,6 +1,7 @@
 """The Dagster instance that keeps a home's history."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,16 @@ _RUNS_BESIDE_DOWNLOADS = 2
 
 
 def history_folder(home: Home) -> Path:
-    return Path(home.settings.history or home.root / "dagster")
+    folder = Path(home.settings.history or home.root / "dagster")
+    # Dagster reads the path as a glob and as a URL, and would quietly fall back to its defaults, telemetry included.
+    if odd := re.search(r"\?|\[.*\]|%[0-9A-Fa-f]{2}", str(folder)):
+        raise UsageError(
+            f"Dagster cannot keep its history in {folder}, because of {odd[0]!r}. Set HISTORY to another folder."
+        )
+    return folder
 
 
-def instance_config(settings: Settings) -> dict[str, Any]:
+def instance_config(settings: Settings, folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {
         "telemetry": {"enabled": False},
         "nux": {"enabled": False},
@@ -38,6 +45,9 @@ def instance_config(settings: Settings) -> dict[str, Any]:
     # The URLs hold passwords, so the file only names their variables.
     if settings.postgres_url:
         config["storage"] = {"postgres": {"postgres_url": {"env": f"{PREFIX}POSTGRES_URL"}}}
+    else:
+        module = "pointworld_assets.orchestration.event_log"
+        config["event_log_storage"] = {"module": module, "class": "EventLog", "config": {"base_dir": str(folder)}}
     if settings.redis_url:
         redis = {"env": f"{PREFIX}REDIS_URL"}
         config["run_launcher"] = {
@@ -52,22 +62,22 @@ def open_instance(home: Home) -> dg.DagsterInstance:
     """Also sets the environment, so that child processes open the same instance."""
     folder = history_folder(home)
     _export_cluster(home.settings)
-    content = (_HEADING + yaml.safe_dump(instance_config(home.settings))).encode()
     with home.lock("history"):
         if not folder.exists():
             # Dagster cannot open databases that it was killed while creating.
             fresh = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(fresh, ignore_errors=True)
-            write_atomic(fresh / "dagster.yaml", content)
-            _connect(fresh).dispose()
+            _connect(home.settings, fresh).dispose()
             fresh.rename(folder)
-        elif not (folder / "dagster.yaml").exists() or (folder / "dagster.yaml").read_bytes() != content:
-            write_atomic(folder / "dagster.yaml", content)
         os.environ["DAGSTER_HOME"] = str(folder)
-        return _connect(folder)
+        return _connect(home.settings, folder)
 
 
-def _connect(folder: Path) -> dg.DagsterInstance:
+def _connect(settings: Settings, folder: Path) -> dg.DagsterInstance:
+    path = folder / "dagster.yaml"
+    content = (_HEADING + yaml.safe_dump(instance_config(settings, folder))).encode()
+    if not path.exists() or path.read_bytes() != content:
+        write_atomic(path, content)
     return dg.DagsterInstance.from_config(str(folder))
 
 

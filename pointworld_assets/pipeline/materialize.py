@@ -11,7 +11,7 @@ from pointworld_assets.pipeline.graph import EXPORT, STEPS, owned_by
 from pointworld_assets.pipeline.integrity import check_scope
 from pointworld_assets.pipeline.project import Outcome, Project
 from pointworld_assets.pipeline.state import Attempt, ShardState, attempt_name
-from pointworld_assets.workspace.errors import DamagedError, explain
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, explain
 from pointworld_assets.workspace.store import Receipt
 
 
@@ -31,6 +31,14 @@ def materialize(project: Project, asset: str, shard_id: str, *, force: bool = Fa
             for path in ShardState(project, shard_id).own_flows():
                 os.unlink(path)
     return Outcome(receipt, reused)
+
+
+def current_receipt(project: Project, asset: str, shard_id: str) -> Receipt:
+    state = ShardState(project, shard_id, flows_optional=True)
+    state.require_ready(asset)
+    if reason := state.why_outdated(asset):
+        raise PointWorldError(f"{asset} of {shard_id} is not current ({reason}). Materialize it first.")
+    return state.receipts[asset]
 
 
 def flows_on_disk(project: Project, shard_id: str) -> dict[str, Path]:

@@ -9,6 +9,7 @@ from pointworld_assets.workspace.errors import UsageError
 EPISODE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}\+[A-Za-z0-9_-]{1,64}\+\d{4}-\d\d-\d\d-\d\dh-\d\dm-\d\ds"
 SHARD = r"shard-[0-9]{6}"
 CLIP_KEY = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
+PUBLISHED_CLIP_ID = re.compile(rf"{EPISODE}-(?:0|[1-9][0-9]{{0,8}}):[1-9][0-9]{{0,8}}", re.ASCII)
 _ID = re.compile(rf"({EPISODE})(?:_flows(?:\.h5)?)?(?:-{CLIP_KEY.pattern})?", re.ASCII)
 
 

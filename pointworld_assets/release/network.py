@@ -83,7 +83,7 @@ class Network:
 
     def _wait(self, state: RetryCallState) -> float:
         first = self._settings.retry_seconds
-        backoff = wait_exponential_jitter(first, max=_LONGEST_WAIT, jitter=first)(state)
+        backoff = wait_exponential_jitter(multiplier=first, max=_LONGEST_WAIT, jitter=first)(state)
         response = _response(state.outcome.exception() if state.outcome else None)
         if response is None:
             return backoff

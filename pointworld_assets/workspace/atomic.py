@@ -26,7 +26,7 @@ class StagedFile:
     """A file being written, hashed as it goes."""
 
     def __init__(self, path: Path, target: Path) -> None:
-        self._file = path.open("wb")
+        self._file = open(path, "wb")  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
         self.digest = xxh3_128()
         self.size = 0

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test test-slow lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# `make demo DEMO=--no-ui` stops after the run.
+demo: .venv/installed
+	$(BIN)/pointworld-assets demo $(DEMO)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+# Also needs Chromium, Postgres, Redis and torch: .ci/run shows how to install them.
+test-slow: .venv/installed-dev .venv/installed-cluster
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed-dev .venv/installed-cluster
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

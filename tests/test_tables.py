@@ -1,0 +1,218 @@
+"""What the tables say, the two warning checks, and the public reader."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import pointworld_assets as pw
+from pointworld_assets.catalog.schemas import TABLES
+from pointworld_assets.orchestration.checks import check_results
+from tests.world import (
+    EMPTY,
+    EXPORTED,
+    HOSTILE,
+    HOSTILE_TASK,
+    JITTERY,
+    PLAIN,
+    S0,
+    S1,
+    S2,
+    SHIFTED,
+    SHORT,
+    UNRECORDED,
+    python,
+    split_file,
+)
+
+CAMERA = "camera_20000001_ext"
+
+
+def warnings_of(world, shard_id):
+    project = world.project()
+    results = check_results(project, "clips", project.home.receipt(shard_id, "clips").facts)
+    return {result.check_name: result.metadata["examples"].value for result in results if not result.passed}
+
+
+def rewrite(group, name, change):
+    value = change(group[name][()])
+    del group[name]
+    if value is not None:
+        group[name] = value
+
+
+def spoil(world, change):
+    def edit(spec, path):
+        if spec == PLAIN:
+            with h5py.File(path, "r+") as file:
+                change(file["5:16"])
+
+    world.republish([[PLAIN]], edit)
+    return world.build()
+
+
+def test_measurements_agree_with_plain_numpy_on_the_file(built):
+    for row in built.rows(f"SELECT * FROM clips JOIN views USING (clip_id) WHERE episode_uuid = '{PLAIN.uuid}'"):
+        with h5py.File(built.flows(PLAIN)) as file:
+            clip = file[f"{row['start_frame']}:{row['end_frame']}"]
+            view = clip[f"camera_{row['camera_serial']}_ext"]
+            valid = view["scene_visibility"][()] & view["scene_depth_valid_mask"][()]
+            flows = view["scene_flows"][()].astype(float)[:, valid[0] & valid[-1]]
+            changes = np.diff(clip["gripper_open"][:, 0].astype(int))
+            path = np.linalg.norm(np.diff(clip["gripper_pose"][:, :3], axis=0), axis=1).sum()
+        assert (row["grasps"], row["releases"]) == ((changes < 0).sum(), (changes > 0).sum())
+        assert row["gripper_path_m"] == pytest.approx(path, abs=1e-5)
+        assert (row["track_count"], row["valid_fraction"]) == (valid.shape[1], valid.mean())
+        assert row["moving_fraction"] == (np.linalg.norm(flows[-1] - flows[0], axis=1) > 0.01).mean()
+        assert row["depth_error_mm"] < 1
+    assert built.column("SELECT min(n) FROM (SELECT sum(grasps) n FROM clips UNION SELECT sum(releases) FROM clips)")[0]
+    assert warnings_of(built, S0) == {}
+
+
+def test_each_table_has_its_rows_its_declared_columns_and_its_docs(built):
+    docs = (Path(__file__).parents[1] / "docs/tables.md").read_text()
+    counts = {"manifest": 8, "cameras": 15, "alignment": 15, "episodes": 6, "clips": 11, "views": 21}
+    for name, table in TABLES.items():
+        assert built.column(f"SELECT count(*) FROM {name}") == [counts[name]]
+        declared = [(column.name, column.type) for column in table.columns]
+        assert [(row["column_name"], row["column_type"]) for row in built.rows(f"DESCRIBE {name}")] == declared
+        for column in table.columns:
+            assert f"| `{column.name}` | {column.type} | {column.unit} | {column.description} |" in docs
+    assert pq.read_schema(built.home / f"tables/clips/{S0}.parquet").field("gripper_path_m").metadata[b"unit"] == b"m"
+    assert built.column(f"SELECT clip_count FROM episodes WHERE episode_uuid = '{EMPTY.uuid}'") == [0]
+
+
+def test_the_operators_name_is_stored_nowhere_but_in_the_flows_files(built):
+    assert b"synthetic operator" in built.flows(PLAIN).read_bytes()
+    assert "operator" not in str([built.rows(f"SELECT * FROM {name}") for name in TABLES])
+    assert "operator" not in (built.home / f"scans/{S0}.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda clip: rewrite(clip, "gripper_pose", lambda array: None), "gripper_pose is missing"),
+        (lambda clip: rewrite(clip[CAMERA], "scene_colors", lambda array: array[:, 1:]), "scene_colors has shape"),
+        (lambda clip: rewrite(clip[CAMERA], "scene_flows", np.float32), "scene_flows has type float32"),
+        (lambda clip: clip[CAMERA]["scene_flows"].__setitem__((6, 3, 1), np.nan), "scene_flows holds NaN"),
+        (lambda clip: clip[CAMERA]["scene_flows"].__setitem__((2, 0, 0), -np.inf), "scene_flows holds NaN"),
+        (lambda clip: clip[CAMERA]["initial_rgb"].__setitem__(0, clip[CAMERA]["initial_rgb"][0][:900]), "JPEG"),
+        (lambda clip: [clip.__delitem__(name) for name in list(clip) if "camera" in name], "no camera"),
+    ],
+)
+def test_a_clip_that_breaks_the_contract_is_unusable_with_a_reason(world, change, reason):
+    [broken] = spoil(world, change).rows("SELECT * FROM clips WHERE NOT usable")
+    assert broken["clip_id"] == PLAIN.clip_ids[1]
+    assert reason in broken["reason"]
+    assert set(world.exported()) == set(PLAIN.clip_ids) - {broken["clip_id"]}
+    assert list(warnings_of(world, S0)) == ["clips_meet_contract"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [("extrinsic", np.linalg.inv, "from the cameras file"), ("initial_depth", lambda depth: depth + 50, "by 50 mm")],
+)
+def test_disagreeing_calibration_warns_and_blocks_nothing(world, name, change, cause):
+    spoil(world, lambda clip: rewrite(clip[CAMERA], name, change))
+    assert cause in warnings_of(world, S0)["calibration_agrees"]
+    assert len(world.exported()) == 4
+
+
+def test_other_storage_layouts_and_byte_strings_give_the_same_export(world, template):
+    def repack(spec, path):
+        with h5py.File(path, "r+") as file:
+            file.attrs.update({k: np.bytes_(v.encode()) for k, v in file.attrs.items() if isinstance(v, str)})
+            for group in (file[key][CAMERA] for key in spec.clip_keys):
+                group.create_dataset("scene_flows", data=group.pop("scene_flows")[()], compression="gzip", shuffle=True)
+
+    world.republish([[PLAIN, HOSTILE]], repack)
+    for name, digest in world.build().outputs().items():
+        if name.startswith(("wds", "tables/clips")):
+            assert digest == template.outputs()[name]
+
+
+def test_an_unreadable_flows_file_is_named_and_the_fix_heals(world):
+    world.republish([[PLAIN]], lambda spec, path: path.write_bytes(b"not HDF5"))
+    with pytest.raises(pw.PointWorldError, match=r"_flows\.h5 is not a readable flows file"):
+        world.build()
+    assert world.rows("SELECT * FROM alignment") == []
+    world.republish([[PLAIN]])
+    assert world.build().states() == {S0: "done"}
+
+
+def test_unverified_and_tolerated_clips_are_listed_but_not_exported(built):
+    built.set(misfit_share=0.25)
+    unusable = built.build().rows("SELECT clip_id, verdict FROM clips WHERE NOT usable ORDER BY 1")
+    assert [tuple(row.values()) for row in unusable] == [
+        (SHIFTED.clip_ids[1], "misfit"),
+        (*UNRECORDED.clip_ids, "unverified"),
+    ]
+    assert len(built.exported()) == len(EXPORTED) + 3
+    assert [clip.key for clip in pw.Dataset().episode(SHIFTED.uuid).clips] == ["0:11", "10:21"]
+    built.set(allow_unverified="true")
+    assert built.build().column("SELECT clip_id FROM clips WHERE NOT usable") == [SHIFTED.clip_ids[1]]
+
+
+def test_trajectory_folders_saved_on_windows_are_found(world):
+    folder = world.trajectory(PLAIN).parent
+    folder.rename(folder.with_name(folder.name.replace(":", "$1")))
+    assert world.build().exported() == EXPORTED
+
+
+def test_a_split_file_takes_both_spellings_and_an_include_list(built, tmp_path):
+    listed = [PLAIN.clip_ids[0], f"{JITTERY.uuid}_flows-5:16"]
+    built.set(split=split_file(tmp_path / "s.json", listed, include_clip_keys=[*listed, *SHORT.clip_ids]))
+    labels = {
+        row["clip_id"]: row["split"] for row in built.build().rows("SELECT * FROM clips WHERE split <> 'excluded'")
+    }
+    assert labels == {PLAIN.clip_ids[0]: "test", JITTERY.clip_ids[1]: "test", SHORT.clip_ids[0]: "train"}
+    assert built.exported() == sorted(labels)
+
+
+def test_the_reader(built):
+    dataset = pw.Dataset(built.home)
+    assert len(dataset.episodes()) == 6
+    assert dataset.shard_of(SHIFTED.uuid) == S2
+    with dataset.episode(PLAIN.uuid) as episode, h5py.File(built.flows(PLAIN), locking=False) as file:
+        assert [clip.key for clip in episode.clips] == ["0:11", "5:16", "10:21", "15:26"]
+        assert (episode.lab, episode.success, len(episode.canonical_timestamps)) == ("Alpha", True, 26)
+        clip = episode.clips[2]
+        camera = clip.cameras["20000001"]
+        for reader, group in ((clip, file["10:21"]), (camera, file["10:21"][CAMERA])):
+            for name in (name for name in group if not name.startswith(("camera", "initial_rgb"))):
+                np.testing.assert_array_equal(getattr(reader, name), group[name][()], strict=True)
+        assert (camera.initial_rgb.shape, camera.initial_rgb.dtype) == ((180, 320, 3), np.uint8)
+        np.testing.assert_array_equal(dataset.calibration(PLAIN.uuid).extrinsics[camera.serial], camera.extrinsic)
+    assert dataset.clip(f"{HOSTILE.uuid}_flows-5:16").episode.task == HOSTILE_TASK
+    assert dataset.table("clips").groupby("shard_id").size().to_dict() == {S0: 6, S1: 5}
+    with pytest.raises(pw.BlockedError):
+        dataset.episode(SHIFTED.uuid)
+    with pytest.raises(pw.PointWorldError, match="has no clip 1:12"):
+        dataset.clip(f"{PLAIN.uuid}-1:12")
+
+
+def test_the_reader_reads_an_array_only_when_asked(built):
+    with h5py.File(built.flows(PLAIN), "r+") as file:
+        del file["0:11"][CAMERA]["scene_flows"]
+    camera = pw.Episode(built.flows(PLAIN)).clips[0].cameras["20000001"]
+    assert camera.intrinsic.shape == (3, 3)
+    with pytest.raises(pw.DamagedError, match="scene_flows"):
+        _ = camera.scene_flows
+
+
+def test_the_public_api_and_read_only_commands_import_neither_dagster_nor_torch(built):
+    code = """
+import json, sys
+from pointworld_assets import *
+from pointworld_assets.cli.commands import app
+for arguments in json.loads(sys.argv[1]):
+    assert not app(arguments, standalone_mode=False)
+assert not {"dagster", "torch"} & set(sys.modules)
+"""
+    clip = PLAIN.clip_ids[0]
+    commands = [["status"], ["plan"], ["query", "FROM clips"], ["lineage", clip], ["verify"], ["snapshot", "list"]]
+    result = python(code, json.dumps([*commands, ["preview", clip, "-o", "x.png"]]))
+    assert result.returncode == 0, result.stderr
