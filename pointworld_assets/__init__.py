@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from pointworld_assets.dataset import Dataset
     from pointworld_assets.release.calibration import Calibration
     from pointworld_assets.release.flows import Camera, Clip, Episode
+    from pointworld_assets.training.clip_dataset import ClipDataset
+    from pointworld_assets.training.loader import ClipLoader
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "Calibration",
     "Camera",
     "Clip",
+    "ClipDataset",
+    "ClipLoader",
     "DamagedError",
     "Dataset",
     "Episode",
@@ -28,6 +32,8 @@ _MODULES = {
     "dataset": ("Dataset",),
     "release.calibration": ("Calibration",),
     "release.flows": ("Camera", "Clip", "Episode"),
+    "training.clip_dataset": ("ClipDataset",),
+    "training.loader": ("ClipLoader",),
     "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),
 }
 

@@ -1,5 +1,6 @@
 """The public reader for a home folder."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.release.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.release.flows import Clip, Episode
 from pointworld_assets.release.ids import parse_clip_id
+from pointworld_assets.snapshots.reading import open_episode, stored_calibration
+from pointworld_assets.snapshots.versions import open_snapshot
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home, table_name
 
@@ -19,18 +22,25 @@ if TYPE_CHECKING:
 
 
 class Dataset:
-    """What a home holds. `home` defaults to the `HOME` setting."""
+    """What a home holds now, or held at a snapshot.
 
-    def __init__(self, home: Path | str | None = None) -> None:
+    `home` defaults to the `HOME` setting. `at` is a snapshot's name, or a date or time.
+    """
+
+    def __init__(self, home: Path | str | None = None, *, at: str | None = None) -> None:
         self._home = Home.open(home)
         self._project = Project(self._home)
+        self._snapshot = None if at is None else open_snapshot(self._home, at)
+        self._files = (self._snapshot or self._home).table_files
 
     def episodes(self) -> list[str]:
         """The uuids of the episodes in the catalog."""
-        return sorted(row["episode_uuid"] for path in self._home.table_files("episodes") for row in read_rows(path))
+        return sorted(row["episode_uuid"] for path in self._files("episodes") for row in read_rows(path))
 
     def episode(self, uuid: str) -> Episode:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
+        if self._snapshot:
+            return open_episode(self._project, self._snapshot, self.shard_of(uuid), uuid)
         state = ShardState(self._project, self.shard_of(uuid))
         shard_id, receipts = state.shard_id, state.receipts
         if state.blocked:
@@ -51,7 +61,9 @@ class Dataset:
         return self.episode(uuid).clip(key)
 
     def calibration(self, uuid: str) -> Calibration:
-        """For any episode of the release, restored or not."""
+        """For any episode of the release, restored or not; at a snapshot, for its own episodes."""
+        if self._snapshot:
+            return stored_calibration(self._snapshot, self.shard_of(uuid), self.episode(uuid))
         self.shard_of(uuid)
         try:
             return read_calibration(self._home.root / cameras_name(uuid))
@@ -59,7 +71,15 @@ class Dataset:
             raise PointWorldError(f"{uuid} has no cameras file in {self._home.root}.") from None
 
     def shard_of(self, uuid: str) -> str:
-        return self._project.release.shard_of(uuid)
+        if uuid not in self._shards:
+            raise PointWorldError(f"The release has no episode {uuid!r}. The `manifest` table lists them.")
+        return self._shards[uuid]
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        if not self._snapshot:
+            return self._project.manifest.shard_by_episode
+        return {row["episode_uuid"]: row["shard_id"] for path in self._files("manifest") for row in read_rows(path)}
 
     def table(self, name: str) -> "pd.DataFrame":
         if name not in TABLES:
@@ -67,4 +87,4 @@ class Dataset:
         return self.query(f"SELECT * FROM {name}")
 
     def query(self, sql: str) -> "pd.DataFrame":
-        return query_frame(self._home.table_files, sql)
+        return query_frame(self._files, sql)

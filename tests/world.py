@@ -118,7 +118,7 @@ class World:
     def trajectory(self, spec):
         return self.raw / spec.folder / "trajectory.h5"
 
-    def spoil_trajectory(self, spec, row=2):
+    def spoil_trajectory(self, spec, row=6):
         with h5py.File(self.trajectory(spec), "r+") as file:
             file[JOINTS][row] += 0.5
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pointworld_assets.catalog.gate import ClipJoints, Judgement, judge_episode, why_blocked
@@ -62,6 +63,8 @@ def align(home: Home, shard_id: str, episodes: list[EpisodeScan], refresh: bool 
         except DamagedError as error:
             verdicts = [Judgement("unverified", f"{error} ({name})" if name else str(error))] * len(episode.clips)
             unread += [name] if name else []
+            if name and source.remote:  # It may have come garbled, so ask again next time.
+                Path(source.local_path(name)).unlink(missing_ok=True)
         else:
             clips = [ClipJoints(clip.start, clip.end, clip.joint_array("joint_positions")) for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, home.settings.max_stride)
@@ -78,7 +81,9 @@ def align(home: Home, shard_id: str, episodes: list[EpisodeScan], refresh: bool 
                     "reason": judged.reason,
                 }
             )
-    return Alignment(judgements, rows, seen, unread, why_blocked((row["verdict"] for row in rows), home.settings))
+    return Alignment(
+        judgements, rows, seen, unread, why_blocked((j.verdict for j in judgements.values()), home.settings)
+    )
 
 
 def _identify(path: str) -> tuple[int, int, str] | None:

@@ -71,8 +71,9 @@ def measure_view(arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
     lasting = valid[0] & valid[-1]
     return {
         "track_count": flows.shape[1],
-        "valid_fraction": np.count_nonzero(valid) / max(valid.size, 1),
-        "moving_fraction": np.count_nonzero(moving_tracks(flows) & lasting) / max(np.count_nonzero(lasting), 1),
+        "valid_fraction": int(np.count_nonzero(valid)) / max(valid.size, 1),
+        "moving_fraction": int(np.count_nonzero(moving_tracks(flows) & lasting))
+        / (int(np.count_nonzero(lasting)) or 1),
         "depth_error_mm": _depth_error(arrays, valid[0]),
     }
 

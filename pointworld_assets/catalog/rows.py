@@ -33,6 +33,7 @@ def camera_rows(root: Path, shard_id: str, episodes: Iterable[str]) -> tuple[lis
                 "shard_id": shard_id,
                 "camera_serial": serial,
                 "extrinsic": extrinsic.tolist(),
+                "optimization_success": calibration.succeeded,
                 "initial_loss": calibration.initial_loss,
                 "final_loss": calibration.final_loss,
             }

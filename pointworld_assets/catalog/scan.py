@@ -48,8 +48,8 @@ class ShardScan(Record):
     episodes: list[EpisodeScan]
 
 
-def scan_episode(path: Path) -> EpisodeScan:
-    with Episode(path) as episode:
+def scan_episode(path: Path, uuid: str) -> EpisodeScan:
+    with Episode(path, uuid=uuid) as episode:
         return EpisodeScan(
             uuid=episode.uuid,
             task=episode.task,

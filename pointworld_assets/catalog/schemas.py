@@ -42,6 +42,7 @@ TABLES = {
                 _SHARD,
                 _SERIAL,
                 Column("extrinsic", "FLOAT[][]", "The 4 x 4 world-to-camera matrix, in OpenCV's axes.", "m"),
+                Column("optimization_success", "BOOLEAN", "Whether the episode's calibration converged."),
                 Column("initial_loss", "DOUBLE", "The episode's calibration loss before optimization."),
                 Column("final_loss", "DOUBLE", "The loss after optimization; the release keeps those under 0.10."),
             ),

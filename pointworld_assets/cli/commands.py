@@ -2,7 +2,7 @@
 
 import typer
 
-from pointworld_assets.cli import inspecting, planning, running, serving
+from pointworld_assets.cli import auditing, curating, inspecting, planning, running, serving, snapshotting
 from pointworld_assets.cli.wrapping import command, with_settings
 
 app = typer.Typer(
@@ -14,5 +14,24 @@ app = typer.Typer(
 )
 app.callback()(with_settings(lambda: None, hidden=False))
 
-for function in (serving.demo, serving.ui, planning.plan, running.run, inspecting.status, inspecting.query):
+for function in (
+    serving.demo,
+    serving.ui,
+    serving.worker,
+    planning.plan,
+    running.run,
+    inspecting.status,
+    inspecting.query,
+    auditing.lineage,
+    auditing.preview,
+    auditing.verify,
+    curating.subset,
+    curating.mix,
+):
     app.command()(command(function))
+
+snapshot = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
+app.add_typer(snapshot, name="snapshot")
+snapshot.command("list")(command(snapshotting.list_snapshots))
+for action in (snapshotting.create, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
+    snapshot.command()(command(action))

@@ -41,16 +41,22 @@ def status(as_json: Json = False) -> None:
 def query(
     sql: Annotated[str, typer.Argument(metavar="SQL", help="One SELECT, in DuckDB's dialect.")],
     output: Annotated[Format, typer.Option("--format", help="How to print the rows.")] = Format.table,
+    at: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="A snapshot's name, or a date or time.")] = None,
 ) -> None:
     """Run SQL over the tables manifest, cameras, alignment, episodes, clips and views."""
     from pointworld_assets.catalog import sql as engine
 
     home = Home.open()
-    names, rows = engine.query(home.table_files, sql)
+    files = home.table_files
+    if at is not None:
+        from pointworld_assets.snapshots.versions import open_snapshot
+
+        files = open_snapshot(home, at).table_files
+    names, rows = engine.query(files, sql)
     if output == Format.json:
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
         (print_csv if output == Format.csv else print_table)(names, rows)
-    if not home.table_files("manifest"):
+    if at is None and not files("manifest"):
         say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")

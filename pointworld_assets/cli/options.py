@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,4 +11,6 @@ Episodes = Annotated[list[str] | None, typer.Option("--episode", help="The shard
 All = Annotated[bool, typer.Option("--all", help="Every shard.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")]
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="A new or empty folder, or one from an earlier try.")]
+LayoutOption = Annotated[Literal["wds", "h5"], typer.Option("--format", help="A training folder, or flows files.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition over the clips table.")]

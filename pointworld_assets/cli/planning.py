@@ -30,7 +30,7 @@ def plan(
 ) -> None:
     """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.pinning import needs_pinning, pin_release
+    from pointworld_assets.pipeline.pinning import pin_if_needed
     from pointworld_assets.pipeline.plans import plan_rows
     from pointworld_assets.pipeline.project import Project
     from pointworld_assets.pipeline.selection import parse_ranges, save_wanted, select_shards
@@ -43,8 +43,7 @@ def plan(
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --top or --all.")
     with Bars() as bars:
         project = Project(Home.open(), bars)
-        if needs_pinning(project, say, thorough=False):
-            pin_release(project)
+        pin_if_needed(project, say)
     chosen = select_shards(project.release, ranges, lab or (), episode or ())
     if rank == Rank.test_clips and project.fetch_split().test_clip_count([]) is None:
         raise UsageError("--rank test-clips needs a split that lists clips: paper or a file.")

@@ -10,11 +10,12 @@ import typer
 
 from pointworld_assets.cli.options import All, Episodes, Labs, Shards
 from pointworld_assets.cli.output import say
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.home import Home
 
 if TYPE_CHECKING:
     from pointworld_assets.orchestration.runner import Runner
+    from pointworld_assets.pipeline.project import Project
     from pointworld_assets.pipeline.state import ShardState
     from pointworld_assets.release.pinned import Release
 
@@ -92,12 +93,29 @@ def run_selection(
                 ended[shard_id] = _report(states[shard_id], error, waiting, quiet=False)
         if catalog_goal(project, survey(project))[1]:
             runner().require("refresh_catalog")
-        if confidence:
+        fetched = home.receipt("confidence", "confidence")
+        if confidence or (fetched and home.why_outdated(fetched, fetched.inputs)):
             runner().require("restore_confidence")
+        _repair_derived(project, runner)
     counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(ended.values()).items()))
     say(f"Shards: {counts or 'none chosen'}." + ("" if todo or not ended else " Nothing was missing or stale."))
     _report_exports([state for state in states.values() if state.state == "done"])
     return ended
+
+
+def _repair_derived(project: "Project", runner: "Callable[[], Runner]") -> None:
+    """Mend what `verify` found in the home's subsets, mixtures and snapshots."""
+    for kind in ("subsets", "mixtures"):
+        if (project.home.root / kind).is_dir():
+            from pointworld_assets.curation.named import survey_named
+
+            for named in (named for named in survey_named(project, kind) if named.damaged):
+                runner().rebuild(kind, named.name)
+    if (project.home.root / "snapshots").is_dir():
+        from pointworld_assets.snapshots.store import repair_store
+
+        if harmed := repair_store(project):
+            raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")
 
 
 def _report(state: "ShardState", error: str | None = None, waiting: bool = False, quiet: bool = True) -> str:

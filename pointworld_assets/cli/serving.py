@@ -22,6 +22,13 @@ def ui(port: Port = 3000) -> None:
     serve_ui(Home.open(), port)
 
 
+def worker(concurrency: Annotated[int, typer.Option(min=1, help="How many runs at once.")] = 1) -> None:
+    """Take runs from the cluster's queue. It needs the `cluster` extra, POSTGRES_URL and REDIS_URL."""
+    from pointworld_assets.orchestration.serve import serve_worker
+
+    serve_worker(Home.open(), concurrency)
+
+
 def demo(
     serve: Annotated[bool, typer.Option("--ui/--no-ui", help="Serve the UI after the run.")] = True, port: Port = 3000
 ) -> None:

@@ -130,7 +130,9 @@ class SyntheticEpisode:
                     "joint_positions": joints,
                     "joint_velocities": np.gradient(joints, axis=0) * 7,
                     "joint_torques": np.cos(joints) * 3,
-                    "gripper_pose": np.hstack([self._gripper[rows], np.tile(np.float32([1, 0, 0, 0]), (FRAMES, 1))]),
+                    "gripper_pose": np.hstack(
+                        [self._gripper[rows], np.tile(np.array([1, 0, 0, 0], np.float32), (FRAMES, 1))]
+                    ),
                     "gripper_positions": closed.astype(np.float32) * np.float32(0.5),
                     "gripper_open": ~closed[:, None],
                 }

@@ -1,7 +1,7 @@
 """The sensors and the nightly schedule for shards."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import dagster as dg
 
@@ -87,15 +87,16 @@ def catalog_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.
 
 
 def backfill_schedule(settings: Settings) -> dg.ScheduleDefinition:
-    def evaluate(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
+    def evaluate(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
         try:
             project = Project(Home.open())
             in_flight = _shards_in_flight(context.instance, project)
             launches = choose_launches(project, in_flight, project.settings.backfill_cap, retry_failed=True)
         except (PointWorldError, OSError) as error:
-            return dg.SkipReason(for_terminal(explain(error)))
+            yield dg.SkipReason(for_terminal(explain(error)))
+            return
         context.log.info(launches.message)
-        return [_shard_run(state, state.shard_id) for state in launches.shards] or dg.SkipReason(launches.message)
+        yield from [_shard_run(state, state.shard_id) for state in launches.shards] or [dg.SkipReason(launches.message)]
 
     try:
         return dg.ScheduleDefinition(

@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from pointworld_assets.orchestration import assets, automation
+from pointworld_assets.orchestration import assets, automation, derived
 from pointworld_assets.orchestration.resources import project_resource
 from pointworld_assets.pipeline.project import Listener
 from pointworld_assets.workspace.settings import load_settings
@@ -12,12 +12,21 @@ def build_definitions(listener: Listener | None = None) -> dg.Definitions:
     """Reads the settings and nothing else: it needs no network, no secret and no data."""
     settings = load_settings()
     return dg.Definitions(
-        assets=[assets.release, *assets.SHARD_ASSETS, assets.catalog, assets.confidence],
-        jobs=[assets.release_job, assets.shards_job, assets.catalog_job, assets.confidence_job],
+        assets=[
+            assets.release,
+            *assets.SHARD_ASSETS,
+            assets.catalog,
+            assets.confidence,
+            derived.subsets,
+            derived.mixtures,
+            derived.snapshots,
+        ],
+        jobs=[assets.release_job, assets.shards_job, assets.catalog_job, assets.confidence_job, *derived.JOBS.values()],
         sensors=[
             automation.sensor(automation.release_sensor, assets.release_job, settings),
             automation.sensor(automation.shard_sensor, assets.shards_job, settings),
             automation.sensor(automation.catalog_sensor, assets.catalog_job, settings),
+            *(automation.sensor(derived.folder_tick(kind), job, settings) for kind, job in derived.JOBS.items()),
         ],
         schedules=[automation.backfill_schedule(settings)],
         resources={"project": project_resource(listener)},

@@ -26,8 +26,8 @@ def column_schema(table: str) -> dg.TableSchema:
     return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in TABLES[table].columns])
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> dg.MarkdownMetadataValue:
-    def line(cells: Sequence[object]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> dg.MarkdownMetadataValue:
+    def line(cells: Iterable[object]) -> str:
         texts = ("" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
         return "| " + " | ".join(for_markdown(text[:_CELL_LENGTH]) for text in texts) + " |"
 

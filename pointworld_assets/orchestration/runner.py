@@ -16,6 +16,7 @@ import dagster as dg
 
 from pointworld_assets.orchestration.assets import SHARDS, new_partitions, shards_job
 from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.derived import JOBS
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.orchestration.liveness import alive, fail_dead_runs
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
@@ -52,8 +53,13 @@ class Runner:
         if added := new_partitions(self.instance, project):
             self.instance.add_dynamic_partitions(str(SHARDS.name), added)
 
-    def require(self, job: str) -> None:
-        if error := self.execute(job):
+    def rebuild(self, kind: str, name: str) -> None:
+        """A subset or mixture that a file in the home defines."""
+        self.instance.add_dynamic_partitions(kind, [name])
+        self.require(JOBS[kind].name, name)
+
+    def require(self, job: str, partition: str | None = None) -> None:
+        if error := self.execute(job, partition):
             raise PointWorldError(error)
 
     def execute(
@@ -66,7 +72,7 @@ class Runner:
                 run_config=_QUIET | {"ops": ops or {}},
                 instance=self.instance,
                 partition_key=partition,
-                asset_selection=assets and [dg.AssetKey(asset) for asset in assets],
+                asset_selection=[dg.AssetKey(asset) for asset in assets] if assets else None,
                 run_id=run_id,
                 tags=_TAGS,
                 raise_on_error=False,

@@ -32,6 +32,23 @@ def serve_ui(home: Home, port: int) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-m", "dagster", "dev", *arguments, "--code-server-log-level", "warning"])
 
 
+def serve_worker(home: Home, concurrency: int) -> None:
+    if not home.settings.redis_url:
+        raise UsageError("A worker needs POSTGRES_URL and REDIS_URL, with the same values as `ui`.")
+    with open_instance(home) as instance:
+        app = instance.run_launcher.celery  # type: ignore[attr-defined]
+    from dagster_celery.tasks import create_execute_job_task
+
+    _leave_working_folder(home)
+    create_execute_job_task(app)
+    # A worker takes no run ahead of time, which another might start sooner and which a kill would strand.
+    app.conf.update(worker_prefetch_multiplier=1, worker_disable_prefetch=True, broker_connection_retry_on_startup=True)
+    name = f"pointworld-{os.getpid()}@{socket.gethostname()}"
+    app.worker_main(
+        ["worker", f"--concurrency={concurrency}", f"--hostname={name}", "--loglevel=WARNING", "--without-mingle"]
+    )
+
+
 def _leave_working_folder(home: Home) -> None:
     """Dagster reads files from the working folder, so leave it, with the settings that depend on it made absolute."""
     export_flags({"home": home.root})

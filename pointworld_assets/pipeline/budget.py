@@ -45,8 +45,9 @@ class Budget:
             return
         if self._committed + needed > self._limit:
             raise OverBudgetError(
-                f"{state.shard_id} waits for disk: it needs {format_bytes(needed)}, and {format_bytes(self._committed)} "
-                f"of the {format_bytes(self._limit)} disk budget is taken. Raise DISK_BUDGET, or set KEEP=training."
+                f"{state.shard_id} waits for disk: it needs {format_bytes(needed)}, and "
+                f"{format_bytes(self._committed)} of the {format_bytes(self._limit)} disk budget is taken. "
+                "Raise DISK_BUDGET, or set KEEP=training."
             )
         self._committed += needed
 

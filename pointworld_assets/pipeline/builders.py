@@ -14,17 +14,23 @@ from pointworld_assets.catalog.rows import calibration_problems, camera_rows, ga
 from pointworld_assets.catalog.scan import ShardScan, scan_episode
 from pointworld_assets.catalog.splits import overlapping_test_clips
 from pointworld_assets.catalog.tables import encode_table, read_rows
+from pointworld_assets.pipeline.derived import withdraw_derived
 from pointworld_assets.pipeline.graph import EXPORT, GATED, owned_by, scan_name, sheet_name
 from pointworld_assets.pipeline.pinning import CAMERA_FILES, cameras_digest
 from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.pipeline.stored_clips import exported_samples, flows_payloads, load_scan, read_fields
+from pointworld_assets.pipeline.stored_clips import (
+    exported_samples,
+    flows_payloads,
+    load_scan,
+    read_fields,
+    samples_in_wds,
+)
 from pointworld_assets.release.adoption import find_restored
 from pointworld_assets.release.calibration import cameras_name
 from pointworld_assets.release.ids import episode_of, shard_number
 from pointworld_assets.release.manifest import flows_name
 from pointworld_assets.release.packages import restore_shard
 from pointworld_assets.release.pinned import RELEASE
-from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.training.tars import TrainingWriter, stored_payloads
 from pointworld_assets.workspace.atomic import Staging, require_free_space
@@ -106,8 +112,8 @@ def build_shard(job: Job) -> Built:
 def build_scan(job: Job) -> Built:
     flows, progress = job.restore_flows(), job.project.progress(f"{job.shard_id} check")
     episodes, done = [], 0
-    for path in flows.values():
-        episodes.append(scan_episode(path))
+    for uuid, path in flows.items():
+        episodes.append(scan_episode(path, uuid))
         done += path.stat().st_size
         progress(done, job.entry.raw_member_bytes)
     job.staging.write(scan_name(job.shard_id), ShardScan(episodes=episodes).to_bytes())
@@ -127,14 +133,19 @@ def build_alignment(job: Job) -> Built:
     if result.blocked or (refused and _any_downstream(job, refused)):
         for step in reversed(GATED):
             home.withdraw(job.shard_id, step, owned_by(step, job.shard_id))
-    return Built(result.summary() | {"trajectories": result.trajectories, "unread": result.unread}, version)
+    if refused:
+        withdraw_derived(home, job.shard_id, set(result.judgements) if result.blocked else refused)
+    return Built(
+        result.summary()
+        | {"trajectories_at": trajectories.address, "trajectories": result.trajectories, "unread": result.unread},
+        version,
+    )
 
 
 def _any_downstream(job: Job, clip_ids: set[str]) -> bool:
     root = job.home.root
     try:
-        tars = [tar for split in SPLITS for tar in (root / WDS / split).glob(f"{job.shard_id}-*.tar")]
-        found = {sample.key for tar in tars for sample in TarIndex(tar).samples()}
+        found = set(samples_in_wds(job.home, job.shard_id))
         if (root / table_name("clips", job.shard_id)).exists():
             found |= {row["clip_id"] for row in job.table("clips") if row["usable"]}
     except DamagedError:

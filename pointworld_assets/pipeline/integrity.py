@@ -22,8 +22,7 @@ def check_scope(
 ) -> list[Damage]:
     damages = []
     with store.lock(scope):
-        steps = [path.stem for path in sorted((store.receipts / scope).glob("*.json")) if "." not in path.stem]
-        for step in steps:
+        for step in store.steps(scope):
             path = store.receipt_path(scope, step)
             try:
                 receipt = Receipt.from_bytes(Path(path).read_bytes(), path)

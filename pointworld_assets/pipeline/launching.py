@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pointworld_assets.pipeline.budget import Budget, OverBudgetError
 from pointworld_assets.pipeline.project import Project
@@ -67,7 +68,7 @@ def choose_launches(
 def launch_key(state: ShardState) -> str:
     """Dagster never reuses a run key, so this differs whenever another run could end otherwise."""
     goals = {step: state.goal(step) for step in state.todo if not state.waiting_for(step)}
-    history = [str(record.time) for record in (*state.receipts.values(), *state.attempts.values())]
+    history = [str(r.time) for r in state.receipts.values()] + [str(a.time) for a in state.attempts.values()]
     return f"{state.shard_id}:{digest_value([state.todo, goals, history])[:16]}"
 
 
@@ -80,10 +81,14 @@ def parts_complete(state: ShardState) -> bool:
             return False
     elif "://" not in settings.source:  # A commit on the Hub is whole.
         for file in state.entry.files:
-            size, modified = stamp(f"{settings.source}/{file.path}") or (-1, 0)
-            if size < file.size or abs(time.time() - modified / 1e9) < SETTLE_SECONDS:
+            if not has_settled(f"{settings.source}/{file.path}", file.size):
                 return False
     return True
+
+
+def has_settled(path: Path | str, least_bytes: int = 0) -> bool:
+    size, modified = stamp(path) or (-1, 0)
+    return size >= least_bytes and abs(time.time() - modified / 1e9) >= SETTLE_SECONDS
 
 
 def _why_held(state: ShardState, retry_failed: bool) -> str | None:

@@ -59,6 +59,12 @@ def needs_pinning(project: Project, warn: Callable[[str], None], thorough: bool 
         return False
 
 
+def pin_if_needed(project: Project, warn: Callable[[str], None]) -> None:
+    """For commands that work without Dagster."""
+    if needs_pinning(project, warn, thorough=False):
+        pin_release(project)
+
+
 def pin_release(project: Project) -> Outcome:
     with project.home.lock(RELEASE):
         project.forget_release()

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pointworld_assets.catalog.splits import Split, load_split, split_on_disk
-from pointworld_assets.release.manifest import MANIFEST_PATH, Manifest, parse_manifest
+from pointworld_assets.release.manifest import MANIFEST_PATH, MOST_MANIFEST_BYTES, Manifest, parse_manifest
 from pointworld_assets.release.pinned import Release, load_release
-from pointworld_assets.release.sources import FolderSource, Source, open_source
+from pointworld_assets.release.sources import Source, open_source
 from pointworld_assets.release.trajectories import Trajectories
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.text import read_user_file
 
 Listener = Callable[[str, int, int], None]
 """Told what is being moved, the bytes done and the bytes in all."""
@@ -69,12 +71,19 @@ class Project:
 
     def look_ahead(self) -> bool:
         """Judge shards by a folder source's present manifest, pinned or not. False if no manifest is at hand."""
-        if "://" not in self.settings.source and isinstance(self.source, FolderSource):
-            path = self.source.folder / MANIFEST_PATH
-            if path.is_file() and not (self.pinned and self.pinned.has_manifest(path)):
-                self.manifest = parse_manifest(path.read_bytes(), path)
-                return True
-        return self.pinned is not None
+        if path := self.manifest_changed():
+            self.manifest = parse_manifest(read_user_file(path, MOST_MANIFEST_BYTES), path)
+        return bool(path or self.pinned)
+
+    def manifest_changed(self) -> Path | None:
+        """A folder source's manifest, if it is not the pinned one."""
+        path = Path(self.settings.source, MANIFEST_PATH)
+        is_new = (
+            "://" not in self.settings.source
+            and path.is_file()
+            and not (self.pinned and self.pinned.has_manifest(path))
+        )
+        return path if is_new else None
 
     def forget_release(self) -> None:
         for name in ("pinned", "manifest"):

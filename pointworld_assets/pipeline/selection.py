@@ -11,7 +11,7 @@ from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import Record
 
 _RANGE = re.compile(r"(?:shard-)?([0-9]{1,6})(?:-(?:shard-)?([0-9]{1,6}))?", re.IGNORECASE)
-_WANTED = "wanted.json"
+WANTED = "wanted.json"
 
 
 class Wanted(Record):
@@ -59,14 +59,14 @@ def select_shards(release: Release, ranges: list[range], labs: Sequence[str], ep
 
 def wanted_shards(project: Project) -> set[str]:
     """Those saved by `plan --save`. Before that, all of a folder and none of the Hub."""
-    saved = Wanted.load(project.home.root / _WANTED)
+    saved = Wanted.load(project.home.root / WANTED)
     if saved:
         return set(saved.shards)
     return set() if "://" in project.settings.source else set(project.manifest.entries)
 
 
 def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True) -> set[str]:
-    path = project.home.root / _WANTED
+    path = project.home.root / WANTED
     with project.home.lock("wanted"):
         if wanted:
             saved = Wanted.load_if_sound(path)

@@ -10,6 +10,7 @@ from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.pipeline.graph import EXPORT, GATED, STEPS
 from pointworld_assets.pipeline.project import Project
 from pointworld_assets.release.manifest import flows_name
+from pointworld_assets.release.trajectories import Trajectories
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.records import Record
@@ -110,10 +111,10 @@ class ShardState:
             for path, size, modified, _ in receipt.facts.get("adopted", {}).values():
                 if stamp(path) != (size, modified):
                     return f"{path} changed or is gone"
-        if step == "alignment" and self.project.trajectories.identity == "folder":
-            for name, seen in receipt.facts["trajectories"].items():
-                if _replaced(self.project.trajectories.local_path(name), seen):
-                    return f"the trajectory {name} changed"
+        if step == "alignment" and (
+            name := replaced_trajectory(self.project.trajectories, receipt.facts["trajectories"])
+        ):
+            return f"the trajectory {name} changed"
         return None
 
     @property
@@ -240,10 +241,17 @@ def survey(project: Project) -> list[ShardState]:
     return [ShardState(project, shard_id) for shard_id in project.manifest.entries]
 
 
+def replaced_trajectory(trajectories: Trajectories, seen: dict[str, Any]) -> str | None:
+    """One that appeared, vanished or changed in a folder. A server's files are taken to be fixed."""
+    if trajectories.identity != "folder":
+        return None
+    return next((name for name, then in seen.items() if _replaced(trajectories.local_path(name), then)), None)
+
+
 def _replaced(path: str, seen: list[Any] | None) -> bool:
     now = stamp(path)
     if now is None or seen is None:
-        return now != seen and (now is None or os.access(path, os.R_OK))
+        return seen is not None or (now is not None and os.access(path, os.R_OK))
     try:
         return list(now) != seen[:2] and digest_file(path) != seen[2]
     except OSError:

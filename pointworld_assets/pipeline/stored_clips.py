@@ -8,15 +8,17 @@ import numpy as np
 
 from pointworld_assets.catalog.fields import Fields, clip_fields, encode_field
 from pointworld_assets.catalog.scan import ClipScan, EpisodeScan, ShardScan
+from pointworld_assets.catalog.tables import read_rows
 from pointworld_assets.pipeline.graph import EXPORT, scan_name
+from pointworld_assets.pipeline.project import Project
 from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.release.flows import Episode
-from pointworld_assets.release.ids import episode_of
+from pointworld_assets.release.ids import episode_of, parse_clip_id
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.tars import Payload
-from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError
+from pointworld_assets.workspace.home import WDS, Home, table_name
 
 
 def load_scan(home: Home, shard_id: str) -> list[EpisodeScan]:
@@ -31,8 +33,29 @@ def exported_samples(state: ShardState) -> dict[str, StoredSample]:
         return {}
     if export.inputs["flows files"] != restored.version or restored.inputs["manifest entry"] != state.entry.digest:
         return {}
-    tars = [home.root / name for name in export.outputs if name.endswith(".tar")]
+    return samples_in_wds(home, state.shard_id)
+
+
+def samples_in_wds(home: Home, shard_id: str) -> dict[str, StoredSample]:
+    tars = sorted(home.root.glob(f"{WDS}/*/{shard_id}-*.tar"))
     return {sample.key: sample for tar in tars for sample in TarIndex(tar).samples()}
+
+
+def usable_fields(project: Project, text: str) -> tuple[str, Fields]:
+    """A usable clip's published id and its fields."""
+    uuid, key = parse_clip_id(text)
+    state, clip_id = ShardState(project, project.release.shard_of(uuid)), f"{uuid}-{key}"
+    if state.blocked:
+        raise BlockedError(f"{clip_id} is in {state.shard_id}, which is blocked by the gate: {state.blocked}.")
+    table = project.home.root / table_name("clips", state.shard_id)
+    row = next((row for row in read_rows(table) if row["clip_id"] == clip_id), None) if table.exists() else None
+    if row and not row["usable"]:
+        raise PointWorldError(f"{clip_id} is not usable: {row['reason']}.")
+    found = next(read_fields(state, [clip_id]), None) if row and state.judged else None
+    if not found:
+        cause = "has no such clip" if table.exists() and not row else "must be run first"
+        raise PointWorldError(f"Cannot find {clip_id}: {state.shard_id} {cause}.")
+    return found
 
 
 def read_fields(state: ShardState, clip_ids: list[str]) -> Iterator[tuple[str, Fields]]:

@@ -164,11 +164,14 @@ class Episode:
     @property
     def clips(self) -> list[Clip]:
         """In numeric order."""
-        return [Clip(self, key) for key in self.clip_keys]
+        return [self._open_clip(key) for key in self.clip_keys]
 
     def clip(self, key: str) -> Clip:
         if key not in self.clip_keys:
             raise PointWorldError(f"{self.uuid} has no clip {key}. It has: {', '.join(self.clip_keys) or 'none'}.")
+        return self._open_clip(key)
+
+    def _open_clip(self, key: str) -> Clip:
         return Clip(self, key)
 
     @cached_property

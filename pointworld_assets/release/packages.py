@@ -3,7 +3,7 @@
 import hashlib
 import tarfile
 from collections.abc import Callable, Collection, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, cast
 
@@ -102,11 +102,11 @@ class _ReadAhead:
     """Fetches and hashes the next block while the last one is decompressed."""
 
     def __init__(self, blocks: Iterator[bytes], fetcher: ThreadPoolExecutor) -> None:
-        self._request = lambda: fetcher.submit(next, blocks, b"")
+        self._request: Callable[[], Future[bytes]] = lambda: fetcher.submit(next, blocks, b"")
         self._next = self._request()
 
     def read(self, _size: int = -1) -> bytes:
-        block: bytes = self._next.result()
+        block = self._next.result()
         self._next = self._request()
         return block
 

@@ -1,6 +1,9 @@
 """The names in a training folder. A folder is made of parts, such as shards, that are written independently."""
 
+import json
 from pathlib import Path
+
+from pointworld_assets.workspace.errors import DamagedError
 
 SPLITS = ("train", "test")
 
@@ -22,3 +25,14 @@ def part_globs(folder: str, part: str, rank: int) -> list[str]:
     """All the files that a part may have."""
     tars = [str(Path(folder, split, f"{part}-*.tar")) for split in SPLITS]
     return [*tars, index_name(tars[0]), metadata_name(folder, rank)]
+
+
+def stated_count(folder: Path, split: str) -> int:
+    """The samples in a split as NVIDIA's trainer counts them."""
+    total = 0
+    for path in folder.glob("metadata_rank*.json"):
+        try:
+            total += json.loads(path.read_bytes())[split]["processed_count"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"{path} is damaged: it has no processed_count for {split}.") from error
+    return total

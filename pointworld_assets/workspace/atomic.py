@@ -130,6 +130,11 @@ def write_atomic(path: Path, content: Bytes) -> None:
         staging.publish()
 
 
+def remove_durably(path: Path) -> None:
+    path.unlink()
+    _sync(path.parent)
+
+
 def require_free_space(folder: Path, needed: int, purpose: str) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:

@@ -68,7 +68,7 @@ def load_settings(**flags: object) -> Settings:
     saved = _tidy(_read_file(file), home) if file.exists() else {}
     values = saved | given | {"home": home}
     try:
-        return Settings(**values)
+        return Settings.model_validate(values)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         origin = "" if name in given else f" in {file}"

@@ -89,6 +89,10 @@ class Store:
     def scopes(self) -> list[str]:
         return sorted(os.listdir(self.receipts)) if self.receipts.is_dir() else []
 
+    def steps(self, scope: str) -> list[str]:
+        """Those that have a receipt. Other records of a scope have a dot in their names."""
+        return [path.stem for path in sorted((self.receipts / scope).glob("*.json")) if "." not in path.stem]
+
     def receipt(self, scope: str, step: str) -> Receipt | None:
         return Receipt.load_if_sound(self.receipt_path(scope, step))
 

@@ -1,0 +1,49 @@
+"""Hashes all that a home stores."""
+
+from collections.abc import Iterator
+
+from pointworld_assets.pipeline.derived import MIXTURE, SUBSET
+from pointworld_assets.pipeline.folders import folders_in_home
+from pointworld_assets.pipeline.graph import STEPS, owned_by
+from pointworld_assets.pipeline.integrity import Damage, check_scope
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.selection import WANTED, Wanted
+from pointworld_assets.release.pinned import MANIFEST_COPY, RELEASE
+from pointworld_assets.snapshots.store import check_store
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+
+
+def verify_home(project: Project) -> tuple[list[Damage], int]:
+    """The damage found, which is marked for the next run to repair, and the bytes read."""
+    home = project.home
+    stores = [home, *(store for kind in (SUBSET, MIXTURE) for store in folders_in_home(home, kind))]
+    scopes = [(store, scope) for store in stores for scope in store.scopes()]
+    if not scopes and not (home.root / "snapshots").is_dir():
+        raise PointWorldError(f"{home.root} holds nothing to verify. Is HOME right?")
+    receipts = (store.receipt(scope, step) for store, scope in scopes for step in store.steps(scope))
+    done, total = 0, sum(receipt.size for receipt in receipts if receipt)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        project.progress("verify")(done, max(done + 1, total))
+
+    damages = list(_lost_records(home))
+    for store, scope in scopes:
+        damages += check_scope(store, scope, flows_optional=project.settings.keep == "training", on_bytes=advance)
+    return damages + check_store(home, advance), done
+
+
+def _lost_records(home: Home) -> Iterator[Damage]:
+    if (home.root / WANTED).exists() and not Wanted.load_if_sound(home.root / WANTED):
+        yield Damage(str(home.root / WANTED), "altered", "the wanted shards: save them again with `plan --save`")
+    if (home.root / MANIFEST_COPY).exists() and RELEASE not in home.steps(RELEASE):
+        yield Damage(home.receipt_path(RELEASE, RELEASE), "missing", RELEASE)
+    for scope in (scope for scope in home.scopes() if scope.startswith("shard-")):
+        with home.lock(scope):
+            present = set(home.steps(scope))
+            read = {name for step in present & STEPS.keys() for name in STEPS[step].reads}
+            for step in (step for step in STEPS if step not in present):
+                if step in read or any(any(home.root.glob(pattern)) for pattern in owned_by(step, scope)):
+                    yield Damage(home.receipt_path(scope, step), "missing", f"{step} of {scope}")

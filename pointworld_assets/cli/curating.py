@@ -1,0 +1,97 @@
+"""`subset` and `mix`."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pointworld_assets.cli.options import LayoutOption, Out, Where
+from pointworld_assets.cli.output import say
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.text import format_bytes
+
+
+def subset(
+    out: Out,
+    listed: Annotated[
+        Path | None, typer.Argument(metavar="[LIST]", help="Clip ids or episode uuids: text, CSV, Parquet or JSON.")
+    ] = None,
+    where: Where = None,
+    layout: LayoutOption = "wds",
+    chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
+) -> None:
+    """Write chosen clips as a training folder, fetching only the shards that they need."""
+    from pointworld_assets.cli.progress import Bars
+    from pointworld_assets.curation.lists import read_list
+    from pointworld_assets.curation.subset import Chunk, entries_where, make_subset
+    from pointworld_assets.pipeline.pinning import pin_if_needed
+    from pointworld_assets.pipeline.project import Project
+
+    if (listed is None) == (where is None):
+        raise UsageError("Give either a LIST or --where.")
+    share = Chunk.parse(chunk)
+
+    def on_shard(shard: dict[str, Any]) -> None:
+        say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
+
+    with Bars() as bars:
+        project = Project(Home.open(), bars)
+        entries = read_list(listed) if listed else entries_where(project, where or "")
+        # A pinned release stays pinned: chunks on many machines must agree on it.
+        if not project.pinned or project.pinned.source != project.source.identity or project.manifest_changed():
+            pin_if_needed(project, say)
+        report = make_subset(project, entries, out, layout, share, on_shard)
+    say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
+    if report["missing"]:
+        for item in report["missing"][:5]:
+            say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
+        reasons = ", ".join(
+            f"{n} {reason}" for reason, n in Counter(item["reason"] for item in report["missing"]).items()
+        )
+        raise PointWorldError(f"Some ids are missing ({reasons}). {out / 'report.json'} lists them all.")
+
+
+def mix(
+    spec_file: Annotated[Path, typer.Argument(metavar="SPEC", help="A tarmix YAML file.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A .tar file, a folder, or - for standard output.")],
+    count: Annotated[
+        int | None, typer.Option("--count", "-c", min=0, help="Stop after writing so many samples.")
+    ] = None,
+    skip: Annotated[int, typer.Option(min=0, help="Leave out the first so many samples, to resume.")] = 0,
+    shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
+) -> None:
+    """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
+    from pointworld_assets.curation.mix_spec import read_spec
+    from pointworld_assets.curation.mixing import Mixture
+    from pointworld_assets.curation.mixture import write_folder, write_stream, write_tar
+    from pointworld_assets.pipeline.project import Project
+
+    if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
+        raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
+    if output == "-" and sys.stdout.isatty():
+        raise UsageError("A tar is not written to a terminal. Pipe it, or name a file.")
+    flags = {
+        name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
+    }
+    project = Project(Home.open())
+    mixture = Mixture(project, read_spec(spec_file).model_copy(update=flags), spec_file.absolute().parent)
+    on_sample = say if verbose else lambda key: None
+    if output == "-":
+        report = write_stream(mixture, sys.stdout.buffer.write, skip, on_sample)
+    elif output.lower().endswith(".tar"):
+        report = write_tar(mixture, Path(output), skip, on_sample)
+    else:
+        report = write_folder(project, mixture, Path(output), skip, on_sample).facts["report"]
+    say(f"Wrote {report['written']} samples; stopped because {report['stopped']}.")
+    for source in report["sources"]:
+        unread = "the rest" if source["unread"] is None else source["unread"]
+        absent = f", {len(source['missing_tars'])} tars missing" if source["missing_tars"] else ""
+        say(
+            f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
+            f"({source['written']} written, {unread} left unread{absent})"
+        )

@@ -1,0 +1,109 @@
+"""The `snapshot` commands."""
+
+from typing import Annotated
+
+import typer
+
+from pointworld_assets.cli.options import Json, LayoutOption, Out, Where
+from pointworld_assets.cli.output import print_json, print_table, say
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.text import for_terminal, format_bytes, some_of
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def create(
+    name: Name,
+    message: Annotated[str, typer.Option("--message", "-m", help="What this version is for.")] = "",
+    where: Where = None,
+    with_data: Annotated[bool, typer.Option("--with-data", help="Store the clips themselves too.")] = False,
+    compare: Annotated[bool, typer.Option("--compare-bytes", help="Compare a stored chunk before reusing it.")] = False,
+) -> None:
+    """Record the tables, the revision and the settings under a name."""
+    from pointworld_assets.cli.progress import Bars
+    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.snapshots.store import create_snapshot
+
+    with Bars() as bars:
+        project = Project(Home.open(), bars)
+        version, counts = create_snapshot(
+            project, name, message=message, where=where, with_data=with_data, compare=compare
+        )
+    print(
+        f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
+        f"({format_bytes(counts['bytes_written'])}), {counts['chunks_reused']} reused."
+    )
+
+
+def list_snapshots(as_json: Json = False) -> None:
+    """List the snapshots, oldest first."""
+    from pointworld_assets.snapshots.versions import list_versions
+
+    versions, damaged = list_versions(Home.open())
+    if as_json:
+        print_json([version.model_dump(mode="json", exclude={"tables", "shards", "licences"}) for version in versions])
+    else:
+        cells = (
+            [
+                v.name,
+                f"{v.time:%Y-%m-%d %H:%M:%S}",
+                v.clips,
+                "yes" if v.with_data else "no",
+                v.parent,
+                v.revision,
+                v.where,
+                v.message,
+            ]
+            for v in versions
+        )
+        print_table(["name", "time (UTC)", "clips", "data", "parent", "revision", "where", "message"], cells)
+    if damaged:
+        raise DamagedError(f"{some_of(list(map(str, damaged)))} is damaged. Restore it from a backup, or delete it.")
+
+
+def diff(
+    old: Annotated[str, typer.Argument(metavar="A")],
+    new: Annotated[str, typer.Argument(metavar="B")],
+    as_json: Json = False,
+) -> None:
+    """Show the clips added, removed and changed from A to B."""
+    from pointworld_assets.snapshots.diff import diff_snapshots
+    from pointworld_assets.snapshots.versions import open_snapshot
+
+    home = Home.open()
+    found = diff_snapshots(open_snapshot(home, old), open_snapshot(home, new))
+    if as_json:
+        print_json({"added": found.added, "removed": found.removed, "changed": list(found.changed)})
+        return
+    changes = (f"~ {clip_id}: {', '.join(names)}" for clip_id, names in found.changed.items())
+    for line in (
+        *(f"+ {clip_id}" for clip_id in found.added),
+        *(f"- {clip_id}" for clip_id in found.removed),
+        *changes,
+    ):
+        print(for_terminal(line))
+    print(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
+
+
+def checkout(name: Name, out: Out, layout: LayoutOption = "wds") -> None:
+    """Write a snapshot's clips out, verified against its digests."""
+    from pointworld_assets.cli.progress import Bars
+    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.snapshots.checkout import check_out, refused_since
+    from pointworld_assets.snapshots.versions import open_snapshot
+
+    with Bars() as bars:
+        project = Project(Home.open(), bars)
+        snapshot = open_snapshot(project.home, name)
+        count = check_out(project, snapshot, out, layout)
+    say(f"Checked out {count} clips of {snapshot.version.name} to {out}.")
+    if refused := refused_since(project, snapshot):
+        say(f"Warning: it holds clips of {some_of(refused)} that the gate has since refused.")
+
+
+def delete(name: Name) -> None:
+    """Delete a snapshot, and free what no other one uses."""
+    from pointworld_assets.snapshots.store import delete_snapshot
+
+    say(f"Deleted {name} and freed {format_bytes(delete_snapshot(Home.open(), name))}.")

@@ -1,0 +1,1 @@
+"""Subsets and mixtures: training data chosen from what the pipeline has checked."""

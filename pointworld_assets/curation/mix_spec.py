@@ -1,0 +1,108 @@
+"""A mixture's YAML file: tarmix's keys, and ours."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from pointworld_assets.training.decode import IMAGE_FORMATS, extension
+from pointworld_assets.workspace.errors import UsageError, explain
+from pointworld_assets.workspace.text import decode_text, read_user_file
+
+MOST_SPEC_BYTES = 1_000_000
+MOST_BUFFER = 10_000_000
+_ASKS_FOR_TEST = re.compile(r"""\bsplit"?\s*(==?\s*|in\s*\([^)]*)'test'""", re.IGNORECASE)
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class FieldChange(_Strict):
+    old: str = Field(alias="from", min_length=1)
+    new: str = Field(alias="to", pattern=r"^[^/\x00-\x1f]*$")
+
+
+class SourceSpec(_Strict):
+    shards: list[str] | None = Field(None, min_length=1)
+    where: str | None = Field(None, min_length=1)
+    split: Literal["train", "test", "all"] | None = None
+    weight: float = Field(1, ge=0, le=1e100)
+    probability: float = Field(1, ge=0, le=1)
+    nstreams: int = Field(1, ge=1, le=256)
+    nrepeats: int = Field(1, ge=0)
+    shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
+    allow_missing: bool = False
+    rename: list[FieldChange] = []
+    convert: list[FieldChange] = []
+
+    @field_validator("shards", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("convert")
+    @classmethod
+    def _only_images(cls, changes: list[FieldChange]) -> list[FieldChange]:
+        for change in changes:
+            if extension(change.new) not in IMAGE_FORMATS:
+                raise ValueError(f"cannot convert to {change.new!r}; the formats are {', '.join(IMAGE_FORMATS)}")
+        return changes
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.shards is None) == (self.where is None):
+            raise ValueError("give either shards or where")
+        if self.split and not self.where:
+            raise ValueError("split goes with where")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.where or ", ".join(self.shards or ())
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """Test clips enter only when asked for: by `split`, or by a condition such as split = 'test'."""
+        chosen = self.split or ("all" if _ASKS_FOR_TEST.search(self.where or "") else "train")
+        return ("train", "test") if chosen == "all" else (chosen,)
+
+
+class MixSpec(_Strict):
+    sources: list[SourceSpec] = Field(min_length=1, max_length=1000)
+    shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
+    seed: int = 0
+    stop: Literal["first", "all"] = "first"
+    count: int | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _some_weight(self) -> Self:
+        if not any(source.weight for source in self.sources):
+            raise ValueError("every source has weight 0")
+        return self
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(keys)) < len(keys):
+            repeated = next(key for key in keys if keys.count(key) > 1)
+            raise yaml.MarkedYAMLError(problem=f"the key {repeated} appears twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_spec(path: Path) -> MixSpec:
+    try:
+        document = yaml.load(decode_text(read_user_file(path, MOST_SPEC_BYTES)), _Loader)
+        if not isinstance(document, dict):
+            raise UsageError(f"{path} must be a YAML mapping with a `sources` list.")
+        return MixSpec.model_validate(document)
+    except ValidationError as error:
+        raise UsageError(f"{path}: {explain(error)}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        raise UsageError(
+            f"{path} is not valid YAML: {problem}" + (f" (line {mark.line + 1})." if mark else ".")
+        ) from None

@@ -1,0 +1,172 @@
+"""Draws a mixture's samples. Only `Random.random` is used: Python keeps its stream the same in every version."""
+
+import io
+from bisect import bisect
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from pointworld_assets.curation.mix_sources import SampleRef, TarStream, find_streams
+from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.training.decode import IMAGE_FORMATS, extension
+from pointworld_assets.training.tars import Payload
+from pointworld_assets.workspace.errors import DamagedError, UsageError
+
+T = TypeVar("T")
+
+
+class _Source:
+    def __init__(self, spec: SourceSpec, streams: list[TarStream], absent: list[str], rng: Random) -> None:
+        self.spec, self.streams, self.absent = spec, streams, absent
+        self.drawn = self.written = 0
+        self.exhausted = False
+        self.samples = _shuffled(self._passes(rng), spec.shuffle, rng)
+
+    def _passes(self, rng: Random) -> Iterator[SampleRef]:
+        for _ in range(self.spec.nrepeats):
+            waiting = iter(_shuffled(self.streams, len(self.streams) if self.spec.shuffle else 0, rng))
+            turns = deque(iter(stream) for stream in islice(waiting, self.spec.nstreams))
+            empty = True
+            while turns:
+                samples = turns.popleft()
+                if sample := next(samples, None):
+                    empty = False
+                    turns.append(samples)
+                    yield sample
+                elif stream := next(waiting, None):
+                    turns.append(iter(stream))
+            if empty:
+                return
+
+    def unread(self) -> int | None:
+        counts = [stream.count() for stream in self.streams]
+        if self.exhausted or None in counts:
+            return 0 if self.exhausted else None
+        return sum(filter(None, counts)) * self.spec.nrepeats - self.drawn
+
+
+class Mixture:
+    def __init__(self, project: Project, spec: MixSpec, base: Path) -> None:
+        self.spec = spec
+        self._sources = [
+            _Source(source, *find_streams(project, source, base), Random(f"{spec.seed}:source {number}"))
+            for number, source in enumerate(spec.sources)
+        ]
+        self._stopped = "every source ran out"
+
+    @property
+    def streams(self) -> list[TarStream]:
+        return [stream for source in self._sources for stream in source.streams]
+
+    def samples(self, skip: int = 0) -> Iterator[tuple[str, str, list[Payload]]]:
+        """Split, key and members. Skipped samples are drawn but not read."""
+        shuffled = _shuffled(self._draws(), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
+        end = None if self.spec.count is None else skip + self.spec.count
+        for source, sample, key in islice(_keyed_apart(shuffled), skip, end):
+            source.written += 1
+            yield sample.split, key, _changed(sample, source.spec)
+        if sum(source.written for source in self._sources) == self.spec.count:
+            self._stopped = "the count was reached"
+
+    def _draws(self) -> Iterator[tuple[_Source, SampleRef]]:
+        rng = Random(f"{self.spec.seed}:draws")
+        # A source that is allowed to be missing, and is, must not end the mixture.
+        live = [source for source in self._sources if source.spec.weight and source.spec.probability and source.streams]
+        while live:
+            bounds = list(accumulate(source.spec.weight for source in live))
+            source = live[bisect(bounds, rng.random() * bounds[-1], hi=len(live) - 1)]
+            if sample := next(source.samples, None):
+                source.drawn += 1
+                if rng.random() < source.spec.probability:
+                    yield source, sample
+                continue
+            source.exhausted = True
+            live.remove(source)
+            if live and self.spec.stop == "first":
+                self._stopped = f"{source.spec.name} ran out"
+                return
+
+    def report(self) -> dict[str, Any]:
+        written = sum(source.written for source in self._sources)
+        chances = [source.spec.weight * source.spec.probability for source in self._sources]
+        return {
+            "written": written,
+            "seed": self.spec.seed,
+            "stopped": self._stopped,
+            "sources": [
+                {
+                    "source": source.spec.name,
+                    "asked": chance / (sum(chances) or 1),
+                    "achieved": source.written / (written or 1),
+                    "written": source.written,
+                    "unread": source.unread(),
+                    "missing_tars": source.absent,
+                }
+                for source, chance in zip(self._sources, chances, strict=True)
+            ],
+        }
+
+
+def _shuffled(items: Iterable[T], size: int, rng: Random) -> Iterator[T]:
+    buffer: list[T] = []
+
+    def take() -> T:
+        chosen = int(rng.random() * len(buffer))
+        buffer[chosen], buffer[-1] = buffer[-1], buffer[chosen]
+        return buffer.pop()
+
+    for item in items:
+        buffer.append(item)
+        if len(buffer) >= size:
+            yield take()
+    while buffer:
+        yield take()
+
+
+def _keyed_apart(draws: Iterable[tuple[_Source, SampleRef]]) -> Iterator[tuple[_Source, SampleRef, str]]:
+    """Readers join neighbours with one key into one sample, so a key that follows itself gets a suffix."""
+    last: dict[str, str] = {}  # In the whole stream, and in each split's tars.
+    for source, sample in draws:
+        key, number = sample.key, 1
+        while key in (last.get(""), last.get(sample.split)):
+            number += 1
+            key = f"{sample.key}~{number}"
+        last[""] = last[sample.split] = key
+        yield source, sample, key
+
+
+def _changed(sample: SampleRef, spec: SourceSpec) -> list[Payload]:
+    """Renamed, then converted. A field that the sample lacks is passed over."""
+    fields = {payload.field: payload for payload in sample.read()}
+    for changes in (spec.rename, spec.convert):
+        for change in changes:
+            if not (payload := fields.pop(change.old, None)) or not change.new:
+                continue
+            if change.new in fields:
+                raise UsageError(f"Cannot make {change.old} into {change.new}: {sample.key} has that field already.")
+            if changes is spec.convert:
+                payload = Payload(change.new, [_converted(payload, extension(change.new), sample.key)])
+            fields[change.new] = payload._replace(field=change.new)
+    if not fields:
+        raise UsageError(f"rename deletes every field of {sample.key}.")
+    return list(fields.values())
+
+
+def _converted(payload: Payload, kind: str, key: str) -> bytes:
+    converted = io.BytesIO()
+    try:
+        with Image.open(io.BytesIO(b"".join(payload.pieces))) as image:
+            plain = kind in ("jpg", "jpeg") and image.mode not in ("L", "RGB")
+            mode = {"ppm": "RGB", "pgm": "L", "pbm": "1"}.get(kind, "RGB" if plain or image.mode == "CMYK" else None)
+            (image.convert(mode) if mode else image).save(converted, IMAGE_FORMATS[kind])
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        raise DamagedError(
+            f"Cannot convert field {payload.field} of {key} to {kind}: it is no image that fits."
+        ) from None
+    return converted.getvalue()

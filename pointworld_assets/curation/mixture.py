@@ -1,0 +1,72 @@
+"""Writes a mixture: as one tar, to a stream, or as a training folder."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pointworld_assets.curation.mixing import Mixture
+from pointworld_assets.pipeline.derived import MIXTURE
+from pointworld_assets.pipeline.folders import claim_folder
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.release.ids import parse_id
+from pointworld_assets.training.layout import part_globs
+from pointworld_assets.training.tars import TarWriter, TrainingWriter
+from pointworld_assets.workspace.atomic import staging_beside
+from pointworld_assets.workspace.digests import Bytes, digest_value
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.records import FORMAT
+from pointworld_assets.workspace.store import Receipt
+
+CODE_VERSION = 1
+OnSample = Callable[[str], None]
+
+
+def write_stream(mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample) -> dict[str, Any]:
+    tar = TarWriter(write)
+    for _, key, payloads in mixture.samples(skip):
+        tar.add(key, payloads)
+        on_sample(key)
+    tar.finish()
+    return mixture.report()
+
+
+def write_tar(mixture: Mixture, path: Path, skip: int, on_sample: OnSample) -> dict[str, Any]:
+    _refuse_own_source(mixture, path)
+    with staging_beside(path.absolute()) as staging:
+        with staging.open(path.name) as file:
+            report = write_stream(mixture, file.write, skip, on_sample)
+        staging.publish()
+    return report
+
+
+def write_folder(
+    project: Project, mixture: Mixture, folder: Path, skip: int = 0, on_sample: OnSample = lambda key: None
+) -> Receipt:
+    _refuse_own_source(mixture, folder)
+    out, tar_size = claim_folder(project.home, folder, MIXTURE), int(project.settings.tar_size)
+    sources = digest_value([stream.identity() for stream in mixture.streams])
+    inputs = {"spec": mixture.spec.model_dump(mode="json"), "tars": sources, "skip": skip, "TAR_SIZE": tar_size}
+    inputs["code version"] = CODE_VERSION
+    with out.staging(MIXTURE) as staging:
+        receipt = out.receipt(MIXTURE, MIXTURE)
+        if receipt and not out.why_outdated(receipt, inputs):
+            return receipt
+        clips = set()
+        with TrainingWriter(staging, "", MIXTURE, 0, tar_size) as tars:
+            for split, key, payloads in mixture.samples(skip):
+                tars.add(split, key, payloads)
+                on_sample(key)
+                if parsed := parse_id(key.partition("~")[0]):
+                    clips.add(str(parsed))
+        report = {"format": FORMAT, **mixture.report()}
+        staging.write("report.json", json.dumps(report, indent=1).encode())
+        for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
+            staging.write(licence.name, licence.read_bytes())
+        facts = {"report": report, "clips": sorted(clips)}
+        return out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
+
+
+def _refuse_own_source(mixture: Mixture, target: Path) -> None:
+    if any(stream.tar.resolve().is_relative_to(target.resolve()) for stream in mixture.streams):
+        raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

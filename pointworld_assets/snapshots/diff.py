@@ -1,0 +1,66 @@
+"""What differs between two snapshots. Equal blobs are never opened."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pointworld_assets.catalog.tables import read_rows
+from pointworld_assets.release.ids import clip_order
+from pointworld_assets.snapshots.versions import Snapshot
+from pointworld_assets.training.decode import stem
+
+Facts = dict[str, dict[str, Any]]
+"""By clip: a value for each column, and a digest for each array."""
+
+
+@dataclass(frozen=True)
+class Diff:
+    added: list[str]
+    removed: list[str]
+    changed: dict[str, list[str]]
+    """The columns and arrays that differ, by clip."""
+
+
+def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
+    def blobs(snapshot: Snapshot, shard_id: str) -> list[str | None]:
+        version = snapshot.version
+        return [version.shards.get(shard_id), *(parts.get(shard_id) for parts in version.tables.values())]
+
+    shard_ids = [s for s in {*old.version.shards, *new.version.shards} if blobs(old, s) != blobs(new, s)]
+    before, after = _columns(old, shard_ids), _columns(new, shard_ids)
+    old_episodes, new_episodes = _episodes(old, shard_ids), _episodes(new, shard_ids)
+    changed = {clip: _differing(before[clip], after[clip]) for clip in before.keys() & after.keys()}
+    for uuid in old_episodes.keys() & new_episodes.keys():
+        if old_episodes[uuid] != new_episodes[uuid]:
+            old_arrays, new_arrays = _arrays(old, old_episodes[uuid]), _arrays(new, new_episodes[uuid])
+            for clip in old_arrays.keys() & new_arrays.keys():
+                changed[clip] += _differing(old_arrays[clip], new_arrays[clip])
+    return Diff(
+        added=sorted(after.keys() - before.keys(), key=clip_order),
+        removed=sorted(before.keys() - after.keys(), key=clip_order),
+        changed={clip: changed[clip] for clip in sorted(changed, key=clip_order) if changed[clip]},
+    )
+
+
+def _differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return sorted(name for name in before | after if repr(before.get(name)) != repr(after.get(name)))  # NaN is NaN.
+
+
+def _columns(snapshot: Snapshot, shard_ids: Iterable[str]) -> Facts:
+    facts: Facts = {}
+    for shard_id in (shard_id for shard_id in shard_ids if shard_id in snapshot.version.shards):
+        for table in ("clips", "alignment", "views"):
+            for row in read_rows(snapshot.blobs.checked_path(snapshot.version.tables[table][shard_id])):
+                prefix = ".".join([table, *filter(None, [row.pop("camera_serial", None)])])
+                facts.setdefault(row.pop("clip_id"), {}).update({f"{prefix}.{n}": value for n, value in row.items()})
+    return facts
+
+
+def _episodes(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, str]:
+    held = (shard_id for shard_id in shard_ids if shard_id in snapshot.version.shards)
+    return {uuid: blob for shard_id in held for uuid, blob in snapshot.shard(shard_id).episodes.items()}
+
+
+def _arrays(snapshot: Snapshot, blob: str) -> Facts:
+    clips = snapshot.episode(blob).clips.items()
+    return {name: {**{stem(chunk.field): chunk.sha256 for chunk in clip.chunks}, **clip.extras} for name, clip in clips}

@@ -1,0 +1,155 @@
+"""A distributed loader that resumes exactly, on any number of ranks."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, get_args
+
+from pointworld_assets.training.clip_dataset import ClipDataset, Sample
+from pointworld_assets.training.order import Remainder, Schedule, Turn
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.records import FORMAT, require_known_format
+
+
+class ClipLoader:
+    """Batches from `wds/`, a subset or a mixture: lists of samples as `ClipDataset` gives them.
+
+    An iteration goes on from the loader's position to the end of the epoch, and then moves to the next epoch.
+    `remainder` is for a last global batch that is not full: `drop` it, `pad` it with repeats (every sample then has
+    `__padding__`), or leave it `uneven`, so that each sample is seen once and some ranks may get an empty list.
+    `workers` threads read ahead and run `transform`; `collate` runs in the caller's thread.
+    """
+
+    def __init__(
+        self,
+        folder: Path | str,
+        *,
+        split: str,
+        batch_size: int,
+        seed: int = 0,
+        shuffle: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        workers: int = 2,
+        prefetch: int = 2,
+        remainder: Remainder = "drop",
+        endless: bool = False,
+        fields: Iterable[str] | None = None,
+        transform: Callable[[Sample], Any] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        found_rank, found_size = _distributed()
+        self.rank = found_rank if rank is None else rank
+        self.world_size = found_size if world_size is None else world_size
+        if not 0 <= self.rank < self.world_size:
+            raise UsageError(f"rank {self.rank} is not within world_size {self.world_size}.")
+        if batch_size < 1 or workers < 0 or prefetch < 0:
+            raise UsageError("batch_size must be at least 1, and workers and prefetch at least 0.")
+        if remainder not in get_args(Remainder):
+            raise UsageError(f"remainder must be 'drop', 'pad' or 'uneven', not {remainder!r}.")
+        self.dataset = ClipDataset(folder, split=split, fields=fields, transform=transform)
+        self._schedule = Schedule(
+            len(self.dataset), batch_size, self.rank, self.world_size, int(seed), bool(shuffle), remainder
+        )
+        if endless and not len(self):
+            raise UsageError(
+                f"{len(self.dataset)} samples make no batch of {batch_size} x {self.world_size}, so an endless loader "
+                "would never yield. Use a smaller batch, or remainder='pad'."
+            )
+        self._workers = workers
+        self._ahead = max(prefetch, -(-workers // batch_size))
+        self._endless = endless
+        self._collate = collate
+        self._epoch = self._position = 0
+        self._iteration: object = None
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, the same on every rank."""
+        return self._schedule.steps()
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. The present epoch keeps its position, so this is safe after resuming."""
+        if epoch != self._epoch:
+            self._move(int(epoch), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
+        return self._identity() | {"format": FORMAT, "epoch": self._epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        require_known_format(state.get("format"), "The loader's state")
+        epoch, position = state.get("epoch"), state.get("position")
+        if not isinstance(epoch, int) or not isinstance(position, int) or not state.keys() >= self._identity().keys():
+            raise UsageError("This is not a ClipLoader's state. Pass what state_dict() returned.")
+        for name, own in self._identity().items():
+            if state[name] != own:
+                raise UsageError(
+                    f"The state is from other data or another order: it has {name} {state[name]!r}, and this loader "
+                    f"has {own!r}. Resume with the same content, split, seed and shuffle."
+                )
+        if not 0 <= position <= len(self.dataset):
+            raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
+        self._move(epoch, position)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._iteration = iteration = object()
+        epoch = self._epoch
+        turns: Iterator[Turn] = self._schedule.turns(epoch, self._position)
+        if self._endless:
+            turns = chain(turns, chain.from_iterable(self._schedule.turns(later, 0) for later in count(epoch + 1)))
+        for turn, samples in self._read(turns):
+            batch = self._collate(samples) if self._collate and samples else samples
+            self._epoch, self._position = turn.epoch, turn.position
+            yield batch
+            if self._iteration is not iteration:
+                raise UsageError("The loader was moved or iterated anew. Take a new iterator from it.")
+        self._move(epoch + 1, 0)
+
+    def _read(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, list[Any]]]:
+        if not self._workers:
+            yield from ((turn, [self._load(*sample) for sample in turn.samples]) for turn in turns)
+            return
+        # Threads: reading, checking and decoding release the GIL, and nothing outlives a killed job.
+        pool = ThreadPoolExecutor(self._workers)
+        pending: deque[tuple[Turn, list[Future[Any]]]] = deque()
+        try:
+            for turn in chain(turns, [None]):
+                if turn:
+                    pending.append((turn, [pool.submit(self._load, *sample) for sample in turn.samples]))
+                while len(pending) > (self._ahead if turn else 0):
+                    ready, futures = pending.popleft()
+                    yield ready, [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, number: int, padding: bool) -> Any:
+        marks = {"__padding__": padding} if self._schedule.remainder == "pad" else {}
+        return self.dataset.load(number, **marks)
+
+    def _identity(self) -> dict[str, Any]:
+        schedule = self._schedule
+        return {
+            "samples": schedule.count,
+            "data": self.dataset.fingerprint,
+            "seed": schedule.seed,
+            "shuffle": schedule.shuffle,
+        }
+
+    def _move(self, epoch: int, position: int) -> None:
+        self._epoch, self._position, self._iteration = epoch, position, None
+
+
+def _distributed() -> tuple[int, int]:
+    # If torch.distributed is in use, the caller has imported it.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)

@@ -1,0 +1,90 @@
+"""Real servers for the slow tests, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import urllib.request
+from contextlib import contextmanager, suppress
+
+from tests.world import COMMAND, wait_until
+
+LOCATION = {"repositoryLocationName": "pointworld_assets.definitions", "repositoryName": "__repository__"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, **options):
+    """A process in its own group, all of which ends with the block."""
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Ui:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def graphql(self, query, **variables):
+        body = json.dumps({"query": query, "variables": variables}).encode()
+        request = urllib.request.Request(f"{self.url}/graphql", body, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=60) as response:
+            answer = json.load(response)
+        assert "errors" not in answer, answer
+        return answer["data"]
+
+    def assets(self):
+        return {
+            node["assetKey"]["path"][0] for node in self.graphql("{ assetNodes { assetKey { path } } }")["assetNodes"]
+        }
+
+    def runs(self):
+        found = self.graphql("{ runsOrError { ... on Runs { results { jobName status tags { key value } } } } }")
+        return [run | {"tags": {t["key"]: t["value"] for t in run["tags"]}} for run in found["runsOrError"]["results"]]
+
+    def partitions(self):
+        return self.graphql('{ assetNodeOrError(assetKey: {path: ["shard"]}) { ... on AssetNode { partitionKeys } } }')[
+            "assetNodeOrError"
+        ]["partitionKeys"]
+
+    def backfill(self, assets, partitions):
+        parameters = {"assetSelection": [{"path": [asset]} for asset in assets], "partitionNames": partitions}
+        query = """mutation($p: LaunchBackfillParams!) {
+            launchPartitionBackfill(backfillParams: $p) { ... on LaunchBackfillSuccess { backfillId } } }"""
+        return self.graphql(query, p=parameters)["launchPartitionBackfill"]["backfillId"]
+
+    def backfill_ended(self, backfill_id):
+        query = (
+            "query($id: String!) { partitionBackfillOrError(backfillId: $id) { ... on PartitionBackfill { status } } }"
+        )
+        status = self.graphql(query, id=backfill_id)["partitionBackfillOrError"]["status"]
+        return status if status.startswith(("COMPLETED", "FAILED")) else None
+
+
+@contextmanager
+def served(command=(*COMMAND, "ui"), **options):
+    port = free_port()
+    with running([*command, "--port", port], **options) as process:
+        wait_until(lambda: process.poll() is not None or accepts(port))
+        assert process.poll() is None
+        ui = Ui(port)
+        wait_until(ui.assets)
+        yield ui

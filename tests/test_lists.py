@@ -1,0 +1,73 @@
+import json
+
+import pandas as pd
+import pytest
+
+from pointworld_assets import UsageError
+from pointworld_assets.curation import lists
+from pointworld_assets.curation.lists import read_list
+
+EPISODE = "AUTOLab+t3d58310+2023-08-12-12h-08m-02s"
+A, B = f"{EPISODE}-5:16", "RAIL+ah6fcd56+2023-06-05-16h-11m-49s-0:8"
+
+
+def read(tmp_path, content):
+    (tmp_path / "list").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_list(tmp_path / "list")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{A}\n{B}",
+        f"\ufeff{A}\r\n\r\n  {B}\u00a0\r\n{A}\r\n",
+        f"{A}\r{B}\r".encode("utf-16"),
+        f"Clips for Zoë\n# not {EPISODE}\n{EPISODE}_flows-5:16\n{B}\n".encode("cp1252"),
+        f"{A}, {B}",
+        f"{A} {B}",
+        f"clips\n{A};{B}",
+        f"sep=;\nMy picks;;\n;;\nNote; Clip ID ;Episode\n1,5;{A};{EPISODE}\n;;\nx;{B};\n",
+        f'task,clip_id,similar_to\n"two\nlines, ""quoted""",{A},{EPISODE}-0:11\nx,"{B}",\n',
+        f",CLIP_ID\n0,{A}\n,CLIP_ID\n1,{B}\n",
+        f"{EPISODE}\t{A}\t0.5\n\t{B}\t0.7\n",
+        json.dumps([A, B, A]),
+        json.dumps({"name": "picks", "clips": [A, B]}),
+        json.dumps([{"episode_uuid": EPISODE, "clip_id": A}, {"clip_id": B}]),
+        f'{{"clip_id": "{A}"}}\n{{"clip_id": "{B}"}}\n',
+        json.dumps({"schema_version": "wds_manifest.v1", "test_clip_keys": [A, B]}),
+        json.dumps({"test_clip_keys": [A], "include_clip_keys": [A, B]}),
+        pd.DataFrame({"episode_uuid": [EPISODE] * 3, "clip_id": [A, B, A]}).to_parquet(),
+    ],
+    ids=lambda content: "",
+)
+def test_lists_as_people_save_them(tmp_path, content):
+    assert read(tmp_path, content) == [A, B]
+
+
+@pytest.mark.parametrize("header", ["", "clip_id\n"])
+def test_a_mistyped_id_is_kept_to_be_reported_even_on_the_first_line(tmp_path, header):
+    assert read(tmp_path, f"{header}{A[:-3]}\n{B}\noops\n") == [A[:-3], B, "oops"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "holds no clip id"),
+        ("a,b\n1,2\n", "holds no clip id"),
+        (b"PK\x03\x04rest", "Save the list as CSV"),
+        (b"PAR1 cut short", "not readable Parquet"),
+        (f'["{A}",', "not valid JSON"),
+        (json.dumps({"good": [A], "bad": [B]}), "several lists"),
+        (f'clip_id,note\n{A},"open\n{B},x\n', "not closed"),
+        (f"episode,clip\n{EPISODE},5:16\n", "two columns"),
+    ],
+)
+def test_what_cannot_be_read_for_sure_is_refused(tmp_path, content, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path, content)
+
+
+def test_a_list_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(lists, "MOST_LIST_BYTES", 50)
+    with pytest.raises(UsageError, match="limit"):
+        read(tmp_path, f"{A}\n{B}")

@@ -1,0 +1,69 @@
+"""Real torch.distributed ranks, and torch's DataLoader."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pointworld_assets import ClipDataset, ClipLoader
+from tests.folders import numbered_folder
+from tests.world import wait_until
+
+pytestmark = pytest.mark.slow
+
+TRAIN = """
+import json, sys, time
+from pathlib import Path
+import torch.distributed as dist
+from pointworld_assets import ClipLoader
+
+rank, size, stall_after = map(int, sys.argv[1:])
+dist.init_process_group("gloo", f"file://{Path.cwd()}/rendezvous{size}", rank=rank, world_size=size)
+loader = ClipLoader("data", split="train", batch_size=4 // size, seed=7, workers=2, prefetch=3)
+checkpoint, log = Path("checkpoint.json"), []
+if checkpoint.exists():
+    state, log = json.loads(checkpoint.read_text())
+    loader.load_state_dict(state)
+for epoch in range(loader.epoch, 2):
+    loader.set_epoch(epoch)
+    for batch in loader:
+        gathered = [None] * size
+        dist.all_gather_object(gathered, ([sample["__key__"] for sample in batch], loader.state_dict()))
+        assert all(state == loader.state_dict() for _, state in gathered)
+        log.append([key for keys, _ in gathered for key in keys])
+        if rank == 0:
+            checkpoint.write_text(json.dumps([loader.state_dict(), log]))
+        if len(log) == stall_after:
+            Path(f"stalled{rank}").touch()
+            time.sleep(300)
+"""
+
+
+def test_two_ranks_killed_mid_epoch_resume_on_one_in_the_uninterrupted_order(tmp_path):
+    folder = numbered_folder(tmp_path / "data", 37)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    shared_memory = set(os.listdir("/dev/shm"))
+    processes = [subprocess.Popen([sys.executable, "-c", TRAIN, str(rank), "2", "4"]) for rank in range(2)]
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("stalled*"))) == 2)
+    finally:
+        for process in processes:
+            process.kill(), process.wait()
+    assert len(json.loads((tmp_path / "checkpoint.json").read_text())[1]) == 4
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+    subprocess.run([sys.executable, "-c", TRAIN, "0", "1", "-1"], check=True, timeout=180)
+    loader = ClipLoader(folder, split="train", batch_size=4, seed=7)
+    uninterrupted = [[sample["__key__"] for sample in batch] for _ in range(2) for batch in loader]
+    assert json.loads((tmp_path / "checkpoint.json").read_text())[1] == uninterrupted
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_the_dataset_works_in_dataloader_workers(tmp_path, start_method):
+    from torch.utils.data import DataLoader
+
+    dataset = ClipDataset(numbered_folder(tmp_path, 20), split="train")
+    dataset[0]
+    batches = DataLoader(dataset, batch_size=5, num_workers=2, multiprocessing_context=start_method)
+    assert [number for batch in batches for number in batch["number"][:, 0].tolist()] == list(range(20))
