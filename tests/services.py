@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 
 from tests.world import COMMAND, wait_until
 
-LOCATION = {"repositoryLocationName": "pointworld_assets.definitions", "repositoryName": "__repository__"}
-
 
 def free_port():
     with socket.socket() as probe:
@@ -57,7 +55,7 @@ class Ui:
         }
 
     def runs(self):
-        found = self.graphql("{ runsOrError { ... on Runs { results { jobName status tags { key value } } } } }")
+        found = self.graphql("{ runsOrError { ... on Runs { results { id jobName status tags { key value } } } } }")
         return [run | {"tags": {t["key"]: t["value"] for t in run["tags"]}} for run in found["runsOrError"]["results"]]
 
     def partitions(self):

@@ -29,7 +29,10 @@ def serve_ui(home: Home, port: int) -> NoReturn:
     _leave_working_folder(home)
     print(f"The UI is starting at http://{HOST}:{port}. Ctrl-C stops it.", file=sys.stderr, flush=True)
     arguments = ["-m", "pointworld_assets.definitions", "--host", HOST, "--port", str(port), "--log-level", "warning"]
-    os.execv(sys.executable, [sys.executable, "-m", "dagster", "dev", *arguments, "--code-server-log-level", "warning"])
+    os.execv(
+        sys.executable,
+        [sys.executable, "-W", "ignore", "-m", "dagster", "dev", *arguments, "--code-server-log-level", "warning"],
+    )
 
 
 def serve_worker(home: Home, concurrency: int) -> None:
