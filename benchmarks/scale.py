@@ -1,0 +1,130 @@
+"""`status`, `plan`, sensor ticks and queries on a home of the release's size, and of ten times that.
+
+Every shard is done, which is the slowest case. Restoring that much is out of the question, so the home is made
+of real receipts and tables around empty stand-ins for the flows files, trajectories and tars.
+"""
+
+import json
+import os
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import dagster as dg
+
+from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
+from pointworld_assets.catalog.tables import encode_table
+from pointworld_assets.demo.episodes import EpisodeSpec
+from pointworld_assets.demo.release import write_package
+from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.pipeline.graph import STEPS
+from pointworld_assets.pipeline.pinning import pin_release
+from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.state import ShardState, survey
+from pointworld_assets.release.calibration import cameras_name
+from pointworld_assets.release.manifest import MANIFEST_PATH, flows_name
+from pointworld_assets.workspace.digests import digest_bytes, digest_value, stamp
+from pointworld_assets.workspace.home import CAMERAS, FLOWS, Home, table_name
+from pointworld_assets.workspace.store import Receipt
+
+SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
+QUERY = "SELECT lab, count(*), avg(gripper_path_m) FROM clips WHERE grasps > 0 AND task LIKE '%7%' GROUP BY lab"
+
+
+def put(path, content=b""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return len(content), digest_bytes(content)
+
+
+def write_source(folder, times):
+    specs = [EpisodeSpec(f"Lab{n % 13}", n, f"task {n % 997}", frames=66) for n in range(EPISODES * times)]
+    shards = {f"shard-{n:06d}": specs[n :: SHARDS * times] for n in range(SHARDS * times)}
+    entries = [
+        {
+            "shard_id": shard_id,
+            "remote_prefix": f"{FLOWS}/{shard_id}",
+            "member_count": len(members),
+            "members": [flows_name(spec.uuid) for spec in members],
+            "raw_member_bytes": 4_400_000_000,
+            "parts": [{"size_bytes": 3_500_000_000, "sha256": digest_value(shard_id) * 2}],
+        }
+        for shard_id, members in shards.items()
+    ]
+    put(
+        folder / "hub" / MANIFEST_PATH,
+        json.dumps({"schema": "pointworld_droid_flow_shards_v1", "shards": entries}).encode(),
+    )
+    write_package(folder / "hub", CAMERAS, ((cameras_name(spec.uuid), b"{}") for spec in specs))
+    tests = [clip for spec in specs for clip in spec.clip_ids][::10]
+    put(folder / "split.json", json.dumps({"schema_version": "wds_manifest.v1", "test_clip_keys": tests}).encode())
+    return shards
+
+
+def pretend_done(project, shard_id, specs):
+    root, raw = project.home.root, Path(project.settings.trajectories)
+    rows = [
+        {"clip_id": clip, "episode_uuid": spec.uuid, "shard_id": shard_id, "lab": spec.lab, "task": spec.task}
+        | {"grasps": n % 3, "gripper_path_m": spec.number % 89 / (n + 100), "usable": True}
+        for spec in specs
+        for n, clip in enumerate(spec.clip_ids)
+    ]
+    seen = {}
+    for name in (f"{spec.folder}/trajectory.h5" for spec in specs):
+        _, digest = put(raw / name)
+        seen[name] = [*stamp(raw / name), digest]
+    files = {
+        "shard": dict.fromkeys((flows_name(spec.uuid) for spec in specs), b""),
+        "clips": {table_name("clips", shard_id): encode_table("clips", rows)},
+        "training_shards": {f"wds/{folder}/{shard_id}-{n}": b"" for folder in ("train", "index") for n in range(5)},
+    }
+    facts = {
+        "alignment": {"blocked": None, "verdicts": {"fits": len(rows), "unverified": 0}, "trajectories": seen},
+        "clips": {"selection": ""},
+        "training_shards": {"counts": {"train": len(rows), "test": 0}, "overlapping": 0},
+    }
+    state = ShardState(project, shard_id)
+    for step in STEPS:
+        outputs = {
+            name: put(root / name, content)
+            for name, content in files.get(step, {f"other/{step}-{shard_id}": b""}).items()
+        }
+        receipt = Receipt(
+            inputs=state.inputs(step), outputs=outputs, version=step, facts=facts.get(step, {}), time=datetime.now(UTC)
+        )
+        state.receipts[step] = receipt
+        put(Path(project.home.receipt_path(shard_id, step)), receipt.to_bytes())
+
+
+def bench(times):
+    folder = DATA / f"scale-{times}"
+    clear(folder)
+    shards = write_source(folder, times)
+    os.environ.update(environment(folder, folder / "home", split=folder / "split.json"))
+    project = Project(Home.open())
+    pin_release(project)
+    for shard_id, specs in shards.items():
+        pretend_done(project, shard_id, specs)
+    assert {state.state for state in survey(project)} == {"done"}
+    os.sync()
+    print(f"{len(shards):,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
+    for command in (["status"], ["plan"], ["query", QUERY]):
+        print(f"  {command[0]}: {spread([measure([*COMMAND, *command]).seconds for _ in range(5)])}", flush=True)
+    definitions, instance = build_definitions(), open_instance(project.home)
+    instance.add_dynamic_partitions("shards", list(shards))
+    for name in ("release_sensor", "shard_sensor", "catalog_sensor"):
+
+        def tick(name=name):
+            context = dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=definitions)
+            definitions.resolve_sensor_def(name).evaluate_tick(context)
+
+        print(f"  {name} tick: {spread([timed(tick) for _ in range(3)])}", flush=True)
+    if "--keep" not in sys.argv:
+        clear(folder)
+
+
+if __name__ == "__main__":
+    heading("At the release's size")
+    for times in [int(word) for word in sys.argv[1:] if word.isdigit()] or (1, 10):
+        bench(times)
