@@ -15,7 +15,7 @@ from pointworld_assets.release.ids import parse_clip_id
 from pointworld_assets.snapshots.reading import open_episode, stored_calibration
 from pointworld_assets.snapshots.versions import open_snapshot
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
-from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.home import Home
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 class Dataset:
     """What a home holds now, or held at a snapshot.
 
-    `home` defaults to the `HOME` setting. `at` is a snapshot's name, or a date or time.
+    `home` defaults to `POINTWORLD_HOME`. `at` is a snapshot's name, or a date or time.
     """
 
     def __init__(self, home: Path | str | None = None, *, at: str | None = None) -> None:
         self._home = Home.open(home)
+        if not self._home.root.is_dir():
+            raise UsageError(f"{self._home.root} does not exist. Give the home folder that `run` filled.")
         self._project = Project(self._home)
         self._snapshot = None if at is None else open_snapshot(self._home, at)
         self._files = (self._snapshot or self._home).table_files
@@ -42,7 +44,7 @@ class Dataset:
         if self._snapshot:
             return open_episode(self._project, self._snapshot, self.shard_of(uuid), uuid)
         state = ShardState(self._project, self.shard_of(uuid))
-        shard_id, receipts = state.shard_id, state.receipts
+        shard_id = state.shard_id
         if state.blocked:
             raise BlockedError(f"{uuid} is in {shard_id}, which is blocked by the gate: {state.blocked}.")
         if not state.judged:
@@ -50,11 +52,7 @@ class Dataset:
         path = state.flows_files().get(uuid)
         if not path:
             raise PointWorldError(f"The flows file of {uuid} is not on disk. Run {shard_id} with KEEP=all.")
-        hidden = set()
-        if receipts["alignment"].facts["verdicts"]["misfit"]:
-            verdicts = read_rows(self._home.root / table_name("alignment", shard_id))
-            hidden = {row["clip_id"] for row in verdicts if row["verdict"] == "misfit"}
-        return Episode(path, hidden=hidden)
+        return Episode(path, hidden=state.misfits)
 
     def clip(self, clip_id: str) -> Clip:
         uuid, key = parse_clip_id(clip_id)

@@ -211,3 +211,15 @@ def test_files_in_the_home_become_subsets_and_mixtures_and_follow_the_gate(built
     next((built.home / "mixtures/all/train").iterdir()).write_bytes(b"")
     built.cli("verify", status=1), built.cli("run", "1"), built.cli("verify")
     assert tar_keys(built.home / "mixtures/all") == JITTERY.clip_ids
+
+
+def test_a_subset_of_shards_never_run_follows_the_settings_and_its_trajectories(world):
+    world.cli("plan")
+    settle(world.home / "subsets/picked.txt", PLAIN.uuid)
+    daemon, found = Daemon(), []
+    for change in (lambda: None, lambda: world.set(split="episode:0"), lambda: world.spoil_trajectory(PLAIN)):
+        change()
+        assert daemon.tick("subsets_sensor") == ["picked"]
+        daemon.launch("build_subsets")
+        found.append(len(tar_keys(world.home / "subsets/picked", "train")))
+    assert found == [0, 4, 0]

@@ -134,6 +134,16 @@ def test_the_demo_runs_as_meant_in_its_own_home_and_ignores_real_settings(tmp_pa
 def test_synthetic_and_real_data_never_share_a_home(built):
     before = tree(built.home)
     built.edit_manifest(lambda manifest: manifest.pop("synthetic"))
-    assert "its own HOME" in built.cli("plan", status=2).stderr
+    assert "its own home" in built.cli("plan", status=2).stderr
     assert "must not mix" in built.cli("demo", "--no-ui", status=2).stderr
     assert tree(built.home) == before
+    built.activate().cli("run", "0", status=2)
+
+
+def test_a_mistyped_variable_is_not_ignored(world):
+    world.set(maxstride=3)
+    assert "Did you mean POINTWORLD_MAX_STRIDE" in world.cli("status", status=2).stderr
+
+
+def test_run_counts_all_of_wds_whatever_it_was_given(built):
+    assert "In wds/: 5 train and 5 test clips" in built.cli("run", "1").stderr

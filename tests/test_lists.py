@@ -24,6 +24,9 @@ def read(tmp_path, content):
         f"{A}\r{B}\r".encode("utf-16"),
         f"Clips for Zoë\n# not {EPISODE}\n{EPISODE}_flows-5:16\n{B}\n".encode("cp1252"),
         f"{A}, {B}",
+        f"```csv\nclip_id,score\n\x1b[32m{A}\x1b[0m,1\n{B},2\nTotal,3\n```",
+        f"note,clip_id\ntotal failure,{A}\nx,{B}",
+        f'// picks\n["{A}", "{B}"]',
         f"{A} {B}",
         f"clips\n{A};{B}",
         f"sep=;\nMy picks;;\n;;\nNote; Clip ID ;Episode\n1,5;{A};{EPISODE}\n;;\nx;{B};\n",
@@ -31,6 +34,7 @@ def read(tmp_path, content):
         f",CLIP_ID\n0,{A}\n,CLIP_ID\n1,{B}\n",
         f"{EPISODE}\t{A}\t0.5\n\t{B}\t0.7\n",
         json.dumps([A, B, A]),
+        pd.DataFrame({"episode_uuid": [EPISODE] * 2, "clip_id": [A, B]}).to_json(),
         json.dumps({"name": "picks", "clips": [A, B]}),
         json.dumps([{"episode_uuid": EPISODE, "clip_id": A}, {"clip_id": B}]),
         f'{{"clip_id": "{A}"}}\n{{"clip_id": "{B}"}}\n',
@@ -47,6 +51,10 @@ def test_lists_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize("header", ["", "clip_id\n"])
 def test_a_mistyped_id_is_kept_to_be_reported_even_on_the_first_line(tmp_path, header):
     assert read(tmp_path, f"{header}{A[:-3]}\n{B}\noops\n") == [A[:-3], B, "oops"]
+
+
+def test_no_other_column_stands_in_for_a_blank_clip_id(tmp_path):
+    assert read(tmp_path, f"clip_id,episode_uuid\n{A},{EPISODE}\n,{EPISODE}\n") == [A, f"(no id in the row ,{EPISODE})"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from pointworld_assets.training.order import permutation
 from tests.folders import numbered_folder
 from tests.world import PLAIN, flip_byte
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*make no batch")
+
 counts, seeds, workers = st.sampled_from([1, 5, 12, 13, 24, 37]), st.integers(0, 2**64), st.integers(0, 3)
 remainders = st.sampled_from(["drop", "pad", "uneven"])
 sizes_of_12 = st.sampled_from([1, 2, 3, 4, 6, 12])
@@ -154,6 +156,11 @@ def test_real_clips_decode_with_fields_transform_and_collate(built):
     assert next(iter(ClipLoader(built.home / "wds", split="test", batch_size=2, **options))) == (names, names)
     with pytest.raises(UsageError, match="no field 'joints'"):
         ClipDataset(built.home / "wds", split="test", fields=["joints"])[0]
+
+
+def test_a_loader_that_would_yield_nothing_warns(folder):
+    with pytest.warns(UserWarning, match="5 train samples make no batch of 3 x 2"):
+        ranks(folder(5), 2, 3)
 
 
 def test_no_file_stays_open(folder):

@@ -143,6 +143,18 @@ def test_a_source_is_never_overwritten(mix):
     assert len(tar_samples("a-1.tar")) == 100
 
 
+@pytest.mark.parametrize("out", ["pointworld-data/wds/test/x.tar", "pointworld-data/staging/mine"])
+def test_nothing_is_written_into_the_homes_own_folders(mix, out):
+    mix({"sources": [A]}, out=out, status=2)
+    assert not Path(out).exists()
+
+
+def test_globs_are_taken_and_a_folder_is_told_apart_from_a_missing_tar(mix):
+    assert mix({"sources": [{"shards": "a-*.tar"}]}) == ALL_A
+    mix({"sources": [{"shards": ".", "allow_missing": True}]}, status=2)
+    assert "is a folder" in mix.said
+
+
 def test_where_sources_hold_test_clips_only_when_asked(built, mix):
     assert mix({"sources": [{"where": "true"}]}) == HOSTILE.clip_ids + JITTERY.clip_ids
     assert mix({"sources": [{"where": "lab = 'Beta' OR split <> 'test'"}]}) == HOSTILE.clip_ids + JITTERY.clip_ids
@@ -154,6 +166,13 @@ def test_where_sources_hold_test_clips_only_when_asked(built, mix):
     built.spoil_trajectory(JITTERY)
     mix({"sources": [{"where": "true"}]}, status=1)
     assert "not current" in mix.said
+
+
+def test_older_tars_cannot_bring_a_refused_clip_back(built, mix):
+    built.cli("subset", "--where", "true", "--out", "older")
+    built.spoil_trajectory(JITTERY), built.build()
+    mix({"sources": [{"shards": "older/train/shard-00000{0,1}-train-00000.tar"}]}, status=1)
+    assert "the gate has refused" in mix.said
 
 
 def test_buffers_hold_references_and_not_samples(built, mix):

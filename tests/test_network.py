@@ -2,11 +2,15 @@
 
 import hashlib
 import os
+from unittest import mock
 
+import huggingface_hub
 import pytest
 
 from pointworld_assets import PointWorldError, UsageError
 from pointworld_assets.catalog import splits
+from pointworld_assets.pipeline.materialize import materialize
+from pointworld_assets.pipeline.pinning import pin_release
 from pointworld_assets.release.network import ATTEMPTS
 from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, split_file, tree
 
@@ -122,6 +126,20 @@ def test_recheck_notices_a_trajectory_replaced_on_the_server(world, bucket):
     assert (world.states()[S0], world.exported()) == ("blocked", [])
 
 
+def test_an_interrupted_recheck_does_not_bring_the_old_verdict_back(world, bucket, monkeypatch):
+    world.build(S0).spoil_trajectory(HOSTILE)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pointworld_assets.pipeline.builders.encode_table", mock.Mock(side_effect=KeyboardInterrupt))
+        materialize(world.project(), "alignment", S0, force=True)
+    assert world.build(S0).states()[S0] == "blocked"
+
+
+def test_downloads_outlive_the_hub_clients_own_session(world, hub):
+    project = world.project()
+    pin_release(project), huggingface_hub.close_session()
+    assert materialize(project, "shard", S0).receipt.outputs
+
+
 def test_the_papers_split_is_downloaded_once_and_checked(world, serve, tmp_path, monkeypatch):
     content = split_file(tmp_path / "paper.json", PLAIN.clip_ids[:1]).read_bytes()
     server = serve(tmp_path)
@@ -133,6 +151,7 @@ def test_the_papers_split_is_downloaded_once_and_checked(world, serve, tmp_path,
     server.fail("paper", "garble")
     with pytest.raises(PointWorldError, match=r"pinned checksum.*set SPLIT"):
         world.build()
+    assert world.states()[S0] == "failed"
     world.build().build()
     assert world.column("SELECT clip_id FROM clips WHERE split = 'test'") == PLAIN.clip_ids[:1]
     assert len(server.requests) == 2

@@ -97,8 +97,38 @@ def test_a_shard_that_leaves_the_manifest_leaves_the_catalog_and_loses_no_data(b
     built.edit_manifest(lambda manifest: manifest["shards"].pop(0))
     built.build()
     assert set(built.column("SELECT shard_id FROM clips")) == {S1}
-    assert sorted(built.exported() + tar_keys(built.home / "retired")) == EXPORTED
+    assert sorted(built.exported() + tar_keys(next(built.home.glob("retired/*/*")))) == EXPORTED
     assert built.flows(PLAIN).exists()
+
+
+def test_retiring_is_finished_after_a_kill(built, monkeypatch):
+    built.edit_manifest(lambda manifest: manifest["shards"].pop(0))
+    with monkeypatch.context() as patch:
+        patch.setattr("pointworld_assets.pipeline.pinning._retire", lambda *_: None)
+        built.cli("plan")
+    built.cli("run", "1")
+    assert set(built.column("SELECT shard_id FROM clips")) == {S1}
+
+
+def test_an_episode_that_moves_to_an_earlier_shard_keeps_its_file(built):
+    built.republish([[*SHARDS[0], SHORT], [spec for spec in SHARDS[1] if spec != SHORT], SHARDS[2]])
+    assert (built.build().states(), built.exported()) == (SETTLED, EXPORTED)
+
+
+def test_a_copied_trajectory_is_hashed_only_until_the_next_run(built, monkeypatch):
+    os.utime(built.trajectory(PLAIN))
+    built.cli("run", "0")
+    monkeypatch.setattr("pointworld_assets.release.trajectories.digest_file", lambda path: pytest.fail(path))
+    assert built.states() == SETTLED
+
+
+def test_an_unmounted_trajectories_disk_blocks_but_costs_no_download(world, hub, template):
+    world.set(keep="training"), world.build(), hub.requests.clear()
+    world.raw.rename(world.root / "unmounted"), world.raw.mkdir()
+    assert (set(world.build().states().values()), world.exported()) == ({"blocked"}, [])
+    (world.root / "unmounted").replace(world.raw)
+    assert tree(world.build().home / "wds") == tree(template.home / "wds")
+    assert (hub.asked_for("/shard-"), tree(world.home / "retired")) == ([], {})
 
 
 def test_a_receipt_of_a_newer_format_is_refused(built):

@@ -88,6 +88,31 @@ def test_a_shard_found_to_be_blocked_gives_nothing_from_then_on(world):
     assert tar_keys("out") == []
 
 
+def test_a_misfit_that_one_subset_finds_withholds_the_shard_from_the_next(world):
+    subset(world, SHIFTED.clip_ids, out="first", status=1)
+    assert subset(world, BESIDE_SHIFTED.clip_ids, status=1)["found"] == 0
+
+
+def test_a_rerun_asks_again_for_a_garbled_trajectory(world, bucket):
+    bucket.fail(PLAIN.folder, "garble")
+    assert [subset(world, CHOSEN, status=status)["found"] for status in (1, 0)] == [3, 4]
+
+
+def test_a_chunks_own_folder_gives_up_shards_that_went_to_another_chunk(world):
+    entries = [*CHOSEN, *BESIDE_SHIFTED.clip_ids]
+    for count in (2, 3):
+        for n in range(count):
+            subset(world, entries, "--chunk", f"{n}/{count}", out=f"part{n}")
+    assert sorted(key for n in range(3) for key in tar_keys(f"part{n}")) == sorted(entries)
+
+
+def test_a_block_for_missing_trajectories_empties_the_homes_subsets_too(built):
+    built.set(allow_unverified=True)
+    subset(built.build(), CHOSEN, out=built.home / "subsets/mine")
+    built.trajectory(PLAIN).unlink()
+    assert tar_keys(built.build().home / "subsets/mine") == CHOSEN[3:]
+
+
 def test_a_rerun_notices_a_replaced_trajectory(built):
     subset(built, CHOSEN)
     built.spoil_trajectory(PLAIN)

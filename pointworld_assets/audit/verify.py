@@ -20,7 +20,7 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
     stores = [home, *(store for kind in (SUBSET, MIXTURE) for store in folders_in_home(home, kind))]
     scopes = [(store, scope) for store in stores for scope in store.scopes()]
     if not scopes and not (home.root / "snapshots").is_dir():
-        raise PointWorldError(f"{home.root} holds nothing to verify. Is HOME right?")
+        raise PointWorldError(f"{home.root} holds nothing to verify. Name another home with --home.")
     receipts = (store.receipt(scope, step) for store, scope in scopes for step in store.steps(scope))
     done, total = 0, sum(receipt.size for receipt in receipts if receipt)
 

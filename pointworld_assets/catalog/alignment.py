@@ -11,7 +11,6 @@ from pointworld_assets.catalog.tables import Row
 from pointworld_assets.release.ids import lab_of
 from pointworld_assets.release.recording import read_recording
 from pointworld_assets.release.trajectories import Trajectories, trajectory_name
-from pointworld_assets.workspace.digests import digest_file, stamp
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import Home
 
@@ -52,7 +51,7 @@ def align(home: Home, shard_id: str, episodes: list[EpisodeScan], refresh: bool 
     names = {e.uuid: name for e in episodes if not source.disabled and (name := trajectory_name(e.scene_path))}
     source.fetch(shard_id, sorted(set(names.values())), refresh)
     # Before reading, so that a file replaced meanwhile shows as changed.
-    seen = {name: _identify(source.local_path(name)) for name in names.values()}
+    seen = {name: source.identify(name) for name in names.values()}
     judgements, rows, unread = {}, [], []
     for episode in episodes:
         name = names.get(episode.uuid)
@@ -84,11 +83,3 @@ def align(home: Home, shard_id: str, episodes: list[EpisodeScan], refresh: bool 
     return Alignment(
         judgements, rows, seen, unread, why_blocked((j.verdict for j in judgements.values()), home.settings)
     )
-
-
-def _identify(path: str) -> tuple[int, int, str] | None:
-    found = stamp(path)
-    try:
-        return (*found, digest_file(path)) if found else None
-    except OSError:
-        return None

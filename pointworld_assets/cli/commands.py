@@ -3,7 +3,7 @@
 import typer
 
 from pointworld_assets.cli import auditing, curating, inspecting, planning, running, serving, snapshotting
-from pointworld_assets.cli.wrapping import command, with_settings
+from pointworld_assets.cli.wrapping import command
 
 app = typer.Typer(
     help="PointWorld-DROID as verified, searchable, versioned, training-ready data.",
@@ -12,7 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(with_settings(lambda: None, hidden=False))
+app.callback()(command(lambda: None, list_settings=True))
 
 for function in (
     serving.demo,

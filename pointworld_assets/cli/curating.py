@@ -60,7 +60,9 @@ def mix(
     count: Annotated[
         int | None, typer.Option("--count", "-c", min=0, help="Stop after writing so many samples.")
     ] = None,
-    skip: Annotated[int, typer.Option(min=0, help="Leave out the first so many samples, to resume.")] = 0,
+    skip: Annotated[
+        int, typer.Option(min=0, help="Leave out the first so many samples, to go on in a new output.")
+    ] = 0,
     shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
     seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
@@ -84,10 +86,11 @@ def mix(
     if output == "-":
         report = write_stream(mixture, sys.stdout.buffer.write, skip, on_sample)
     elif output.lower().endswith(".tar"):
+        project.home.refuse_as_output(Path(output))
         report = write_tar(mixture, Path(output), skip, on_sample)
     else:
         report = write_folder(project, mixture, Path(output), skip, on_sample).facts["report"]
-    say(f"Wrote {report['written']} samples; stopped because {report['stopped']}.")
+    say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]
         absent = f", {len(source['missing_tars'])} tars missing" if source["missing_tars"] else ""

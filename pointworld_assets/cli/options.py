@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-Shards = Annotated[list[str] | None, typer.Argument(metavar="[SHARDS]...", help="Such as shard-000007, 7 or 0-9.")]
+Shards = Annotated[list[str] | None, typer.Argument(metavar="SHARDS", help="Such as shard-000007, 7 or 0-9.")]
 Labs = Annotated[list[str] | None, typer.Option("--lab", help="Shards that hold this lab's episodes. Repeatable.")]
 Episodes = Annotated[list[str] | None, typer.Option("--episode", help="The shard that holds this episode. Repeatable.")]
 All = Annotated[bool, typer.Option("--all", help="Every shard.")]

@@ -81,6 +81,8 @@ def run_selection(
         again = {shard_id for shard_id, state in states.items() if recheck or state.worth_rechecking}
         todo = [shard_id for shard_id, state in states.items() if state.todo or shard_id in again]
         ended = {shard_id: _report(state) for shard_id, state in states.items() if shard_id not in todo}
+        for shard_id in ended:
+            states[shard_id].remember_stamps()
         if todo:
             runner().prepare(project)
             done, total = 0, sum(states[shard_id].entry.packed_bytes for shard_id in todo)
@@ -91,7 +93,8 @@ def run_selection(
                 bars(_OVERALL, done, total)
                 states[shard_id] = ShardState(project, shard_id)
                 ended[shard_id] = _report(states[shard_id], error, waiting, quiet=False)
-        if catalog_goal(project, survey(project))[1]:
+        everything = survey(project)
+        if catalog_goal(project, everything)[1]:
             runner().require("refresh_catalog")
         fetched = home.receipt("confidence", "confidence")
         if confidence or (fetched and home.why_outdated(fetched, fetched.inputs)):
@@ -99,7 +102,7 @@ def run_selection(
         _repair_derived(project, runner)
     counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(ended.values()).items()))
     say(f"Shards: {counts or 'none chosen'}." + ("" if todo or not ended else " Nothing was missing or stale."))
-    _report_exports([state for state in states.values() if state.state == "done"])
+    _report_exports([state for state in everything if "training_shards" in state.receipts])
     return ended
 
 
@@ -125,6 +128,10 @@ def _report(state: "ShardState", error: str | None = None, waiting: bool = False
         say(f"{state.shard_id}: {ending}" + (f": {detail}" if detail else ""))
     for clip_id, _, reason in state.receipts["alignment"].facts["worst"][:3] if ending == "blocked" else ():
         say(f"  {clip_id}: {reason}")
+    if ending == "blocked" and not state.receipts["alignment"].facts["verdicts"]["misfit"]:
+        say(f"  Is TRAJECTORIES right? It is {state.project.trajectories.address}.")
+    if ending == "blocked" and not quiet:
+        say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
     return ending
 
 

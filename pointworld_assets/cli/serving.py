@@ -34,7 +34,7 @@ def demo(
 ) -> None:
     """Build a small synthetic release, run it, and serve the UI.
 
-    Its home is ./pointworld-demo unless HOME is set, and it ignores all other settings.
+    Its home is ./pointworld-demo unless --home or POINTWORLD_HOME says otherwise, and it ignores all other settings.
     """
     from pointworld_assets.cli.running import run_selection
     from pointworld_assets.demo.home import BLOCKED_SHARD, prepare_demo_home

@@ -97,7 +97,7 @@ def checkout(name: Name, out: Out, layout: LayoutOption = "wds") -> None:
         project = Project(Home.open(), bars)
         snapshot = open_snapshot(project.home, name)
         count = check_out(project, snapshot, out, layout)
-    say(f"Checked out {count} clips of {snapshot.version.name} to {out}.")
+    say(f"Checked out the {count} usable clips of {snapshot.version.name} to {out}.")
     if refused := refused_since(project, snapshot):
         say(f"Warning: it holds clips of {some_of(refused)} that the gate has since refused.")
 

@@ -13,14 +13,24 @@ from pointworld_assets.cli.output import say
 from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.settings import Settings, export_flags
 
-_EPILOG = "\n\nEvery setting is a flag too, such as --home and --source: `pointworld-assets --help` lists them."
+_EPILOG = "Every setting is a flag too, such as --home and --source: `pointworld-assets --help` lists them."
 
 
-def with_settings(function: Callable[..., None], hidden: bool) -> Callable[..., None]:
+def command(function: Callable[..., None], list_settings: bool = False) -> Callable[..., None]:
     @wraps(function)
     def wrapper(**arguments: Any) -> None:
-        export_flags({name: arguments.pop(name) for name in Settings.model_fields})
-        function(**arguments)
+        try:
+            export_flags({name: arguments.pop(name) for name in Settings.model_fields})
+            function(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader, such as `head`, has what it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt:
+            say("Interrupted. What was finished is kept; run it again to go on.")
+            raise typer.Exit(130) from None
+        except (PointWorldError, OSError) as error:
+            say(f"Error: {explain(error)}")
+            raise typer.Exit(getattr(error, "exit_status", 1)) from None
 
     flags = [
         inspect.Parameter(
@@ -29,7 +39,9 @@ def with_settings(function: Callable[..., None], hidden: bool) -> Callable[..., 
             default=None,
             annotation=Annotated[
                 str | None,
-                typer.Option(f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description, hidden=hidden),
+                typer.Option(
+                    f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description, hidden=not list_settings
+                ),
             ],
         )
         for name, field in Settings.model_fields.items()
@@ -37,20 +49,5 @@ def with_settings(function: Callable[..., None], hidden: bool) -> Callable[..., 
     parameters = [*inspect.signature(function).parameters.values(), *flags]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    wrapper.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\n{_EPILOG}"
     return wrapper
-
-
-def command(function: Callable[..., None]) -> Callable[..., None]:
-    @wraps(function)
-    def wrapper(**arguments: Any) -> None:
-        try:
-            function(**arguments)
-            sys.stdout.flush()
-        except BrokenPipeError:  # The reader, such as `head`, has what it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        except (PointWorldError, OSError) as error:
-            say(f"Error: {explain(error)}")
-            raise typer.Exit(getattr(error, "exit_status", 1)) from None
-
-    wrapper.__doc__ = inspect.cleandoc(function.__doc__ or "") + _EPILOG
-    return with_settings(wrapper, hidden=True)

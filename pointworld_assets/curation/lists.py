@@ -18,6 +18,10 @@ _EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episo
 _DELIMITERS = ",;\t|"
 _PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
 _RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm")
+# Comment lines, markdown fences, a spreadsheet's totals row and a terminal's colours.
+_NOISE = re.compile(
+    r"""^[ \t]*(#|//|```|"?(grand )?total\b(?!.*\+.*\+)).*$|\x1b\[[0-9;]*[mK]""", re.MULTILINE | re.IGNORECASE
+)
 _HOLDS_ID = re.compile(EPISODE)
 
 Rows = list[list[str]]
@@ -31,7 +35,7 @@ def read_list(path: Path) -> list[str]:
     if content.startswith(b"PAR1"):
         cells = _from_rows(_parquet_rows(content, path), path)
     else:
-        text = decode_text(content)
+        text = _NOISE.sub("", decode_text(content))
         if "\0" in text:
             raise UsageError(f"{path} is not text, CSV, JSON or Parquet. Save it as UTF-8.")
         is_json = text.lstrip().startswith(("[", "{"))
@@ -53,7 +57,7 @@ def _parse(cell: str) -> Id | None:
 
 
 def _text_rows(text: str, path: Path) -> Rows:
-    lines = [line for line in text.split("\n") if not line.lstrip().startswith("#")]
+    lines = text.split("\n")
     # An id holds no delimiter, so what stands next to the ids tells which one the file uses.
     beside = [line for line in lines if _HOLDS_ID.search(line)][:200]
     votes = {
@@ -102,6 +106,9 @@ def _from_json(text: str, path: Path) -> Iterator[str]:
         lists = {name: value for name, value in document.items() if isinstance(value, list)}
         if "test_clip_keys" in lists:  # A split file names all its clips in the include list, if it has one.
             document = lists.get("include_clip_keys", lists["test_clip_keys"])
+        elif document and all(isinstance(column, dict) for column in document.values()):  # As pandas writes it.
+            labels = dict.fromkeys(label for column in document.values() for label in column)
+            document = [{name: column.get(label) for name, column in document.items()} for label in labels]
         elif len(lists) > 1:
             raise UsageError(f"{path} holds several lists ({', '.join(lists)}). Keep the one that is meant.")
         else:
@@ -130,10 +137,10 @@ def _from_rows(rows: Rows, path: Path) -> Iterator[str]:
 
 
 def _cell_at(row: list[str], column: int) -> list[str]:
-    """A row without the cell still counts if it holds an id elsewhere."""
+    """No other column stands in for a blank cell. A row that may have meant a clip is kept, to be reported."""
     if column < len(row) and _clean(row[column]):
         return [row[column]]
-    return [cell for cell in row if _RESEMBLES_ID.search(cell)][:1]
+    return [f"(no id in the row {','.join(row)})"] if any(map(_RESEMBLES_ID.search, row)) else []
 
 
 def _named_column(names: list[str], body: Rows, path: Path) -> int | None:

@@ -1,5 +1,6 @@
 """Where a mixture's samples come from. A sample is a reference until it is written, except in a compressed tar."""
 
+import glob
 import os
 import tarfile
 import zlib
@@ -87,6 +88,10 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> tuple[list
             # Beside the spec; else from the working folder, as tarmix has it.
             if tar := next(filter(Path.is_file, (base / name, Path(name).absolute())), None):
                 streams.append(TarStream(tar))
+            elif (base / name).is_dir():
+                raise UsageError(f"{base / name} is a folder. Name its tars, as in {name}/train/*.tar.")
+            elif matches := sorted(glob.glob(name, root_dir=base)):
+                streams += [TarStream(base / match) for match in matches]
             elif source.allow_missing:
                 absent.append(name)
             else:
@@ -109,7 +114,7 @@ def _catalog_streams(project: Project, source: SourceSpec) -> list[TarStream]:
                 streams.append(TarStream(tar, frozenset(chosen)))
     if not streams and not source.allow_missing:
         raise PointWorldError(
-            f"No usable {' or '.join(source.splits)} clip meets {source.where!r}. Fix it, or set allow_missing: true."
+            f"No usable {' or '.join(source.splits)} clip meets {source.where!r}. Test clips need `split: test`."
         )
     return streams
 

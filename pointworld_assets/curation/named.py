@@ -4,18 +4,22 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pointworld_assets.curation import mixture, subset
 from pointworld_assets.curation.lists import read_list
+from pointworld_assets.curation.mix_sources import find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
 from pointworld_assets.curation.subset import FAILED, entries_where, make_subset
 from pointworld_assets.pipeline.derived import MIXTURES, SUBSETS
 from pointworld_assets.pipeline.folders import folders_in_home
+from pointworld_assets.pipeline.graph import STEPS
 from pointworld_assets.pipeline.launching import has_settled
 from pointworld_assets.pipeline.project import Project
 from pointworld_assets.pipeline.rollup import CATALOG
-from pointworld_assets.workspace.digests import digest_file, digest_value
+from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 from pointworld_assets.workspace.text import decode_text, read_user_file
 
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
@@ -40,7 +44,7 @@ class Named(NamedTuple):
     name: str
     digest: str
     goal: str
-    """Changes with the file, the catalog and any damage: whenever building again could end otherwise."""
+    """Changes with the file, what it draws on, the settings and any damage."""
     reads_catalog: bool
     damaged: bool
     whole: bool
@@ -50,6 +54,13 @@ def survey_named(project: Project, kind: str) -> list[Named]:
     """The definitions whose files are not being written just now."""
     stores = {store.root.name: store for store in folders_in_home(project.home, kind.removesuffix("s"))}
     catalog, found = project.home.receipt(CATALOG, CATALOG), []
+    shared = [
+        catalog and catalog.version,
+        project.pinned and project.pinned.revision,
+        project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
+        stamp(project.settings.split),
+        [subset.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
+    ]
     for name, paths in definitions(project, kind).items():
         if not all(map(has_settled, paths)):
             continue
@@ -59,12 +70,27 @@ def survey_named(project: Project, kind: str) -> list[Named]:
         )
         harmed = [str(r and r.time) for r in receipts if store and (not r or r.void or store.first_lost(r))]
         report = project.home.root / kind / name / "report.json"
-        goal = digest_value([digest, catalog and catalog.version, project.pinned and project.pinned.revision, harmed])
+        seen = {name: then for r in receipts if r for name, then in r.facts.get("trajectories", {}).items()}
+        replaced = project.trajectories.first_replaced(seen)
+        outside = (
+            _source_tars(project, paths[0])
+            if kind == MIXTURES
+            else replaced and project.trajectories.identify(replaced)
+        )
+        goal = digest_value([digest, shared, harmed, outside])
         whole = report.exists() and f'"{FAILED}"'.encode() not in report.read_bytes()
         found.append(
             Named(name, digest, goal, kind == MIXTURES or paths[0].suffix.lower() == ".sql", bool(harmed), whole)
         )
     return found
+
+
+def _source_tars(project: Project, path: Path) -> object:
+    try:
+        sources = [source for source in read_spec(path).sources if source.shards]
+        return [stamp(stream.tar) for source in sources for stream in find_streams(project, source, path.parent)[0]]
+    except PointWorldError as error:  # The run will report it.
+        return str(error)
 
 
 def build_named(project: Project, kind: str, name: str) -> dict[str, Any]:

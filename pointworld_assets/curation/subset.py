@@ -5,19 +5,18 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.catalog.splits import overlapping_test_clips
 from pointworld_assets.catalog.sql import clips_where
-from pointworld_assets.curation.subset_shard import ShardShare, missing
+from pointworld_assets.curation.subset_shard import ShardShare, misfit_found, missing
 from pointworld_assets.pipeline.derived import REPORT, SUBSET, subset_globs
 from pointworld_assets.pipeline.folders import Layout, claim_folder
 from pointworld_assets.pipeline.graph import STEPS
 from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState, replaced_trajectory
+from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.release.ids import SHARD, Id, parse_id
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.digests import digest_value
@@ -31,10 +30,9 @@ MOST_CHUNKS = 100_000
 Report = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Chunk:
-    index: int = 0
-    count: int = 1
+class Chunk(NamedTuple):
+    number: int = 0
+    of: int = 1
 
     @classmethod
     def parse(cls, text: str) -> "Chunk":
@@ -46,12 +44,15 @@ class Chunk:
 
     def share(self, sizes: dict[str, int]) -> list[str]:
         """Largest first, each to the chunk that has the fewest bytes so far."""
-        loads, own = [0] * min(self.count, len(sizes)), []
+        loads, own = [0] * min(self.of, len(sizes)), []
         for shard_id in sorted(sizes, key=lambda name: (-sizes[name], name)):
             lightest = loads.index(min(loads))
             loads[lightest] += sizes[shard_id]
-            own += [shard_id] if lightest == self.index else []
+            own += [shard_id] if lightest == self.number else []
         return sorted(own)
+
+
+WHOLE = Chunk()
 
 
 class _Results(Record):
@@ -77,25 +78,29 @@ def make_subset(
     entries: list[str],
     folder: Path,
     output: Layout = "wds",
-    chunk: Chunk = Chunk(),
+    chunk: Chunk = WHOLE,
     on_shard: Callable[[Report], None] = lambda report: None,
 ) -> Report:
     wanted, unknown = _group(project, entries)
     project.trajectories.validate()
     project.fetch_split()
     out = claim_folder(project.home, folder, SUBSET)
-    for scope in out.scopes():
-        if re.fullmatch(SHARD, scope) and scope not in wanted:
-            out.withdraw(scope, SUBSET, subset_globs(scope))
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
     own = chunk.share({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
-    request = digest_value([sorted(entries), output, chunk.count])
-    results = _Results(request=request, shards={}, unknown=unknown if chunk.index == 0 else [])
+    request = digest_value([sorted(entries), output, chunk.of])
+    results = _Results(request=request, shards={}, unknown=unknown if chunk.number == 0 else [])
     # A report of an earlier request must not outlive the files that it describes.
     out.withdraw(REPORT, REPORT)
+    for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in own):
+        with out.lock(shard_id):
+            receipt = out.receipt(shard_id, SUBSET)
+            index, count = receipt.facts["chunk"] if receipt else (None, None)
+            # It stays only as the work of another of these chunks, which then share the folder.
+            if shard_id not in wanted or count != chunk.of or index == chunk.number:
+                out.withdraw(shard_id, SUBSET, subset_globs(shard_id))
     for shard_id in own:
-        results.shards[shard_id] = _shard(project, shard_id, wanted[shard_id], output, out)
+        results.shards[shard_id] = _shard(project, shard_id, wanted[shard_id], output, out, chunk)
         on_shard(results.shards[shard_id])
     return _publish_report(project, out, results, output)
 
@@ -111,7 +116,7 @@ def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[Id]], l
     return wanted, unknown
 
 
-def _shard(project: Project, shard_id: str, wanted: list[Id], output: Layout, out: Store) -> Report:
+def _shard(project: Project, shard_id: str, wanted: list[Id], output: Layout, out: Store, chunk: Chunk) -> Report:
     began = time.monotonic()
     report: Report = {"shard_id": shard_id, "skipped": False}
     try:
@@ -120,8 +125,12 @@ def _shard(project: Project, shard_id: str, wanted: list[Id], output: Layout, ou
             inputs, receipt = _inputs(state, wanted, output), out.receipt(shard_id, SUBSET)
             if receipt and not out.why_outdated(receipt, inputs) and not _worth_redoing(project, receipt):
                 report["skipped"] = True
+                if receipt.facts["chunk"] != list(chunk):
+                    receipt.facts["chunk"] = list(chunk)
+                    out.save_record(shard_id, SUBSET, receipt)
             else:
-                facts = ShardShare(state, wanted, output, out).stage(staging)
+                facts = ShardShare(state, wanted, output, out).stage(staging) | {"chunk": list(chunk)}
+                inputs = _inputs(state, wanted, output)  # Judging may have found a misfit.
                 receipt = out.publish(shard_id, SUBSET, staging, inputs, facts, owns=subset_globs(shard_id))
         labels, absent, size = receipt.facts["clips"], receipt.facts["missing"], receipt.size
         report["fetched_bytes"] = 0 if report["skipped"] else receipt.facts["fetched_bytes"]
@@ -157,11 +166,12 @@ def _inputs(state: ShardState, wanted: list[Id], output: Layout) -> Inputs:
         "ALLOW_UNVERIFIED": lets_through("unverified", settings),
         # A later, clean verdict from the home changes nothing.
         "verdict": alignment.version if alignment and doubtful else None,
+        "misfit found": misfit_found(state),
     }
 
 
 def _worth_redoing(project: Project, receipt: Receipt) -> bool:
-    return bool(replaced_trajectory(project.trajectories, receipt.facts["trajectories"]))
+    return bool(receipt.facts["garbled"] or project.trajectories.first_replaced(receipt.facts["trajectories"]))
 
 
 def _publish_report(project: Project, out: Store, results: _Results, output: Layout) -> Report:

@@ -26,13 +26,37 @@ from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.training.tars import TrainingWriter, stored_payloads
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.home import table_name
-from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.store import Inputs, Store
 
+_MISFIT_FOUND = "misfit.found"
 WITHHELD = "withheld by the gate"
 
 
 def missing(entry: object, reason: str, detail: str | None = None) -> dict[str, Any]:
     return {"id": str(entry), "reason": reason, "detail": detail}
+
+
+class _MisfitFound(Record):
+    """A subset's proof that the shard would be blocked, kept in the home for other subsets."""
+
+    inputs: Inputs
+    trajectories: dict[str, Any]
+    reason: str
+
+
+def misfit_found(state: ShardState) -> str | None:
+    """Why the shard is known to be blocked, though the home has not judged it."""
+    project = state.project
+    found = _MisfitFound.load_if_sound(project.home.receipt_path(state.shard_id, _MISFIT_FOUND))
+    if not found or found.inputs != _gate_inputs(state) or not state.why_outdated("alignment"):
+        return None
+    return None if project.trajectories.first_replaced(found.trajectories) else found.reason
+
+
+def _gate_inputs(state: ShardState) -> Inputs:
+    settings, identity = state.project.settings, state.project.trajectories.identity
+    return {"entry": state.entry.digest, "gate": [identity, settings.max_stride, settings.misfit_share]}
 
 
 @dataclass
@@ -42,6 +66,7 @@ class ShardShare:
     output: Layout
     out: Store
     fetched_bytes: int = 0
+    garbled: bool = False
     trajectories: dict[str, Any] = field(default_factory=dict)
     """Those that the verdicts rest on."""
 
@@ -62,6 +87,7 @@ class ShardShare:
             "missing": absent,
             "fetched_bytes": self.fetched_bytes,
             "trajectories": self.trajectories,
+            "garbled": self.garbled,
         }
 
     def _judge(self) -> tuple[list[EpisodeScan], list[Row], str | None]:
@@ -74,6 +100,8 @@ class ShardShare:
             return episodes, read_rows(home.root / table_name("alignment", state.shard_id)), state.blocked
         if state.blocked:
             return [], [], f"{state.blocked}; its inputs changed since, so run it again"
+        if known := misfit_found(state):
+            return [], [], known
         if scanned:  # The whole shard can be judged at no cost.
             result = align(home, state.shard_id, load_scan(home, state.shard_id))
             blocked = result.blocked
@@ -82,7 +110,11 @@ class ShardShare:
             result = align(home, state.shard_id, episodes)
             # A misfit condemns the shard. A few unverified episodes say nothing of its others.
             blocked = why_blocked((r["verdict"] for r in result.rows if r["verdict"] != "unverified"), home.settings)
+            if blocked and not home.settings.misfit_share:
+                found = _MisfitFound(inputs=_gate_inputs(state), trajectories=result.trajectories, reason=blocked)
+                home.save_record(state.shard_id, _MISFIT_FOUND, found)
         self.trajectories = result.trajectories
+        self.garbled = state.project.trajectories.remote and any(result.trajectories[name] for name in result.unread)
         return episodes, result.rows, blocked
 
     def _choose(self, clips: list[Row], blocked: str | None) -> tuple[dict[str, str], list[dict[str, Any]]]:

@@ -81,7 +81,10 @@ def catalog_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.
     """Refreshes the catalog over whatever is done, also when other shards fail."""
     if _is_under_way(context.instance, catalog_job.name):
         return skip("The catalog is being refreshed.")
-    inputs, reason = catalog_goal(project, survey(project))
+    states = survey(project)
+    inputs, reason = catalog_goal(project, states)
+    for state in states:  # This sensor sees every shard, wanted or not.
+        state.remember_stamps()
     receipt = project.home.receipt(CATALOG, CATALOG)
     return _one_run([inputs, str(receipt and receipt.time)]) if reason else skip("The catalog is current.")
 
@@ -96,7 +99,9 @@ def backfill_schedule(settings: Settings) -> dg.ScheduleDefinition:
             yield dg.SkipReason(for_terminal(explain(error)))
             return
         context.log.info(launches.message)
-        yield from [_shard_run(state, state.shard_id) for state in launches.shards] or [dg.SkipReason(launches.message)]
+        yield from (_shard_run(state, state.shard_id) for state in launches.shards)
+        if not launches.shards:
+            yield dg.SkipReason(launches.message)
 
     try:
         return dg.ScheduleDefinition(

@@ -9,7 +9,7 @@ import dagster as dg
 from pointworld_assets.orchestration.liveness import alive
 from pointworld_assets.pipeline.budget import OverBudgetError
 from pointworld_assets.pipeline.project import Listener, Project
-from pointworld_assets.workspace.errors import PointWorldError, explain
+from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal, format_bytes
 
@@ -40,7 +40,7 @@ def plain_failures(context: dg.AssetExecutionContext | None = None) -> Iterator[
         if isinstance(error, OverBudgetError) and context and ATTENDED_TAG not in context.run.tags:
             context.log.warning(message)
             raise dg.RetryRequested(_MOST_DISK_WAITS, _DISK_WAIT_SECONDS) from error
-        raise dg.Failure(message, allow_retries=False) from None
+        raise dg.Failure(message, {"wrong setting": isinstance(error, UsageError)}, allow_retries=False) from None
 
 
 def _logging_listener(context: dg.InitResourceContext) -> Listener:

@@ -24,7 +24,7 @@ from pointworld_assets.pipeline.budget import Budget, OverBudgetError
 from pointworld_assets.pipeline.graph import GATED
 from pointworld_assets.pipeline.project import Listener, Project
 from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
 _TAGS = {ATTENDED_TAG: "true", "dagster/max_retries": "0"}
@@ -60,11 +60,11 @@ class Runner:
 
     def require(self, job: str, partition: str | None = None) -> None:
         if error := self.execute(job, partition):
-            raise PointWorldError(error)
+            raise error
 
     def execute(
         self, job: str, partition: str | None = None, assets: list[str] | None = None, ops: dict[str, Any] | None = None
-    ) -> str | None:
+    ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
         run_id = str(uuid.uuid4())
         with alive(self.home, run_id):
@@ -79,8 +79,10 @@ class Runner:
             )
         for event in result.get_step_failure_events():
             failure = event.step_failure_data
-            return (failure.user_failure_data and failure.user_failure_data.description) or _last_line(failure.error)
-        return None if result.success else "the run was interrupted"
+            if not (ours := failure.user_failure_data) or "wrong setting" not in ours.metadata:
+                return PointWorldError(_last_line(failure.error))
+            return (UsageError if ours.metadata["wrong setting"].value else PointWorldError)(ours.description)
+        return None if result.success else PointWorldError("the run was interrupted")
 
     def run_shards(
         self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, tick: Callable[[], None]
@@ -150,7 +152,8 @@ def _run_shard(shard_id: str, recheck: bool) -> str | None:
     if recheck:
         assets = list(dict.fromkeys([*assets, "alignment", *GATED]))
     ops = {"alignment": {"config": {"force": True}}} if recheck else None
-    return _worker.execute(shards_job.name, shard_id, assets, ops) if assets else None
+    error = _worker.execute(shards_job.name, shard_id, assets, ops) if assets else None
+    return str(error) if error else None
 
 
 def _last_line(error: Any) -> str:

@@ -7,9 +7,10 @@ from pointworld_assets.pipeline.graph import EXPORT
 from pointworld_assets.pipeline.project import Project
 from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import DATA_FOLDERS
 from pointworld_assets.workspace.text import format_bytes
 
-_COUNTED = ("droid", "wds", "tables", "scans", "trajectories", "subsets", "mixtures", "snapshots", "retired")
+_COUNTED = (*DATA_FOLDERS, "subsets", "mixtures")
 
 
 class OverBudgetError(PointWorldError):

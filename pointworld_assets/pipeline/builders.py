@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.catalog.alignment import align
+from pointworld_assets.catalog.alignment import Alignment, align
 from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.catalog.pictures import contact_sheet
 from pointworld_assets.catalog.rows import calibration_problems, camera_rows, gated_rows
@@ -17,6 +17,7 @@ from pointworld_assets.catalog.tables import encode_table, read_rows
 from pointworld_assets.pipeline.derived import withdraw_derived
 from pointworld_assets.pipeline.graph import EXPORT, GATED, owned_by, scan_name, sheet_name
 from pointworld_assets.pipeline.pinning import CAMERA_FILES, cameras_digest
+from pointworld_assets.pipeline.set_aside import samples_set_aside, set_aside
 from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.pipeline.stored_clips import (
     exported_samples,
@@ -99,9 +100,6 @@ def build_shard(job: Job) -> Built:
             status, digest = path.stat(), digest_file(path)
             facts["adopted"][episode] = [str(path), status.st_size, status.st_mtime_ns, digest]
             files[flows_name(episode)] = (status.st_size, digest)
-            # An earlier restore to the same place must not be cleared away as obsolete.
-            if path.resolve() == (job.home.root / flows_name(episode)).resolve():
-                Path(job.home.receipt_path(job.shard_id, "shard")).unlink(missing_ok=True)
     else:
         progress = project.progress(f"{job.shard_id} restore")
         restore_shard(project.pinned_source(), project.release.revision, job.entry, job.staging, progress=progress)
@@ -122,24 +120,36 @@ def build_scan(job: Job) -> Built:
 
 def build_alignment(job: Job) -> Built:
     home, trajectories = job.home, job.project.trajectories
+    if job.afresh:  # The cache is about to change under the old verdict.
+        home.void(job.shard_id, "alignment", "its recheck did not finish")
     result = align(home, job.shard_id, load_scan(home, job.shard_id), job.afresh)
     job.stage_table("alignment", result.rows)
     version = digest_value([job.staging.outputs, result.blocked])
     for name, seen in result.trajectories.items() if trajectories.remote else ():
         if seen and name not in result.unread:
             job.staging.outputs[trajectories.cache_name(name)] = (seen[0], seen[2])
-    # Before the verdict is published, so that no kill leaves a refused clip downstream.
-    refused = {row["clip_id"] for row in result.rows if not lets_through(row["verdict"], home.settings)}
-    if result.blocked or (refused and _any_downstream(job, refused)):
-        for step in reversed(GATED):
-            home.withdraw(job.shard_id, step, owned_by(step, job.shard_id))
-    if refused:
-        withdraw_derived(home, job.shard_id, set(result.judgements) if result.blocked else refused)
+    _withdraw_refused(job, result)
     return Built(
         result.summary()
         | {"trajectories_at": trajectories.address, "trajectories": result.trajectories, "unread": result.unread},
         version,
     )
+
+
+def _withdraw_refused(job: Job, result: Alignment) -> None:
+    """Before the verdict is published, so that no kill leaves a refused clip downstream."""
+    home, verdicts = job.home, {row["clip_id"]: row["verdict"] for row in result.rows}
+    refused = {clip for clip, verdict in verdicts.items() if result.blocked or not lets_through(verdict, home.settings)}
+    if not refused:
+        return
+    exported = _any_downstream(job, refused)
+    withdraw_derived(home, job.shard_id, refused, exported)
+    if exported or result.blocked:
+        # An unmounted trajectories disk must not cost a download of everything.
+        if "misfit" not in verdicts.values() and not job.state.flows_files():
+            set_aside(home, job.shard_id)
+        for step in reversed(GATED):
+            home.withdraw(job.shard_id, step, owned_by(step, job.shard_id))
 
 
 def _any_downstream(job: Job, clip_ids: set[str]) -> bool:
@@ -190,7 +200,8 @@ def export_labels(clips: list[dict[str, Any]]) -> dict[str, str]:
 def build_export(job: Job) -> Built:
     labels, began = export_labels(job.table("clips")), time.monotonic()
     on_disk = job.state.flows_files().keys() >= set(map(episode_of, labels))
-    samples = {} if on_disk else exported_samples(job.state)
+    version = job.state.receipts["shard"].version
+    samples = {} if on_disk else exported_samples(job.state) or samples_set_aside(job.home, job.shard_id, version)
     if samples.keys() >= labels.keys():  # The flows files were dropped, but the old tars hold every clip.
         clips = ((clip_id, stored_payloads(samples[clip_id])) for clip_id in labels)
     else:

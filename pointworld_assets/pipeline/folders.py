@@ -26,8 +26,11 @@ def claim_folder(home: Home, folder: Path, kind: str) -> Store:
     store = _store(folder, kind)
     # One listing, since another machine's chunk may be claiming the folder at this moment.
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    if folder.is_file() or (names and store.bookkeeping.name not in names):
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
+    if names and store.bookkeeping.name not in names:
         raise UsageError(f"{folder} is not empty and is not a {kind}'s folder. Choose a new or empty folder.")
+    home.refuse_as_output(folder)
     store.bookkeeping.mkdir(parents=True, exist_ok=True)
     store.sweep()
     if folder.parent != home.root / f"{kind}s" and home.receipts.is_dir():

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from pointworld_assets.pipeline.graph import STEPS
 from pointworld_assets.workspace.digests import digest_file
-from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.store import Store
 
 
 class Damage(NamedTuple):
@@ -22,21 +20,19 @@ def check_scope(
 ) -> list[Damage]:
     damages = []
     with store.lock(scope):
-        for step in store.steps(scope):
-            path = store.receipt_path(scope, step)
-            try:
-                receipt = Receipt.from_bytes(Path(path).read_bytes(), path)
-            except DamagedError:
-                damages.append(Damage(path, "altered", f"{step} of {scope}"))
+        for step, receipt in {step: store.receipt(scope, step) for step in store.steps(scope)}.items():
+            if not receipt or receipt.void:  # The next run redoes it in any case.
+                cause = f"not redone since {receipt.void}" if receipt else "altered"
+                damages.append(Damage(store.receipt_path(scope, step), cause, f"{step} of {scope}"))
                 continue
             files = {str(store.root / name): recorded for name, recorded in receipt.outputs.items()}
             files |= {path: (size, digest) for path, size, _, digest in receipt.facts.get("adopted", {}).values()}
             found = []
             for path, (size, digest) in files.items():
-                cause = _fault(path, digest)
+                fault = _fault(path, digest)
                 on_bytes(size)
-                if cause and not (cause == "missing" and step == "shard" and flows_optional and receipt.outputs):
-                    found.append(Damage(path, cause, f"{step} of {scope}"))
+                if fault and not (fault == "missing" and step == "shard" and flows_optional and receipt.outputs):
+                    found.append(Damage(path, fault, f"{step} of {scope}"))
             if found:
                 store.void(scope, step, f"{os.path.relpath(found[0].path, store.root)} is {found[0].cause}")
             if any(damage.cause == "altered" for damage in found):

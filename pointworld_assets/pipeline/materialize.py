@@ -10,6 +10,7 @@ from pointworld_assets.pipeline.builders import BUILDERS, Job
 from pointworld_assets.pipeline.graph import EXPORT, STEPS, owned_by
 from pointworld_assets.pipeline.integrity import check_scope
 from pointworld_assets.pipeline.project import Outcome, Project
+from pointworld_assets.pipeline.set_aside import discard_set_aside
 from pointworld_assets.pipeline.state import Attempt, ShardState, attempt_name
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, explain
 from pointworld_assets.workspace.store import Receipt
@@ -18,8 +19,6 @@ from pointworld_assets.workspace.store import Receipt
 def materialize(project: Project, asset: str, shard_id: str, *, force: bool = False) -> Outcome:
     """Bring one asset of a shard up to date. `force` redoes it even if it is current."""
     project.release.entry(shard_id)  # Dagster accepts any partition key, and this one becomes a path.
-    if asset == "clips":
-        project.fetch_split()  # The inputs depend on it.
     with project.home.lock(shard_id):
         for step in (name for name, step in STEPS.items() if step.asset == asset):
             state = ShardState(project, shard_id, flows_optional=step != "shard")
@@ -27,8 +26,9 @@ def materialize(project: Project, asset: str, shard_id: str, *, force: bool = Fa
             reused = not state.why_outdated(step) and not (force and step == asset)
             receipt = state.receipts[step] if reused else _take(state, step, force)
             _forget_attempt(project, shard_id, step)
-        if asset == EXPORT and project.settings.keep == "training":
-            for path in ShardState(project, shard_id).own_flows():
+        if asset == EXPORT:
+            discard_set_aside(project.home, shard_id)
+            for path in state.own_flows() if project.settings.keep == "training" else ():
                 os.unlink(path)
     return Outcome(receipt, reused)
 
@@ -67,10 +67,12 @@ def _take(state: ShardState, step: str, force: bool = False) -> Receipt:
                 state, staging, force or bool(previous and previous.void), lambda: flows_on_disk(project, shard_id)
             )
             built = BUILDERS[step](job)
-            owns = owned_by(step, shard_id)
-            receipt = project.publish(
-                shard_id, step, staging, state.inputs(step), built.facts, owns=owns, version=built.version
-            )
+            staging.sync()
+            _forget_attempt(project, shard_id, step)
+            # A flows file that this shard no longer lists may have moved to another.
+            spared = {name for entry in project.manifest.shards for name in entry.members} if step == "shard" else ()
+            options = {"owns": owned_by(step, shard_id), "spared": spared, "version": built.version}
+            return project.publish(shard_id, step, staging, state.inputs(step), built.facts, **options)
     except OverBudgetError:
         _forget_attempt(project, shard_id, step)
         raise
@@ -78,12 +80,12 @@ def _take(state: ShardState, step: str, force: bool = False) -> Receipt:
         with suppress(OSError):  # The disk may be full; the first error is the one to tell.
             failure = attempt.model_copy(update={"error": explain(error), "time": datetime.now(UTC)})
             home.save_record(shard_id, attempt_name(step), failure)
+        if isinstance(error, DamagedError) and step == EXPORT:
+            discard_set_aside(home, shard_id)
         # If a file changed since it was stored, the next run should replace it.
         if isinstance(error, DamagedError) and STEPS[step].reads and check_scope(home, shard_id, flows_optional=True):
             raise DamagedError(f"{error} The next run replaces what is damaged.") from error
         raise
-    _forget_attempt(project, shard_id, step)
-    return receipt
 
 
 def _forget_attempt(project: Project, shard_id: str, step: str) -> None:

@@ -1,6 +1,5 @@
 """The `release` and `confidence` steps: pin a revision and fetch what is not in shards."""
 
-import os
 import re
 import tarfile
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 from pointworld_assets.pipeline.graph import EXPORT, owned_by
 from pointworld_assets.pipeline.project import Outcome, Project
+from pointworld_assets.pipeline.set_aside import set_aside
 from pointworld_assets.release.ids import SHARD, lab_of
 from pointworld_assets.release.manifest import (
     MANIFEST_PATH,
@@ -30,6 +30,7 @@ from pointworld_assets.workspace.store import Inputs, Receipt
 CAMERA_FILES = "camera_files"
 CONFIDENCE_FILE = "expert_confidence-seed=42.h5"
 CODE_VERSION = 1
+_RETIRED_STEPS = (EXPORT, "clips", "alignment", "cameras", "manifest")
 _MOST_CAMERAS_BYTES = 4_000_000_000
 _MOST_CONFIDENCE_BYTES = 200_000_000_000
 
@@ -45,7 +46,7 @@ def release_goal(project: Project, thorough: bool = True) -> tuple[Inputs, str |
     if not reason and thorough:
         cameras = home.receipt(RELEASE, CAMERA_FILES)
         reason = home.why_outdated(cameras, cameras.inputs if cameras else {})
-    return inputs, reason
+    return inputs, reason or ("shards left the manifest" if _left_the_manifest(project) else None)
 
 
 def needs_pinning(project: Project, warn: Callable[[str], None], thorough: bool = True) -> bool:
@@ -72,9 +73,8 @@ def pin_release(project: Project) -> Outcome:
         if reason:
             _fetch_release(project, inputs)
             project.forget_release()
-    for scope in project.home.scopes():
-        if re.fullmatch(SHARD, scope) and scope not in project.manifest.entries:
-            _retire(project, scope)
+    for shard_id in _left_the_manifest(project):
+        _retire(project, shard_id)
     return Outcome(project.release.receipt, reused=not reason)
 
 
@@ -117,7 +117,9 @@ def _fetch_release(project: Project, inputs: Inputs) -> None:
     manifest = parse_manifest(contents[MANIFEST_PATH], source.describe(MANIFEST_PATH))
     if project.pinned and project.pinned.manifest.synthetic != manifest.synthetic:
         held = "real" if manifest.synthetic else "synthetic"
-        raise UsageError(f"{project.home.root} holds {held} data and SOURCE does not. Give each its own HOME.")
+        raise UsageError(
+            f"{project.home.root} holds {held} data and SOURCE does not. Give each its own home, with --home."
+        )
     cameras = _fetch_cameras(project, revision, _parts(project, files, CAMERAS))
     with project.home.staging(RELEASE) as staging:
         for path, content in contents.items():
@@ -186,13 +188,16 @@ def _unpack(
     unpack(blocks, origin, staging, folder=package, most_bytes=most_bytes, destination=destination)
 
 
+def _left_the_manifest(project: Project) -> list[str]:
+    """Such shards as are still in use."""
+    gone = (s for s in project.home.scopes() if re.fullmatch(SHARD, s) and s not in project.manifest.entries)
+    return [shard_id for shard_id in gone if set(project.home.steps(shard_id)).intersection(_RETIRED_STEPS)]
+
+
 def _retire(project: Project, shard_id: str) -> None:
     """Take a shard that left the manifest out of use. What cost a download is kept: SOURCE may just be wrong."""
     home = project.home
     with home.lock(shard_id):
-        for path in [path for pattern in owned_by(EXPORT, shard_id) for path in home.root.glob(pattern)]:
-            aside = home.root / "retired" / path.relative_to(home.root / WDS)
-            aside.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(path, aside)
-        for step in (EXPORT, "clips", "alignment", "cameras", "manifest"):
+        set_aside(home, shard_id)
+        for step in _RETIRED_STEPS:
             home.withdraw(shard_id, step, owned_by(step, shard_id))

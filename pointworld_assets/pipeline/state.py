@@ -10,9 +10,9 @@ from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.pipeline.graph import EXPORT, GATED, STEPS
 from pointworld_assets.pipeline.project import Project
 from pointworld_assets.release.manifest import flows_name
-from pointworld_assets.release.trajectories import Trajectories
-from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
+from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
+from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.store import Inputs, Receipt
 
@@ -55,6 +55,7 @@ class ShardState:
             if attempt_name(step) in stored
             and (attempt := Attempt.load_if_sound(home.receipt_path(shard_id, attempt_name(step))))
         }
+        self._touched: dict[str, list[Any]] = {}
         self._reasons: dict[str, str | None] = {}
 
     def inputs(self, step: str) -> Inputs:
@@ -106,13 +107,14 @@ class ShardState:
             return "not made yet"
         check_outputs = step != "shard" or not self._flows_optional
         if reason := self.project.home.why_outdated(receipt, self.inputs(step), check_outputs):
-            return reason
+            dropped = step == "shard" and "is missing" in reason and EXPORT in self.receipts and not self.own_flows()
+            return "its flows files were dropped, and KEEP is now all" if dropped else reason
         if step == "shard":
             for path, size, modified, _ in receipt.facts.get("adopted", {}).values():
                 if stamp(path) != (size, modified):
                     return f"{path} changed or is gone"
         if step == "alignment" and (
-            name := replaced_trajectory(self.project.trajectories, receipt.facts["trajectories"])
+            name := self.project.trajectories.first_replaced(receipt.facts["trajectories"], self._touched)
         ):
             return f"the trajectory {name} changed"
         return None
@@ -138,6 +140,16 @@ class ShardState:
             return False
         facts = self.receipts["alignment"].facts
         return any(self.blocked or facts["trajectories"][name] for name in facts["unread"])
+
+    @cached_property
+    def misfits(self) -> set[str]:
+        from pointworld_assets.catalog.tables import read_rows
+
+        alignment = self.receipts.get("alignment")
+        if not alignment or not alignment.facts["verdicts"]["misfit"]:
+            return set()
+        rows = read_rows(self.project.home.root / table_name("alignment", self.shard_id))
+        return {row["clip_id"] for row in rows if row["verdict"] == "misfit"}
 
     def require_ready(self, step: str) -> None:
         """Dagster's blocking check holds only inside one run, so every step asks this itself."""
@@ -203,6 +215,15 @@ class ShardState:
             return f"{STEPS[step].asset}: {reason}"
         return self.blocked if self.state == "blocked" else None
 
+    def remember_stamps(self) -> None:
+        """Note the new times of trajectories that were only touched or copied, so that they are hashed just once."""
+        home, receipt = self.project.home, self.receipts.get("alignment")
+        if receipt and self._touched and not self.why_outdated("alignment"):
+            with home.lock_if_free(self.shard_id) as free:
+                if free and home.receipt(self.shard_id, "alignment") == receipt:
+                    receipt.facts["trajectories"] |= self._touched
+                    home.save_record(self.shard_id, "alignment", receipt)
+
     def own_flows(self) -> list[str]:
         """The flows files on disk that this home restored, as opposed to adopted."""
         root, restored = self.project.home.root, self.receipts.get("shard")
@@ -239,20 +260,3 @@ class ShardState:
 
 def survey(project: Project) -> list[ShardState]:
     return [ShardState(project, shard_id) for shard_id in project.manifest.entries]
-
-
-def replaced_trajectory(trajectories: Trajectories, seen: dict[str, Any]) -> str | None:
-    """One that appeared, vanished or changed in a folder. A server's files are taken to be fixed."""
-    if trajectories.identity != "folder":
-        return None
-    return next((name for name, then in seen.items() if _replaced(trajectories.local_path(name), then)), None)
-
-
-def _replaced(path: str, seen: list[Any] | None) -> bool:
-    now = stamp(path)
-    if now is None or seen is None:
-        return seen is not None or (now is not None and os.access(path, os.R_OK))
-    try:
-        return list(now) != seen[:2] and digest_file(path) != seen[2]
-    except OSError:
-        return True

@@ -146,6 +146,8 @@ class Episode:
         self.path = Path(path)
         self.uuid = uuid or self.path.name.removesuffix(FLOWS_SUFFIX)
         self.lab = lab_of(self.uuid)
+        if not self.path.exists():
+            raise PointWorldError(f"{self.path} does not exist.")
         with _reading(self.path, "the file"):
             # No locks: the file never changes, and may be on a read-only mount that has none.
             self.h5 = h5py.File(self.path, "r", locking=False)

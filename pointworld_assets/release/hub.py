@@ -22,9 +22,8 @@ class HubSource(Source):
         self._asked = revision or "main"
         self._timeout = settings.timeout_seconds
         self._api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
-        client = hub.get_session()
-        client.timeout = self._timeout  # It has none, and the listing call takes none.
-        self._network = Network(settings, client)
+        # Not the Hub client's own session, which it closes after a connection error.
+        self._network = Network(settings)
 
     def latest_revision(self) -> str:
         address = f"{self.identity}@{self._asked}"
@@ -43,12 +42,13 @@ class HubSource(Source):
         return info.sha
 
     def listing(self, revision: str) -> list[RemoteFile]:
-        tree = self._network.retry(
-            f"{self.identity}@{revision}",
-            lambda: list(
+        def list_tree() -> list[hub.RepoFile | hub.RepoFolder]:
+            hub.get_session().timeout = self._timeout  # It has none, and this call takes none.
+            return list(
                 self._api.list_repo_tree(self._repository, repo_type="dataset", revision=revision, recursive=True)
-            ),
-        )
+            )
+
+        tree = self._network.retry(f"{self.identity}@{revision}", list_tree)
         return [
             RemoteFile(path=item.path, size=item.size, sha256=item.lfs.sha256 if item.lfs else None)
             for item in sorted(tree, key=lambda item: item.path)

@@ -59,8 +59,8 @@ class ShardEntry(BaseModel):
             raise ValueError(f"{self.shard_id!r} is not a shard id such as shard-000007")
         if is_depth(self.remote_prefix):
             raise ValueError(DEPTH_REFUSAL)
-        if self.remote_prefix.rstrip("/") != f"{FLOWS}/{self.shard_id}":
-            raise ValueError(f"remote_prefix {self.remote_prefix!r} is not {FLOWS}/{self.shard_id}")
+        if ".." in self.remote_prefix.split("/"):  # It is never followed: parts are found by the shard's id.
+            raise ValueError(f"remote_prefix {self.remote_prefix!r} leads out of the release")
         if self.member_count != len(self.members):
             raise ValueError(f"member_count is {self.member_count}, but {len(self.members)} members are listed")
         return self

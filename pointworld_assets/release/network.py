@@ -22,9 +22,9 @@ class NotFoundError(PointWorldError):
 
 
 class Network:
-    def __init__(self, settings: Settings, client: httpx2.Client | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.client = client or httpx2.Client(follow_redirects=True)
+        self.client = httpx2.Client(follow_redirects=True)
 
     def retry(self, url: str, call: Callable[[], T]) -> T:
         try:

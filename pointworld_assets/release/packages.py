@@ -91,7 +91,7 @@ def restore_shard(
             raise tarfile.TarError(f"it holds {name!r}, which the manifest does not list")
         return name if name in wanted else None
 
-    origin = source.describe(entry.remote_prefix)
+    origin = source.describe(f"{FLOWS}/{entry.shard_id}")
     blocks = verified_blocks(source, revision, entry.files, progress)
     found = unpack(blocks, origin, staging, folder=FLOWS, most_bytes=entry.raw_member_bytes, destination=destination)
     if absent := sorted(listed - found):

@@ -1,11 +1,13 @@
 """Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL and then cached."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home
 
@@ -64,6 +66,30 @@ class Trajectories:
             renamed = f"{self.address}/{name.replace(':', '$1')}"
             return renamed if os.path.exists(renamed) else path
         return path
+
+    def first_replaced(self, seen: Mapping[str, Any], touched: dict[str, list[Any]] | None = None) -> str | None:
+        """One that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed.
+
+        Those that have only a new time are added to `touched`.
+        """
+        for name, then in seen.items() if self.identity == "folder" else ():
+            # The plain path first: this runs for every episode in every `status`.
+            if then and stamp(f"{self.address}/{name}") == (then[0], then[1]):
+                continue
+            now = self.identify(name) if not then or stamp(self.local_path(name)) != (then[0], then[1]) else then
+            if (now and now[2]) != (then and then[2]):
+                return name
+            if now and now is not then and touched is not None:
+                touched[name] = list(now)
+        return None
+
+    def identify(self, name: str) -> tuple[int, int, str] | None:
+        """Size, modification time and digest."""
+        path = self.local_path(name)
+        try:
+            return (*found, digest_file(path)) if (found := stamp(path)) else None
+        except OSError:
+            return None
 
     def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
         """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""

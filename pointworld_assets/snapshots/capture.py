@@ -30,8 +30,7 @@ from pointworld_assets.training.index import Member, StoredSample
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import table_name
-
-_SHAPING_SETTINGS = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
+from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 
 
 class _Piece(NamedTuple):
@@ -57,7 +56,7 @@ def capture(
         parent=None,
         source=project.settings.source if release.source == "folder" else release.source,
         revision=release.revision,
-        settings=project.settings.model_dump(mode="json", include=_SHAPING_SETTINGS),
+        settings=project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
         where=where,
         with_data=with_data,
         clips=0,

@@ -5,9 +5,9 @@ from pathlib import Path
 import h5py
 
 from pointworld_assets.catalog.fields import ROBOT_FIELDS, by_camera
-from pointworld_assets.catalog.tables import read_rows
 from pointworld_assets.pipeline.folders import Layout, claim_folder
 from pointworld_assets.pipeline.project import Project
+from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.release.flows_writer import write_clip
 from pointworld_assets.release.ids import shard_number
 from pointworld_assets.release.manifest import FLOWS_SUFFIX
@@ -19,7 +19,6 @@ from pointworld_assets.training.tars import Payload, TrainingWriter
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import table_name
 
 CHECKOUT = "checkout"
 
@@ -52,15 +51,11 @@ def check_out(project: Project, snapshot: Snapshot, folder: Path, layout: Layout
 def refused_since(project: Project, snapshot: Snapshot) -> list[str]:
     """The snapshot's shards that the gate has since blocked, or found new misfits in."""
     refused = []
-    for shard_id in snapshot.version.shards:
-        receipt = project.home.receipt(shard_id, "alignment")
-        if receipt and receipt.facts["blocked"]:
+    for shard_id in snapshot.version.shards.keys() & (project.manifest.entries if project.pinned else ()):
+        state, blobs = ShardState(project, shard_id), snapshot.shard(shard_id).episodes.values()
+        if state.blocked or (state.misfits and any(state.misfits & snapshot.episode(b).clips.keys() for b in blobs)):
             refused.append(shard_id)
-        elif receipt and receipt.facts["verdicts"]["misfit"]:
-            rows = read_rows(project.home.root / table_name("alignment", shard_id))
-            held = {c for blob in snapshot.shard(shard_id).episodes.values() for c in snapshot.episode(blob).clips}
-            refused += [shard_id] * any(row["verdict"] == "misfit" and row["clip_id"] in held for row in rows)
-    return refused
+    return sorted(refused)
 
 
 def _stage_tars(snapshot: Snapshot, contents: ShardContents, staging: Staging) -> list[str]:

@@ -135,7 +135,7 @@ def open_snapshot(home: Home, name_or_time: str) -> Snapshot:
         version = next((version for version in reversed(versions) if version.time <= moment), None)
     if not version:
         raise PointWorldError(
-            f"There is no snapshot named or made by {name_or_time!r}. See `pointworld-assets snapshot list`."
+            f"No snapshot has the name or date {name_or_time!r}. See `pointworld-assets snapshot list`."
         )
     return Snapshot(home, version)
 

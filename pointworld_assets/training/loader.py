@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -55,11 +56,14 @@ class ClipLoader:
         self._schedule = Schedule(
             len(self.dataset), batch_size, self.rank, self.world_size, int(seed), bool(shuffle), remainder
         )
-        if endless and not len(self):
-            raise UsageError(
-                f"{len(self.dataset)} samples make no batch of {batch_size} x {self.world_size}, so an endless loader "
-                "would never yield. Use a smaller batch, or remainder='pad'."
+        if not len(self):
+            message = (
+                f"{len(self.dataset)} {split} samples make no batch of {batch_size} x {self.world_size}, so the loader "
+                "yields nothing. Use a smaller batch, or remainder='pad'."
             )
+            if endless:
+                raise UsageError(message)
+            warnings.warn(message, stacklevel=2)
         self._workers = workers
         self._ahead = max(prefetch, -(-workers // batch_size))
         self._endless = endless

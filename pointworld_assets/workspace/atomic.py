@@ -62,7 +62,10 @@ class Staging:
 
     def __enter__(self) -> "Staging":
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir(parents=True)
+        try:
+            self.folder.mkdir(parents=True)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot write here ({error.strerror})", str(self.root)) from error
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -109,8 +112,8 @@ class Staging:
             _sync(folder)
 
     def _reserve(self, name: str) -> Path:
-        # Numbered, so that no glob for tars or tables matches an unfinished file.
-        return self._staged.setdefault(name, self.folder / f"{len(self._staged)}.partial")
+        # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.
+        return self._staged.setdefault(name, self.folder / f"{os.urandom(8).hex()}.partial")
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         self.outputs[name] = (size, digest)

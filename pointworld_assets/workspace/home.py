@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.settings import Settings, load_settings
 from pointworld_assets.workspace.store import Store
 
 FLOWS = "droid/flows-fs-optimized"
 CAMERAS = "droid/cameras"
 WDS = "wds"
+DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", "retired")
+_OWN_FOLDERS = (*DATA_FOLDERS, "release", "receipts", "elsewhere", "staging", "locks", "dagster")
 
 
 def table_name(table: str, part: str) -> str:
@@ -22,6 +25,12 @@ class Home(Store):
     @classmethod
     def open(cls, folder: Path | str | None = None, **flags: object) -> "Home":
         return cls(load_settings(home=folder, **flags))
+
+    def refuse_as_output(self, path: Path) -> None:
+        if own := next(
+            (name for name in _OWN_FOLDERS if path.resolve().is_relative_to((self.root / name).resolve())), None
+        ):
+            raise UsageError(f"{path} is in {own}/, which the home manages itself. Write to another place.")
 
     def table_files(self, table: str) -> list[Path]:
         return sorted(self.root.glob(table_name(table, "[!.]*")), key=str)

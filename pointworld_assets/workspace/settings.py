@@ -15,6 +15,8 @@ from pointworld_assets.workspace.text import decode_text, read_user_file
 
 PREFIX = "POINTWORLD_"
 DEFAULT_HOME = "pointworld-data"
+SHAPING_SETTINGS = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
+"""Those that change what the tables and tars hold."""
 _PLACES = ("home", "source", "trajectories", "split", "restored", "history")
 _KEYWORDS = {"trajectories": "none", "split": r"paper|episode\s*:.*"}
 _MOST_FILE_BYTES = 1_000_000
@@ -39,7 +41,9 @@ class Settings(BaseModel):
     misfit_share: float = Field(0, ge=0, le=1, description="The share of misfit clips that a shard may pass with.")
     allow_unverified: bool = Field(False, description="true exports clips that have no readable trajectory.")
     tar_size: ByteSize = Field(ByteSize(10**9), ge=1 << 20, description="The largest training tar, such as 1GB.")
-    disk_budget: ByteSize | None = Field(None, ge=1, description="The most data to keep in the home, such as 500GB.")
+    disk_budget: ByteSize | None = Field(
+        None, ge=10_000, description="The most data to keep in the home, such as 500GB."
+    )
     downloads: int = Field(4, ge=1, description="How many shards the daemon restores at once.")
     backfill_cron: str = Field("0 2 * * *", description="When the backfill schedule runs, as cron in UTC.")
     backfill_cap: int = Field(50, ge=1, description="The most shards that one backfill tick launches.")
@@ -62,7 +66,7 @@ def load_settings(**flags: object) -> Settings:
     given = _given(flags)
     home = _absolute(str(given.get("home", DEFAULT_HOME)), Path.cwd())
     if home.exists() and not home.is_dir():
-        raise UsageError(f"HOME is {home}, which is not a folder.")
+        raise UsageError(f"The home, {home}, is not a folder. Check --home or {PREFIX}HOME.")
     file = home / "settings.toml"
     # Paths in the file are relative to the home, so that the home can move.
     saved = _tidy(_read_file(file), home) if file.exists() else {}
@@ -83,6 +87,10 @@ def export_flags(flags: Mapping[str, object]) -> None:
 
 
 def _given(flags: Mapping[str, object]) -> dict[str, Any]:
+    known = [name.upper() for name in Settings.model_fields]
+    for name in (name.removeprefix(PREFIX) for name in os.environ if name.startswith(PREFIX)):
+        if name not in known and (near := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
+            raise UsageError(f"{PREFIX}{name} is not a setting. Did you mean {PREFIX}{near[0]}?")
     environment = {name: os.environ.get(PREFIX + name.upper()) for name in Settings.model_fields}
     return _tidy(environment, Path.cwd()) | _tidy(flags, Path.cwd())
 

@@ -5,7 +5,7 @@ Work is grouped in scopes (a shard, or `release`), each with one lock, and in st
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -110,14 +110,15 @@ class Store:
         facts: dict[str, Any],
         *,
         owns: Iterable[str] = (),
+        spared: Collection[str] = (),
         version: str | None = None,
         run_id: str | None = None,
     ) -> Receipt:
-        """Replace a step's outputs, receipt last. `owns` are globs for all it may have written before."""
+        """Replace a step's outputs, receipt last. `owns` are globs for all it may have written before.
+
+        Old outputs that are not replaced are removed, unless they are `spared`.
+        """
         staging.sync()
-        self.void(scope, step, "its replacement was interrupted")
-        self._remove(scope, step, owns, keep=staging.outputs)
-        staging.publish()
         receipt = Receipt(
             inputs=inputs,
             outputs=staging.outputs,
@@ -126,6 +127,13 @@ class Store:
             time=datetime.now(UTC),
             run_id=run_id,
         )
+        previous = self.receipt(scope, step)
+        if files := (previous.outputs if previous else {}) | staging.outputs:
+            # Names the old files and the new, so that a kill orphans neither.
+            meanwhile = receipt.model_copy(update={"outputs": files, "void": "its replacement was interrupted"})
+            self.save_record(scope, step, meanwhile)
+        self._remove(scope, step, owns, keep={*staging.outputs, *spared})
+        staging.publish()
         self.save_record(scope, step, receipt)
         return receipt
 
@@ -137,7 +145,7 @@ class Store:
     def withdraw(self, scope: str, step: str, owns: Iterable[str] = ()) -> None:
         with self.lock(scope):
             self.void(scope, step, "its withdrawal was interrupted")
-            self._remove(scope, step, owns, keep={})
+            self._remove(scope, step, owns, keep=set())
             Path(self.receipt_path(scope, step)).unlink(missing_ok=True)
 
     def first_lost(self, receipt: Receipt) -> str | None:
@@ -164,9 +172,9 @@ class Store:
             return f"{lost} is missing or has the wrong size"
         return None
 
-    def _remove(self, scope: str, step: str, owns: Iterable[str], keep: Outputs) -> None:
+    def _remove(self, scope: str, step: str, owns: Iterable[str], keep: set[str]) -> None:
         previous = self.receipt(scope, step)
         names = set(previous.outputs if previous else ())
         names.update(str(path.relative_to(self.root)) for pattern in owns for path in self.root.glob(pattern))
-        for name in sorted(names - keep.keys()):
+        for name in sorted(names - keep):
             (self.root / name).unlink(missing_ok=True)
