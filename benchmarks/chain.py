@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.common import COMMAND, CORES, DATA, clear, environment, heading, measure, release, spread, tree_bytes
 
 OUT = DATA / "out"
-ROUNDS = 5
+ROUNDS = 3
 
 
-def ours(source, **settings):
-    return measure([*COMMAND, "run", "--all", "--workers", CORES], sync=True, env=environment(source, OUT, **settings))
+def ours(source, *options, **settings):
+    return measure([*COMMAND, "run", "--all", *options], sync=True, env=environment(source, OUT, **settings))
 
 
 def shard_sizes(source):
@@ -60,7 +60,7 @@ def peak_disk(source):
     clear(OUT)
     peak = 0
     with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(ours, source, keep="training")
+        run = pool.submit(ours, source, "--workers", CORES, keep="training")
         while not run.done():
             peak = max(peak, tree_bytes(OUT))
             time.sleep(0.02)

@@ -40,9 +40,9 @@ def environment(source, home, **settings):
 
 
 def exported_home():
-    """A home that holds one run of a 1 GB shard."""
+    """A home that holds one run of a 1 GB shard, in eight tars that processes can share evenly."""
     source, home = release("large-shard", 1, 10), DATA / "exported"
-    measure([*COMMAND, "run", "--all"], env=environment(source, home, split="episode:0"))
+    measure([*COMMAND, "run", "--all"], env=environment(source, home, split="episode:0", tar_size="126MB"))
     return home
 
 

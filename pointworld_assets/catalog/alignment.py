@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.catalog.gate import ClipJoints, Judgement, judge_episode, why_blocked
+from pointworld_assets.catalog.gate import ClipJoints, Judgement, judge_episode
 from pointworld_assets.catalog.scan import EpisodeScan
 from pointworld_assets.catalog.tables import Row
+from pointworld_assets.catalog.verdicts import why_blocked
 from pointworld_assets.release.ids import lab_of
 from pointworld_assets.release.recording import read_recording
 from pointworld_assets.release.trajectories import Trajectories, trajectory_name

@@ -1,7 +1,7 @@
 """The gate: measures an episode's stride from the joints, and judges each clip against the recording."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from pointworld_assets.release.flows import FRAMES
 from pointworld_assets.release.recording import Recording
-from pointworld_assets.workspace.settings import Settings
 
 Verdict = Literal["fits", "jitter", "misfit", "unverified"]
 
@@ -41,23 +40,6 @@ def judge_episode(
     episode = _Episode(timestamps, recording)
     stride, doubt = episode.measure_stride([clip for clip in clips if not _malformed(clip)], max_stride)
     return [episode.judge(clip, stride, doubt) for clip in clips]
-
-
-def why_blocked(verdicts: Iterable[str], settings: Settings) -> str | None:
-    """Why `stride_fits` fails for a shard with these verdicts, or None if it passes."""
-    counts = Counter(verdicts)
-    total = counts.total()
-    if counts["misfit"] and counts["misfit"] / total > settings.misfit_share:
-        return f"{counts['misfit']} of {total} clips misfit the robot's recording"
-    if settings.trajectories != "none" and 2 * counts["unverified"] > total:
-        return f"{counts['unverified']} of {total} clips are unverified: their trajectories are missing or unreadable"
-    return None
-
-
-def lets_through(verdict: str, settings: Settings) -> bool:
-    if verdict == "unverified":
-        return settings.allow_unverified or settings.trajectories == "none"
-    return verdict in ("fits", "jitter")
 
 
 def _malformed(clip: ClipJoints) -> str | None:

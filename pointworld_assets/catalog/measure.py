@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.release.flows import HEIGHT, TRACKS, WIDTH, Camera, Clip, declared_arrays, decode_image
+from pointworld_assets.release.flows import HEIGHT, TRACKS, WIDTH, Camera, Clip, declared_arrays, open_image
 from pointworld_assets.workspace.errors import DamagedError
 
 MOVING_METRES = 0.01
-_DEPTH_POINTS = 2000
+_DEPTH_POINTS = 1000
+# A look-up converts float16 twice as fast as NumPy's cast.
+_AS_FLOAT32 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _FLOAT16_INFINITY = 0x7C00
 
 
@@ -47,11 +49,13 @@ def check_jpeg(camera: Camera) -> None:
     if "initial_rgb" not in camera.names:
         raise ContractError("initial_rgb is missing")
     try:
-        content = camera.initial_jpeg
-        shape = decode_image(content).shape
+        with open_image(camera.initial_jpeg) as image:
+            found = image.format, image.size
+            image.draft("L", (1, 1))  # It still decodes every block, but makes few pixels of them.
+            image.load()
     except DamagedError:
         raise ContractError("initial_rgb is not a JPEG that decodes") from None
-    if not content.startswith(b"\xff\xd8") or shape != (HEIGHT, WIDTH, 3):
+    if found != ("JPEG", (WIDTH, HEIGHT)):
         raise ContractError(f"initial_rgb is not a JPEG of {WIDTH} x {HEIGHT}")
 
 
@@ -80,14 +84,15 @@ def measure_view(arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
 
 def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
     """First frame against last: converting all eleven from float16 would cost more than all other checks."""
-    squares = np.square(flows[-1].astype(np.float32) - flows[0].astype(np.float32))
+    first, last = (_AS_FLOAT32.take(flows[t].view(np.uint16), mode="wrap") for t in (0, -1))
+    squares = np.square(last - first)
     return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
 
 
 def project(points: NDArray[Any], extrinsic: NDArray[Any], intrinsic: NDArray[Any]) -> NDArray[np.float64]:
     """World points to column, row and depth in metres."""
-    seen = np.einsum("ij,...j->...i", extrinsic[:3, :3], points.astype(np.float64)) + extrinsic[:3, 3]
-    pixels: NDArray[np.float64] = np.einsum("ij,...j->...i", intrinsic, seen)
+    matrix = intrinsic.astype(np.float64) @ extrinsic[:3]
+    pixels: NDArray[np.float64] = points.astype(np.float64) @ matrix[:, :3].T + matrix[:, 3]
     with np.errstate(divide="ignore", invalid="ignore"):
         pixels[..., :2] /= pixels[..., 2:]
     return pixels

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.catalog.scan import EpisodeScan
 from pointworld_assets.catalog.splits import Split
 from pointworld_assets.catalog.tables import Row
+from pointworld_assets.catalog.verdicts import lets_through
 from pointworld_assets.release.calibration import cameras_name, read_calibration
 from pointworld_assets.release.ids import episode_of, lab_of
 from pointworld_assets.workspace.errors import DamagedError

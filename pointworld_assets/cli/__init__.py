@@ -1,5 +1,7 @@
 """The `pointworld-assets` command. Each command imports what it needs, so that the quick ones stay quick."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -8,6 +10,9 @@ import sys
 def main() -> None:
     # The arrays here are small, and a pool of BLAS threads per worker only costs start-up time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and receipts make many lasting objects, which the collector would search again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack letters that tasks have.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,6 +1,5 @@
 """`run`."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
     from pointworld_assets.pipeline.state import ShardState
     from pointworld_assets.release.pinned import Release
 
-_DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
+# More than a small machine has cores: a worker also waits for the network and the disk.
+_DEFAULT_WORKERS = 4
 _OVERALL = "all shards"
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.catalog.splits import overlapping_test_clips
 from pointworld_assets.catalog.sql import clips_where
+from pointworld_assets.catalog.verdicts import lets_through
 from pointworld_assets.curation.subset_shard import ShardShare, misfit_found, missing
 from pointworld_assets.pipeline.derived import REPORT, SUBSET, subset_globs
 from pointworld_assets.pipeline.folders import Layout, claim_folder

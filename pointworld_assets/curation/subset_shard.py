@@ -10,10 +10,10 @@ from typing import Any
 import h5py
 
 from pointworld_assets.catalog.alignment import align
-from pointworld_assets.catalog.gate import lets_through, why_blocked
 from pointworld_assets.catalog.rows import gated_rows
 from pointworld_assets.catalog.scan import EpisodeScan, scan_episode
 from pointworld_assets.catalog.tables import Row, read_rows
+from pointworld_assets.catalog.verdicts import lets_through, why_blocked
 from pointworld_assets.pipeline.folders import Layout
 from pointworld_assets.pipeline.state import ShardState
 from pointworld_assets.pipeline.stored_clips import exported_samples, flows_payloads, load_scan

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pointworld_assets.catalog.alignment import Alignment, align
-from pointworld_assets.catalog.gate import lets_through
 from pointworld_assets.catalog.pictures import contact_sheet
 from pointworld_assets.catalog.rows import calibration_problems, camera_rows, gated_rows
 from pointworld_assets.catalog.scan import ShardScan, scan_episode
 from pointworld_assets.catalog.splits import overlapping_test_clips
 from pointworld_assets.catalog.tables import encode_table, read_rows
+from pointworld_assets.catalog.verdicts import lets_through
 from pointworld_assets.pipeline.derived import withdraw_derived
 from pointworld_assets.pipeline.graph import EXPORT, GATED, owned_by, scan_name, sheet_name
 from pointworld_assets.pipeline.pinning import CAMERA_FILES, cameras_digest

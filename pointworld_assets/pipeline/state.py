@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pointworld_assets.catalog.gate import lets_through
+from pointworld_assets.catalog.verdicts import lets_through
 from pointworld_assets.pipeline.graph import EXPORT, GATED, STEPS
 from pointworld_assets.pipeline.project import Project
 from pointworld_assets.release.manifest import flows_name

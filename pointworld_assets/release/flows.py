@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -45,22 +45,29 @@ class _Group:
         with _reading(self._path, self._name):
             return sorted(_text(name) for name in self._id)
 
+    def _dtype(self, name: str, dataset: Any) -> np.dtype[Any]:
+        # Confirming the declared type is far cheaper than having h5py derive one.
+        declared = getattr(type(self), name, None)
+        if isinstance(declared, Array) and dataset.get_type() == _memory_type(declared.dtype):
+            return declared.dtype
+        return np.dtype(dataset.dtype)
+
     def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """An array's shape and type, without reading it."""
         with _reading(self._path, f"{self._name}/{name}"):
             dataset = h5py.h5d.open(self._id, name.encode())
-            return dataset.shape, dataset.dtype
+            return dataset.shape, self._dtype(name, dataset)
 
     def read(self, name: str) -> NDArray[Any]:
         # The low-level calls cost a third of h5py's usual ones, and work for any storage layout.
         with _reading(self._path, f"{self._name}/{name}"):
             dataset = h5py.h5d.open(self._id, name.encode())
-            shape, dtype = dataset.shape, dataset.dtype
+            shape, dtype = dataset.shape, self._dtype(name, dataset)
             if math.prod(shape) * dtype.itemsize > MOST_ARRAY_BYTES:
                 raise ValueError(f"it is larger than the limit of {MOST_ARRAY_BYTES:,} bytes")
             array = np.empty(shape, dtype)
             if array.size:
-                dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+                dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(dtype))
             return array
 
 
@@ -105,7 +112,7 @@ class Camera(_Group):
     @property
     def initial_jpeg(self) -> bytes:
         with _reading(self._path, f"{self._name}/initial_rgb"):
-            stored = h5py.Dataset(h5py.h5d.open(self._id, b"initial_rgb"))[0]
+            stored = self.read("initial_rgb")[0]
             return stored if isinstance(stored, bytes) else np.asarray(stored).tobytes()
 
     @property
@@ -211,11 +218,27 @@ def declared_arrays(owner: type) -> list[Array[Any]]:
 
 
 def decode_image(content: bytes | memoryview) -> NDArray[np.uint8]:
+    with open_image(content) as image:
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+@contextmanager
+def open_image(content: bytes | memoryview) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(content)) as image:
-            return np.array(image.convert("RGB"))
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         raise DamagedError("the image does not decode") from None
+
+
+def _memory_type(dtype: np.dtype[Any]) -> Any:
+    """None lets h5py work it out, as it must where the type carries metadata."""
+    return None if dtype.metadata else _plain_memory_type(dtype)
+
+
+@cache
+def _plain_memory_type(dtype: np.dtype[Any]) -> Any:
+    return h5py.h5t.py_create(dtype)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ class _IndexedTar:
         self._staging = staging
         self._name = name
         self._file = ExitStack()
-        self._writer = TarWriter(self._file.enter_context(staging.open(name)).write)
+        self._writer = TarWriter(self._file.enter_context(staging.open(name, cached=False)).write)
         self._samples: list[tuple[str, list[Member]]] = []
         self.abandon = self._file.close
 

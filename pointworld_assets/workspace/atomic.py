@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from pointworld_assets.workspace.digests import Bytes, digest_file
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.uncached import UncachedFile
 
 Outputs = dict[str, tuple[int, str]]
 """Size and digest by path, relative to the root."""
@@ -25,27 +26,27 @@ _MOST_PENDING_SYNCS = 256
 class StagedFile:
     """A file being written, hashed as it goes."""
 
-    def __init__(self, path: Path, target: Path) -> None:
-        self._file = open(path, "wb")  # noqa: SIM115 - `Staging.open` closes it
+    def __init__(self, path: Path, target: Path, cached: bool) -> None:
+        self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
         self.digest = xxh3_128()
         self.size = 0
 
     def write(self, content: Bytes) -> None:
         self.digest.update(content)
-        with self._naming_target():
+        try:
             self.size += self._file.write(content)
+        except OSError as error:
+            raise self._naming_target(error) from error
 
     def close(self) -> None:
-        with self._naming_target():
-            self._file.close()
-
-    @contextmanager
-    def _naming_target(self) -> Iterator[None]:
         try:
-            yield
+            self._file.close()
         except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._target)) from error
+            raise self._naming_target(error) from error
+
+    def _naming_target(self, error: OSError) -> OSError:
+        return OSError(error.errno, error.strerror, str(self._target))
 
 
 class Staging:
@@ -73,8 +74,8 @@ class Staging:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @contextmanager
-    def open(self, name: str) -> Iterator[StagedFile]:
-        file = StagedFile(self._reserve(name), self.root / name)
+    def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
+        file = StagedFile(self._reserve(name), self.root / name, cached)
         try:
             yield file
         finally:
