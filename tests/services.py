@@ -38,7 +38,8 @@ def running(command, **options):
 
 
 class Ui:
-    def __init__(self, port):
+    def __init__(self, port, process):
+        self.process = process
         self.url = f"http://127.0.0.1:{port}"
 
     def graphql(self, query, **variables):
@@ -83,6 +84,6 @@ def served(command=(*COMMAND, "ui"), **options):
     with running([*command, "--port", port], **options) as process:
         wait_until(lambda: process.poll() is not None or accepts(port))
         assert process.poll() is None
-        ui = Ui(port)
+        ui = Ui(port, process)
         wait_until(ui.assets)
         yield ui

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.services import served
-from tests.world import ASSETS, EXPORTED, JITTERY, S0, S1, S2, SETTLED, tar_keys, wait_until
+from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, S0, S1, S2, SETTLED, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +57,9 @@ def test_backfills_from_the_ui_work_and_cannot_pass_the_gate(world, hub):
 def test_dagster_dev_in_the_checkout_shows_the_graph(world, hub):
     with served([sys.executable, "-m", "dagster", "dev"], cwd=Path(__file__).parents[1]) as ui:
         assert ui.assets() >= {"release", *ASSETS, "catalog"}
+
+
+def test_ui_stops_on_sigterm_even_as_a_scripts_background_job(world, hub):
+    with served(["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, "ui"]) as ui:
+        ui.process.terminate()
+        assert ui.process.wait(90) == 0

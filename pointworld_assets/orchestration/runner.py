@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import dagster as dg
 
-from pointworld_assets.orchestration.assets import SHARDS, new_partitions, shards_job
+from pointworld_assets.orchestration.assets import SHARD_ASSETS, SHARDS, new_partitions, shards_job
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.derived import JOBS
 from pointworld_assets.orchestration.instance import open_instance
@@ -152,7 +152,9 @@ def _run_shard(shard_id: str, recheck: bool) -> str | None:
     if recheck:
         assets = list(dict.fromkeys([*assets, "alignment", *GATED]))
     ops = {"alignment": {"config": {"force": True}}} if recheck else None
-    error = _worker.execute(shards_job.name, shard_id, assets, ops) if assets else None
+    # The whole job is built already, and a selection from it would be built again.
+    selection = assets if len(assets) < len(SHARD_ASSETS) else None
+    error = _worker.execute(shards_job.name, shard_id, selection, ops) if assets else None
     return str(error) if error else None
 
 

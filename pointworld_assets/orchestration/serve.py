@@ -1,6 +1,7 @@
 """The long-running processes: the UI with its daemon, and a cluster worker."""
 
 import os
+import signal
 import socket
 import sys
 from typing import NoReturn
@@ -29,6 +30,8 @@ def serve_ui(home: Home, port: int) -> NoReturn:
     _leave_working_folder(home)
     print(f"The UI is starting at http://{HOST}:{port}. Ctrl-C stops it.", file=sys.stderr, flush=True)
     arguments = ["-m", "pointworld_assets.definitions", "--host", HOST, "--port", str(port), "--log-level", "warning"]
+    # A script's background job inherits SIGINT as ignored, and Dagster would then ignore SIGTERM as well.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.execv(
         sys.executable,
         [sys.executable, "-W", "ignore", "-m", "dagster", "dev", *arguments, "--code-server-log-level", "warning"],
