@@ -22,8 +22,13 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m "not slow"
 
+# What tests/test_installed.py installs from, so that no test needs a network.
+.venv/wheels: .venv/installed
+	$(BIN)/python -m pip wheel --quiet --constraint constraints.txt --wheel-dir $@ . setuptools
+	rm $@/pointworld_assets-*.whl
+
 # Also needs Chromium, Postgres, Redis and torch: .ci/run shows how to install them.
-test-slow: .venv/installed-dev .venv/installed-cluster
+test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels
 	$(BIN)/pytest -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster

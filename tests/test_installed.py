@@ -20,6 +20,9 @@ def run(*command):
 
 def test_demo_and_ui_work_from_a_wheel_and_from_a_git_url(tmp_path):
     os.environ.pop("PYTHONPATH", None)
+    wheels = CHECKOUT / ".venv/wheels"
+    assert wheels.is_dir(), "run `make test-slow`, which gathers the dependencies"
+    os.environ.update(PIP_NO_INDEX="1", PIP_FIND_LINKS=str(wheels))
     run("git", "clone", "--quiet", CHECKOUT, "clone")
     run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
     run(sys.executable, "-m", "venv", "clean")
