@@ -50,7 +50,8 @@ class _Group:
         declared = getattr(type(self), name, None)
         if isinstance(declared, Array) and dataset.get_type() == _memory_type(declared.dtype):
             return declared.dtype
-        return np.dtype(dataset.dtype)
+        stored: np.dtype[Any] = dataset.dtype
+        return stored
 
     def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """An array's shape and type, without reading it."""
