@@ -7,6 +7,7 @@ of real receipts and tables around empty stand-ins for the flows files, trajecto
 import json
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -99,20 +100,21 @@ def pretend_done(project, shard_id, specs):
 
 def bench(times):
     folder = DATA / f"scale-{times}"
-    clear(folder)
-    shards = write_source(folder, times)
     os.environ.update(environment(folder, folder / "home", split=folder / "split.json"))
     project = Project(Home.open())
-    pin_release(project)
-    for shard_id, specs in shards.items():
-        pretend_done(project, shard_id, specs)
+    if not (folder / "home/dagster").exists():  # It takes minutes to write, so it is kept.
+        clear(folder)
+        shards = write_source(folder, times)
+        pin_release(project)
+        for shard_id, specs in shards.items():
+            pretend_done(project, shard_id, specs)
     assert {state.state for state in survey(project)} == {"done"}
     os.sync()
-    print(f"{len(shards):,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
+    print(f"{SHARDS * times:,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
     for command in (["status"], ["plan"], ["query", QUERY]):
         print(f"  {command[0]}: {spread([measure([*COMMAND, *command]).seconds for _ in range(5)])}", flush=True)
     definitions, instance = build_definitions(), open_instance(project.home)
-    instance.add_dynamic_partitions("shards", list(shards))
+    instance.add_dynamic_partitions("shards", list(project.manifest.entries))
     for name in ("release_sensor", "shard_sensor", "catalog_sensor"):
 
         def tick(name=name):
@@ -120,11 +122,10 @@ def bench(times):
             definitions.resolve_sensor_def(name).evaluate_tick(context)
 
         print(f"  {name} tick: {spread([timed(tick) for _ in range(3)])}", flush=True)
-    if "--keep" not in sys.argv:
-        clear(folder)
 
 
 if __name__ == "__main__":
     heading("At the release's size")
-    for times in [int(word) for word in sys.argv[1:] if word.isdigit()] or (1, 10):
-        bench(times)
+    for times in map(int, sys.argv[1:] or (1, 10)):
+        with ProcessPoolExecutor(1) as pool:  # Dagster remembers a process's first instance.
+            pool.submit(bench, times).result()
