@@ -3,6 +3,7 @@
 import random
 import shutil
 import subprocess
+import sys
 
 import dagster as dg
 import h5py
@@ -48,6 +49,29 @@ def test_a_kill_mid_download_shows_as_failed_and_takes_the_workers_along(world, 
     world.cli("run", "--all", status=1)
     assert instance.get_run_by_id(run.run_id).status == dg.DagsterRunStatus.FAILURE
     assert (world.outputs(), debris(world)) == (template.outputs(), [])
+
+
+DIE_AT_THE_END = """
+import os, sys, dagster as dg
+from pointworld_assets import cli
+store, stored = dg.DagsterInstance.handle_new_event, sys.argv.pop(1) == "SUCCESS"
+def dying(instance, event, **options):
+    last = event.job_name == "refresh_catalog" and event.dagster_event_type == dg.DagsterEventType.RUN_SUCCESS
+    if stored or not last:
+        store(instance, event, **options)
+    if last:
+        os._exit(9)
+dg.DagsterInstance.handle_new_event = dying
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("status", ["FAILURE", "SUCCESS"])
+def test_a_run_that_died_with_its_work_done_is_closed_by_a_command_with_nothing_to_do(world, status):
+    assert subprocess.run([sys.executable, "-c", DIE_AT_THE_END, status, "run", S0]).returncode == 9
+    world.cli("run", S0)
+    runs = open_instance(Home.open()).get_runs(dg.RunsFilter(job_name="refresh_catalog"))
+    assert ([run.status.value for run in runs], Home.open().run_locks()) == ([status], {})
 
 
 def test_two_processes_on_the_same_shards_fetch_each_once_and_corrupt_nothing(world, hub, template):

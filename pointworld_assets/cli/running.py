@@ -72,6 +72,8 @@ def run_selection(
     project.trajectories.validate()
     home.sweep()
     with Bars() as bars:
+        if not all(home.run_locks().values()):
+            runner()  # It closes killed runs, even those that left no work behind.
         if needs_pinning(project, say):
             runner().require("pin_release")
             project.forget_release()

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import dagster as dg
 
-from pointworld_assets.orchestration.liveness import alive
 from pointworld_assets.pipeline.budget import OverBudgetError
 from pointworld_assets.pipeline.project import Listener, Project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
@@ -25,7 +24,7 @@ def project_resource(listener: Listener | None) -> dg.ResourceDefinition:
         assert context.run is not None
         with plain_failures():
             home = Home.open()
-        with alive(home, context.run.run_id):
+        with home.running(context.run.run_id):
             yield Project(home, listener or _logging_listener(context), context.run.run_id)
 
     return project

@@ -18,7 +18,7 @@ from pointworld_assets.orchestration.assets import SHARD_ASSETS, SHARDS, new_par
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.derived import JOBS
 from pointworld_assets.orchestration.instance import open_instance
-from pointworld_assets.orchestration.liveness import alive, fail_dead_runs
+from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
 from pointworld_assets.pipeline.budget import Budget, OverBudgetError
 from pointworld_assets.pipeline.graph import GATED
@@ -44,10 +44,10 @@ class Runner:
         self.listener = listener
         self._definitions = build_definitions(lambda *progress: self.listener(*progress))
         self.instance = open_instance(home)
+        fail_dead_runs(self.instance, home)
 
     def prepare(self, project: Project) -> None:
-        """Close killed runs. Give Dagster a release that was pinned without it."""
-        fail_dead_runs(self.instance, self.home)
+        """Give Dagster a release that was pinned without it."""
         if not self.instance.get_latest_materialization_event(dg.AssetKey("release")):
             self.execute("pin_release")  # It may fail: the pinned release serves without the source.
         if added := new_partitions(self.instance, project):
@@ -67,7 +67,7 @@ class Runner:
     ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
         run_id = str(uuid.uuid4())
-        with alive(self.home, run_id):
+        with self.home.running(run_id):
             result = self._definitions.resolve_job_def(job).execute_in_process(
                 run_config=_QUIET | {"ops": ops or {}},
                 instance=self.instance,

@@ -20,6 +20,8 @@ from pointworld_assets.workspace.records import Record
 Inputs = dict[str, Any]
 """Everything that shapes a step's result, by the name that a person is told when it changes."""
 
+_RUN = "run-"
+
 
 class Receipt(Record):
     inputs: Inputs
@@ -70,6 +72,24 @@ class Store:
     def is_locked(self, scope: str) -> bool:
         with self.lock_if_free(scope) as free:
             return not free
+
+    @contextmanager
+    def running(self, run_id: str) -> Iterator[None]:
+        """Hold a run's lock. Its file goes with the outermost holder, so one that nobody holds marks a kill."""
+        with self._lock(_RUN + run_id) as lock:
+            try:
+                yield
+            finally:
+                if lock.lock_counter == 1:
+                    self.forget_run(run_id)
+
+    def run_locks(self) -> dict[str, bool]:
+        """For each run that has a lock file, whether a process still holds it."""
+        scopes = [path.name for path in self.bookkeeping.glob(f"locks/{_RUN}*")]
+        return {scope.removeprefix(_RUN): self.is_locked(scope) for scope in scopes}
+
+    def forget_run(self, run_id: str) -> None:
+        self.lock_path(_RUN + run_id).unlink(missing_ok=True)
 
     @contextmanager
     def staging(self, scope: str, purpose: str = "outputs") -> Iterator[Staging]:
