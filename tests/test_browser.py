@@ -34,7 +34,7 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
             visible(page, shard_id).click()
             page.get_by_text("Launch runs to materialize").click()
             page.get_by_role("button", name="Launch 1 run").click()
-            expect(page.get_by_role("dialog")).to_be_hidden()
+            expect(page.get_by_role("dialog")).to_have_count(0)
         wait_until(lambda: sorted(r["status"] for r in ui.runs() if r["jobName"] == "shards") == ["FAILURE", "SUCCESS"])
         assert world.states() == {S0: "done", S1: "missing", S2: "blocked"}
 
