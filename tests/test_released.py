@@ -1,0 +1,106 @@
+"""What format version 1 stored still opens, and the names that it offered still exist."""
+
+import json
+import shutil
+import tarfile
+from itertools import islice
+from pathlib import Path
+
+import dagster as dg
+import pytest
+
+from pointworld_assets import ClipLoader, Dataset
+from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.workspace.home import Home
+from tests.released.names import names
+from tests.world import S0, S2, World, folder_samples, tar_keys, tree
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture
+def expected(tmp_path):
+    """Unpacks the homes `all` and `training`. Their source has no shard's package, so nothing can be fetched."""
+    with tarfile.open(RELEASED / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return json.loads(Path("expected.json").read_text())
+
+
+def opened(name):
+    world = World(Path.cwd())
+    world.home = world.root / name
+    world.set(home=world.home)
+    return world
+
+
+def test_released_names_remain():
+    released, present = json.loads((RELEASED / "names.json").read_text()), names()
+    for kind in ("commands", "settings", "dagster"):
+        assert set(released[kind]) <= set(present[kind])
+    for name, parameters in released["exports"].items():
+        now = present["exports"][name]
+        positional = [parameter for parameter in parameters if parameter[1] != "KEYWORD_ONLY"]
+        assert now[: len(positional)] == positional, name
+        assert all(parameter in now for parameter in parameters), name
+        added = [parameter for parameter in now if parameter not in parameters]
+        assert all(default is not None for _, _, default in added), name
+
+
+@pytest.mark.parametrize("name", ["all", "training"])
+def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expected, name):
+    world = opened(name)
+    files, times = world.outputs(), world.receipt_times()
+    shards = world.json("status", "--json")["shards"]
+    for found, then in zip(shards[:3], expected[name]["status"]["shards"], strict=False):
+        assert {key: found[key] for key in then} == then
+    for table, rows in expected[name]["rows"].items():
+        assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows
+    world.cli("verify")
+    assert "Nothing was missing or stale" in world.cli("run", "0").stderr
+    assert (world.outputs(), world.receipt_times()) == (files, times)
+    assert S0 in open_instance(Home.open()).get_materialized_partitions(dg.AssetKey("training_shards"))
+
+
+def test_retired_tars_come_back(expected):
+    world = opened("training")
+    retired = folder_samples(next(world.home.glob(f"retired/{S2}/*")))
+    world.cli("run", "2", "--trajectories", "droid_raw")
+    assert [sample for sample in folder_samples(world.home / "wds") if "Gamma" in sample["__key__"]] == retired != []
+    assert tree(world.home / "retired") == {}
+
+
+def test_a_subset_and_a_mixture_are_current(expected):
+    world = opened("all")
+
+    def tars():
+        return {path: path.stat().st_ino for path in world.home.glob("*s/*/*/*.tar")}
+
+    before = tars()
+    assert len(before) == 3
+    assert world.cli("subset", "all/subsets/picked.txt", "--out", "all/subsets/picked").stderr.count("earlier") == 2
+    world.cli("mix", "all/mixtures/twice.yaml", "-o", "all/mixtures/twice")
+    assert tars() == before
+
+
+def test_a_misfit_that_a_subset_found_still_withholds_its_shard(expected):
+    assert "withheld by the gate" in opened("all").cli("subset", "misfit.txt", "--out", "again", status=1).stderr
+    assert tar_keys("again") == []
+
+
+@pytest.mark.parametrize(("name", "snapshot"), [("all", "with-data"), ("training", "without-data")])
+def test_snapshots_give_their_clips_back(expected, name, snapshot):
+    world = opened(name)
+    tars = {path: digest for path, digest in tree(world.home / "wds").items() if path.endswith(".tar")}
+    if snapshot == "with-data":
+        shutil.rmtree(world.home / "wds"), shutil.rmtree(world.home / "droid")
+    world.cli("snapshot", "checkout", snapshot, "--out", "out")
+    assert {path: digest for path, digest in tree("out").items() if path.endswith(".tar")} == tars != {}
+    assert Dataset(at=snapshot).clip(tar_keys("out")[0]).joint_torques.shape == (11, 7)
+
+
+def test_a_loaders_state_resumes_on_the_home_and_on_a_checkout_of_it(expected):
+    opened("all").cli("snapshot", "checkout", "with-data", "--out", "out")
+    for folder in ("all/wds", "out"):
+        loader = ClipLoader(folder, split="train", batch_size=1, seed=3, endless=True)
+        loader.load_state_dict(expected["state"])
+        assert [batch[0]["__key__"] for batch in islice(loader, 7)] == expected["rest"]
