@@ -14,19 +14,19 @@ from pathlib import Path
 import dagster as dg
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
-from pointworld_assets.catalog.tables import encode_table
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_package
+from pointworld_assets.droid.calibration import cameras_name
+from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
-from pointworld_assets.pipeline.graph import STEPS
-from pointworld_assets.pipeline.pinning import pin_release
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState, survey
-from pointworld_assets.release.calibration import cameras_name
-from pointworld_assets.release.manifest import MANIFEST_PATH, flows_name
+from pointworld_assets.steps import STEPS, open_project
+from pointworld_assets.steps.release import pin_release
+from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.workspace.digests import digest_bytes, digest_value, stamp
-from pointworld_assets.workspace.home import CAMERAS, FLOWS, Home, table_name
+from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.store import Receipt
 
 SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
@@ -80,28 +80,39 @@ def pretend_done(project, shard_id, specs):
         "clips": {table_name("clips", shard_id): encode_table("clips", rows)},
         "training_shards": {f"wds/{folder}/{shard_id}-{n}": b"" for folder in ("train", "index") for n in range(5)},
     }
+    entry = project.manifest.entry(shard_id)
+    counts = {"fits": len(rows), "jitter": 0, "unverified": 0, "misfit": 0}
+    sound = {"count": 0, "worst": []}
     facts = {
-        "alignment": {"blocked": None, "verdicts": {"fits": len(rows), "unverified": 0}, "trajectories": seen},
-        "clips": {"selection": ""},
-        "training_shards": {"counts": {"train": len(rows), "test": 0}, "overlapping": 0},
+        "manifest": {"revision": "", "entry": entry.model_dump()},
+        "cameras": {"rows": 0, "problems": []},
+        "shard": {"source": "folder", "revision": "", "parts": [], "seconds": 1},
+        "alignment": {"blocked": None, "by_lab": {}, "verdicts": counts, "strides": {}, "worst": []}
+        | {"trajectories_at": "", "trajectories": seen, "unread": []},
+        "clips": {"rows": {}, "usable": len(rows), "selection": "", "contract": sound, "calibration": sound},
+        "training_shards": {"counts": {"train": len(rows), "test": 0}, "overlapping": 0, "seconds": 1},
     }
-    state = ShardState(project, shard_id)
     for step in STEPS:
         outputs = {
             name: put(root / name, content)
             for name, content in files.get(step, {f"other/{step}-{shard_id}": b""}).items()
         }
         receipt = Receipt(
-            inputs=state.inputs(step), outputs=outputs, version=step, facts=facts.get(step, {}), time=datetime.now(UTC)
+            inputs=Shard(project, shard_id).inputs(step),
+            outputs=outputs,
+            version=step,
+            facts=facts.get(step, {}),
+            time=datetime.now(UTC),
         )
-        state.receipts[step] = receipt
         put(Path(project.home.receipt_path(shard_id, step)), receipt.to_bytes())
+        if STEPS[step].costs_download:
+            put(Path(project.home.receipt_path(shard_id, f"spare/{step}")), receipt.to_bytes())
 
 
 def bench(times):
     folder = DATA / f"scale-{times}"
     os.environ.update(environment(folder, folder / "home", split=folder / "split.json"))
-    project = Project(Home.open())
+    project = open_project()
     if not (folder / "home/dagster").exists():  # It takes minutes to write, so it is kept.
         clear(folder)
         shards = write_source(folder, times)

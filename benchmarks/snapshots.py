@@ -8,12 +8,12 @@ from versioned_hdf5 import VersionedHDF5File
 
 from benchmarks.common import DATA, clear, heading, release, timed, tree_bytes
 from pointworld_assets import ClipDataset
-from pointworld_assets.pipeline.graph import STEPS
-from pointworld_assets.pipeline.materialize import materialize
-from pointworld_assets.pipeline.pinning import pin_release
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.snapshots.store import create_snapshot
-from pointworld_assets.workspace.home import FLOWS, Home
+from pointworld_assets.droid.manifest import FLOWS
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.snapshots.upkeep import create_snapshot
+from pointworld_assets.steps import STEPS, open_project
+from pointworld_assets.steps.release import pin_release
+from pointworld_assets.workspace.home import Home
 
 WORK = DATA / "snapshots"
 
@@ -25,9 +25,9 @@ def build(source, restored=None):
         "split": "episode:0",
         "restored": restored,
     }
-    project = Project(Home.open(WORK / "home", **settings))
+    project = open_project(Home.open(WORK / "home", **settings))
     pin_release(project)
-    for asset in dict.fromkeys(step.asset for step in STEPS.values()):
+    for asset in STEPS.assets:
         materialize(project, asset, "shard-000000", force=asset == "shard")
     return project
 

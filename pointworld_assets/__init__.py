@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pointworld_assets.dataset import Dataset
-    from pointworld_assets.release.calibration import Calibration
-    from pointworld_assets.release.flows import Camera, Clip, Episode
+    from pointworld_assets.droid.calibration import Calibration
+    from pointworld_assets.droid.flows import Camera, Clip, Episode
     from pointworld_assets.training.clip_dataset import ClipDataset
     from pointworld_assets.training.loader import ClipLoader
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -30,8 +30,8 @@ __all__ = [
 
 _MODULES = {
     "dataset": ("Dataset",),
-    "release.calibration": ("Calibration",),
-    "release.flows": ("Camera", "Clip", "Episode"),
+    "droid.calibration": ("Calibration",),
+    "droid.flows": ("Camera", "Clip", "Episode"),
     "training.clip_dataset": ("ClipDataset",),
     "training.loader": ("ClipLoader",),
     "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),

@@ -4,17 +4,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.catalog.sql import query_frame
-from pointworld_assets.catalog.tables import read_rows
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.release.calibration import Calibration, cameras_name, read_calibration
-from pointworld_assets.release.flows import Clip, Episode
-from pointworld_assets.release.ids import parse_clip_id
+from pointworld_assets.clips.snapshot_listings import open_snapshot
+from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
+from pointworld_assets.droid.flows import Clip, Episode
+from pointworld_assets.droid.ids import parse_clip_id
+from pointworld_assets.engine.access import gated_source
 from pointworld_assets.snapshots.reading import open_episode, stored_calibration
-from pointworld_assets.snapshots.versions import open_snapshot
-from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
+from pointworld_assets.steps import open_project
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.tables.sql import query_frame
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Dataset:
         self._home = Home.open(home)
         if not self._home.root.is_dir():
             raise UsageError(f"{self._home.root} does not exist. Give the home folder that `run` filled.")
-        self._project = Project(self._home)
+        self._project = open_project(self._home)
         self._snapshot = None if at is None else open_snapshot(self._home, at)
         self._files = (self._snapshot or self._home).table_files
 
@@ -43,16 +43,8 @@ class Dataset:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
         if self._snapshot:
             return open_episode(self._project, self._snapshot, self.shard_of(uuid), uuid)
-        state = ShardState(self._project, self.shard_of(uuid))
-        shard_id = state.shard_id
-        if state.blocked:
-            raise BlockedError(f"{uuid} is in {shard_id}, which is blocked by the gate: {state.blocked}.")
-        if not state.judged:
-            raise PointWorldError(f"{uuid} is in {shard_id}, which is not checked yet. Run `pointworld-assets run`.")
-        path = state.flows_files().get(uuid)
-        if not path:
-            raise PointWorldError(f"The flows file of {uuid} is not on disk. Run {shard_id} with KEEP=all.")
-        return Episode(path, hidden=state.misfits)
+        source, verdict = gated_source(self._project, uuid)
+        return source.episode(uuid, hidden=verdict.misfits)
 
     def clip(self, clip_id: str) -> Clip:
         uuid, key = parse_clip_id(clip_id)

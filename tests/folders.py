@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pointworld_assets.catalog.fields import encode_field
+from pointworld_assets.droid.fields import encode_field
 from pointworld_assets.training.tars import Payload, TrainingWriter
 from pointworld_assets.workspace.atomic import Staging
 

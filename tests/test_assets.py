@@ -1,12 +1,17 @@
 """The asset graph, and the gate by every route through Dagster."""
 
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
 import dagster as dg
 import pytest
 
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
-from tests.world import EXPORTED, HOSTILE, PLAIN, S0, S1, S2, SETTLED, SHIFTED
+from tests.world import COMMAND, EMPTY, EXPORTED, HOSTILE, PLAIN, S0, S1, S2, SETTLED, SHIFTED, UNRECORDED
 
 
 class Dagster:
@@ -152,7 +157,7 @@ def test_materializations_show_what_a_person_wants_and_keep_text_inert(built):
     dagster = Dagster()
     result = dagster.run(*WHOLE, shard=S0)
     assert all(check.passed for check in checks(result).values())
-    assert built.project().release.entry(S0).parts[0].sha256 in shown(result, "shard")["checksums"]
+    assert built.project().manifest.entry(S0).parts[0].sha256 in shown(result, "shard")["checksums"]
     assert shown(result, "shard")["MB per second"] > 0
     clips = shown(result, "clips")
     assert clips["dagster/partition_row_count"] == 6
@@ -171,3 +176,15 @@ def test_without_trajectories_everything_is_exported_with_a_warning(world):
     assert (warning.passed, warning.severity) == (False, dg.AssetCheckSeverity.WARN)
     assert set(world.column("SELECT verdict FROM clips")) == {"unverified"}
     assert len(world.exported()) == 4
+
+
+def test_a_new_step_is_one_file_and_one_line_as_the_docs_say(built, tmp_path):
+    checkout = Path(__file__).parents[1]
+    module, line = re.findall(r"```\w+\n(.*?)```", (checkout / "docs/developing.md").read_text(), re.DOTALL)
+    steps = shutil.copytree(checkout / "pointworld_assets", tmp_path / "pointworld_assets") / "steps"
+    (steps / "barren.py").write_text(module)
+    last = '        "export.ExportStep",\n'
+    (steps / "__init__.py").write_text((steps / "__init__.py").read_text().replace(last, last + line))
+    subprocess.run([*COMMAND, "run", "1"], check=True)
+    assert built.project().home.receipt(S1, "barren").facts == {"episodes": [UNRECORDED.uuid, EMPTY.uuid]}
+    assert open_instance(Home.open()).get_materialized_partitions(dg.AssetKey("barren")) == {S1}

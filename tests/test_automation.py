@@ -9,7 +9,7 @@ import pytest
 from pointworld_assets import PointWorldError
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
-from pointworld_assets.pipeline.rollup import roll_up
+from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.workspace.home import Home
 from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, tar_keys
 

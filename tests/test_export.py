@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import webdataset
 
-from pointworld_assets.catalog.splits import EpisodeSplit
 from pointworld_assets.demo.release import write_package
+from pointworld_assets.tables.splits import EpisodeSplit
 from tests.world import (
     EXPORTED,
     HOSTILE,

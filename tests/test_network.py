@@ -8,10 +8,10 @@ import huggingface_hub
 import pytest
 
 from pointworld_assets import PointWorldError, UsageError
-from pointworld_assets.catalog import splits
-from pointworld_assets.pipeline.materialize import materialize
-from pointworld_assets.pipeline.pinning import pin_release
-from pointworld_assets.release.network import ATTEMPTS
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.steps.release import pin_release
+from pointworld_assets.tables import splits
+from pointworld_assets.transfer.network import ATTEMPTS
 from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, split_file, tree
 
 PART = f"{S0}/package"
@@ -129,7 +129,7 @@ def test_recheck_notices_a_trajectory_replaced_on_the_server(world, bucket):
 def test_an_interrupted_recheck_does_not_bring_the_old_verdict_back(world, bucket, monkeypatch):
     world.build(S0).spoil_trajectory(HOSTILE)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("pointworld_assets.pipeline.builders.encode_table", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("pointworld_assets.tables.parquet.encode_table", mock.Mock(side_effect=KeyboardInterrupt))
         materialize(world.project(), "alignment", S0, force=True)
     assert world.build(S0).states()[S0] == "blocked"
 

@@ -123,7 +123,10 @@ def test_lineage_reaches_from_the_package_to_everything_derived(world, tmp_path)
     world.cli("snapshot", "create", "with"), world.cli("snapshot", "create", "without", "--where", "lab = 'Beta'")
     traced = world.json("lineage", clip.replace("s-5", "s_flows-5"), "--json")
     release = world.project().release
-    assert (traced["revision"], traced["parts"][0]["sha256"]) == (release.revision, release.entry(S1).parts[0].sha256)
+    assert (traced["revision"], traced["parts"][0]["sha256"]) == (
+        release.revision,
+        release.manifest.entry(S1).parts[0].sha256,
+    )
     assert traced["flows_file"]["path"] == str(world.flows(JITTERY))
     assert traced["trajectory_file"]["path"] == str(world.trajectory(JITTERY))
     assert (traced["verdict"], traced["stride"], traced["trajectory_rows"][:4]) == ("jitter", 3, [15, 18, 20, 24])

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from pointworld_assets.catalog.splits import PAPER_SHA256
+from pointworld_assets.tables.splits import PAPER_SHA256
 from tests.conftest import SHARED
 from tests.world import SETTLED, folder_samples, tar_keys
 

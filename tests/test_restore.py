@@ -11,8 +11,7 @@ import pytest
 import zstandard
 
 from pointworld_assets import PointWorldError
-from pointworld_assets.release.manifest import MANIFEST_PATH, flows_name
-from pointworld_assets.workspace.home import CAMERAS, FLOWS
+from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
 from tests.world import HOSTILE, PLAIN, S0, S1, flip_byte, python, tree
 
 FIRST, SECOND = flows_name(PLAIN.uuid), flows_name(HOSTILE.uuid)
@@ -189,11 +188,11 @@ def test_memory_does_not_follow_the_size_of_a_shard(world):
         stream.write(bytes(2048))
     publish(world, packed.getvalue(), members=[FIRST], member_count=1, raw_member_bytes=size)
     code = """
-from pointworld_assets.pipeline import materialize, pinning, project
-from pointworld_assets.workspace.home import Home
-here = project.Project(Home.open())
-pinning.pin_release(here)
-materialize.materialize(here, "shard", "shard-000000")
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.steps import open_project, release
+here = open_project()
+release.pin_release(here)
+materialize(here, "shard", "shard-000000")
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
     peak_kilobytes = int(python(code, check=True).stdout)

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from pointworld_assets import PointWorldError
-from pointworld_assets.pipeline import graph
-from pointworld_assets.pipeline.materialize import materialize
+from pointworld_assets.droid.manifest import FLOWS
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.steps import STEPS
 from pointworld_assets.workspace.errors import NewerFormatError
-from pointworld_assets.workspace.home import FLOWS
 from tests.world import (
     EXPORTED,
     HOSTILE,
@@ -38,7 +38,7 @@ def redone(world):
 def test_a_new_part_makes_only_its_shard_stale_all_the_way_down(built):
     built.revise_first_shard()
     assert [shard["state"] for shard in built.json("status", "--json")["shards"]] == ["stale", "done", "blocked"]
-    assert redone(built) == {(S0, step) for step in graph.STEPS if step != "cameras"}
+    assert redone(built) == {(S0, step) for step in STEPS if step != "cameras"}
     assert "revised" in built.column("SELECT task FROM clips")
 
 
@@ -88,7 +88,7 @@ def test_a_changed_setting_redoes_just_what_it_shapes(built, setting, expected):
 
 
 def test_a_new_code_version_is_stale_transitively_and_redone_exactly(built, monkeypatch):
-    monkeypatch.setitem(graph.STEPS, "clips", graph.STEPS["clips"]._replace(code_version=99))
+    monkeypatch.setattr(STEPS["clips"], "code_version", 99)
     assert (built.todo(S0), built.todo(S2)) == (["clips", EXPORT], [])
     assert redone(built) == {(S0, "clips"), (S1, "clips")}
 
@@ -104,7 +104,7 @@ def test_a_shard_that_leaves_the_manifest_leaves_the_catalog_and_loses_no_data(b
 def test_retiring_is_finished_after_a_kill(built, monkeypatch):
     built.edit_manifest(lambda manifest: manifest["shards"].pop(0))
     with monkeypatch.context() as patch:
-        patch.setattr("pointworld_assets.pipeline.pinning._retire", lambda *_: None)
+        patch.setattr("pointworld_assets.steps.release._retire", lambda *_: None)
         built.cli("plan")
     built.cli("run", "1")
     assert set(built.column("SELECT shard_id FROM clips")) == {S1}
@@ -118,7 +118,7 @@ def test_an_episode_that_moves_to_an_earlier_shard_keeps_its_file(built):
 def test_a_copied_trajectory_is_hashed_only_until_the_next_run(built, monkeypatch):
     os.utime(built.trajectory(PLAIN))
     built.cli("run", "0")
-    monkeypatch.setattr("pointworld_assets.release.trajectories.digest_file", lambda path: pytest.fail(path))
+    monkeypatch.setattr("pointworld_assets.droid.trajectories.digest_file", lambda path: pytest.fail(path))
     assert built.states() == SETTLED
 
 

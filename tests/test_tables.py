@@ -9,8 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import pointworld_assets as pw
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.orchestration.checks import check_results
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.orchestration.metadata import check_result
+from pointworld_assets.steps import STEPS
+from pointworld_assets.tables.schemas import TABLES
 from tests.world import (
     EMPTY,
     EXPORTED,
@@ -32,8 +34,7 @@ CAMERA = "camera_20000001_ext"
 
 
 def warnings_of(world, shard_id):
-    project = world.project()
-    results = check_results(project, "clips", project.home.receipt(shard_id, "clips").facts)
+    results = map(check_result, STEPS["clips"].findings(Shard(world.project(), shard_id)))
     return {result.check_name: result.metadata["examples"].value for result in results if not result.passed}
 
 
@@ -216,3 +217,11 @@ assert not {"dagster", "torch"} & set(sys.modules)
     commands = [["status"], ["plan"], ["query", "FROM clips"], ["lineage", clip], ["verify"], ["snapshot", "list"]]
     result = python(code, json.dumps([*commands, ["preview", clip, "-o", "x.png"]]))
     assert result.returncode == 0, result.stderr
+
+
+def test_shards_written_with_other_columns_still_read(built):
+    first, second = (built.home / f"tables/clips/{shard_id}.parquet" for shard_id in (S0, S1))
+    pq.write_table(pq.read_table(first).drop_columns("grasps"), first)
+    pq.write_table(pq.read_table(second).append_column("later", [[1] * 5]), second)
+    rows = built.rows("SELECT * FROM clips")
+    assert [(row["grasps"] is None, row["later"]) for row in rows] == [(True, None)] * 6 + [(False, 1)] * 5

@@ -14,19 +14,19 @@ from pathlib import Path
 import h5py
 from typer.testing import CliRunner
 
-from pointworld_assets.catalog.sql import query
 from pointworld_assets.cli.commands import app
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_release
-from pointworld_assets.pipeline.graph import STEPS
-from pointworld_assets.pipeline.materialize import materialize
-from pointworld_assets.pipeline.pinning import pin_release
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState, survey
-from pointworld_assets.release.manifest import MANIFEST_PATH, flows_name
-from pointworld_assets.release.recording import JOINTS
+from pointworld_assets.droid.manifest import FLOWS, MANIFEST_PATH, flows_name
+from pointworld_assets.droid.recording import JOINTS
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import survey
+from pointworld_assets.steps import STEPS, open_project
+from pointworld_assets.steps.release import pin_release
+from pointworld_assets.tables.sql import query
 from pointworld_assets.workspace.errors import BlockedError
-from pointworld_assets.workspace.home import FLOWS, Home
+from pointworld_assets.workspace.home import Home
 
 HOSTILE_TASK = '=cmd|"/c calc"!A1 <b>bold</b> ![x](http://localhost/x.png) \x1b[31m[red]café'
 PLAIN = EpisodeSpec("Alpha", 0, frames=26, tracks=150)
@@ -41,7 +41,7 @@ SHARDS = [[PLAIN, HOSTILE], [JITTERY, SHORT, UNRECORDED, EMPTY], [SHIFTED, BESID
 S0, S1, S2 = (f"shard-{number:06d}" for number in range(3))
 EXPORTED = sorted(clip for spec in (PLAIN, HOSTILE, JITTERY, SHORT) for clip in spec.clip_ids)
 SETTLED = {S0: "done", S1: "done", S2: "blocked"}
-ASSETS = list(dict.fromkeys(step.asset for step in STEPS.values()))
+ASSETS = STEPS.assets
 COMMAND = [sys.executable, "-m", "pointworld_assets"]
 # The test half holds PLAIN and SHORT, and the train half HOSTILE and JITTERY.
 SPLIT = "episode:0.5"
@@ -60,7 +60,7 @@ class World:
         os.environ.update({f"POINTWORLD_{name.upper()}": str(value) for name, value in settings.items()})
 
     def project(self):
-        return Project(Home.open())
+        return open_project()
 
     def cli(self, *arguments, status=0):
         result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
@@ -83,10 +83,10 @@ class World:
         return self
 
     def states(self):
-        return {state.shard_id: state.state for state in survey(self.project())}
+        return {status.shard.id: status.state for status in survey(self.project())}
 
     def todo(self, shard_id):
-        return list(ShardState(self.project(), shard_id).todo)
+        return list(Shard(self.project(), shard_id).todo)
 
     def rows(self, sql):
         names, rows = query(Home.open().table_files, sql)
@@ -104,7 +104,7 @@ class World:
         return {name: digest for name, digest in tree(self.home).items() if name.split("/")[0] not in skipped}
 
     def receipt_times(self):
-        return {(s.shard_id, step): r.time for s in survey(self.project()) for step, r in s.receipts.items()}
+        return {(s.shard.id, step): r.time for s in survey(self.project()) for step, r in s.shard.receipts.items()}
 
     def redone_since(self, before):
         return {key for key, when in self.receipt_times().items() if before.get(key) != when}

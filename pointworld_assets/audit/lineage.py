@@ -2,93 +2,93 @@
 
 from typing import Any
 
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.catalog.tables import Row, read_rows
-from pointworld_assets.pipeline.derived import MIXTURE, SUBSET
-from pointworld_assets.pipeline.folders import folders_anywhere
-from pointworld_assets.pipeline.graph import STEPS
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.pipeline.stored_clips import load_scan, samples_in_wds
-from pointworld_assets.release.ids import parse_clip_id
-from pointworld_assets.release.manifest import flows_name
-from pointworld_assets.release.trajectories import trajectory_name
-from pointworld_assets.snapshots.checkout import CHECKOUT
-from pointworld_assets.snapshots.versions import Snapshot, list_versions
+from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, clips_in, folders_anywhere
+from pointworld_assets.clips.places import Tars
+from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
+from pointworld_assets.clips.stored import RESTORE, RestoreFacts
+from pointworld_assets.droid.ids import parse_clip_id
+from pointworld_assets.droid.manifest import flows_name
+from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import Status
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.training.layout import part_tars
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
-from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.home import WDS, Home
 
 
 def trace(project: Project, text: str) -> dict[str, Any]:
     uuid, key = parse_clip_id(text)
     home, clip_id = project.home, f"{uuid}-{key}"
-    state = ShardState(project, project.release.shard_of(uuid))
-    rows = {table: _rows(state, table, clip_id) for table in TABLES if table in ("alignment", "clips", "views")}
+    shard = Shard(project, project.release.shard_of(uuid))
+    rows = {table: _rows(shard, table, clip_id) for table in ("alignment", "clips", "views")}
+    exported = Tars(part_tars(home.root / WDS, shard.id)).samples.get(clip_id)
     derived = {
         "tables": [table for table, found in rows.items() if found],
-        "tars": [str(sample.tar) for sample in filter(None, [samples_in_wds(home, state.shard_id).get(clip_id)])],
-        "subsets": _folders_holding(home, SUBSET, state.shard_id, clip_id),
+        "tars": [str(exported.tar)] if exported else [],
+        "subsets": _folders_holding(home, SUBSET, shard.id, clip_id),
         "mixtures": _folders_holding(home, MIXTURE, MIXTURE, clip_id),
         "snapshots": _snapshots_holding(home, clip_id),
-        "checkouts": _folders_holding(home, CHECKOUT, state.shard_id, clip_id),
+        "checkouts": _folders_holding(home, CHECKOUT, shard.id, clip_id),
     }
     if not any(derived.values()):
-        cause = "has no such clip" if "alignment" in state.receipts else "has not been run yet"
-        raise PointWorldError(f"{clip_id} is not in the tables: {state.shard_id} {cause}.")
+        cause = "has no such clip" if any(episode.uuid == uuid for episode in shard.scan) else "has not been run yet"
+        raise PointWorldError(f"{clip_id} is not in the tables: {shard.id} {cause}.")
     judged, listed = (next(iter(rows[table]), {}) for table in ("alignment", "clips"))
-    restored = state.receipts.get("shard")
-    origin = restored.facts if restored else {"parts": [file.model_dump() for file in state.entry.files]}
+    restored = shard.receipts[RESTORE].facts_as(RestoreFacts) if RESTORE in shard.receipts else None
+    origin = restored or project.release
     return {
         "clip_id": clip_id,
         "episode_uuid": uuid,
-        "shard_id": state.shard_id,
-        "state": state.state,
-        "source": origin.get("source", project.release.source),
-        "revision": origin.get("revision", project.release.revision),
-        "parts": origin["parts"],
-        "flows_file": _flows_file(state, uuid),
-        "trajectory_file": _trajectory_file(state, uuid) if judged else None,
+        "shard_id": shard.id,
+        "state": Status(shard).state,
+        "source": origin.source,
+        "revision": origin.revision,
+        "parts": [file.model_dump() for file in (restored.parts if restored else shard.entry.files)],
+        "flows_file": _flows_file(shard, restored, uuid) if restored else None,
+        "trajectory_file": _trajectory_file(shard, uuid) if judged else None,
         **{name: judged.get(name) for name in ("verdict", "reason", "stride", "trajectory_rows")},
-        "blocked": state.blocked,
+        "blocked": shard.verdict.blocked,
         "usable": listed.get("usable", False),
         "split": listed.get("split"),
         "runs": [
             {"asset": step, "run_id": receipt.run_id, "time": receipt.time.isoformat(timespec="seconds")}
-            for step, receipt in state.receipts.items()
-            if STEPS[step].asset == step
+            for step, receipt in shard.receipts.items()
+            if project.steps[step].asset
         ],
         **derived,
     }
 
 
-def _rows(state: ShardState, table: str, clip_id: str) -> list[Row]:
-    path = state.project.home.root / table_name(table, state.shard_id)
-    return [row for row in read_rows(path) if row["clip_id"] == clip_id] if path.exists() else []
+def _rows(shard: Shard, table: str, clip_id: str) -> list[Row]:
+    return [row for row in shard.table(table) if row["clip_id"] == clip_id] if shard.has_table(table) else []
 
 
-def _flows_file(state: ShardState, uuid: str) -> dict[str, Any] | None:
-    receipt, name = state.receipts.get("shard"), flows_name(uuid)
-    if receipt and (adopted := receipt.facts.get("adopted", {}).get(uuid)):
-        path, size, _, digest = adopted
-    elif receipt and name in receipt.outputs:
-        path, (size, digest) = str(state.project.home.root / name), receipt.outputs[name]
+def _flows_file(shard: Shard, restored: RestoreFacts, uuid: str) -> dict[str, Any] | None:
+    outputs, name = shard.receipts[RESTORE].outputs, flows_name(uuid)
+    if adopted := restored.adopted.get(uuid):
+        path, size, digest = adopted.path, adopted.size, adopted.digest
+    elif name in outputs:
+        path, (size, digest) = str(shard.home.root / name), outputs[name]
     else:
         return None
-    return {"path": path, "size": size, "xxh3_128": digest, "on_disk": uuid in state.flows_files()}
+    return {"path": path, "size": size, "xxh3_128": digest, "on_disk": uuid in shard.flows_files()}
 
 
-def _trajectory_file(state: ShardState, uuid: str) -> dict[str, Any] | None:
-    scanned = (episode for episode in load_scan(state.project.home, state.shard_id) if episode.uuid == uuid)
-    name = next((trajectory_name(episode.scene_path) for episode in scanned), None)
-    receipt = state.receipts.get("alignment")
-    if not name or not receipt or not (seen := receipt.facts["trajectories"].get(name)):
+def _trajectory_file(shard: Shard, uuid: str) -> dict[str, Any] | None:
+    name = next((trajectory_name(episode.scene_path) for episode in shard.scan if episode.uuid == uuid), None)
+    facts = shard.verdict.facts
+    if not name or not facts or not (seen := facts.trajectories.get(name)):
         return None
-    return {"path": f"{receipt.facts['trajectories_at']}/{name}", "size": seen[0], "xxh3_128": seen[2]}
+    return {"path": f"{facts.trajectories_at}/{name}", "size": seen.size, "xxh3_128": seen.digest}
 
 
 def _folders_holding(home: Home, kind: str, scope: str, clip_id: str) -> list[str]:
-    receipts = ((store, store.receipt(scope, kind)) for store in folders_anywhere(home, kind))
-    return [str(store.root) for store, receipt in receipts if receipt and clip_id in receipt.facts["clips"]]
+    return [
+        str(store.root) for store in folders_anywhere(home, kind) if clip_id in clips_in(store.receipt(scope, kind))
+    ]
 
 
 def _snapshots_holding(home: Home, clip_id: str) -> list[str]:

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 
-from pointworld_assets.pipeline.derived import MIXTURE, SUBSET
-from pointworld_assets.pipeline.folders import folders_in_home
-from pointworld_assets.pipeline.graph import STEPS, owned_by
-from pointworld_assets.pipeline.integrity import Damage, check_scope
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.selection import WANTED, Wanted
-from pointworld_assets.release.pinned import MANIFEST_COPY, RELEASE
-from pointworld_assets.snapshots.store import check_store
+from pointworld_assets.clips.folders import MIXTURE, SUBSET, folders_in_home
+from pointworld_assets.clips.stored import SPOT_CHECK
+from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE
+from pointworld_assets.engine.integrity import Damage, check_scope
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import WANTED, Wanted
+from pointworld_assets.snapshots.upkeep import check_store
 from pointworld_assets.workspace.errors import PointWorldError
-from pointworld_assets.workspace.home import Home
 
 
 def verify_home(project: Project) -> tuple[list[Damage], int]:
@@ -29,13 +27,14 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
         done += count
         project.progress("verify")(done, max(done + 1, total))
 
-    damages = list(_lost_records(home))
+    damages = list(_lost_records(project))
     for store, scope in scopes:
-        damages += check_scope(store, scope, flows_optional=project.settings.keep == "training", on_bytes=advance)
+        damages += check_scope(project, store, scope, advance)
     return damages + check_store(home, advance), done
 
 
-def _lost_records(home: Home) -> Iterator[Damage]:
+def _lost_records(project: Project) -> Iterator[Damage]:
+    home, steps = project.home, project.steps
     if (home.root / WANTED).exists() and not Wanted.load_if_sound(home.root / WANTED):
         yield Damage(str(home.root / WANTED), "altered", "the wanted shards: save them again with `plan --save`")
     if (home.root / MANIFEST_COPY).exists() and RELEASE not in home.steps(RELEASE):
@@ -43,7 +42,12 @@ def _lost_records(home: Home) -> Iterator[Damage]:
     for scope in (scope for scope in home.scopes() if scope.startswith("shard-")):
         with home.lock(scope):
             present = set(home.steps(scope))
-            read = {name for step in present & STEPS.keys() for name in STEPS[step].reads}
-            for step in (step for step in STEPS if step not in present):
-                if step in read or any(any(home.root.glob(pattern)) for pattern in owned_by(step, scope)):
+            whole = (
+                step
+                for step in present & steps.keys()
+                if (r := home.receipt(scope, step)) and SPOT_CHECK not in r.inputs
+            )
+            read = {name for step in whole for name in steps[step].reads}
+            for step in (step for step in steps if step not in present):
+                if step in read or any(any(home.root.glob(pattern)) for pattern in steps[step].files(scope)):
                     yield Damage(home.receipt_path(scope, step), "missing", f"{step} of {scope}")

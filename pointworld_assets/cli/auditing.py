@@ -9,7 +9,6 @@ from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.atomic import write_atomic
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import format_bytes
 
 ClipId = Annotated[str, typer.Argument(metavar="CLIP_ID")]
@@ -18,9 +17,9 @@ ClipId = Annotated[str, typer.Argument(metavar="CLIP_ID")]
 def lineage(clip_id: ClipId, as_json: Json = False) -> None:
     """Trace a clip to its revision, package, files, trajectory rows and runs, and list what was made from it."""
     from pointworld_assets.audit.lineage import trace
-    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.steps import open_project
 
-    traced = trace(Project(Home.open()), clip_id)
+    traced = trace(open_project(), clip_id)
     if as_json:
         print_json(traced)
         return
@@ -36,14 +35,14 @@ def preview(
     clip_id: ClipId, output: Annotated[Path, typer.Option("--output", "-o", help="A .png, or a .gif for motion.")]
 ) -> None:
     """Draw a clip's first frames with the moving tracks on them."""
-    from pointworld_assets.catalog.pictures import clip_gif, clip_png
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.pipeline.stored_clips import usable_fields
+    from pointworld_assets.droid.pictures import clip_gif, clip_png
+    from pointworld_assets.engine.access import usable_fields
+    from pointworld_assets.steps import open_project
 
     draw = {".png": clip_png, ".gif": clip_gif}.get(output.suffix.lower())
     if not draw:
         raise UsageError(f"{output} must end in .png or .gif.")
-    write_atomic(output.absolute(), draw(*usable_fields(Project(Home.open()), clip_id)))
+    write_atomic(output.absolute(), draw(*usable_fields(open_project(), clip_id)))
     say(f"Wrote {output}.")
 
 
@@ -51,10 +50,10 @@ def verify() -> None:
     """Hash all that is stored. What is damaged is marked, and the next `run` of its shard repairs it."""
     from pointworld_assets.audit.verify import verify_home
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.steps import open_project
 
     with Bars() as bars:
-        damages, size = verify_home(Project(Home.open(), bars))
+        damages, size = verify_home(open_project(listener=bars))
     if damages:
         print_table(["file", "problem", "affects"], damages)
         raise PointWorldError(

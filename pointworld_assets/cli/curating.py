@@ -10,7 +10,6 @@ import typer
 from pointworld_assets.cli.options import LayoutOption, Out, Where
 from pointworld_assets.cli.output import say
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import format_bytes
 
 
@@ -26,19 +25,19 @@ def subset(
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.progress import Bars
     from pointworld_assets.curation.lists import read_list
-    from pointworld_assets.curation.subset import Chunk, entries_where, make_subset
-    from pointworld_assets.pipeline.pinning import pin_if_needed
-    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.curation.subset import Share, entries_where, make_subset
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_if_needed
 
     if (listed is None) == (where is None):
         raise UsageError("Give either a LIST or --where.")
-    share = Chunk.parse(chunk)
+    share = Share.parse(chunk)
 
     def on_shard(shard: dict[str, Any]) -> None:
         say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
 
     with Bars() as bars:
-        project = Project(Home.open(), bars)
+        project = open_project(listener=bars)
         entries = read_list(listed) if listed else entries_where(project, where or "")
         # A pinned release stays pinned: chunks on many machines must agree on it.
         if not project.pinned or project.pinned.source != project.source.identity or project.manifest_changed():
@@ -71,7 +70,7 @@ def mix(
     from pointworld_assets.curation.mix_spec import read_spec
     from pointworld_assets.curation.mixing import Mixture
     from pointworld_assets.curation.mixture import write_folder, write_stream, write_tar
-    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.steps import open_project
 
     if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
         raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
@@ -80,7 +79,7 @@ def mix(
     flags = {
         name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
     }
-    project = Project(Home.open())
+    project = open_project()
     mixture = Mixture(project, read_spec(spec_file).model_copy(update=flags), spec_file.absolute().parent)
     on_sample = say if verbose else lambda key: None
     if output == "-":
@@ -89,7 +88,7 @@ def mix(
         project.home.refuse_as_output(Path(output))
         report = write_tar(mixture, Path(output), skip, on_sample)
     else:
-        report = write_folder(project, mixture, Path(output), skip, on_sample).facts["report"]
+        report = write_folder(project, mixture, Path(output), skip, on_sample)
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]

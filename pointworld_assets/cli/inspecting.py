@@ -19,14 +19,18 @@ class Format(StrEnum):
 
 def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked or failed."""
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.pipeline.state import survey
+    from pointworld_assets.clips.retired import describe_retired, survey_retired
+    from pointworld_assets.engine.status import survey
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.catalog import shard_summary
 
-    project = Project(Home.open())
-    shards = [state.summary() for state in survey(project)] if project.look_ahead() else []
+    project = open_project()
+    shards = [shard_summary(status) for status in survey(project)] if project.look_ahead() else []
     counts = Counter(shard["state"] for shard in shards)
     if as_json:
-        print_json({"revision": project.pinned and project.pinned.revision, "counts": counts, "shards": shards})
+        retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
+        revision = project.pinned and project.pinned.revision
+        print_json({"revision": revision, "counts": counts, "shards": shards, "retired": retired})
     elif shards:
         cells = (
             [s["shard_id"], s["state"], s["episodes"], s["exported"] and sum(s["exported"].values()), s["detail"]]
@@ -34,6 +38,8 @@ def status(as_json: Json = False) -> None:
         )
         print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
         print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
+        if note := describe_retired(project.home):
+            print(note)
     if not shards:
         say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
 
@@ -44,12 +50,12 @@ def query(
     at: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="A snapshot's name, or a date or time.")] = None,
 ) -> None:
     """Run SQL over the tables manifest, cameras, alignment, episodes, clips and views."""
-    from pointworld_assets.catalog import sql as engine
+    from pointworld_assets.tables import sql as engine
 
     home = Home.open()
     files = home.table_files
     if at is not None:
-        from pointworld_assets.snapshots.versions import open_snapshot
+        from pointworld_assets.clips.snapshot_listings import open_snapshot
 
         files = open_snapshot(home, at).table_files
     names, rows = engine.query(files, sql)

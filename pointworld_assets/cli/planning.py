@@ -8,7 +8,6 @@ import typer
 from pointworld_assets.cli.options import All, Episodes, Json, Labs, Shards
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import format_bytes
 
 
@@ -30,10 +29,10 @@ def plan(
 ) -> None:
     """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.pinning import pin_if_needed
-    from pointworld_assets.pipeline.plans import plan_rows
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.pipeline.selection import parse_ranges, save_wanted, select_shards
+    from pointworld_assets.engine.plans import plan_rows
+    from pointworld_assets.engine.selection import parse_ranges, save_wanted, select_shards
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_if_needed
 
     ranges = parse_ranges(shards or ())
     narrowed = bool(ranges or lab or episode)
@@ -42,7 +41,7 @@ def plan(
     if (save or forget) and not (narrowed or top or everything):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --top or --all.")
     with Bars() as bars:
-        project = Project(Home.open(), bars)
+        project = open_project(listener=bars)
         pin_if_needed(project, say)
     chosen = select_shards(project.release, ranges, lab or (), episode or ())
     if rank == Rank.test_clips and project.fetch_split().test_clip_count([]) is None:

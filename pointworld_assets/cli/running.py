@@ -9,18 +9,12 @@ import typer
 
 from pointworld_assets.cli.options import All, Episodes, Labs, Shards
 from pointworld_assets.cli.output import say
-from pointworld_assets.workspace.errors import DamagedError, UsageError
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.errors import UsageError
 
 if TYPE_CHECKING:
-    from pointworld_assets.orchestration.runner import Runner
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.pipeline.state import ShardState
-    from pointworld_assets.release.pinned import Release
-
-# More than a small machine has cores: a worker also waits for the network and the disk.
-_DEFAULT_WORKERS = 4
-_OVERALL = "all shards"
+    from pointworld_assets.engine.project import Project
+    from pointworld_assets.engine.status import Status
+    from pointworld_assets.running import Ending, Executor
 
 
 def run(
@@ -28,121 +22,90 @@ def run(
     lab: Labs = None,
     episode: Episodes = None,
     everything: All = False,
-    workers: Annotated[int, typer.Option(min=1, help="How many shards at once.")] = _DEFAULT_WORKERS,
+    workers: Annotated[int | None, typer.Option(min=1, help="How many shards at once. [default: 4]")] = None,
     recheck: Annotated[bool, typer.Option("--recheck", help="Fetch and judge the trajectories again.")] = False,
     confidence: Annotated[bool, typer.Option("--confidence", help="Also restore the confidence file.")] = False,
 ) -> None:
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
-    from pointworld_assets.pipeline.selection import parse_ranges, select_shards
+    from pointworld_assets.engine.selection import parse_ranges, select_shards
 
     ranges = parse_ranges(shards or ())
     if not (ranges or lab or episode or everything or confidence):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode or --all. `plan` shows their sizes.")
 
-    def select(release: "Release") -> list[str]:
-        named = select_shards(release, ranges, lab or (), episode or ())
-        return list(release.manifest.entries) if everything else named
+    def select(project: "Project") -> list[str]:
+        named = select_shards(project.release, ranges, lab or (), episode or ())
+        return list(project.manifest.entries) if everything else named
 
-    if set(run_selection(Home.open(), select, workers, recheck, confidence).values()) - {"done"}:
+    if set(run_selection(select, workers, recheck, confidence).values()) - {"done"}:
         raise typer.Exit(1)
 
 
 def run_selection(
-    home: Home,
-    select: "Callable[[Release], list[str]]",
-    workers: int = _DEFAULT_WORKERS,
+    select: "Callable[[Project], list[str]]",
+    workers: int | None = None,
     recheck: bool = False,
     confidence: bool = False,
 ) -> dict[str, str]:
     """Returns the state that each chosen shard ends in."""
+    from pointworld_assets import running
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.pinning import needs_pinning
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.pipeline.rollup import catalog_goal
-    from pointworld_assets.pipeline.state import ShardState, survey
+    from pointworld_assets.steps import open_project
 
     @cache
-    def runner() -> "Runner":
+    def executor() -> "Executor":
         """Dagster takes seconds to import, which a run with nothing to do is spared."""
         from pointworld_assets.orchestration.runner import Runner
 
-        return Runner(home, bars)
+        return Runner(project.home, bars, bars.draw)
 
-    project = Project(home)
-    project.trajectories.validate()
-    home.sweep()
+    def on_ending(ending: "Ending") -> None:
+        bars.remove(ending.status.shard.id)
+        _report(ending)
+
     with Bars() as bars:
-        if not all(home.run_locks().values()):
-            runner()  # It closes killed runs, even those that left no work behind.
-        if needs_pinning(project, say):
-            runner().require("pin_release")
-            project.forget_release()
-        states = {shard_id: ShardState(project, shard_id) for shard_id in select(project.release)}
-        if states:
-            project.fetch_split()
-        again = {shard_id for shard_id, state in states.items() if recheck or state.worth_rechecking}
-        todo = [shard_id for shard_id, state in states.items() if state.todo or shard_id in again]
-        ended = {shard_id: _report(state) for shard_id, state in states.items() if shard_id not in todo}
-        for shard_id in ended:
-            states[shard_id].remember_stamps()
-        if todo:
-            runner().prepare(project)
-            done, total = 0, sum(states[shard_id].entry.packed_bytes for shard_id in todo)
-            bars(_OVERALL, done, total)
-            for shard_id, error, waiting in runner().run_shards(project, todo, again, workers, bars.draw):
-                bars.remove(shard_id)
-                done += states[shard_id].entry.packed_bytes
-                bars(_OVERALL, done, total)
-                states[shard_id] = ShardState(project, shard_id)
-                ended[shard_id] = _report(states[shard_id], error, waiting, quiet=False)
-        everything = survey(project)
-        if catalog_goal(project, everything)[1]:
-            runner().require("refresh_catalog")
-        fetched = home.receipt("confidence", "confidence")
-        if confidence or (fetched and home.why_outdated(fetched, fetched.inputs)):
-            runner().require("restore_confidence")
-        _repair_derived(project, runner)
-    counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(ended.values()).items()))
-    say(f"Shards: {counts or 'none chosen'}." + ("" if todo or not ended else " Nothing was missing or stale."))
-    _report_exports([state for state in everything if "training_shards" in state.receipts])
-    return ended
+        project = open_project(listener=bars)
+        endings, everything = running.run(
+            project,
+            select,
+            executor,
+            workers=workers or running.DEFAULT_WORKERS,
+            recheck=recheck,
+            confidence=confidence,
+            warn=say,
+            on_ending=on_ending,
+        )
+    counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(e.state for e in endings).items()))
+    idle = endings and not any(ending.was_run for ending in endings)
+    say(f"Shards: {counts or 'none chosen'}." + (" Nothing was missing or stale." if idle else ""))
+    _report_home(project, everything)
+    return {ending.status.shard.id: ending.state for ending in endings}
 
 
-def _repair_derived(project: "Project", runner: "Callable[[], Runner]") -> None:
-    """Mend what `verify` found in the home's subsets, mixtures and snapshots."""
-    for kind in ("subsets", "mixtures"):
-        if (project.home.root / kind).is_dir():
-            from pointworld_assets.curation.named import survey_named
-
-            for named in (named for named in survey_named(project, kind) if named.damaged):
-                runner().rebuild(kind, named.name)
-    if (project.home.root / "snapshots").is_dir():
-        from pointworld_assets.snapshots.store import repair_store
-
-        if harmed := repair_store(project):
-            raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")
-
-
-def _report(state: "ShardState", error: str | None = None, waiting: bool = False, quiet: bool = True) -> str:
-    ending = "waiting" if waiting else "failed" if error and state.state != "blocked" else state.state
-    detail = error if ending in ("waiting", "failed") else state.detail
-    if ending != "done" or not quiet:
-        say(f"{state.shard_id}: {ending}" + (f": {detail}" if detail else ""))
-    for clip_id, _, reason in state.receipts["alignment"].facts["worst"][:3] if ending == "blocked" else ():
-        say(f"  {clip_id}: {reason}")
-    if ending == "blocked" and not state.receipts["alignment"].facts["verdicts"]["misfit"]:
-        say(f"  Is TRAJECTORIES right? It is {state.project.trajectories.address}.")
-    if ending == "blocked" and not quiet:
-        say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
-    return ending
-
-
-def _report_exports(states: "list[ShardState]") -> None:
-    summaries = [state.summary() for state in states]
-    if not summaries:
+def _report(ending: "Ending") -> None:
+    shard = ending.status.shard
+    if ending.state != "done" or ending.was_run:
+        say(f"{shard.id}: {ending.state}" + (f": {ending.detail}" if ending.detail else ""))
+    if ending.state != "blocked" or not (facts := shard.verdict.facts):
         return
-    train, test = (sum(summary["exported"][split] for summary in summaries) for split in ("train", "test"))
-    sharing = sum(summary["test_clips_sharing_frames_with_train"] for summary in summaries)
-    say(f"In wds/: {train} train and {test} test clips; {sharing} test clips share frames with a train clip.")
-    if states[0].project.trajectories.disabled:
-        say("Warning: TRAJECTORIES is none, so these clips are unverified.")
+    for doubt in facts.worst[:3]:
+        say(f"  {doubt.clip_id}: {doubt.reason}")
+    if not facts.verdicts["misfit"]:
+        say(f"  Is TRAJECTORIES right? It is {shard.project.trajectories.address}.")
+    if ending.was_run:
+        say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
+
+
+def _report_home(project: "Project", everything: "list[Status]") -> None:
+    from pointworld_assets.clips.retired import describe_retired
+    from pointworld_assets.steps.catalog import summarize
+
+    home = summarize(everything)
+    if home.exported:
+        train, test = home.exported["train"], home.exported["test"]
+        sharing = f"{home.overlapping} test clips share frames with a train clip"
+        say(f"In wds/: {train} train and {test} test clips; {sharing}.")
+        if project.trajectories.disabled:
+            say("Warning: TRAJECTORIES is none, so these clips are unverified.")
+    if retired := describe_retired(project.home):
+        say(retired)

@@ -45,7 +45,7 @@ def demo(
     export_flags({"home": folder})
     say(f"The demo's data is synthetic: none of it comes from PointWorld-DROID. Its home is {folder}.")
     prepare_demo_home(folder)
-    states = run_selection(Home.open(), lambda release: list(release.manifest.entries))
+    states = run_selection(lambda project: list(project.manifest.entries))
     if states != {shard_id: "blocked" if shard_id == BLOCKED_SHARD else "done" for shard_id in states}:
         raise PointWorldError(f"The demo did not go as meant. Delete {folder} and run it again.")
     say(f"As meant: {BLOCKED_SHARD} holds a shifted clip, so the gate blocked it. Now try:")

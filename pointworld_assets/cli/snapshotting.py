@@ -22,11 +22,11 @@ def create(
 ) -> None:
     """Record the tables, the revision and the settings under a name."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.project import Project
-    from pointworld_assets.snapshots.store import create_snapshot
+    from pointworld_assets.snapshots.upkeep import create_snapshot
+    from pointworld_assets.steps import open_project
 
     with Bars() as bars:
-        project = Project(Home.open(), bars)
+        project = open_project(listener=bars)
         version, counts = create_snapshot(
             project, name, message=message, where=where, with_data=with_data, compare=compare
         )
@@ -38,7 +38,7 @@ def create(
 
 def list_snapshots(as_json: Json = False) -> None:
     """List the snapshots, oldest first."""
-    from pointworld_assets.snapshots.versions import list_versions
+    from pointworld_assets.clips.snapshot_listings import list_versions
 
     versions, damaged = list_versions(Home.open())
     if as_json:
@@ -68,8 +68,8 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show the clips added, removed and changed from A to B."""
+    from pointworld_assets.clips.snapshot_listings import open_snapshot
     from pointworld_assets.snapshots.diff import diff_snapshots
-    from pointworld_assets.snapshots.versions import open_snapshot
 
     home = Home.open()
     found = diff_snapshots(open_snapshot(home, old), open_snapshot(home, new))
@@ -86,24 +86,33 @@ def diff(
     print(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
 
 
-def checkout(name: Name, out: Out, layout: LayoutOption = "wds") -> None:
+def checkout(
+    name: Name,
+    out: Out,
+    layout: LayoutOption = "wds",
+    with_misfits: Annotated[
+        bool, typer.Option("--with-misfits", help="Also write clips found to misfit since, to redo a result.")
+    ] = False,
+) -> None:
     """Write a snapshot's clips out, verified against its digests."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.pipeline.project import Project
+    from pointworld_assets.clips.snapshot_listings import open_snapshot
     from pointworld_assets.snapshots.checkout import check_out, refused_since
-    from pointworld_assets.snapshots.versions import open_snapshot
+    from pointworld_assets.steps import open_project
 
     with Bars() as bars:
-        project = Project(Home.open(), bars)
+        project = open_project(listener=bars)
         snapshot = open_snapshot(project.home, name)
-        count = check_out(project, snapshot, out, layout)
-    say(f"Checked out the {count} usable clips of {snapshot.version.name} to {out}.")
+        written = check_out(project, snapshot, out, layout, with_misfits)
+    say(f"Checked out the {written.clips} usable clips of {snapshot.version.name} to {out}.")
     if refused := refused_since(project, snapshot):
-        say(f"Warning: it holds clips of {some_of(refused)} that the gate has since refused.")
+        say(f"Warning: the snapshot holds clips of {some_of(refused)} that the gate has since refused.")
+    if written.misfits:
+        say(f"Left out {len(written.misfits)} that misfit: {some_of(written.misfits)}. --with-misfits writes them too.")
 
 
 def delete(name: Name) -> None:
     """Delete a snapshot, and free what no other one uses."""
-    from pointworld_assets.snapshots.store import delete_snapshot
+    from pointworld_assets.snapshots.upkeep import delete_snapshot
 
     say(f"Deleted {name} and freed {format_bytes(delete_snapshot(Home.open(), name))}.")

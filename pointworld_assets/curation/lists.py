@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.release.ids import EPISODE, Id, parse_id
+from pointworld_assets.droid.ids import EPISODE, Id, parse_id
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import decode_text, read_user_file
 
@@ -24,7 +24,7 @@ _NOISE = re.compile(
 )
 _HOLDS_ID = re.compile(EPISODE)
 
-Rows = list[list[str]]
+Cells = list[list[str]]
 
 
 def read_list(path: Path) -> list[str]:
@@ -56,7 +56,7 @@ def _parse(cell: str) -> Id | None:
     return parse_id(_clean(cell))
 
 
-def _text_rows(text: str, path: Path) -> Rows:
+def _text_rows(text: str, path: Path) -> Cells:
     lines = text.split("\n")
     # An id holds no delimiter, so what stands next to the ids tells which one the file uses.
     beside = [line for line in lines if _HOLDS_ID.search(line)][:200]
@@ -75,7 +75,7 @@ def _text_rows(text: str, path: Path) -> Rows:
     return rows
 
 
-def _parquet_rows(content: bytes, path: Path) -> Rows:
+def _parquet_rows(content: bytes, path: Path) -> Cells:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -85,7 +85,7 @@ def _parquet_rows(content: bytes, path: Path) -> Rows:
         raise UsageError(f"{path} is not readable Parquet: {error}") from None
 
 
-def _object_rows(objects: list[dict[str, Any]]) -> Rows:
+def _object_rows(objects: list[dict[str, Any]]) -> Cells:
     names = list(dict.fromkeys(name for item in objects for name in item))
     return [names, *([_cell(item.get(name)) for name in names] for item in objects)]
 
@@ -118,7 +118,7 @@ def _from_json(text: str, path: Path) -> Iterator[str]:
     return map(_cell, document)
 
 
-def _from_rows(rows: Rows, path: Path) -> Iterator[str]:
+def _from_rows(rows: Cells, path: Path) -> Iterator[str]:
     rows = [row for row in rows if any(map(_clean, row))]
     first = next((n for n, row in enumerate(rows) if any(_RESEMBLES_ID.search(cell) for cell in row)), len(rows))
     for above, header in reversed(list(enumerate(rows[:first]))):
@@ -143,7 +143,7 @@ def _cell_at(row: list[str], column: int) -> list[str]:
     return [f"(no id in the row {','.join(row)})"] if any(map(_RESEMBLES_ID.search, row)) else []
 
 
-def _named_column(names: list[str], body: Rows, path: Path) -> int | None:
+def _named_column(names: list[str], body: Cells, path: Path) -> int | None:
     def holds_ids(column: int) -> bool:
         return any(column < len(row) and _parse(row[column]) for row in body)
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from pointworld_assets.catalog.sql import clips_where
+from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.mix_spec import SourceSpec
-from pointworld_assets.pipeline.graph import EXPORT
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import index_name
 from pointworld_assets.training.tars import Payload, stored_payloads
@@ -104,12 +104,12 @@ def _catalog_streams(project: Project, source: SourceSpec) -> list[TarStream]:
     rows = clips_where(project.home.table_files, source.where, "shard_id", "clip_id", "usable", "split")
     streams = []
     for shard_id, group in groupby((row for row in rows if row[2] and row[3] in source.splits), lambda row: row[0]):
-        state, clip_ids = ShardState(project, shard_id, flows_optional=True), {row[1] for row in group}
-        if state.why_outdated(EXPORT):
+        shard, clip_ids = Shard(project, shard_id), {row[1] for row in group}
+        if shard.why_outdated(EXPORT):
             raise PointWorldError(
                 f"The tars of {shard_id} are not current. Run `pointworld-assets run {shard_id}` first."
             )
-        for tar in (project.home.root / name for name in state.receipts[EXPORT].outputs if name.endswith(".tar")):
+        for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
             if chosen := clip_ids.intersection(sample.key for sample in TarIndex(tar).samples()):
                 streams.append(TarStream(tar, frozenset(chosen)))
     if not streams and not source.allow_missing:

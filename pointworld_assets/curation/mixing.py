@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.curation.mix_sources import SampleRef, TarStream, find_streams
 from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.release.ids import parse_id
+from pointworld_assets.droid.ids import parse_id
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.tars import Payload
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
@@ -61,7 +62,7 @@ class Mixture:
             for number, source in enumerate(spec.sources)
         ]
         self._project = project
-        self._shards: dict[str, ShardState] = {}
+        self._verdicts: dict[str, Verdict] = {}
         self._stopped = "no source had more to give"
 
     @property
@@ -73,22 +74,22 @@ class Mixture:
         shuffled = _shuffled(self._draws(), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
         end = None if self.spec.count is None else skip + self.spec.count
         for source, sample, key in islice(_keyed_apart(shuffled), skip, end):
-            self._require_unrefused(sample.key)
+            self.require_unrefused(sample.key)
             source.written += 1
             yield sample.split, key, _changed(sample, source.spec)
         if sum(source.written for source in self._sources) == self.spec.count:
             self._stopped = "the count was reached"
 
-    def _require_unrefused(self, key: str) -> None:
+    def require_unrefused(self, key: str) -> None:
         """Tars named by path may have been written before the gate refused a clip."""
         parsed = parse_id(key.partition("~")[0])
         shard_id = parsed and self._project.pinned and self._project.manifest.shard_by_episode.get(parsed.episode)
         if not shard_id:
             return
-        if shard_id not in self._shards:
-            self._shards[shard_id] = ShardState(self._project, shard_id)
-        if self._shards[shard_id].blocked or str(parsed) in self._shards[shard_id].misfits:
-            raise BlockedError(f"A source holds {key}, which the gate has refused since. Make that source again.")
+        if shard_id not in self._verdicts:
+            self._verdicts[shard_id] = Shard(self._project, shard_id).verdict
+        if refusal := self._verdicts[shard_id].refusal(str(parsed)):
+            raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 
     def _draws(self) -> Iterator[tuple[_Source, SampleRef]]:
         rng = Random(f"{self.spec.seed}:draws")

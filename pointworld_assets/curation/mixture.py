@@ -5,21 +5,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pointworld_assets.clips.folders import MIXTURE, claim_folder
 from pointworld_assets.curation.mixing import Mixture
-from pointworld_assets.pipeline.derived import MIXTURE
-from pointworld_assets.pipeline.folders import claim_folder
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.release.ids import parse_id
+from pointworld_assets.droid.ids import parse_id
+from pointworld_assets.engine.project import Project
 from pointworld_assets.training.layout import part_globs
 from pointworld_assets.training.tars import TarWriter, TrainingWriter
 from pointworld_assets.workspace.atomic import staging_beside
 from pointworld_assets.workspace.digests import Bytes, digest_value
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.records import FORMAT
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.records import FORMAT, Model
 
 CODE_VERSION = 1
 OnSample = Callable[[str], None]
+
+
+class MixtureFacts(Model):
+    report: dict[str, Any]
+    clips: list[str]
 
 
 def write_stream(mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def write_tar(mixture: Mixture, path: Path, skip: int, on_sample: OnSample) -> d
 
 def write_folder(
     project: Project, mixture: Mixture, folder: Path, skip: int = 0, on_sample: OnSample = lambda key: None
-) -> Receipt:
+) -> dict[str, Any]:
     _refuse_own_source(mixture, folder)
     out, tar_size = claim_folder(project.home, folder, MIXTURE), int(project.settings.tar_size)
     sources = digest_value([stream.identity() for stream in mixture.streams])
@@ -51,7 +54,10 @@ def write_folder(
     with out.staging(MIXTURE) as staging:
         receipt = out.receipt(MIXTURE, MIXTURE)
         if receipt and not out.why_outdated(receipt, inputs):
-            return receipt
+            facts = receipt.facts_as(MixtureFacts)
+            for clip_id in facts.clips:
+                mixture.require_unrefused(clip_id)
+            return facts.report
         clips = set()
         with TrainingWriter(staging, "", MIXTURE, 0, tar_size) as tars:
             for split, key, payloads in mixture.samples(skip):
@@ -63,8 +69,9 @@ def write_folder(
         staging.write("report.json", json.dumps(report, indent=1).encode())
         for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
             staging.write(licence.name, licence.read_bytes())
-        facts = {"report": report, "clips": sorted(clips)}
-        return out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
+        facts = MixtureFacts(report=report, clips=sorted(clips))
+        out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
+    return report
 
 
 def _refuse_own_source(mixture: Mixture, target: Path) -> None:

@@ -4,19 +4,19 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.curation import mixture, subset
+from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folders_in_home
+from pointworld_assets.curation import mixture, subset_shard
 from pointworld_assets.curation.lists import read_list
 from pointworld_assets.curation.mix_sources import find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
-from pointworld_assets.curation.subset import FAILED, entries_where, make_subset
-from pointworld_assets.pipeline.derived import MIXTURES, SUBSETS
-from pointworld_assets.pipeline.folders import folders_in_home
-from pointworld_assets.pipeline.graph import STEPS
-from pointworld_assets.pipeline.launching import has_settled
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.rollup import CATALOG
+from pointworld_assets.curation.subset import entries_where, make_subset
+from pointworld_assets.curation.subset_shard import FAILED, SubsetFacts
+from pointworld_assets.engine.launching import has_settled
+from pointworld_assets.engine.project import Project
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS
@@ -59,7 +59,7 @@ def survey_named(project: Project, kind: str) -> list[Named]:
         project.pinned and project.pinned.revision,
         project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
         stamp(project.settings.split),
-        [subset.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
+        [subset_shard.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
     ]
     for name, paths in definitions(project, kind).items():
         if not all(map(has_settled, paths)):
@@ -68,9 +68,10 @@ def survey_named(project: Project, kind: str) -> list[Named]:
         receipts = (
             [store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope)] if store else []
         )
-        harmed = [str(r and r.time) for r in receipts if store and (not r or r.void or store.first_lost(r))]
+        harmed = [str(r and r.time) for r in receipts if store and (not r or r.void or store.why_lost(r))]
         report = project.home.root / kind / name / "report.json"
-        seen = {name: then for r in receipts if r for name, then in r.facts.get("trajectories", {}).items()}
+        shards = (store.receipt(scope, SUBSET) for scope in store.scopes()) if store else ()
+        seen = {name: then for r in shards if r for name, then in r.facts_as(SubsetFacts).trajectories.items()}
         replaced = project.trajectories.first_replaced(seen)
         outside = (
             _source_tars(project, paths[0])
@@ -101,7 +102,7 @@ def build_named(project: Project, kind: str, name: str) -> dict[str, Any]:
         raise PointWorldError(f"{project.home.root / kind} must hold one file named {name!r}, and holds {listed}.")
     path, folder = paths[0], paths[0].parent / name
     if kind == MIXTURES:
-        return dict(write_folder(project, Mixture(project, read_spec(path), path.parent), folder).facts["report"])
+        return write_folder(project, Mixture(project, read_spec(path), path.parent), folder)
     if path.suffix.lower() == ".sql":
         return make_subset(project, entries_where(project, decode_text(read_user_file(path, MOST_SPEC_BYTES))), folder)
     return make_subset(project, read_list(path), folder)

@@ -1,186 +1,213 @@
-"""One shard's share of a subset: found on disk or fetched, judged by the gate, and staged."""
+"""One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from itertools import groupby
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, groupby
+from typing import NamedTuple
 
-import h5py
+from pydantic import Field
 
-from pointworld_assets.catalog.alignment import align
-from pointworld_assets.catalog.rows import gated_rows
-from pointworld_assets.catalog.scan import EpisodeScan, scan_episode
-from pointworld_assets.catalog.tables import Row, read_rows
-from pointworld_assets.catalog.verdicts import lets_through, why_blocked
-from pointworld_assets.pipeline.folders import Layout
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.pipeline.stored_clips import exported_samples, flows_payloads, load_scan
-from pointworld_assets.release.adoption import find_restored
-from pointworld_assets.release.flows import Episode
-from pointworld_assets.release.ids import CLIP_KEY, Id, episode_of, shard_number
-from pointworld_assets.release.manifest import FLOWS_SUFFIX, flows_name
-from pointworld_assets.release.packages import restore_shard
+from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, subset_globs
+from pointworld_assets.clips.places import Download
+from pointworld_assets.clips.removal import prune, prune_retired, retire_from_subset, withdraw_from_subset
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.droid.alignment import lets_through
+from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.flows_writer import copy_clips
+from pointworld_assets.droid.ids import Id, episode_of, key_of, shard_number
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.trajectories import SeenFile
+from pointworld_assets.engine.access import judged_clips
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps.alignment import worth_rechecking
+from pointworld_assets.steps.spot_check import judge_episodes
 from pointworld_assets.training.layout import SPLITS
-from pointworld_assets.training.tars import TrainingWriter, stored_payloads
+from pointworld_assets.training.tars import TrainingWriter
 from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.home import table_name
-from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.store import Inputs, Store
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
-_MISFIT_FOUND = "misfit.found"
-WITHHELD = "withheld by the gate"
-
-
-def missing(entry: object, reason: str, detail: str | None = None) -> dict[str, Any]:
-    return {"id": str(entry), "reason": reason, "detail": detail}
+CODE_VERSION = 1
+WITHHELD, FAILED = "withheld by the gate", "shard failed"
 
 
-class _MisfitFound(Record):
-    """A subset's proof that the shard would be blocked, kept in the home for other subsets."""
-
-    inputs: Inputs
-    trajectories: dict[str, Any]
+class Missing(Model):
+    id: str
     reason: str
+    detail: str | None
 
 
-def misfit_found(state: ShardState) -> str | None:
-    """Why the shard is known to be blocked, though the home has not judged it."""
-    project = state.project
-    found = _MisfitFound.load_if_sound(project.home.receipt_path(state.shard_id, _MISFIT_FOUND))
-    if not found or found.inputs != _gate_inputs(state) or not state.why_outdated("alignment"):
-        return None
-    return None if project.trajectories.first_replaced(found.trajectories) else found.reason
+def missing(entry: object, reason: str, detail: str | None = None) -> Missing:
+    return Missing(id=str(entry), reason=reason, detail=detail)
 
 
-def _gate_inputs(state: ShardState) -> Inputs:
-    settings, identity = state.project.settings, state.project.trajectories.identity
-    return {"entry": state.entry.digest, "gate": [identity, settings.max_stride, settings.misfit_share]}
+class SubsetFacts(Model):
+    clips: dict[str, str]
+    """The split of each clip."""
+    missing: list[Missing]
+    fetched_bytes: int = 0
+    trajectories: dict[str, SeenFile | None] = Field(default_factory=dict)
+    """Those that the verdicts rest on."""
+    garbled: bool = False
+    chunk: tuple[int, int]
+
+
+class Filled(NamedTuple):
+    facts: SubsetFacts
+    size: int
+    skipped: bool = False
 
 
 @dataclass
-class ShardShare:
-    state: ShardState
+class SubsetShard:
+    project: Project
+    shard_id: str
     wanted: list[Id]
     output: Layout
     out: Store
-    fetched_bytes: int = 0
-    garbled: bool = False
-    trajectories: dict[str, Any] = field(default_factory=dict)
-    """Those that the verdicts rest on."""
+    chunk: tuple[int, int]
 
-    def stage(self, staging: Staging) -> dict[str, Any]:
-        """Returns the facts for the receipt."""
-        with ExitStack() as self._cleanup:
-            self._flows = self.state.flows_files()
-            episodes, verdicts, blocked = self._judge()
-            project = self.state.project
-            rows = gated_rows(self.state.shard_id, episodes, verdicts, [], project.fetch_split(), project.settings)
-            labels, absent = self._choose(rows["clips"], blocked)
-            if self.output == "h5":
-                self._stage_flows(staging, labels)
-            elif labels:
-                self._stage_tars(staging, labels, episodes)
+    def fill(self) -> Filled:
+        with self.project.home.lock(self.shard_id), self.out.lock(self.shard_id):
+            try:
+                return self._reuse() or self._write()
+            except UsageError:
+                raise
+            except (PointWorldError, OSError) as error:
+                return self._keep(explain(error))
+
+    @cached_property
+    def _episodes(self) -> set[str]:
+        return {entry.episode for entry in self.wanted}
+
+    @property
+    def _receipt(self) -> Receipt | None:
+        return self.out.receipt(self.shard_id, SUBSET)
+
+    def _asked(self, clip_ids: Iterable[str]) -> set[str]:
+        listed = set(map(str, self.wanted))
+        return {clip_id for clip_id in clip_ids if clip_id in listed or episode_of(clip_id) in listed}
+
+    def _inputs(self, shard: Shard) -> Inputs:
+        project, settings, verdict = self.project, self.project.settings, shard.verdict
+        counts = verdict.facts.verdicts if verdict.facts else {}
+        doubtful = verdict.blocked or counts.get("misfit") or counts.get("unverified")
         return {
-            "clips": labels,
-            "missing": absent,
-            "fetched_bytes": self.fetched_bytes,
-            "trajectories": self.trajectories,
-            "garbled": self.garbled,
+            "code version": [CODE_VERSION, *(step.code_version for step in STEPS.values())],
+            "list": digest_value(sorted(map(str, self.wanted))),
+            "format": self.output,
+            "manifest entry": shard.entry.digest,
+            "SPLIT": project.fetch_split().digest(sorted(self._episodes)),
+            "TAR_SIZE": int(settings.tar_size),
+            "gate": [project.trajectories.identity, settings.max_stride, settings.misfit_share],
+            "ALLOW_UNVERIFIED": lets_through("unverified", settings),
+            # A later, clean verdict changes nothing.
+            "verdict": verdict.receipt.version if verdict.receipt and doubtful else None,
+            "misfit found": None if verdict.receipt else verdict.blocked,
         }
 
-    def _judge(self) -> tuple[list[EpisodeScan], list[Row], str | None]:
-        state, home = self.state, self.state.project.home
-        uuids = {entry.episode for entry in self.wanted}
-        scanned = not state.why_outdated("scan")
-        episodes = [episode for episode in load_scan(home, state.shard_id) if episode.uuid in uuids] if scanned else []
-        if not state.why_outdated("alignment"):
-            self.trajectories = state.receipts["alignment"].facts["trajectories"]
-            return episodes, read_rows(home.root / table_name("alignment", state.shard_id)), state.blocked
-        if state.blocked:
-            return [], [], f"{state.blocked}; its inputs changed since, so run it again"
-        if known := misfit_found(state):
-            return [], [], known
-        if scanned:  # The whole shard can be judged at no cost.
-            result = align(home, state.shard_id, load_scan(home, state.shard_id))
-            blocked = result.blocked
-        else:
-            episodes = [scan_episode(path, uuid) for uuid, path in self._flows_of(uuids).items()]
-            result = align(home, state.shard_id, episodes)
-            # A misfit condemns the shard. A few unverified episodes say nothing of its others.
-            blocked = why_blocked((r["verdict"] for r in result.rows if r["verdict"] != "unverified"), home.settings)
-            if blocked and not home.settings.misfit_share:
-                found = _MisfitFound(inputs=_gate_inputs(state), trajectories=result.trajectories, reason=blocked)
-                home.save_record(state.shard_id, _MISFIT_FOUND, found)
-        self.trajectories = result.trajectories
-        self.garbled = state.project.trajectories.remote and any(result.trajectories[name] for name in result.unread)
-        return episodes, result.rows, blocked
+    def _reuse(self) -> Filled | None:
+        shard, receipt = Shard(self.project, self.shard_id), self._receipt
+        if not receipt:
+            return None
+        inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
+        if inputs["verdict"] != receipt.inputs["verdict"] and self._episodes.isdisjoint(e.uuid for e in shard.scan):
+            inputs["verdict"] = receipt.inputs["verdict"]  # It is about other episodes.
+        if self.out.why_outdated(receipt, inputs) or any(map(shard.verdict.refusal, facts.clips)):
+            return None
+        if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories):
+            return None
+        if facts.chunk != self.chunk:
+            facts.chunk = self.chunk
+            self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
+        return Filled(facts.model_copy(update={"fetched_bytes": 0}), receipt.size, skipped=True)
 
-    def _choose(self, clips: list[Row], blocked: str | None) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    def _write(self) -> Filled:
+        project, out, shard_id = self.project, self.out, self.shard_id
+        with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
+            entry = project.manifest.entry(shard_id)
+            download = Download(entry, self._episodes, project.pinned_origin, scratch, project.progress(shard_id))
+            shard = judge_episodes(project, shard_id, self._episodes, download)
+            labels, absent = self._choose(shard)
+            source = ClipSource(shard, subsets=[out], download=download)
+            (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
+            seen = shard.verdict.facts
+            facts = SubsetFacts(
+                clips=labels,
+                missing=absent,
+                fetched_bytes=download.fetched_bytes,
+                trajectories=seen.trajectories if seen else {},
+                garbled=worth_rechecking(shard),
+                chunk=self.chunk,
+            )
+            earlier = self._receipt
+            replaced = labels if earlier and earlier.inputs["manifest entry"] == entry.digest else ()
+            leaving = self._asked(clips_in(earlier)).difference(replaced)
+            retired = retire_from_subset(project.home, out, shard_id) if leaving else []
+            receipt = out.publish(shard_id, SUBSET, staging, self._inputs(shard), facts, owns=subset_globs(shard_id))
+        prune(project.home, shard_id, retired, lambda clip_id: clip_id not in leaving)
+        prune_retired(shard)
+        return Filled(facts, receipt.size)
+
+    def _keep(self, error: str) -> Filled:
+        """A failure removes nothing, unless the gate has refused it."""
+        shard, receipt = Shard(self.project, self.shard_id), self._receipt
+        if any(map(shard.verdict.refusal, clips_in(receipt))):
+            withdraw_from_subset(self.project.home, self.out, self.shard_id)
+            receipt = None
+        earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
+        asked = self._asked(earlier)
+        labels = {clip_id: split for clip_id, split in earlier.items() if clip_id in asked}
+        scanned: dict[str, list[str]] = {}
+        with suppress(DamagedError, OSError):
+            scanned = {episode.uuid: [clip.id for clip in episode.clips] for episode in shard.scan if labels}
+        lacking = [name for name in self._names(scanned) if name not in labels] or [self.shard_id]
+        facts = SubsetFacts(clips=labels, missing=[missing(name, FAILED, error) for name in lacking], chunk=self.chunk)
+        return Filled(facts, receipt.size if receipt else 0)
+
+    def _names(self, by_episode: Mapping[str, list[str]]) -> list[str]:
+        """What is asked for, with each episode as its clips where those are known."""
+        names = (
+            [str(entry)] if entry.key else by_episode.get(entry.episode) or [entry.episode] for entry in self.wanted
+        )
+        return list(dict.fromkeys(chain.from_iterable(names)))
+
+    def _choose(self, shard: Shard) -> tuple[dict[str, str], list[Missing]]:
+        refusal = shard.verdict.shard_refusal
+        clips = judged_clips(shard, self._episodes, self.project.fetch_split()) if shard.verdict.covers_scan else []
         by_id = {row["clip_id"]: row for row in clips}
-        by_episode = {
-            uuid: [row["clip_id"] for row in rows] for uuid, rows in groupby(clips, lambda r: r["episode_uuid"])
-        }
-        asked: dict[str, None] = {}
-        for entry in self.wanted:
-            asked.update(dict.fromkeys([str(entry)] if entry.key else by_episode.get(entry.episode, [entry.episode])))
-        absent = []
-        for name in asked:
+        names = self._names({uuid: list(ids) for uuid, ids in groupby(by_id, episode_of)})
+        judged, absent = {episode.uuid for episode in shard.scan}, []
+        for name in names:
             row = by_id.get(name)
-            if blocked and (row or not clips):
-                absent.append(missing(name, WITHHELD, f"{self.state.shard_id} is blocked: {blocked}"))
+            if refusal and (row or judged.isdisjoint([name, episode_of(name)])):
+                absent.append(missing(name, WITHHELD, refusal))
             elif not row:
                 absent.append(missing(name, "no such clip"))
             elif not row["usable"]:
-                gated = not lets_through(row["verdict"], self.state.project.settings)
+                gated = not lets_through(row["verdict"], self.project.settings)
                 absent.append(missing(name, WITHHELD if gated else "breaks the contract", row["reason"]))
             elif row["split"] not in SPLITS:
                 absent.append(missing(name, "excluded by the split"))
-        found = asked.keys() - {item["id"] for item in absent}
+        found = set(names) - {item.id for item in absent}
         return {name: row["split"] for name, row in by_id.items() if name in found}, absent
 
-    def _flows_of(self, uuids: set[str]) -> dict[str, Path]:
-        state, project = self.state, self.state.project
-        if absent := uuids - self._flows.keys():
-            if project.settings.restored:
-                self._flows |= find_restored(project.settings.restored, state.entry)
-            else:
-                scratch = self._cleanup.enter_context(self.out.staging(state.shard_id, "fetched"))
-                source, progress = project.pinned_source(), project.progress(state.shard_id)
-                restore_shard(
-                    source, project.release.revision, state.entry, scratch, episodes=absent, progress=progress
-                )
-                self.fetched_bytes += state.entry.packed_bytes
-                self._flows |= {uuid: scratch.staged(flows_name(uuid)) for uuid in absent}
-        return {uuid: self._flows[uuid] for uuid in sorted(uuids)}
+    def _stage_tars(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
+        if labels:
+            rank, tar_size = shard_number(self.shard_id), self.project.settings.tar_size
+            with TrainingWriter(staging, "", self.shard_id, rank, tar_size) as tars:
+                for clip_id, split in labels.items():
+                    tars.add(split, clip_id, source.read(clip_id))
 
-    def _stage_tars(self, staging: Staging, labels: dict[str, str], episodes: list[EpisodeScan]) -> None:
-        shard_id, samples = self.state.shard_id, exported_samples(self.state)
-        clips: Iterator[tuple[str, Any]]
-        if samples.keys() >= labels.keys():
-            clips = ((clip_id, stored_payloads(samples[clip_id])) for clip_id in labels)
-        else:
-            scans = [clip for episode in episodes for clip in episode.clips if clip.id in labels]
-            clips = flows_payloads(self._flows_of(set(map(episode_of, labels))), scans)
-        with TrainingWriter(
-            staging, "", shard_id, shard_number(shard_id), self.state.project.settings.tar_size
-        ) as tars:
-            for clip_id, payloads in clips:
-                tars.add(labels[clip_id], clip_id, payloads)
-
-    def _stage_flows(self, staging: Staging, labels: dict[str, str]) -> None:
-        for uuid, path in self._flows_of(set(map(episode_of, labels))).items():
+    def _stage_flows(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
+        for uuid, group in groupby(labels, episode_of):
+            clip_ids = list(group)
+            path = source.flows_file(uuid, clip_ids)
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
-                _copy_clips(episode, target, {key for key in episode.clip_keys if f"{uuid}-{key}" in labels})
-
-
-def _copy_clips(episode: Episode, target: Path, keys: set[str]) -> None:
-    with h5py.File(target, "w", locking=False) as copy:
-        copy.attrs.update(episode.h5.attrs)
-        for name in episode.h5:
-            if name in keys or not CLIP_KEY.fullmatch(name):
-                episode.h5.copy(name, copy)
-                # Groups such as has_gripper_movement hold an attribute per clip.
-                for key in [key for key in copy[name].attrs if CLIP_KEY.fullmatch(key) and key not in keys]:
-                    del copy[name].attrs[key]
+                copy_clips(episode, target, set(map(key_of, clip_ids)))

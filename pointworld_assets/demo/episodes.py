@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 
 from pointworld_assets.demo.scene import look_at, render, tabletop
-from pointworld_assets.release.flows import FRAMES
-from pointworld_assets.release.flows_writer import write_clip
-from pointworld_assets.release.recording import CLOCK, JOINTS
+from pointworld_assets.droid.flows import FRAMES
+from pointworld_assets.droid.flows_writer import write_clip
+from pointworld_assets.droid.recording import CLOCK, JOINTS
 
 _SERIALS = ("20000001", "20000002")
 

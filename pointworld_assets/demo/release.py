@@ -12,9 +12,8 @@ from typing import Any
 import zstandard
 
 from pointworld_assets.demo.episodes import EpisodeSpec, SyntheticEpisode
-from pointworld_assets.release.calibration import cameras_name
-from pointworld_assets.release.manifest import MANIFEST_PATH, flows_name, part_path
-from pointworld_assets.workspace.home import CAMERAS, FLOWS
+from pointworld_assets.droid.calibration import cameras_name
+from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name, part_path
 
 
 def write_release(

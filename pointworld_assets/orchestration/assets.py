@@ -1,4 +1,4 @@
-"""The assets from `release` to `catalog`. The work is in the pipeline layer."""
+"""The assets from `release` to `catalog`. Those of a shard are generated from its steps."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,15 +7,21 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.orchestration import metadata
-from pointworld_assets.orchestration.checks import CHECKS, GATE, check_results
+from pointworld_assets.engine.graph import Graph
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, column_schema, shard_metadata
 from pointworld_assets.orchestration.resources import plain_failures
-from pointworld_assets.pipeline import pinning, rollup
-from pointworld_assets.pipeline.graph import EXPORT, STEPS
-from pointworld_assets.pipeline.materialize import current_receipt, materialize
-from pointworld_assets.pipeline.project import Outcome, Project
-from pointworld_assets.workspace.errors import BlockedError
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps import catalog as catalog_step
+from pointworld_assets.steps import confidence as confidence_step
+from pointworld_assets.steps import release as release_step
+from pointworld_assets.steps.catalog import roll_up, show_catalog
+from pointworld_assets.steps.confidence import ConfidenceFacts, restore_confidence
+from pointworld_assets.steps.release import pin_release, show_release
+from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 
 # Partitioned checks are a preview API, which is why Dagster is pinned exactly.
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)
@@ -31,7 +37,7 @@ class ShardConfig(dg.Config):
 
 def result(
     outcome: Outcome,
-    shown: metadata.Metadata,
+    shown: Metadata,
     checks: list[dg.AssetCheckResult] | None = None,
     key: dg.AssetKey | None = None,
 ) -> Result:
@@ -47,33 +53,35 @@ def new_partitions(instance: dg.DagsterInstance, project: Project) -> list[str]:
     return sorted(project.manifest.entries.keys() - set(instance.get_dynamic_partitions(str(SHARDS.name))))
 
 
-@dg.asset(group_name="source", kinds={"huggingface"}, code_version=str(pinning.CODE_VERSION))
+@dg.asset(group_name="source", kinds={"huggingface"}, code_version=str(release_step.CODE_VERSION))
 def release(context: dg.AssetExecutionContext, project: dg.ResourceParam[Project]) -> dg.MaterializeResult:  # type: ignore[type-arg]
     """Pins a revision, fetches the manifest and the camera package, and adds a partition per shard."""
     with plain_failures():
-        outcome = pinning.pin_release(project)
+        outcome = pin_release(project)
     context.instance.add_dynamic_partitions(str(SHARDS.name), new_partitions(context.instance, project))
-    return result(outcome, metadata.for_release(project))
+    return result(outcome, as_metadata(show_release(project)))
 
 
-@dg.asset(deps=[release], group_name="training", kinds={"hdf5"}, code_version=str(pinning.CODE_VERSION))
+@dg.asset(deps=[release], group_name="training", kinds={"hdf5"}, code_version=str(confidence_step.CODE_VERSION))
 def confidence(project: dg.ResourceParam[Project]) -> dg.MaterializeResult:  # type: ignore[type-arg]
     """Optional: the expert confidence file for the paper's filtered metric, placed in wds/test/."""
     with plain_failures():
-        outcome = pinning.restore_confidence(project)
-    return result(outcome, outcome.receipt.facts | {"bytes": outcome.receipt.size})
+        outcome = restore_confidence(project)
+    return result(outcome, outcome.receipt.facts_as(ConfidenceFacts).stored() | {"bytes": outcome.receipt.size})
 
 
-def _shard_asset(name: str, deps: list[str], group: str, kind: str, description: str) -> dg.AssetsDefinition:
+def shard_asset(steps: Graph, name: str) -> dg.AssetsDefinition:
+    step = steps[name]
+    assert step.asset
     spec = dg.AssetSpec(
         name,
-        deps=deps,
-        description=description,
-        group_name=group,
-        kinds={kind},
+        deps=steps.parents(name),
+        description=step.asset.description,
+        group_name=step.asset.group,
+        kinds={step.asset.kind},
         partitions_def=SHARDS,
-        code_version=".".join(str(step.code_version) for step in STEPS.values() if step.asset == name),
-        metadata={"dagster/column_schema": metadata.column_schema(name)} if name in TABLES else None,
+        code_version=".".join(str(part.code_version) for part in steps.steps_of(name)),
+        metadata={"dagster/column_schema": column_schema(step.asset.table)} if step.asset.table else None,
         skippable=True,
     )
 
@@ -82,58 +90,45 @@ def _shard_asset(name: str, deps: list[str], group: str, kind: str, description:
         specs=[spec],
         # A check does not inherit the partitions: without them, the last shard's result would stand for all.
         check_specs=[
-            dg.AssetCheckSpec(check, asset=name, description=text, blocking=check == GATE, partitions_def=SHARDS)
-            for check, text in CHECKS.get(name, {}).items()
+            dg.AssetCheckSpec(c.name, asset=name, description=c.description, blocking=c.blocking, partitions_def=SHARDS)
+            for c in step.checks
         ],
         can_subset=True,
-        pool="downloads" if name == "shard" else None,
+        pool="downloads" if step.downloads else None,
     )
-    def shard_asset(
+    def take_step(
         context: dg.AssetExecutionContext, config: ShardConfig, project: dg.ResourceParam[Project]
     ) -> Iterator[Any]:
         shard_id, chosen = context.partition_key, {key.name for key in context.selected_asset_check_keys}
         with plain_failures(context):
-            if context.selected_asset_keys:
-                outcome = materialize(project, name, shard_id, force=config.force)
-            else:
-                outcome = Outcome(current_receipt(project, name, shard_id), reused=True)
-            facts = outcome.receipt.facts
-            checks = [check for check in check_results(project, name, facts) if check.check_name in chosen]
-            if facts.get("blocked") and GATE not in chosen:
-                raise BlockedError(f"{shard_id} is blocked by the gate: {facts['blocked']}.")
-            shown = metadata.for_shard_asset(project, name, shard_id, outcome.receipt)
-        if context.selected_asset_keys and not facts.get("blocked"):
+            outcome = materialize(project, name, shard_id, force=config.force) if context.selected_asset_keys else None
+            shard = Shard(project, shard_id)
+            shard.require_ready(name)
+            if not outcome and (reason := shard.why_outdated(name)):
+                raise PointWorldError(f"{name} of {shard_id} is not current ({reason}). Materialize it first.")
+            findings = step.findings(shard)
+            blocking = [finding.check.name for finding in findings if finding.check.blocking and not finding.passed]
+            if not chosen.issuperset(blocking):
+                raise BlockedError(f"{shard.verdict.shard_refusal}.")
+            checks = [check_result(finding) for finding in findings if finding.check.name in chosen]
+            shown = shard_metadata(shard, step)
+        if outcome and not blocking:
             yield result(outcome, shown, checks, spec.key)
         else:
             yield from checks
 
-    return shard_asset
+    return take_step
 
 
-SHARD_ASSETS = [
-    _shard_asset("manifest", ["release"], "source", "json", "The shard's episodes, sizes and checksums."),
-    _shard_asset("cameras", ["manifest"], "source", "parquet", "The calibration of the shard's episodes."),
-    _shard_asset("shard", ["manifest"], "source", "hdf5", "The shard's flows files, restored and checksummed."),
-    _shard_asset(
-        "alignment",
-        ["shard"],
-        "verified",
-        "parquet",
-        "The trajectory row of each clip frame. A shard that fails `stride_fits` yields nothing downstream.",
-    ),
-    _shard_asset(
-        "clips", ["alignment", "shard", "cameras"], "verified", "parquet", "The tables `episodes`, `clips` and `views`."
-    ),
-    _shard_asset(EXPORT, ["clips"], "training", "webdataset", "The usable clips as indexed WebDataset tars in wds/."),
-]
+SHARD_ASSETS = [shard_asset(STEPS, name) for name in STEPS.assets]
 
 
 @dg.asset(
     deps=["clips"],
     group_name="verified",
     kinds={"duckdb"},
-    code_version=str(rollup.CODE_VERSION),
-    metadata={"dagster/column_schema": metadata.column_schema("clips")},
+    code_version=str(catalog_step.CODE_VERSION),
+    metadata={"dagster/column_schema": column_schema(TABLES["clips"])},
     description="Every table, over whatever shards are done.\n\n"
     + "\n\n".join(
         f"### {table.name}\n\n{table.description}\n\n"
@@ -143,8 +138,8 @@ SHARD_ASSETS = [
 )
 def catalog(project: dg.ResourceParam[Project]) -> dg.MaterializeResult:  # type: ignore[type-arg]
     with plain_failures():
-        outcome = rollup.roll_up(project)
-    return result(outcome, metadata.for_catalog(project, outcome.receipt))
+        outcome = roll_up(project)
+    return result(outcome, as_metadata(show_catalog(outcome.receipt)))
 
 
 release_job = dg.define_asset_job("pin_release", [release], description="Pin the source's present revision.")

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 
 import dagster as dg
 
+from pointworld_assets.engine.launching import choose_launches, launch_key
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.assets import SHARDS, catalog_job, new_partitions, release_job, shards_job
 from pointworld_assets.orchestration.liveness import PARTITION_TAG, fail_dead_runs, unfinished_runs
-from pointworld_assets.pipeline.launching import choose_launches, launch_key
-from pointworld_assets.pipeline.pinning import release_goal
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.rollup import CATALOG, catalog_goal
-from pointworld_assets.pipeline.state import ShardState, survey
+from pointworld_assets.steps import open_project
+from pointworld_assets.steps.catalog import CATALOG, catalog_goal
+from pointworld_assets.steps.release import release_goal
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import for_terminal
 
@@ -31,7 +32,7 @@ def sensor(tick: Tick, job: object, settings: Settings) -> dg.SensorDefinition:
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         try:
-            return tick(context, Project(Home.open()))
+            return tick(context, open_project())
         except (PointWorldError, OSError) as error:
             return skip(explain(error))
 
@@ -74,7 +75,7 @@ def shard_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.Se
     if not launches.shards:
         return skip(launches.message)
     context.log.info(launches.message)
-    return dg.SensorResult([_shard_run(state, launch_key(state)) for state in launches.shards])
+    return dg.SensorResult([_shard_run(shard, launch_key(shard)) for shard in launches.shards])
 
 
 def catalog_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
@@ -83,8 +84,8 @@ def catalog_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.
         return skip("The catalog is being refreshed.")
     states = survey(project)
     inputs, reason = catalog_goal(project, states)
-    for state in states:  # This sensor sees every shard, wanted or not.
-        state.remember_stamps()
+    for status in states:  # This sensor sees every shard, wanted or not.
+        status.shard.mend_receipts()
     receipt = project.home.receipt(CATALOG, CATALOG)
     return _one_run([inputs, str(receipt and receipt.time)]) if reason else skip("The catalog is current.")
 
@@ -92,14 +93,14 @@ def catalog_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.
 def backfill_schedule(settings: Settings) -> dg.ScheduleDefinition:
     def evaluate(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
         try:
-            project = Project(Home.open())
+            project = open_project()
             in_flight = _shards_in_flight(context.instance, project)
             launches = choose_launches(project, in_flight, project.settings.backfill_cap, retry_failed=True)
         except (PointWorldError, OSError) as error:
             yield dg.SkipReason(for_terminal(explain(error)))
             return
         context.log.info(launches.message)
-        yield from (_shard_run(state, state.shard_id) for state in launches.shards)
+        yield from (_shard_run(shard, shard.id) for shard in launches.shards)
         if not launches.shards:
             yield dg.SkipReason(launches.message)
 
@@ -126,9 +127,9 @@ def _shards_in_flight(instance: dg.DagsterInstance, project: Project) -> set[str
     return {run.tags.get(PARTITION_TAG, "") for run in unfinished_runs(instance)} & project.manifest.entries.keys()
 
 
-def _shard_run(state: ShardState, run_key: str) -> dg.RunRequest:
-    assets = [dg.AssetKey(asset) for asset in state.assets_todo]
-    return dg.RunRequest(run_key=run_key, partition_key=state.shard_id, asset_selection=assets)
+def _shard_run(shard: Shard, run_key: str) -> dg.RunRequest:
+    assets = [dg.AssetKey(asset) for asset in shard.assets_todo]
+    return dg.RunRequest(run_key=run_key, partition_key=shard.id, asset_selection=assets)
 
 
 def _was_run(context: dg.SensorEvaluationContext, run_key: str) -> bool:

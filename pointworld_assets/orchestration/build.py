@@ -2,9 +2,9 @@
 
 import dagster as dg
 
-from pointworld_assets.orchestration import assets, automation, derived
+from pointworld_assets.engine.project import Listener
+from pointworld_assets.orchestration import assets, automation, curated
 from pointworld_assets.orchestration.resources import project_resource
-from pointworld_assets.pipeline.project import Listener
 from pointworld_assets.workspace.settings import load_settings
 
 
@@ -17,16 +17,16 @@ def build_definitions(listener: Listener | None = None) -> dg.Definitions:
             *assets.SHARD_ASSETS,
             assets.catalog,
             assets.confidence,
-            derived.subsets,
-            derived.mixtures,
-            derived.snapshots,
+            curated.subsets,
+            curated.mixtures,
+            curated.snapshots,
         ],
-        jobs=[assets.release_job, assets.shards_job, assets.catalog_job, assets.confidence_job, *derived.JOBS.values()],
+        jobs=[assets.release_job, assets.shards_job, assets.catalog_job, assets.confidence_job, *curated.JOBS.values()],
         sensors=[
             automation.sensor(automation.release_sensor, assets.release_job, settings),
             automation.sensor(automation.shard_sensor, assets.shards_job, settings),
             automation.sensor(automation.catalog_sensor, assets.catalog_job, settings),
-            *(automation.sensor(derived.folder_tick(kind), job, settings) for kind, job in derived.JOBS.items()),
+            *(automation.sensor(curated.folder_tick(kind), job, settings) for kind, job in curated.JOBS.items()),
         ],
         schedules=[automation.backfill_schedule(settings)],
         resources={"project": project_resource(listener)},

@@ -76,7 +76,13 @@ def open_instance(home: Home) -> dg.DagsterInstance:
 def _connect(settings: Settings, folder: Path) -> dg.DagsterInstance:
     path = folder / "dagster.yaml"
     content = (_HEADING + yaml.safe_dump(instance_config(settings, folder))).encode()
-    if not path.exists() or path.read_bytes() != content:
+    present = path.read_bytes() if path.exists() else None
+    if present is not None and not present.startswith(_HEADING.encode()):
+        raise UsageError(
+            f"{path} was not written by pointworld-assets, which needs its own there. It is left as it is: "
+            "set HISTORY to another folder, or move that file away."
+        )
+    if present != content:
         write_atomic(path, content)
     return dg.DagsterInstance.from_config(str(folder))
 

@@ -6,14 +6,11 @@ from typing import Any
 
 import dagster as dg
 
-from pointworld_assets.catalog.pictures import coverage_chart
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.catalog.tables import read_rows
-from pointworld_assets.pipeline.graph import sheet_name
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.workspace.home import table_name
-from pointworld_assets.workspace.store import Receipt
-from pointworld_assets.workspace.text import for_markdown, format_bytes
+from pointworld_assets.clips.stored import RESTORE, RestoreFacts
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Finding, Picture, Rows, Shown, Step
+from pointworld_assets.tables.schemas import Table
+from pointworld_assets.workspace.text import for_markdown
 
 Metadata = dict[str, Any]
 
@@ -22,8 +19,17 @@ _MOST_ROWS = 100
 _CELL_LENGTH = 200
 
 
-def column_schema(table: str) -> dg.TableSchema:
-    return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in TABLES[table].columns])
+def as_metadata(shown: Shown) -> Metadata:
+    def value(item: object) -> object:
+        if isinstance(item, Picture):
+            return dg.MetadataValue.md(f"![picture](data:image/png;base64,{base64.b64encode(item.png).decode()})")
+        return markdown_table(*item) if isinstance(item, Rows) else item
+
+    return {label: value(item) for label, item in shown.items()}
+
+
+def column_schema(table: Table) -> dg.TableSchema:
+    return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in table.columns])
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> dg.MarkdownMetadataValue:
@@ -38,66 +44,23 @@ def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> d
     return dg.MetadataValue.md("\n".join(lines) if listed else "None.")
 
 
-def for_release(project: Project) -> Metadata:
-    release = project.release
-    shards = release.manifest.shards
-    return {
-        "source": project.settings.source,
-        "revision": release.revision,
-        "data": "synthetic" if release.manifest.synthetic else "as released",
-        "shards": len(shards),
-        "episodes": sum(len(shard.members) for shard in shards),
-        "packed": format_bytes(sum(shard.packed_bytes for shard in shards)),
-        "restored": format_bytes(sum(shard.raw_member_bytes for shard in shards)),
-    }
-
-
-def for_shard_asset(project: Project, asset: str, shard_id: str, receipt: Receipt) -> Metadata:
-    entry, facts = project.release.entry(shard_id), receipt.facts
-    shown: Metadata = {"revision": facts.get("revision", project.release.revision)}
-    if asset in ("manifest", "shard"):
-        shown["episodes"] = len(entry.members)
-        shown["packed"], shown["restored"] = format_bytes(entry.packed_bytes), format_bytes(entry.raw_member_bytes)
-        parts = ([file.path, file.size, file.sha256] for file in entry.files)
-        shown["checksums"] = markdown_table(["part", "bytes", "sha256"], parts)
-    if asset == "manifest":
-        shown["dagster/partition_row_count"] = len(entry.members)
-        shown["members"] = markdown_table(["episode_uuid"], ([episode] for episode in entry.episodes))
-    elif asset == "shard":
-        shown["origin"] = "adopted from RESTORED" if "adopted" in facts else "restored and checksummed"
-        shown["MB per second"] = round(entry.raw_member_bytes / 1e6 / facts["seconds"], 1)
-    elif asset in TABLES:
-        rows = read_rows(project.home.root / table_name(asset, shard_id))
-        names = [column.name for column in TABLES[asset].columns]
+def shard_metadata(shard: Shard, step: Step[Any]) -> Metadata:
+    restored = shard.receipts.get(RESTORE)
+    revision = restored.facts_as(RestoreFacts).revision if restored else shard.project.release.revision
+    shown: Metadata = {"revision": revision}
+    if step.asset and (table := step.asset.table):
+        rows, names = shard.table(table.name), [column.name for column in table.columns]
         shown["dagster/partition_row_count"] = len(rows)
-        shown["dagster/column_schema"] = column_schema(asset)
-        shown["sample rows"] = markdown_table(names, ([row[name] for name in names] for row in rows[:_SAMPLE_ROWS]))
-    else:
-        shown |= {f"{split} clips": count for split, count in facts["counts"].items()}
-        shown["test clips that share frames with a train clip"] = facts["overlapping"]
-        shown["size"] = format_bytes(receipt.size)
-        shown["MB per second"] = round(receipt.size / 1e6 / facts["seconds"], 1)
-        shown["files"] = markdown_table(["file", "bytes", "xxh3-128"], ([n, *o] for n, o in receipt.outputs.items()))
-    if asset == "clips":
-        shown |= {f"{table} rows": count for table, count in facts["rows"].items()} | {"usable": facts["usable"]}
-        if sheet_name(shard_id) in receipt.outputs:
-            shown["contact sheet"] = _picture((project.home.root / sheet_name(shard_id)).read_bytes())
-    return shown
+        shown["dagster/column_schema"] = column_schema(table)
+        shown["sample rows"] = markdown_table(names, (map(row.get, names) for row in rows[:_SAMPLE_ROWS]))
+    return shown | as_metadata(step.show(shard))
 
 
-def for_catalog(project: Project, receipt: Receipt) -> Metadata:
-    facts = receipt.facts
-    return {
-        "revision": project.release.revision,
-        "coverage": _picture(coverage_chart(facts["coverage"])),
-        "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts["states"].items())),
-        "dagster/row_count": facts["rows"].get("clips", 0),
-        **{f"{table} rows": count for table, count in facts["rows"].items()},
-        **{f"{split} clips exported": count for split, count in facts["exported"].items()},
-        "test clips that share frames with a train clip": facts["overlapping"],
-        **{f"{s} shards": markdown_table(["shard", "why"], facts[s]) for s in ("blocked", "stale", "failed")},
-    }
-
-
-def _picture(png: bytes) -> dg.MarkdownMetadataValue:
-    return dg.MetadataValue.md(f"![picture](data:image/png;base64,{base64.b64encode(png).decode()})")
+def check_result(finding: Finding) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(
+        check_name=finding.check.name,
+        passed=finding.passed,
+        severity=dg.AssetCheckSeverity.ERROR if finding.check.blocking else dg.AssetCheckSeverity.WARN,
+        description=finding.description,
+        metadata=as_metadata(finding.shown),
+    )

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import dagster as dg
 
-from pointworld_assets.pipeline.budget import OverBudgetError
-from pointworld_assets.pipeline.project import Listener, Project
+from pointworld_assets.engine.budget import OverBudgetError
+from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.steps import open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal, format_bytes
@@ -25,7 +26,7 @@ def project_resource(listener: Listener | None) -> dg.ResourceDefinition:
         with plain_failures():
             home = Home.open()
         with home.running(context.run.run_id):
-            yield Project(home, listener or _logging_listener(context), context.run.run_id)
+            yield open_project(home, listener or _logging_listener(context), context.run.run_id)
 
     return project
 

@@ -10,20 +10,21 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, NamedTuple
+from typing import Any
 
 import dagster as dg
 
+from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.assets import SHARD_ASSETS, SHARDS, new_partitions, shards_job
 from pointworld_assets.orchestration.build import build_definitions
-from pointworld_assets.orchestration.derived import JOBS
+from pointworld_assets.orchestration.curated import JOBS
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
-from pointworld_assets.pipeline.budget import Budget, OverBudgetError
-from pointworld_assets.pipeline.graph import GATED
-from pointworld_assets.pipeline.project import Listener, Project
-from pointworld_assets.pipeline.state import ShardState
+from pointworld_assets.running import Ended, assets_to_run
+from pointworld_assets.steps import open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
@@ -32,21 +33,16 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _REPORT_SECONDS = 0.1
 
 
-class Ended(NamedTuple):
-    shard_id: str
-    error: str | None
-    waiting: bool = False
-
-
 class Runner:
-    def __init__(self, home: Home, listener: Listener) -> None:
+    def __init__(self, home: Home, listener: Listener, tick: Callable[[], None] = lambda: None) -> None:
+        self._tick = tick
         self.home = home
         self.listener = listener
         self._definitions = build_definitions(lambda *progress: self.listener(*progress))
         self.instance = open_instance(home)
         fail_dead_runs(self.instance, home)
 
-    def prepare(self, project: Project) -> None:
+    def _prepare(self, project: Project) -> None:
         """Give Dagster a release that was pinned without it."""
         if not self.instance.get_latest_materialization_event(dg.AssetKey("release")):
             self.execute("pin_release")  # It may fail: the pinned release serves without the source.
@@ -85,9 +81,10 @@ class Runner:
         return None if result.success else PointWorldError("the run was interrupted")
 
     def run_shards(
-        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, tick: Callable[[], None]
+        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int
     ) -> Iterator[Ended]:
         """Each shard is one run in a warm worker process. Yields them as they end."""
+        self._prepare(project)
         # Forked workers start with Dagster imported; elsewhere than Linux, fork is unsafe.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         reports = context.SimpleQueue()
@@ -101,7 +98,7 @@ class Runner:
                     while pending and len(running) < size:
                         try:
                             if project.settings.disk_budget:
-                                Budget(project, queued=running.values()).claim(ShardState(project, pending[0]))
+                                Budget(project, queued=running.values()).claim(Shard(project, pending[0]))
                         except OverBudgetError as error:
                             if running:  # Their end may make room.
                                 break
@@ -114,7 +111,7 @@ class Runner:
                         done = wait(running, _REPORT_SECONDS, FIRST_COMPLETED).done
                         while not reports.empty():
                             self.listener(*reports.get())
-                        tick()
+                        self._tick()
                     for future in done:
                         yield Ended(running.pop(future), future.result())
             except BrokenProcessPool:
@@ -148,10 +145,9 @@ def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
 
 
 def _run_shard(shard_id: str, recheck: bool) -> str | None:
-    assets = ShardState(Project(_worker.home), shard_id).assets_todo
-    if recheck:
-        assets = list(dict.fromkeys([*assets, "alignment", *GATED]))
-    ops = {"alignment": {"config": {"force": True}}} if recheck else None
+    project = open_project(_worker.home)
+    assets = assets_to_run(Shard(project, shard_id), recheck)
+    ops = {project.gate.name: {"config": {"force": True}}} if recheck else None
     # The whole job is built already, and a selection from it would be built again.
     selection = assets if len(assets) < len(SHARD_ASSETS) else None
     error = _worker.execute(shards_job.name, shard_id, selection, ops) if assets else None

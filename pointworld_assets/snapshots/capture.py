@@ -1,24 +1,14 @@
 """Turns what a home holds now into blobs, and describes it as a version."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from pointworld_assets.catalog.scan import JOINT_ARRAYS, ClipScan
-from pointworld_assets.catalog.schemas import TABLES
-from pointworld_assets.catalog.sql import clips_where
-from pointworld_assets.catalog.tables import encode_table, read_rows
-from pointworld_assets.pipeline.builders import export_labels
-from pointworld_assets.pipeline.materialize import flows_on_disk
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.pipeline.stored_clips import exported_samples, flows_payloads, load_scan
-from pointworld_assets.release.ids import episode_of
-from pointworld_assets.release.pinned import RELEASE
-from pointworld_assets.snapshots.blobs import BlobWriter
-from pointworld_assets.snapshots.versions import (
+from pointworld_assets.clips.blobs import BlobWriter
+from pointworld_assets.clips.places import Download
+from pointworld_assets.clips.snapshot_listings import (
     OWN_BLOB_BYTES,
     Chunk,
     ClipListing,
@@ -26,7 +16,17 @@ from pointworld_assets.snapshots.versions import (
     ShardListing,
     Version,
 )
-from pointworld_assets.training.index import Member, StoredSample
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.pinned import RELEASE
+from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan, EpisodeScan
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import Status
+from pointworld_assets.tables.parquet import encode_table, read_rows
+from pointworld_assets.tables.rows import export_labels
+from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import table_name
@@ -69,8 +69,7 @@ def capture(
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
     for done, shard_id in enumerate(shard_ids, 1):
         with home.lock(shard_id):
-            state = ShardState(project, shard_id, flows_optional=True)
-            _capture_shard(state, writer, version, None if chosen is None else chosen[shard_id])
+            _capture_shard(Shard(project, shard_id), writer, version, None if chosen is None else chosen[shard_id])
         writer.publish()
         sizes = [project.manifest.entries[name].raw_member_bytes for name in shard_ids]
         project.progress("snapshot")(sum(sizes[:done]), sum(sizes))
@@ -80,16 +79,16 @@ def capture(
     return version
 
 
-def _capture_shard(state: ShardState, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
-    home, shard_id = state.project.home, state.shard_id
-    has_clips = (home.root / table_name("clips", shard_id)).exists()
-    if has_clips and state.why_outdated("clips"):
+def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
+    home, shard_id = shard.home, shard.id
+    has_clips = shard.has_table("clips")
+    if has_clips and shard.why_outdated("clips"):
         raise PointWorldError(
-            f"{shard_id} is not current under these settings ({state.detail}), so a snapshot would misstate its "
-            f"origin. Run `pointworld-assets run {shard_id}` first."
+            f"{shard_id} is not current under these settings ({Status(shard).detail}), so a snapshot would "
+            f"misstate its origin. Run `pointworld-assets run {shard_id}` first."
         )
     episodes = set(map(episode_of, chosen or ()))
-    recorded = {name: digest for r in state.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
+    recorded = {name: digest for r in shard.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
     for table in TABLES:
         if (name := table_name(table, shard_id)) not in recorded:
             continue
@@ -105,29 +104,31 @@ def _capture_shard(state: ShardState, writer: BlobWriter, version: Version, chos
             )
             content = encode_table(table, kept)
         version.tables[table][shard_id] = writer.put(content, compress=False)  # DuckDB reads it where it is.
-    if not has_clips:
-        return
-    rows = [
-        row
-        for row in read_rows(home.root / table_name("clips", shard_id))
-        if chosen is None or row["clip_id"] in chosen
-    ]
-    labels, samples = export_labels(rows), exported_samples(state)
-    flows = None if samples.keys() >= labels.keys() else flows_on_disk(state.project, shard_id)
-    listed = {}
-    for episode in load_scan(home, shard_id):
-        if chosen is None or episode.uuid in episodes:
-            clips = {}
-            for clip in (clip for clip in episode.clips if clip.id in labels):
-                if flows is None:
-                    pieces = _stored_pieces(samples[clip.id])
-                else:
-                    payloads = next(flows_payloads(flows, [clip]))[1]
-                    pieces = (_loose_piece(payload.field, b"".join(payload.pieces)) for payload in payloads)
-                clips[clip.id] = _capture_clip(writer, clip, labels[clip.id], list(pieces), version.with_data)
+    if has_clips:
+        rows = [row for row in shard.table("clips") if chosen is None or row["clip_id"] in chosen]
+        scans = [episode for episode in shard.scan if chosen is None or episode.uuid in episodes]
+        listed = _capture_episodes(shard, writer, scans, export_labels(rows), version.with_data)
+        version.shards[shard_id] = writer.put(ShardListing(entry=shard.entry, episodes=listed).to_bytes())
+        version.clips += len(rows)
+
+
+def _capture_episodes(
+    shard: Shard, writer: BlobWriter, episodes: list[EpisodeScan], labels: dict[str, str], with_data: bool
+) -> dict[str, str]:
+    """Returns the blob of each episode's listing."""
+    project, listed = shard.project, {}
+    with shard.home.staging(shard.id, "fetched") as scratch:
+        uuids = set(map(episode_of, labels))
+        download = Download(shard.entry, uuids, project.pinned_origin, scratch, project.progress(shard.id))
+        source = ClipSource(shard, download=download)
+        for episode in episodes:
+            clips = {
+                clip.id: _capture_clip(writer, clip, labels[clip.id], _pieces(source, clip.id), with_data)
+                for clip in episode.clips
+                if clip.id in labels
+            }
             listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
-    version.shards[shard_id] = writer.put(ShardListing(entry=state.entry, episodes=listed).to_bytes())
-    version.clips += len(rows)
+    return listed
 
 
 def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_Piece], with_data: bool) -> ClipListing:
@@ -143,14 +144,16 @@ def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_
     return ClipListing(split=split, chunks=chunks, bundle=digest, extras=extras)
 
 
-def _stored_pieces(sample: StoredSample) -> Iterator[_Piece]:
-    """The index knows each digest, so a chunk that the store has is never read."""
+def _pieces(source: ClipSource, clip_id: str) -> list[_Piece]:
+    """Where an index knows the digests, a chunk that the store has is never read."""
 
-    def load(member: Member) -> Bytes:
-        return sample.read([member])[member.field].data
+    def load(field: str) -> Bytes:
+        return source.read(clip_id, [field])[0].content
 
-    return (_Piece(member.field, member.size, member.sha256, partial(load, member)) for member in sample.members)
+    if sample := source.exported_samples().get(clip_id):
+        return [_Piece(m.field, m.size, m.sha256, partial(load, m.field)) for m in sample.members]
+    return [_loose_piece(payload.field, payload.content) for payload in source.read(clip_id)]
 
 
-def _loose_piece(field: str, content: bytes) -> _Piece:
+def _loose_piece(field: str, content: Bytes) -> _Piece:
     return _Piece(field, len(content), hashlib.sha256(content).hexdigest(), lambda: content)

@@ -1,87 +1,115 @@
 """Writes a snapshot out as a training folder, or as flows files."""
 
+from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 
-from pointworld_assets.catalog.fields import ROBOT_FIELDS, by_camera
-from pointworld_assets.pipeline.folders import Layout, claim_folder
-from pointworld_assets.pipeline.project import Project
-from pointworld_assets.pipeline.state import ShardState
-from pointworld_assets.release.flows_writer import write_clip
-from pointworld_assets.release.ids import shard_number
-from pointworld_assets.release.manifest import FLOWS_SUFFIX
-from pointworld_assets.snapshots.contents import ShardContents
-from pointworld_assets.snapshots.reading import decode_chunk, decode_extra
-from pointworld_assets.snapshots.versions import Snapshot
-from pointworld_assets.training.decode import stem
-from pointworld_assets.training.tars import Payload, TrainingWriter
+from pointworld_assets.clips.folders import CHECKOUT, FolderFacts, Layout, claim_folder, clips_in
+from pointworld_assets.clips.places import Download, SnapshotBlobs
+from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot, Version
+from pointworld_assets.clips.source import ClipSource, SnapshotSource
+from pointworld_assets.clips.stored_episode import decode_joints
+from pointworld_assets.droid.fields import ROBOT_FIELDS, by_camera
+from pointworld_assets.droid.flows_writer import write_clip
+from pointworld_assets.droid.ids import episode_of, key_of, shard_number
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.source import open_source
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.snapshots.reading import misfits_since
+from pointworld_assets.training.tars import TrainingWriter
+from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs
 
-CHECKOUT = "checkout"
+
+class _Claim(Model):
+    name: str
 
 
-def check_out(project: Project, snapshot: Snapshot, folder: Path, layout: Layout = "wds") -> int:
-    """Returns how many clips the folder holds. A rerun skips finished shards."""
+class CheckedOut(NamedTuple):
+    clips: int
+    misfits: list[str]
+    """Left out, because the gate has found them to misfit since."""
+
+
+def check_out(
+    project: Project, snapshot: Snapshot, folder: Path, layout: Layout = "wds", with_misfits: bool = False
+) -> CheckedOut:
+    """A rerun skips finished shards."""
     version, out = snapshot.version, claim_folder(project.home, folder, CHECKOUT)
-    inputs = {"snapshot": digest_bytes(version.to_bytes()), "format": layout}
+    inputs: Inputs = {"snapshot": digest_bytes(version.to_bytes()), "format": layout}
     with out.staging(CHECKOUT) as staging:
         if (claim := out.receipt(CHECKOUT, CHECKOUT)) and claim.inputs != inputs and out.scopes() != [CHECKOUT]:
-            raise UsageError(
-                f"{folder} holds another checkout, of {claim.facts['name']}. Choose a new or empty folder."
-            )
+            name = claim.facts_as(_Claim).name
+            raise UsageError(f"{folder} holds another checkout, of {name}. Choose a new or empty folder.")
         for name, blob in version.licences.items():
             staging.write(name, snapshot.blobs.read(blob))
-        out.publish(CHECKOUT, CHECKOUT, staging, inputs, {"name": version.name})
-    count = 0
+        out.publish(CHECKOUT, CHECKOUT, staging, inputs, _Claim(name=version.name))
+    count, left_out = 0, []
     for done, shard_id in enumerate(version.shards, 1):
+        blobs = SnapshotBlobs(snapshot, shard_id)
+        misfits = [] if with_misfits else sorted(filter(blobs.clip, misfits_since(project, blobs.listing.entry)))
+        own_inputs = inputs | ({"misfits": misfits} if misfits else {})
         with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
             receipt = out.receipt(shard_id, CHECKOUT)
-            if not receipt or out.why_outdated(receipt, inputs):
-                contents = ShardContents(project, snapshot, shard_id, scratch)
-                clips = (_stage_tars if layout == "wds" else _stage_flows)(snapshot, contents, staging)
-                receipt = out.publish(shard_id, CHECKOUT, staging, inputs, {"clips": clips})
-        count += len(receipt.facts["clips"])
+            if not receipt or out.why_outdated(receipt, own_inputs):
+                listing, origin = blobs.listing, partial(_origin, project, version)
+                download = Download(listing.entry, listing.episodes, origin, scratch, project.progress(shard_id))
+                source = SnapshotSource(snapshot, blobs, download)
+                clips = {
+                    c: clip
+                    for uuid in listing.episodes
+                    for c, clip in blobs.episode(uuid).clips.items()
+                    if c not in misfits
+                }
+                if layout == "wds":
+                    _stage_tars(source, clips, staging, version.settings["tar_size"])
+                else:
+                    _stage_flows(source, clips, staging, blobs)
+                receipt = out.publish(shard_id, CHECKOUT, staging, own_inputs, FolderFacts(clips=list(clips)))
+        count += len(clips_in(receipt))
+        left_out += misfits
         project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(version.shards))
-    return count
+    return CheckedOut(count, left_out)
 
 
 def refused_since(project: Project, snapshot: Snapshot) -> list[str]:
     """The snapshot's shards that the gate has since blocked, or found new misfits in."""
     refused = []
-    for shard_id in snapshot.version.shards.keys() & (project.manifest.entries if project.pinned else ()):
-        state, blobs = ShardState(project, shard_id), snapshot.shard(shard_id).episodes.values()
-        if state.blocked or (state.misfits and any(state.misfits & snapshot.episode(b).clips.keys() for b in blobs)):
+    for shard_id in sorted(snapshot.version.shards.keys() & (project.manifest.entries if project.pinned else ())):
+        verdict = Shard(project, shard_id).verdict
+        if verdict.shard_refusal or any(map(SnapshotBlobs(snapshot, shard_id).clip, verdict.misfits)):
             refused.append(shard_id)
-    return sorted(refused)
+    return refused
 
 
-def _stage_tars(snapshot: Snapshot, contents: ShardContents, staging: Staging) -> list[str]:
-    shard_id, written = contents.listing.entry.shard_id, []
-    with TrainingWriter(staging, "", shard_id, shard_number(shard_id), snapshot.version.settings["tar_size"]) as tars:
-        for blob in contents.listing.episodes.values():
-            for clip_id, clip in snapshot.episode(blob).clips.items():
-                found = contents.read(clip_id, clip, clip.chunks)
-                tars.add(clip.split, clip_id, [Payload(c.field, [found[c.field]], c.sha256) for c in clip.chunks])
-                written.append(clip_id)
-    return written
+def _origin(project: Project, version: Version) -> tuple[Source, str]:
+    # A folder may have moved to where SOURCE points now; the checksums will tell.
+    now = project.settings.source
+    moved = "://" not in version.source and not Path(version.source).is_dir() and "://" not in now
+    return open_source(now if moved else version.source, project.settings), version.revision
 
 
-def _stage_flows(snapshot: Snapshot, contents: ShardContents, staging: Staging) -> list[str]:
-    written = []
-    for uuid, blob in contents.listing.episodes.items():
-        episode = snapshot.episode(blob)
-        if not episode.clips:
-            continue
+def _stage_tars(source: ClipSource, clips: dict[str, ClipListing], staging: Staging, tar_size: int) -> None:
+    with TrainingWriter(staging, "", source.shard.id, shard_number(source.shard.id), tar_size) as tars:
+        for clip_id, clip in clips.items():
+            tars.add(clip.split, clip_id, source.read(clip_id))
+
+
+def _stage_flows(source: ClipSource, clips: dict[str, ClipListing], staging: Staging, blobs: SnapshotBlobs) -> None:
+    for uuid, clip_ids in groupby(clips, episode_of):
         with staging.path(f"{uuid}{FLOWS_SUFFIX}") as path, h5py.File(path, "w", locking=False) as file:
-            file.attrs.update({name: value for name, value in episode.attributes.items() if value is not None})
-            for clip_id, clip in episode.clips.items():
-                found = contents.read(clip_id, clip, clip.chunks)
-                fields = {stem(field): decode_chunk(field, content) for field, content in found.items()}
+            attributes = blobs.episode(uuid).attributes
+            file.attrs.update({name: value for name, value in attributes.items() if value is not None})
+            for clip_id in clip_ids:
+                fields = source.fields(clip_id)
                 robot = {name: fields[name] for name in ROBOT_FIELDS}
-                robot |= {name: decode_extra(content) for name, content in clip.extras.items()}
-                write_clip(file, clip_id.rpartition("-")[2], robot, by_camera(fields))
-                written.append(clip_id)
-    return written
+                robot |= {name: decode_joints(content) for name, content in clips[clip_id].extras.items()}
+                write_clip(file, key_of(clip_id), robot, by_camera(fields))

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pointworld_assets.catalog.tables import read_rows
-from pointworld_assets.release.ids import clip_order
-from pointworld_assets.snapshots.versions import Snapshot
+from pointworld_assets.clips.snapshot_listings import Snapshot
+from pointworld_assets.droid.ids import clip_order
+from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.training.decode import stem
 
 Facts = dict[str, dict[str, Any]]

@@ -23,8 +23,16 @@ def metadata_name(folder: str, rank: int) -> str:
 
 def part_globs(folder: str, part: str, rank: int) -> list[str]:
     """All the files that a part may have."""
-    tars = [str(Path(folder, split, f"{part}-*.tar")) for split in SPLITS]
-    return [*tars, index_name(tars[0]), metadata_name(folder, rank)]
+    tars = _tar_globs(folder, part)
+    return [*tars, *map(index_name, tars), metadata_name(folder, rank)]
+
+
+def part_tars(folder: Path, part: str) -> list[Path]:
+    return sorted(tar for pattern in _tar_globs("", part) for tar in folder.glob(pattern))
+
+
+def _tar_globs(folder: str, part: str) -> list[str]:
+    return [str(Path(folder, split, f"{part}-{split}-{'[0-9]' * 5}.tar")) for split in SPLITS]
 
 
 def stated_count(folder: Path, split: str) -> int:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import tarfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
@@ -34,10 +34,15 @@ class Payload(NamedTuple):
     def size(self) -> int:
         return sum(len(piece) for piece in self.pieces)
 
+    @property
+    def content(self) -> Bytes:
+        return self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
 
-def stored_payloads(sample: StoredSample) -> list[Payload]:
-    contents = sample.read()
-    return [Payload(member.field, [contents[member.field].data], member.sha256) for member in sample.members]
+
+def stored_payloads(sample: StoredSample, fields: Collection[str] | None = None) -> list[Payload]:
+    members = [member for member in sample.members if fields is None or member.field in fields]
+    contents = sample.read(members)
+    return [Payload(member.field, [contents[member.field].data], member.sha256) for member in members]
 
 
 class TarWriter:
@@ -83,7 +88,7 @@ class TrainingWriter:
         self._part = part
         self._rank = rank
         self._tar_size = tar_size
-        self._open: dict[str, _IndexedTar] = {}
+        self._open: dict[str, IndexedTar] = {}
         self._started: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
@@ -105,13 +110,13 @@ class TrainingWriter:
                 self._open.pop(split).finish()
             name = tar_name(self._folder, split, self._part, self._started[split])
             self._started[split] += 1
-            self._open[split] = _IndexedTar(self._staging, name)
+            self._open[split] = IndexedTar(self._staging, name)
             if not self._open[split].add(key, payloads, self._tar_size):
                 raise UsageError(f"{key} does not fit in a tar of {self._tar_size} bytes. Raise TAR_SIZE.")
         self.counts[split] += 1
 
 
-class _IndexedTar:
+class IndexedTar:
     def __init__(self, staging: Staging, name: str) -> None:
         self._staging = staging
         self._name = name
@@ -120,7 +125,7 @@ class _IndexedTar:
         self._samples: list[tuple[str, list[Member]]] = []
         self.abandon = self._file.close
 
-    def add(self, key: str, payloads: Sequence[Payload], limit: int) -> bool:
+    def add(self, key: str, payloads: Sequence[Payload], limit: int | None = None) -> bool:
         members = self._writer.add(key, payloads, limit)
         if members is not None:
             self._samples.append((key, members))

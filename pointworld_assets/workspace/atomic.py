@@ -6,7 +6,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xxhash import xxh3_128
@@ -62,16 +62,16 @@ class Staging:
         self._syncer = ThreadPoolExecutor(_SYNC_THREADS)
 
     def __enter__(self) -> "Staging":
-        shutil.rmtree(self.folder, ignore_errors=True)
+        clear_staging(self.folder)
         try:
-            self.folder.mkdir(parents=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OSError(error.errno, f"cannot write here ({error.strerror})", str(self.root)) from error
         return self
 
     def __exit__(self, *_: object) -> None:
         self._syncer.shutdown(cancel_futures=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        clear_staging(self.folder)
 
     @contextmanager
     def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
@@ -107,7 +107,7 @@ class Staging:
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)
         for name, path in self._staged.items():
-            _move(path, self.root / name)
+            move_file(path, self.root / name)
         self._staged.clear()
         for folder in folders:
             _sync(folder)
@@ -121,6 +121,14 @@ class Staging:
         self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
         if len(self._syncs) > _MOST_PENDING_SYNCS:
             self._syncs.popleft().result()
+
+
+def clear_staging(folder: Path) -> None:
+    """Remove staged files and nothing else: the folder stays if somebody put their own there."""
+    with suppress(OSError):
+        for path in list(folder.glob("[0-9a-f]" * 16 + ".partial")):
+            path.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def staging_beside(path: Path) -> Staging:
@@ -148,7 +156,7 @@ def require_free_space(folder: Path, needed: int, purpose: str) -> None:
         )
 
 
-def _move(path: Path, target: Path) -> None:
+def move_file(path: Path, target: Path) -> None:
     try:
         os.replace(path, target)
     except OSError as error:
@@ -159,6 +167,7 @@ def _move(path: Path, target: Path) -> None:
             with staging.path(target.name) as copy:
                 shutil.copyfile(path, copy)
             staging.publish()
+        path.unlink()
 
 
 def _sync(path: Path) -> None:

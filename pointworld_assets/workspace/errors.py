@@ -29,6 +29,10 @@ class UnreachableError(PointWorldError):
     """A server kept failing, which says nothing about its files."""
 
 
+class NotFoundError(PointWorldError):
+    """A source has no such file."""
+
+
 class NewerFormatError(PointWorldError):
     """A stored file comes from a later release of this package."""
 

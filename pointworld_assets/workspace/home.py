@@ -6,10 +6,9 @@ from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.settings import Settings, load_settings
 from pointworld_assets.workspace.store import Store
 
-FLOWS = "droid/flows-fs-optimized"
-CAMERAS = "droid/cameras"
 WDS = "wds"
-DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", "retired")
+RETIRED = "retired"
+DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", RETIRED)
 _OWN_FOLDERS = (*DATA_FOLDERS, "release", "receipts", "elsewhere", "staging", "locks", "dagster")
 
 

@@ -61,6 +61,10 @@ class Settings(BaseModel):
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
 
+    def was_given(self, name: str) -> bool:
+        """As opposed to left at its default."""
+        return name in self.model_fields_set
+
 
 def load_settings(**flags: object) -> Settings:
     given = _given(flags)

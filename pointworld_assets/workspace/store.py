@@ -4,23 +4,25 @@ Work is grouped in scopes (a shard, or `release`), each with one lock, and in st
 """
 
 import os
-import shutil
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from pointworld_assets.workspace.atomic import Outputs, Staging
+from pointworld_assets.workspace.atomic import Outputs, Staging, clear_staging
 from pointworld_assets.workspace.digests import digest_value
-from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.records import Model, Record
 
 Inputs = dict[str, Any]
 """Everything that shapes a step's result, by the name that a person is told when it changes."""
 
 _RUN = "run-"
+SPARE = "spare"
+
+Facts = TypeVar("Facts", bound=Model)
 
 
 class Receipt(Record):
@@ -36,6 +38,12 @@ class Receipt(Record):
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.outputs.values())
+
+    def facts_as(self, kind: type[Facts]) -> Facts:
+        return kind.model_validate(self.facts)
+
+    def with_facts(self, facts: Model) -> "Receipt":
+        return self.model_copy(update={"facts": facts.stored()})
 
 
 class Store:
@@ -57,7 +65,7 @@ class Store:
             yield
 
     @contextmanager
-    def lock_if_free(self, scope: str) -> Iterator[bool]:
+    def lock_if_free(self, scope: str, or_ours: bool = False) -> Iterator[bool]:
         lock = self._lock(scope)
         try:
             lock.acquire(blocking=False)
@@ -65,7 +73,7 @@ class Store:
             yield False
             return
         try:
-            yield lock.lock_counter == 1
+            yield or_ours or lock.lock_counter == 1
         finally:
             lock.release()
 
@@ -98,10 +106,12 @@ class Store:
 
     def sweep(self) -> None:
         """Remove what killed processes left."""
-        for folder in list(self.bookkeeping.glob("staging/*")):
-            with self.lock_if_free(folder.name.rpartition(".")[0] or folder.name) as free:
-                if free:
-                    shutil.rmtree(folder, ignore_errors=True)
+        for folder in list(self.bookkeeping.glob("staging/*.*")):
+            scope = folder.name.rpartition(".")[0]
+            if self.lock_path(scope).is_file():  # Any other folder is the user's.
+                with self.lock_if_free(scope) as free:
+                    if free:
+                        clear_staging(folder)
 
     def receipt_path(self, scope: str, step: str) -> str:
         return f"{self.receipts}/{scope}/{step}.json"
@@ -114,9 +124,28 @@ class Store:
         return [path.stem for path in sorted((self.receipts / scope).glob("*.json")) if "." not in path.stem]
 
     def receipt(self, scope: str, step: str) -> Receipt | None:
-        return Receipt.load_if_sound(self.receipt_path(scope, step))
+        receipt = Receipt.load_if_sound(self.receipt_path(scope, step))
+        return receipt or Receipt.load_if_sound(self._spare_path(scope, step))
+
+    def keep_spare(self, scope: str, step: str) -> None:
+        """Hold a receipt twice, where losing it would cost a download. Either copy mends the other."""
+        spare = self._spare_path(scope, step)
+        with suppress(FileNotFoundError):
+            if spare.read_bytes() == Path(self.receipt_path(scope, step)).read_bytes():
+                return
+        with self.lock_if_free(scope, or_ours=True) as free:
+            if free and (receipt := self.receipt(scope, step)):
+                self._write_record(scope, step, receipt)
+                self._write_record(scope, f"{SPARE}/{step}", receipt)
+
+    def _spare_path(self, scope: str, step: str) -> Path:
+        return Path(self.receipt_path(scope, f"{SPARE}/{step}"))
 
     def save_record(self, scope: str, name: str, record: Record) -> None:
+        self._write_record(scope, name, record)
+        self._spare_path(scope, name).unlink(missing_ok=True)
+
+    def _write_record(self, scope: str, name: str, record: Record) -> None:
         with self.staging(scope, "record") as staging:
             staging.write(os.path.relpath(self.receipt_path(scope, name), self.root), record.to_bytes())
             staging.publish()
@@ -127,7 +156,7 @@ class Store:
         step: str,
         staging: Staging,
         inputs: Inputs,
-        facts: dict[str, Any],
+        facts: Model | None = None,
         *,
         owns: Iterable[str] = (),
         spared: Collection[str] = (),
@@ -143,7 +172,7 @@ class Store:
             inputs=inputs,
             outputs=staging.outputs,
             version=version or digest_value(staging.outputs),
-            facts=facts,
+            facts=facts.stored() if facts else {},
             time=datetime.now(UTC),
             run_id=run_id,
         )
@@ -152,8 +181,8 @@ class Store:
             # Names the old files and the new, so that a kill orphans neither.
             meanwhile = receipt.model_copy(update={"outputs": files, "void": "its replacement was interrupted"})
             self.save_record(scope, step, meanwhile)
-        self._remove(scope, step, owns, keep={*staging.outputs, *spared})
         staging.publish()
+        self._remove(scope, step, owns, keep={*staging.outputs, *spared})
         self.save_record(scope, step, receipt)
         return receipt
 
@@ -166,17 +195,17 @@ class Store:
         with self.lock(scope):
             self.void(scope, step, "its withdrawal was interrupted")
             self._remove(scope, step, owns, keep=set())
+            self._spare_path(scope, step).unlink(missing_ok=True)
             Path(self.receipt_path(scope, step)).unlink(missing_ok=True)
 
-    def first_lost(self, receipt: Receipt) -> str | None:
-        """An output that is gone or has another size. Only `verify` reads their bytes."""
+    def why_lost(self, receipt: Receipt) -> str | None:
+        """Names an output that is gone or has another size. Only `verify` reads their bytes."""
         root = str(self.root)
         for name, (size, _) in receipt.outputs.items():
-            try:
-                if os.stat(f"{root}/{name}").st_size != size:
-                    return name
-            except OSError:
-                return name
+            with suppress(OSError):
+                if os.stat(f"{root}/{name}").st_size == size:
+                    continue
+            return f"{name} is missing or has the wrong size"
         return None
 
     def why_outdated(self, receipt: Receipt | None, inputs: Inputs, check_outputs: bool = True) -> str | None:
@@ -188,9 +217,7 @@ class Store:
         if receipt.inputs != inputs:
             changed = sorted(key for key in inputs | receipt.inputs if inputs.get(key) != receipt.inputs.get(key))
             return f"{', '.join(changed)} changed"
-        if check_outputs and (lost := self.first_lost(receipt)):
-            return f"{lost} is missing or has the wrong size"
-        return None
+        return self.why_lost(receipt) if check_outputs else None
 
     def _remove(self, scope: str, step: str, owns: Iterable[str], keep: set[str]) -> None:
         previous = self.receipt(scope, step)

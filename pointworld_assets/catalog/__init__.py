@@ -1,1 +1,0 @@
-"""Tables and what fills them: the gate, measurements, splits, SQL and pictures."""

@@ -1,0 +1,84 @@
+"""Output folders: of subsets, mixtures and checkouts. Each belongs to the kind of command that first wrote into it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.training.layout import part_globs, part_tars
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.store import Receipt, Store
+
+Layout = Literal["wds", "h5"]
+SUBSETS, MIXTURES = "subsets", "mixtures"
+SUBSET, MIXTURE, CHECKOUT = "subset", "mixture", "checkout"
+REPORT = "report"
+_ELSEWHERE = "elsewhere"
+
+
+class FolderFacts(Model):
+    """What the receipts of every kind of folder say."""
+
+    clips: dict[str, str] | list[str]
+
+
+class _Elsewhere(Record):
+    """Lets `lineage` find a folder outside the home."""
+
+    folder: str
+    kind: str
+
+
+def claim_folder(home: Home, folder: Path, kind: str) -> Store:
+    folder = folder.absolute()
+    store = _store(folder, kind)
+    # One listing, since another machine's chunk may be claiming the folder at this moment.
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
+    if names and store.bookkeeping.name not in names:
+        raise UsageError(f"{folder} is not empty and is not a {kind}'s folder. Choose a new or empty folder.")
+    home.refuse_as_output(folder)
+    store.bookkeeping.mkdir(parents=True, exist_ok=True)
+    store.sweep()
+    if folder.parent != home.root / f"{kind}s" and home.receipts.is_dir():
+        with home.lock(_ELSEWHERE):
+            _Elsewhere(folder=str(folder), kind=kind).save(home.root / _ELSEWHERE / f"{digest_value(str(folder))}.json")
+    return store
+
+
+def folders_in_home(home: Home, kind: str) -> Iterator[Store]:
+    stores = (_store(folder, kind) for folder in sorted(home.root.glob(f"{kind}s/*")))
+    return (store for store in stores if store.bookkeeping.is_dir())
+
+
+def folders_anywhere(home: Home, kind: str) -> Iterator[Store]:
+    yield from folders_in_home(home, kind)
+    for path in sorted(home.root.glob(f"{_ELSEWHERE}/*.json")):
+        if (noted := _Elsewhere.load_if_sound(path)) and noted.kind == kind:
+            yield _store(Path(noted.folder), kind)
+
+
+def clips_in(receipt: Receipt | None) -> set[str]:
+    return set(receipt.facts_as(FolderFacts).clips if receipt else ())
+
+
+def subset_globs(shard_id: str) -> list[str]:
+    return part_globs("", shard_id, shard_number(shard_id))
+
+
+def subset_files(subset: Store, shard_id: str, entry_digest: str | None = None) -> list[Path]:
+    """A shard's tars or flows files in a subset. With a digest, only if they were made for that manifest entry."""
+    receipt = subset.receipt(shard_id, SUBSET)
+    if entry_digest and receipt and receipt.inputs["manifest entry"] != entry_digest:
+        return []
+    flows = [subset.root / name for name in (receipt.outputs if receipt else ()) if name.endswith(FLOWS_SUFFIX)]
+    return [*part_tars(subset.root, shard_id), *filter(Path.exists, flows)]
+
+
+def _store(folder: Path, kind: str) -> Store:
+    return Store(folder, folder / f".pointworld-{kind}")

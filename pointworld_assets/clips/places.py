@@ -1,0 +1,143 @@
+"""The kinds of place that hold clips' bytes. Each gives a clip as the members of a training tar."""
+
+import io
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Protocol
+
+from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot
+from pointworld_assets.droid.fields import encode_field, field_readers
+from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.ids import episode_of, key_of
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry, flows_name
+from pointworld_assets.droid.source import restore_shard
+from pointworld_assets.training.decode import stem
+from pointworld_assets.training.index import StoredSample, TarIndex
+from pointworld_assets.training.tars import Payload, stored_payloads
+from pointworld_assets.transfer.packages import Progress
+from pointworld_assets.transfer.sources import Source
+from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.errors import DamagedError
+
+
+class Place(Protocol):
+    def holds(self, clip_id: str) -> bool: ...
+
+    def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
+        """All members, or those named."""
+
+
+class Tars:
+    """Indexed tars. With `thorough`, it reads a sample before it claims to hold it."""
+
+    def __init__(self, tars: Iterable[Path], thorough: bool = False) -> None:
+        self._tars = tars
+        self._thorough = thorough
+
+    @cached_property
+    def samples(self) -> dict[str, StoredSample]:
+        found: dict[str, StoredSample] = {}
+        for tar in self._tars:
+            with suppress(DamagedError, OSError):  # `verify` tells; other tars may still serve.
+                size = tar.stat().st_size
+                whole = (s for s in TarIndex(tar).samples() if s.members[-1].offset + s.members[-1].size <= size)
+                found |= {sample.key: sample for sample in whole if not self._thorough or _reads(sample)}
+        return found
+
+    def holds(self, clip_id: str) -> bool:
+        return clip_id in self.samples
+
+    def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
+        return stored_payloads(self.samples[clip_id], fields)
+
+
+class FlowsFiles:
+    """Flows files by episode. Those of a subset are not `whole`: they hold only some clips."""
+
+    def __init__(self, paths: Mapping[str, Path], whole: bool = True) -> None:
+        self.paths = paths
+        self._whole = whole
+
+    def holds(self, clip_id: str) -> bool:
+        path = self.paths.get(episode_of(clip_id))
+        return bool(path and (self._whole or clip_id in clips_in_flows(path)))
+
+    def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
+        uuid, names = episode_of(clip_id), None if fields is None else set(map(stem, fields))
+        with Episode(self.paths[uuid], uuid=uuid) as episode:
+            readers = field_readers(episode.clip(key_of(clip_id)))
+            return [Payload(*encode_field(name, read())) for name, read in readers if names is None or name in names]
+
+
+class SnapshotBlobs:
+    """One shard's clips in the snapshot store."""
+
+    def __init__(self, snapshot: Snapshot, shard_id: str) -> None:
+        self.listing = snapshot.shard(shard_id)
+        self._snapshot = snapshot
+        self.episode = cache(lambda uuid: snapshot.episode(self.listing.episodes[uuid]))
+
+    def clip(self, clip_id: str) -> ClipListing | None:
+        uuid = episode_of(clip_id)
+        return self.episode(uuid).clips.get(clip_id) if uuid in self.listing.episodes else None
+
+    def holds(self, clip_id: str) -> bool:
+        clip = self.clip(clip_id)
+        return bool(clip and all(map(self._snapshot.blobs.find, clip.blobs)))
+
+    def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
+        clip, blobs = self.clip(clip_id), self._snapshot.blobs
+        assert clip
+        bundle, payloads = io.BytesIO(blobs.read(clip.bundle)), []
+        for chunk in clip.chunks:
+            bundled = bundle.read(chunk.size) if chunk.bundled else None
+            if fields is None or chunk.field in fields:
+                payloads.append(Payload(chunk.field, [bundled or blobs.read(chunk.sha256)], chunk.sha256))
+        return payloads
+
+
+class Download:
+    """Some episodes of a shard at its source. They are fetched together, on first use, into `scratch`."""
+
+    def __init__(
+        self,
+        entry: ShardEntry,
+        episodes: Collection[str],
+        origin: Callable[[], tuple[Source, str]],
+        scratch: Staging,
+        progress: Progress,
+    ) -> None:
+        self.fetched_bytes = 0
+        self._entry = entry
+        self._episodes = episodes
+        self._origin = origin
+        self._scratch = scratch
+        self._progress = progress
+
+    @cached_property
+    def files(self) -> FlowsFiles:
+        source, revision = self._origin()
+        restore_shard(source, revision, self._entry, self._scratch, episodes=self._episodes, progress=self._progress)
+        self.fetched_bytes += self._entry.packed_bytes
+        return FlowsFiles({uuid: self._scratch.staged(flows_name(uuid)) for uuid in self._episodes})
+
+
+def places_of(files: Sequence[Path], thorough: bool = False) -> Iterator[Place]:
+    """The tars and flows files of a subset, or of `retired/`."""
+    yield Tars([path for path in files if path.suffix == ".tar"], thorough)
+    for path in (path for path in files if path.name.endswith(FLOWS_SUFFIX)):
+        yield FlowsFiles({path.name.removesuffix(FLOWS_SUFFIX): path}, whole=False)
+
+
+def clips_in_flows(path: Path) -> set[str]:
+    with Episode(path) as episode:
+        return {f"{episode.uuid}-{key}" for key in episode.clip_keys}
+
+
+def _reads(sample: StoredSample) -> bool:
+    try:
+        return bool(sample.read())
+    except DamagedError:
+        return False

@@ -1,0 +1,166 @@
+"""The one place that removes clips.
+
+A clip is deleted only on request, or when the same bytes stay in the home. Whatever else takes one out of use moves it
+to `retired/`.
+"""
+
+import os
+import tarfile
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pointworld_assets.clips.folders import (
+    MIXTURE,
+    REPORT,
+    SUBSET,
+    clips_in,
+    folders_in_home,
+    subset_files,
+    subset_globs,
+)
+from pointworld_assets.clips.places import Tars
+from pointworld_assets.clips.retired import ORIGIN, Origin, clips_in_file, retired_files
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, StoredShard, load_scan, note_flows, own_flows
+from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.training.index import TarIndex
+from pointworld_assets.training.layout import index_name, metadata_name, part_globs, part_tars
+from pointworld_assets.training.tars import IndexedTar, stored_payloads
+from pointworld_assets.workspace.atomic import Outputs, move_file, write_atomic
+from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.home import RETIRED, WDS, Home
+from pointworld_assets.workspace.store import Receipt, Store
+
+_UNPRUNED = ".unpruned"
+
+
+def retire(home: Home, shard_id: str, edition: str, files: Iterable[Path]) -> list[Path]:
+    """Move tars, with their indexes, and flows files. Returns where they went."""
+    folder, moved = home.root / RETIRED / shard_id / edition, []
+    for path in files:
+        mark = digest_value(stamp(path))[:8]  # A file of the same name may have gone there before.
+        is_tar = path.suffix == ".tar"
+        target = folder / path.parent.name / f"{mark}-{path.name}" if is_tar else folder / mark / path.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        index = Path(index_name(path))
+        if is_tar and index.exists():  # Copied first, so that a kill parts no tar from its index.
+            write_atomic(Path(index_name(target)), index.read_bytes())
+        move_file(path, target)
+        moved.append(target)
+    return moved
+
+
+def retire_export(home: Home, shard_id: str, replaced: bool) -> None:
+    """Move a shard's tars out of `wds/`. If new ones replace them, `prune_retired` is then due."""
+    export, restored = home.receipt(shard_id, EXPORT), home.receipt(shard_id, RESTORE)
+    edition = export.inputs["flows files"] if export else restored.version if restored else "unknown"
+    retire(home, shard_id, edition, part_tars(home.root / WDS, shard_id))
+    if replaced and (home.root / RETIRED / shard_id).is_dir():
+        (home.root / RETIRED / shard_id / _UNPRUNED).touch()
+
+
+def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, listed: Collection[str]) -> None:
+    """Move the flows files that those of another `version` would overwrite or leave unlisted."""
+    restored, scan = home.receipt(shard_id, RESTORE), home.receipt(shard_id, SCAN)
+    if not restored or restored.version == version or restored.void:
+        return
+    if scan and scan.inputs.get("flows files") == restored.version:
+        with suppress(DamagedError, FileNotFoundError):
+            origin = Origin(restored=restored, scan=load_scan(home, shard_id))
+            origin.save(home.root / RETIRED / shard_id / restored.version / ORIGIN)
+    changed = (n for n, old in restored.outputs.items() if (incoming[n] != old if n in incoming else n not in listed))
+    retire(home, shard_id, restored.version, filter(Path.exists, (home.root / name for name in changed)))
+
+
+def withdraw_from_subset(home: Home, subset: Store, shard_id: str) -> None:
+    with subset.lock(shard_id):
+        retire_from_subset(home, subset, shard_id)
+        subset.withdraw(shard_id, SUBSET, subset_globs(shard_id))
+
+
+def retire_from_subset(home: Home, subset: Store, shard_id: str) -> list[Path]:
+    receipt = subset.receipt(shard_id, SUBSET)
+    edition = receipt.inputs["manifest entry"] if receipt else "unknown"
+    return retire(home, shard_id, edition, subset_files(subset, shard_id))
+
+
+def take_off_list(subset: Store, shard_id: str) -> None:
+    """On request: the subset no longer asks for the shard."""
+    subset.withdraw(shard_id, SUBSET, subset_globs(shard_id))
+
+
+def withdraw_from_folders(home: Home, shard_id: str, refused: set[str], exported: bool) -> None:
+    """Take refused clips out of the home's subsets and mixtures. The sensors build the rest again."""
+
+    def may_hold(receipt: Receipt | None) -> bool:
+        return not receipt or bool(receipt.void) or bool(refused & clips_in(receipt))
+
+    subsets = folders_in_home(home, SUBSET)
+    holding = [store for store in subsets if shard_id in store.scopes() and may_hold(store.receipt(shard_id, SUBSET))]
+    for store in folders_in_home(home, MIXTURE):
+        receipt = store.receipt(MIXTURE, MIXTURE)
+        # Waiting for one that is being written takes long, so only if it can have read the clips.
+        if exported or holding or (may_hold(receipt) and (receipt or part_tars(store.root, MIXTURE))):
+            with store.lock(MIXTURE):
+                if may_hold(store.receipt(MIXTURE, MIXTURE)):  # It only copies what its sources hold.
+                    store.withdraw(MIXTURE, MIXTURE, part_globs("", MIXTURE, 0))
+    for store in holding:
+        store.withdraw(REPORT, REPORT)
+        withdraw_from_subset(home, store, shard_id)
+
+
+def drop_flows(shard: StoredShard) -> None:
+    """On request: `KEEP` says so."""
+    if paths := own_flows(shard.home, shard.receipts.get(RESTORE)):
+        note_flows(shard.home, shard.id, dropped=True)
+        for path in paths:
+            os.unlink(path)
+
+
+def needs_pruning(shard: StoredShard) -> bool:
+    return os.path.exists(f"{shard.home.root}/{RETIRED}/{shard.id}/{_UNPRUNED}")
+
+
+def prune_retired(shard: StoredShard) -> None:
+    """Delete the retired clips that are back in use. Those of an earlier manifest entry stay."""
+    home, folder = shard.home, shard.home.root / RETIRED / shard.id
+    if not folder.is_dir():
+        return
+    exported = ClipSource(shard).exported_samples()
+    subsets = (subset_files(store, shard.id, shard.entry.digest) for store in folders_in_home(home, SUBSET))
+    in_subsets = Tars(tar for files in subsets for tar in files if tar.suffix == ".tar").samples
+    prune(home, shard.id, retired_files(home, shard.id, shard.entry.digest), {*exported, *in_subsets}.__contains__)
+    if shard.flows_version:
+        prune(home, shard.id, retired_files(home, shard.id, shard.flows_version), exported.__contains__)
+        for name in (ORIGIN, metadata_name("", shard_number(shard.id))):
+            (folder / shard.flows_version / name).unlink(missing_ok=True)
+    (folder / _UNPRUNED).unlink(missing_ok=True)
+    for parent, _, _ in os.walk(folder, topdown=False):
+        with suppress(OSError):
+            os.rmdir(parent)
+
+
+def prune(home: Home, shard_id: str, files: Iterable[Path], needless: Callable[[str], bool]) -> None:
+    """Delete clips from retired files. A file that cannot be read or rewritten stays as it is."""
+    for path in files:
+        with suppress(DamagedError, OSError, tarfile.TarError):
+            clip_ids = clips_in_file(path)
+            kept = {clip_id for clip_id in clip_ids if not needless(clip_id)}
+            if kept == clip_ids or (kept and path.suffix != ".tar"):
+                continue
+            if kept:
+                _copy_samples(home, shard_id, path, kept)
+            path.unlink()
+            Path(index_name(path)).unlink(missing_ok=True)
+
+
+def _copy_samples(home: Home, shard_id: str, tar: Path, keys: set[str]) -> None:
+    name = tar.with_name(f"{digest_value(sorted(keys))[:8]}-{shard_id}.tar").relative_to(home.root)
+    with home.staging(shard_id, RETIRED) as staging:
+        smaller = IndexedTar(staging, str(name))
+        for sample in (sample for sample in TarIndex(tar).samples() if sample.key in keys):
+            smaller.add(sample.key, stored_payloads(sample))
+        smaller.finish()
+        staging.publish()

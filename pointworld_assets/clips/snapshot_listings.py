@@ -1,0 +1,150 @@
+"""What a snapshot is made of: a manifest, which names a listing per shard, which names one per episode."""
+
+import re
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pointworld_assets.clips.blobs import Blobs
+from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Model, Record
+
+VERSIONS = "snapshots/versions"
+OWN_BLOB_BYTES = 32 * 1024
+"""A smaller array shares a blob with its clip's other small ones, which spares millions of tiny files."""
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,99}")
+
+
+class Chunk(NamedTuple):
+    """A tar member. An array's bytes are in `.npy` form, so its digest covers type and shape too."""
+
+    field: str
+    size: int
+    sha256: str
+    bundled: bool
+
+
+class ClipListing(Model):
+    split: str
+    chunks: list[Chunk]
+    bundle: str
+    """The digest of the bundled chunks, joined in order."""
+    extras: dict[str, bytes]
+    """The joint arrays that flows files have and tars lack."""
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.bundle, *(chunk.sha256 for chunk in self.chunks if not chunk.bundled)]
+
+
+class EpisodeListing(Record):
+    attributes: dict[str, Any]
+    clips: dict[str, ClipListing]
+
+
+class ShardListing(Record):
+    entry: ShardEntry
+    episodes: dict[str, str]
+
+
+class Version(Record):
+    name: str
+    time: datetime
+    message: str
+    parent: str | None
+    source: str
+    revision: str
+    settings: dict[str, Any]
+    where: str | None
+    with_data: bool
+    clips: int
+    tables: dict[str, dict[str, str]]
+    """Blobs by table and shard."""
+    shards: dict[str, str]
+    licences: dict[str, str]
+
+
+class Snapshot:
+    """Reads a version. It takes no lock: all that a published version names is immutable."""
+
+    def __init__(self, home: Home, version: Version) -> None:
+        self.home = home
+        self.version = version
+        self.blobs = Blobs(home.root)
+
+    def table_files(self, table: str) -> list[Path]:
+        return [self.blobs.checked_path(blob) for blob in self.version.tables.get(table, {}).values()]
+
+    def shard(self, shard_id: str) -> ShardListing:
+        blob = self.version.shards[shard_id]
+        return ShardListing.from_bytes(self.blobs.read(blob), blob)
+
+    def episode(self, blob: str) -> EpisodeListing:
+        return EpisodeListing.from_bytes(self.blobs.read(blob), blob)
+
+    def needed_blobs(self, unreadable: list[str]) -> Iterator[str]:
+        """Every blob that it needs. Listings that cannot be read, and so hide others, are added to `unreadable`."""
+        version = self.version
+        yield from version.licences.values()
+        yield from (blob for parts in version.tables.values() for blob in parts.values())
+        for shard_id, shard_blob in version.shards.items():
+            yield shard_blob
+            try:
+                episodes = self.shard(shard_id).episodes
+            except DamagedError:
+                unreadable.append(shard_blob)
+                continue
+            for blob in episodes.values():
+                yield blob
+                try:
+                    clips = self.episode(blob).clips.values() if version.with_data else []
+                except DamagedError:
+                    unreadable.append(blob)
+                    continue
+                yield from (needed for clip in clips for needed in clip.blobs)
+
+
+def version_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"A snapshot cannot be named {name!r}. Use up to 100 letters, digits and . _ + -")
+    return f"{VERSIONS}/{name}.json"
+
+
+def list_versions(home: Home) -> tuple[list[Version], list[Path]]:
+    """The versions, oldest first, and the manifests that are damaged."""
+    versions: list[Version] = []
+    damaged = []
+    for path in sorted((home.root / VERSIONS).glob("[!.]*.json")):
+        try:
+            versions += filter(None, [Version.load(path)])
+        except DamagedError:
+            damaged.append(path)
+    return sorted(versions, key=lambda version: version.time), damaged
+
+
+def open_snapshot(home: Home, name_or_time: str) -> Snapshot:
+    """By name, or else the last one made by a date or time, which is in UTC unless it says otherwise."""
+    version = Version.load(home.root / version_name(name_or_time)) if _NAME.fullmatch(name_or_time) else None
+    if not version and (moment := _moment(name_or_time)):
+        versions, damaged = list_versions(home)
+        if damaged:
+            raise DamagedError(f"{damaged[0]} is damaged, so its time is unknown. Give a snapshot's name.")
+        version = next((version for version in reversed(versions) if version.time <= moment), None)
+    if not version:
+        raise PointWorldError(
+            f"No snapshot has the name or date {name_or_time!r}. See `pointworld-assets snapshot list`."
+        )
+    return Snapshot(home, version)
+
+
+def _moment(text: str) -> datetime | None:
+    try:
+        if len(text) == len("2000-01-01"):
+            return datetime.combine(date.fromisoformat(text), time.max, UTC)
+        moment = datetime.fromisoformat(text) if "-" in text else None
+    except ValueError:
+        return None
+    return moment and (moment if moment.tzinfo else moment.replace(tzinfo=UTC))

@@ -1,0 +1,217 @@
+"""The one clip source: finds a clip's bytes wherever the home has them, else at the source."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from pointworld_assets.clips.folders import SUBSET, folders_in_home, subset_files
+from pointworld_assets.clips.places import Download, FlowsFiles, Place, SnapshotBlobs, Tars, places_of
+from pointworld_assets.clips.retired import current_editions, retired_files
+from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
+from pointworld_assets.clips.stored import EXPORT, StoredShard
+from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, decode_payloads
+from pointworld_assets.droid.adoption import find_restored
+from pointworld_assets.droid.fields import Fields, field_names
+from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.manifest import flows_name
+from pointworld_assets.training.index import StoredSample
+from pointworld_assets.training.layout import part_tars
+from pointworld_assets.training.tars import Payload
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.home import WDS
+from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.text import format_bytes
+
+
+class NotOnDiskError(PointWorldError):
+    """Getting the clip would take a download."""
+
+
+class ClipSource:
+    """A shard's clips. It does not ask the verdict: callers do, since some show what the gate refused.
+
+    `subsets` are searched besides those in the home. Nothing is fetched without `download`. With `originals`, flows
+    files come first and damage is an error; otherwise the next place is tried.
+    """
+
+    def __init__(
+        self,
+        shard: StoredShard,
+        *,
+        subsets: Iterable[Store] = (),
+        download: Download | None = None,
+        originals: bool = False,
+        thorough: bool = False,
+    ) -> None:
+        self.shard = shard
+        self._subsets = subsets
+        self._download = download
+        self._originals = originals
+        self._thorough = thorough
+        self._found: list[Place] = []
+        self._unsearched = self._search()
+
+    def missing(self, clip_ids: Iterable[str]) -> list[str]:
+        """Those that would take a download."""
+        return [clip_id for clip_id in clip_ids if not any(place.holds(clip_id) for place in self._places())]
+
+    def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
+        """The clip as tar members: all, or those named."""
+        problem = None
+        for place in self._places():
+            try:
+                if place.holds(clip_id):
+                    return self._checked(clip_id, place.read(clip_id, fields))
+            except PointWorldError as error:
+                if self._originals:
+                    raise
+                problem = problem or error
+        if self._download:
+            return self._checked(clip_id, self._download.files.read(clip_id, fields))
+        raise problem or NotOnDiskError(f"{clip_id} is not on disk. {self.cost}")
+
+    @property
+    def cost(self) -> str:
+        return f"Fetching it means downloading {self.shard.id}, {format_bytes(self.shard.entry.packed_bytes)}."
+
+    def fields(self, clip_id: str) -> Fields:
+        return decode_payloads(self.read(clip_id))
+
+    def exported_samples(self) -> dict[str, StoredSample]:
+        """The current clips in `wds/`, whose indexes give digests without reading them."""
+        return self._exported.samples if self._export_is_sound else {}
+
+    def flows_file(self, uuid: str, clip_ids: Collection[str] | None = None) -> Path:
+        """A flows file that holds these clips, or without `clip_ids` the whole episode."""
+        others = (place for place in self._places() if isinstance(place, FlowsFiles)) if clip_ids else ()
+        for place in chain([self._flows], others):
+            if uuid in place.paths and all(map(place.holds, clip_ids or ())):
+                return place.paths[uuid]
+        if not self._download:
+            raise NotOnDiskError(f"The flows file of {uuid} is not on disk. {self.cost}")
+        return self._download.files.paths[uuid]
+
+    def episode(self, uuid: str, hidden: Collection[str] = ()) -> Episode:
+        """From its flows file, or else with those of its clips that are on disk."""
+        if path := self._flows.paths.get(uuid):
+            return Episode(path, uuid=uuid, hidden=hidden)
+        scan = next(episode for episode in self.shard.scan if episode.uuid == uuid)
+        absent = set(self.missing(clip.id for clip in scan.clips))
+        if absent and len(absent) == len(scan.clips):
+            raise NotOnDiskError(f"{uuid} is not on disk. {self.cost}")
+        clips = {
+            clip.id: StoredFields(field_names(view.serial for view in clip.views), clip.joints)
+            for clip in scan.clips
+            if clip.id not in absent and clip.id not in hidden
+        }
+        return StoredEpisode(uuid, scan.attributes, clips, self.read, absent.difference(hidden))
+
+    def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
+        """Whatever the place, the joints must be those that the gate judged."""
+        for payload in (payload for payload in payloads if payload.field == "joint_positions.npy"):
+            if not bytes(payload.content).endswith(self._judged_joints[clip_id]):
+                raise DamagedError(f"The joints of {clip_id} changed after the gate judged it.")
+        return payloads
+
+    @cached_property
+    def _judged_joints(self) -> dict[str, bytes]:
+        return {c.id: c.joints.get("joint_positions", b"") for episode in self.shard.scan for c in episode.clips}
+
+    def _places(self) -> Iterator[Place]:
+        """Later places are only looked up if the earlier ones lack a clip."""
+        yield from self._found
+        for place in self._unsearched:
+            self._found.append(place)
+            yield place
+
+    def _search(self) -> Iterator[Place]:
+        shard, home = self.shard, self.shard.home
+        if self._export_is_sound and not self._originals:
+            yield self._exported
+        yield self._flows
+        export = shard.receipts.get(EXPORT)
+        if shard.flows_version and (not export or export.inputs["flows files"] == shard.flows_version):
+            yield self._exported
+        for edition in current_editions(shard):
+            yield from places_of(retired_files(home, shard.id, edition), self._thorough)
+        for subset in chain(self._subsets, folders_in_home(home, SUBSET)):
+            yield from places_of(subset_files(subset, shard.id, shard.entry.digest), self._thorough)
+        for version in (version for version in list_versions(home)[0] if version.with_data):
+            with suppress(DamagedError, KeyError):
+                if (
+                    blobs := SnapshotBlobs(Snapshot(home, version), shard.id)
+                ).listing.entry.digest == shard.entry.digest:
+                    yield blobs
+
+    @cached_property
+    def _flows(self) -> FlowsFiles:
+        tree, paths = self.shard.home.settings.restored, self.shard.flows_files()
+        # A subset may use a restored tree that no run has adopted.
+        return FlowsFiles(find_restored(tree, self.shard.entry) if tree and self._download and not paths else paths)
+
+    @cached_property
+    def _exported(self) -> Tars:
+        return Tars(part_tars(self.shard.home.root / WDS, self.shard.id), self._thorough)
+
+    @property
+    def _export_is_sound(self) -> bool:
+        export = self.shard.receipts.get(EXPORT)
+        return bool(export and not export.void and export.inputs["flows files"] == self.shard.flows_version)
+
+
+class SnapshotSource(ClipSource):
+    """A shard's clips as a snapshot recorded them. Its digests decide, so bytes of any revision are tried."""
+
+    def __init__(self, snapshot: Snapshot, blobs: SnapshotBlobs, download: Download | None = None) -> None:
+        super().__init__(StoredShard(snapshot.home, blobs.listing.entry), download=download)
+        self._version = snapshot.version
+        self._blobs = blobs
+
+    def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
+        try:
+            return super().read(clip_id, fields)
+        except PointWorldError as error:
+            damaged = isinstance(error, DamagedError) or self._version.with_data
+            way_out = "`pointworld-assets verify` looks for damage." if damaged else ""
+            way_out += "" if self._download else " `snapshot checkout` fetches it."
+            raise (DamagedError if damaged else PointWorldError)(
+                f"Cannot get {clip_id} as snapshot {self._version.name} recorded it: {error} {way_out.strip()}".strip()
+            ) from error
+
+    def episode(self, uuid: str, hidden: Collection[str] = ()) -> Episode:
+        listing = self._blobs.episode(uuid)
+        clips = {
+            clip_id: StoredFields([chunk.field for chunk in clip.chunks], clip.extras)
+            for clip_id, clip in listing.clips.items()
+            if clip_id not in hidden
+        }
+        return StoredEpisode(uuid, listing.attributes, clips, self.read)
+
+    def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
+        recorded = {
+            chunk.field: chunk.sha256 for chunk in self._blobs.episode(episode_of(clip_id)).clips[clip_id].chunks
+        }
+        found = [p._replace(sha256=p.sha256 or hashlib.sha256(p.content).hexdigest()) for p in payloads]
+        if not found or any(recorded.get(payload.field) != payload.sha256 for payload in found):
+            raise DamagedError("The bytes that were found differ from its digests.")
+        return found
+
+    def _search(self) -> Iterator[Place]:
+        home, entry = self.shard.home, self.shard.entry
+        yield self._blobs
+        yield self._exported
+        paths = {uuid: home.root / flows_name(uuid) for uuid in entry.episodes}
+        yield FlowsFiles({uuid: path for uuid, path in paths.items() if path.exists()})
+        yield from super()._search()
+        yield from places_of(retired_files(home, entry.shard_id, "*"))
+        if home.settings.restored:
+            with suppress(PointWorldError):
+                yield FlowsFiles(find_restored(home.settings.restored, entry))
+
+    @cached_property
+    def _flows(self) -> FlowsFiles:
+        return FlowsFiles(self.shard.flows_files())

@@ -1,0 +1,125 @@
+"""What a home holds of one shard, as its receipts say."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import Field
+
+from pointworld_assets.droid.manifest import ShardEntry, flows_name
+from pointworld_assets.droid.scan import EpisodeScan, ShardScan
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.transfer.sources import RemoteFile
+from pointworld_assets.workspace.digests import stamp
+from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.store import SPARE, Receipt
+
+# The receipts that tell where clips are and what was judged.
+RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
+SPOT_CHECK = "spot check of"
+"""An input of a scan or a verdict that covers only the episodes that subsets fetched."""
+_CUSTODY = "flows.custody"
+
+
+class AdoptedFile(NamedTuple):
+    path: str
+    size: int
+    modified: int
+    digest: str
+
+    @property
+    def unchanged(self) -> bool:
+        return stamp(self.path) == (self.size, self.modified)
+
+
+class RestoreFacts(Model):
+    source: str
+    revision: str
+    parts: list[RemoteFile]
+    adopted: dict[str, AdoptedFile] = Field(default_factory=dict)
+    seconds: float
+
+
+class _Custody(Record):
+    flows_dropped: bool
+
+
+class StoredShard:
+    def __init__(self, home: Home, entry: ShardEntry, steps: Iterable[str] = (RESTORE, SCAN, GATE, EXPORT)) -> None:
+        self.home = home
+        self.entry = entry
+        self.id = entry.shard_id
+        try:
+            self.records = {name.removesuffix(".json") for name in os.listdir(f"{home.receipts}/{self.id}")}
+        except FileNotFoundError:
+            self.records = set()
+        found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, SPARE})
+        self.receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
+
+    @property
+    def flows_version(self) -> str | None:
+        """Of the flows files that were restored for the present manifest entry, on disk or not."""
+        receipt = self.receipts.get(RESTORE)
+        return receipt.version if receipt and receipt.inputs["manifest entry"] == self.entry.digest else None
+
+    def flows_files(self) -> dict[str, Path]:
+        """The current flows files that are on disk, by episode."""
+        if not self.flows_version or (receipt := self.receipts[RESTORE]).void:
+            return {}
+        if adopted := receipt.facts_as(RestoreFacts).adopted:
+            return {uuid: Path(file.path) for uuid, file in adopted.items() if file.unchanged}
+        paths = {uuid: self.home.root / flows_name(uuid) for uuid in self.entry.episodes}
+        sizes = {uuid: (stamp(path) or [None])[0] for uuid, path in paths.items()}
+        return {uuid: path for uuid, path in paths.items() if sizes[uuid] == receipt.outputs[flows_name(uuid)][0]}
+
+    @property
+    def has_all_flows(self) -> bool:
+        return len(self.flows_files()) == len(self.entry.episodes)
+
+    @cached_property
+    def scan(self) -> list[EpisodeScan]:
+        """The episodes that were scanned for the present manifest entry."""
+        return load_scan(self.home, self.id) if self.scanned else []
+
+    @property
+    def scanned(self) -> bool:
+        inputs = self.receipts[SCAN].inputs if SCAN in self.receipts else {}
+        return inputs.get(SPOT_CHECK) == self.entry.digest or inputs.get("flows files", "") == self.flows_version
+
+    def table(self, table: str) -> list[Row]:
+        """The shard's rows, checked against the receipt that lists them, if there is one."""
+        from pointworld_assets.tables.parquet import read_rows
+
+        name = table_name(table, self.id)
+        digests = (receipt.outputs[name][1] for receipt in self.receipts.values() if name in receipt.outputs)
+        return read_rows(self.home.root / name, next(digests, None))
+
+    def has_table(self, table: str) -> bool:
+        return (self.home.root / table_name(table, self.id)).exists()
+
+
+def scan_name(shard_id: str) -> str:
+    return f"scans/{shard_id}.json"
+
+
+def load_scan(home: Home, shard_id: str) -> list[EpisodeScan]:
+    path = home.root / scan_name(shard_id)
+    return ShardScan.from_bytes(path.read_bytes(), path).episodes
+
+
+def own_flows(home: Home, restored: Receipt | None) -> list[str]:
+    """The flows files on disk that the home restored, as opposed to adopted."""
+    return [path for name in (restored.outputs if restored else ()) if os.path.exists(path := f"{home.root}/{name}")]
+
+
+def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
+    """On purpose, as opposed to lost. Format 1 began without this record, and dropped a shard's files all together."""
+    custody = _Custody.load_if_sound(home.receipt_path(shard_id, _CUSTODY))
+    return custody.flows_dropped if custody else not own_flows(home, restored)
+
+
+def note_flows(home: Home, shard_id: str, dropped: bool) -> None:
+    home.save_record(shard_id, _CUSTODY, _Custody(flows_dropped=dropped))

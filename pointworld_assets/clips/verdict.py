@@ -1,0 +1,95 @@
+"""The one verdict: what the gate has recorded of a shard's clips, by whatever route. It fails closed."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
+from pointworld_assets.droid.alignment import GateFacts
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.records import Record
+
+_MISFITS = "misfits.known"
+_FOUND_BY_SUBSET = "misfit.found"
+
+
+class _KnownMisfits(Record):
+    """Outlives the verdict, so that a lost receipt or trajectory clears no clip."""
+
+    reasons: dict[str, str]
+
+
+class _FoundBySubset(Record):
+    """How subsets first recorded a misfit. It blocks the shard until a run judges it."""
+
+    reason: str
+
+
+class Verdict:
+    def __init__(self, shard: StoredShard) -> None:
+        self._shard = shard
+        self.receipt = shard.receipts.get(GATE)
+        self.facts = self.receipt.facts_as(GateFacts) if self.receipt else None
+
+    @cached_property
+    def blocked(self) -> str | None:
+        """Why the gate blocked the shard when it last judged it."""
+        if self.facts:
+            return self.facts.blocked
+        if _FOUND_BY_SUBSET not in self._shard.records:
+            return None
+        found = _FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, _FOUND_BY_SUBSET))
+        return found.reason if found else "a subset found a misfit"
+
+    @property
+    def covers_scan(self) -> bool:
+        """Whether it is about the files that are scanned now, under whatever settings."""
+        scan = self._shard.receipts.get(SCAN)
+        return bool(self.receipt and scan and self._shard.scanned and self.receipt.inputs["scan"] == scan.version)
+
+    @cached_property
+    def misfits(self) -> dict[str, str]:
+        """The reason for each clip that is known to misfit, as far as that can be read."""
+        known = _KnownMisfits.load_if_sound(self._shard.home.receipt_path(self._shard.id, _MISFITS))
+        return (known.reasons if known else {}) | (self._listed_misfits or {})
+
+    @cached_property
+    def _listed_misfits(self) -> dict[str, str] | None:
+        has_some = self.facts.verdicts["misfit"] if self.facts else self._shard.has_table(GATE)
+        try:
+            return misfits_among(self._shard.table(GATE)) if has_some else {}
+        except DamagedError:
+            return None
+
+    @cached_property
+    def unreadable(self) -> bool:
+        if self.receipt:
+            return bool(self.receipt.void) or self._listed_misfits is None
+        return bool(self._shard.records & {GATE, _MISFITS}) or self._shard.has_table(GATE)
+
+    @property
+    def shard_refusal(self) -> str | None:
+        """Why none of the shard's clips may be used."""
+        if self.blocked:
+            return f"{self._shard.id} is blocked by the gate: {self.blocked}"
+        if self.unreadable:
+            return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
+        return None
+
+    def refusal(self, clip_id: str) -> str | None:
+        """Why the clip must not be used. None also if it was never judged."""
+        return self.shard_refusal or (f"it misfits: {self.misfits[clip_id]}" if clip_id in self.misfits else None)
+
+
+def misfits_among(rows: list[Row]) -> dict[str, str]:
+    return {row["clip_id"]: row["reason"] for row in rows if row["verdict"] == "misfit"}
+
+
+def remember_misfits(shard: StoredShard, rows: list[Row], earlier: Mapping[str, str]) -> None:
+    judged = {row["clip_id"] for row in rows}
+    reasons = {clip_id: reason for clip_id, reason in earlier.items() if clip_id not in judged} | misfits_among(rows)
+    if reasons:
+        shard.home.save_record(shard.id, _MISFITS, _KnownMisfits(reasons=reasons))
+    else:
+        Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)

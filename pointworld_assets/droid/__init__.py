@@ -1,0 +1,1 @@
+"""All that knows this dataset: ids, the manifest, flows files, trajectories, the gate and measuring."""

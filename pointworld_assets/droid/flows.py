@@ -1,0 +1,264 @@
+"""A typed reader for `<uuid>_flows.h5`. Arrays are read only when asked for."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar, overload
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+
+FRAMES = 11
+HEIGHT, WIDTH = 180, 320
+TRACKS = -1
+"""In a declared shape: the number of tracks, which differs by clip and camera."""
+MOST_ARRAY_BYTES = 100_000_000
+CAMERA_GROUP = re.compile(r"camera_([A-Za-z0-9]+)_ext")
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+
+class _Group:
+    def __init__(self, file: Path, parent: Any, name: str) -> None:
+        self._path = file
+        self._parent = parent
+        self._name = name
+
+    @cached_property
+    def _id(self) -> Any:
+        with _reading(self._path, self._name):
+            return h5py.h5g.open(self._parent, self._name.encode())
+
+    @cached_property
+    def names(self) -> list[str]:
+        with _reading(self._path, self._name):
+            return sorted(_text(name) for name in self._id)
+
+    def _dtype(self, name: str, dataset: Any) -> np.dtype[Any]:
+        # Confirming the declared type is far cheaper than having h5py derive one.
+        declared = getattr(type(self), name, None)
+        if isinstance(declared, Array) and dataset.get_type() == _memory_type(declared.dtype):
+            return declared.dtype
+        stored: np.dtype[Any] = dataset.dtype
+        return stored
+
+    def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """An array's shape and type, without reading it."""
+        with _reading(self._path, f"{self._name}/{name}"):
+            dataset = h5py.h5d.open(self._id, name.encode())
+            return dataset.shape, self._dtype(name, dataset)
+
+    def read(self, name: str) -> NDArray[Any]:
+        # The low-level calls cost a third of h5py's usual ones, and work for any storage layout.
+        with _reading(self._path, f"{self._name}/{name}"):
+            dataset = h5py.h5d.open(self._id, name.encode())
+            shape, dtype = dataset.shape, self._dtype(name, dataset)
+            if math.prod(shape) * dtype.itemsize > MOST_ARRAY_BYTES:
+                raise ValueError(f"it is larger than the limit of {MOST_ARRAY_BYTES:,} bytes")
+            array = np.empty(shape, dtype)
+            if array.size:
+                dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array, _memory_type(dtype))
+            return array
+
+
+class Array(Generic[Scalar]):
+    """Declares an array once, for the reader and for the contract check."""
+
+    def __init__(self, dtype: type[Scalar], *shape: int) -> None:
+        self.dtype = np.dtype(dtype)
+        self.shape = shape
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    @overload
+    def __get__(self, group: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, group: _Group, owner: type) -> NDArray[Scalar]: ...
+    def __get__(self, group: _Group | None, owner: type) -> Self | NDArray[Scalar]:
+        return self if group is None else group.read(self.name)
+
+
+class Camera(_Group):
+    """One camera's view of a clip."""
+
+    scene_flows = Array(np.float16, FRAMES, TRACKS, 3)
+    """World positions of the tracked points, in metres."""
+    scene_colors = Array(np.uint8, FRAMES, TRACKS, 3)
+    scene_normals = Array(np.int8, FRAMES, TRACKS, 3)
+    """Unit normals times 127."""
+    scene_visibility = Array(np.bool_, FRAMES, TRACKS)
+    scene_depth_valid_mask = Array(np.bool_, FRAMES, TRACKS)
+    intrinsic = Array(np.float32, 3, 3)
+    extrinsic = Array(np.float32, 4, 4)
+    """World to camera, in OpenCV's axes."""
+    initial_depth = Array(np.uint16, HEIGHT, WIDTH)
+    """Millimetres at frame 0; 0 is invalid."""
+
+    @property
+    def serial(self) -> str:
+        return self._name.split("_")[1]
+
+    @property
+    def initial_jpeg(self) -> bytes:
+        with _reading(self._path, f"{self._name}/initial_rgb"):
+            stored = self.read("initial_rgb")[0]
+            return stored if isinstance(stored, bytes) else np.asarray(stored).tobytes()
+
+    @property
+    def initial_rgb(self) -> NDArray[np.uint8]:
+        """Frame 0, decoded to (180, 320, 3)."""
+        return decode_image(self.initial_jpeg)
+
+
+class Clip(_Group):
+    """Frames `start` to `end` of an episode. A shorter clip repeats its last frame up to 11."""
+
+    joint_positions = Array(np.float32, FRAMES, 7)
+    joint_velocities = Array(np.float32, FRAMES, 7)
+    joint_torques = Array(np.float32, FRAMES, 7)
+    gripper_pose = Array(np.float32, FRAMES, 7)
+    """x y z, then the quaternion x y z w."""
+    gripper_positions = Array(np.float32, FRAMES)
+    gripper_open = Array(np.bool_, FRAMES, 1)
+
+    def __init__(self, episode: "Episode", key: str) -> None:
+        super().__init__(episode.path, episode.h5.id, key)
+        self.episode = episode
+        self.key = key
+        self.id = f"{episode.uuid}-{key}"
+        self.start, self.end = frame_range(key)
+
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        """By serial."""
+        groups = filter(None, map(CAMERA_GROUP.fullmatch, self.names))
+        return {group[1]: Camera(self._path, self._id, group[0]) for group in groups}
+
+
+class Episode:
+    """An open flows file. `hidden` names clips to leave out."""
+
+    def __init__(self, path: Path | str, *, uuid: str | None = None, hidden: Collection[str] = ()) -> None:
+        self.path = Path(path)
+        self.uuid = uuid or self.path.name.removesuffix(FLOWS_SUFFIX)
+        self.lab = lab_of(self.uuid)
+        if not self.path.exists():
+            raise PointWorldError(f"{self.path} does not exist.")
+        with _reading(self.path, "the file"):
+            # No locks: the file never changes, and may be on a read-only mount that has none.
+            self.h5 = h5py.File(self.path, "r", locking=False)
+            keys = [key for key in self.h5 if CLIP_KEY.fullmatch(key) and f"{self.uuid}-{key}" not in hidden]
+        self.clip_keys: list[str] = sorted(keys, key=frame_range)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.h5.close()
+
+    @property
+    def clips(self) -> list[Clip]:
+        """In numeric order."""
+        return [self._open_clip(key) for key in self.clip_keys]
+
+    def clip(self, key: str) -> Clip:
+        if key not in self.clip_keys:
+            raise PointWorldError(f"{self.uuid} has no clip {key}. It has: {', '.join(self.clip_keys) or 'none'}.")
+        return self._open_clip(key)
+
+    def _open_clip(self, key: str) -> Clip:
+        return Clip(self, key)
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """The root attributes as plain values, less `user`, which is a person's name."""
+        with _reading(self.path, "the attributes"):
+            return {name: _plain(self.h5.attrs[name]) for name in self.h5.attrs if name != "user"}
+
+    @property
+    def task(self) -> str:
+        return str(self.attributes.get("current_task", ""))
+
+    @property
+    def scene_path(self) -> str:
+        return str(self.attributes.get("scene_path", ""))
+
+    @property
+    def success(self) -> bool | None:
+        stated = str(self.attributes.get("success")).lower()
+        return {"true": True, "1": True, "false": False, "0": False}.get(stated)
+
+    @property
+    def canonical_timestamps(self) -> list[int]:
+        """Milliseconds, one per canonical frame; empty if the file has no usable clock."""
+        stored = self.attributes.get("canonical_timestamps", [])
+        try:
+            times = np.array(json.loads(stored) if isinstance(stored, str) else stored, np.int64)
+        except (ValueError, TypeError, OverflowError):
+            return []
+        return list(times.tolist()) if times.ndim == 1 else []
+
+
+def declared_arrays(owner: type) -> list[Array[Any]]:
+    return [value for value in vars(owner).values() if isinstance(value, Array)]
+
+
+def decode_image(content: bytes | memoryview) -> NDArray[np.uint8]:
+    with open_image(content) as image:
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+@contextmanager
+def open_image(content: bytes | memoryview) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        raise DamagedError("the image does not decode") from None
+
+
+def _memory_type(dtype: np.dtype[Any]) -> Any:
+    """None lets h5py work it out, as it must where the type carries metadata."""
+    return None if dtype.metadata else _plain_memory_type(dtype)
+
+
+@cache
+def _plain_memory_type(dtype: np.dtype[Any]) -> Any:
+    return h5py.h5t.py_create(dtype)
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise DamagedError(f"{path} is not a readable flows file: cannot read {what} ({error}).") from error
+
+
+def _text(value: bytes | str) -> str:
+    return (value if isinstance(value, bytes) else value.encode(errors="replace")).decode(errors="replace")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes | str):
+        return _text(value)
+    return value if isinstance(value, int | float) else None

@@ -1,0 +1,65 @@
+"""Episode, clip and shard ids."""
+
+import re
+from typing import NamedTuple
+
+from pointworld_assets.workspace.errors import UsageError
+
+# The user id is not always hexadecimal. No dot or slash: ids become file names and WebDataset keys.
+EPISODE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}\+[A-Za-z0-9_-]{1,64}\+\d{4}-\d\d-\d\d-\d\dh-\d\dm-\d\ds"
+SHARD = r"shard-[0-9]{6}"
+CLIP_KEY = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
+PUBLISHED_CLIP_ID = re.compile(rf"{EPISODE}-(?:0|[1-9][0-9]{{0,8}}):[1-9][0-9]{{0,8}}", re.ASCII)
+_ID = re.compile(rf"({EPISODE})(?:_flows(?:\.h5)?)?(?:-{CLIP_KEY.pattern})?", re.ASCII)
+
+
+class Id(NamedTuple):
+    """An episode, or with `key` (`start:end`) one of its clips."""
+
+    episode: str
+    key: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.episode}-{self.key}" if self.key else self.episode
+
+
+def parse_id(text: str) -> Id | None:
+    """Read an episode uuid or a clip id, with or without `_flows`."""
+    match = _ID.fullmatch(text.strip())
+    if not match:
+        return None
+    return Id(match[1], f"{int(match[2])}:{int(match[3])}" if match[2] else None)
+
+
+def parse_clip_id(text: str) -> tuple[str, str]:
+    parsed = parse_id(text)
+    if not parsed or not parsed.key:
+        raise UsageError(f"{text!r} is not a clip id. One looks like AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16.")
+    return parsed.episode, parsed.key
+
+
+def frame_range(key: str) -> tuple[int, int]:
+    start, end = key.split(":")
+    return int(start), int(end)
+
+
+def clip_order(clip_id: str) -> tuple[str, int, int]:
+    """Sorts clips by episode, then by frames as numbers."""
+    episode, _, key = clip_id.rpartition("-")
+    return episode, *frame_range(key)
+
+
+def episode_of(clip_id: str) -> str:
+    return clip_id.rpartition("-")[0]
+
+
+def key_of(clip_id: str) -> str:
+    return clip_id.rpartition("-")[2]
+
+
+def lab_of(episode: str) -> str:
+    return episode.partition("+")[0]
+
+
+def shard_number(shard_id: str) -> int:
+    return int(shard_id.removeprefix("shard-"))

@@ -1,0 +1,73 @@
+"""The release at a source: which of its files are ours, and restoring a shard from them."""
+
+import re
+import tarfile
+from collections.abc import Collection
+from pathlib import Path
+
+from pointworld_assets.droid.manifest import (
+    CAMERAS,
+    CONFIDENCE,
+    DEPTH_REFUSAL,
+    FLOWS,
+    MANIFEST_PATH,
+    ShardEntry,
+    flows_name,
+    is_depth,
+)
+from pointworld_assets.transfer.packages import Progress, unpack, verified_blocks
+from pointworld_assets.transfer.sources import FolderSource, Repository, Source
+from pointworld_assets.workspace.atomic import Staging, require_free_space
+from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.settings import Settings
+from pointworld_assets.workspace.text import some_of
+
+_PARTS = "package.tar.zst.part-[0-9][0-9][0-9][0-9]"
+_SMALL_FILES = (MANIFEST_PATH, "LICENSE*", f"{CAMERAS}/{_PARTS}")
+_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(\S+?))?/?")
+
+
+def _refuse_depth(path: str) -> None:
+    if is_depth(path):
+        raise UsageError(DEPTH_REFUSAL)
+
+
+_RELEASE = Repository(MANIFEST_PATH, _SMALL_FILES, (*_SMALL_FILES, f"{CONFIDENCE}/{_PARTS}"), _refuse_depth)
+
+
+def open_source(address: str, settings: Settings) -> Source:
+    _refuse_depth(address if "://" in address else Path(address).name)
+    if "://" not in address:
+        return FolderSource(Path(address), _RELEASE)
+    match = _HUB.fullmatch(address)
+    if not match:
+        raise UsageError(f"SOURCE cannot be {address!r}. Give hf://datasets/OWNER/NAME[@REVISION] or a folder.")
+    from pointworld_assets.transfer.hub import HubSource
+
+    return HubSource(match[1], match[2], settings, _RELEASE)
+
+
+def restore_shard(
+    source: Source,
+    revision: str,
+    entry: ShardEntry,
+    staging: Staging,
+    *,
+    episodes: Collection[str] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Stage a shard's flows files, or only those of `episodes`. The whole shard is verified either way."""
+    listed = set(entry.members)
+    wanted = listed if episodes is None else {flows_name(episode) for episode in episodes}
+    require_free_space(staging.folder, entry.raw_member_bytes * len(wanted) // max(len(listed), 1), entry.shard_id)
+
+    def destination(name: str) -> str | None:
+        if name not in listed:
+            raise tarfile.TarError(f"it holds {name!r}, which the manifest does not list")
+        return name if name in wanted else None
+
+    origin = source.describe(f"{FLOWS}/{entry.shard_id}")
+    blocks = verified_blocks(source, revision, entry.files, progress)
+    found = unpack(blocks, origin, staging, folder=FLOWS, most_bytes=entry.raw_member_bytes, destination=destination)
+    if absent := sorted(listed - found):
+        raise DamagedError(f"{origin} lacks {some_of(absent)}, which the manifest lists. Check the source.")

@@ -1,0 +1,125 @@
+"""Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL and then cached."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+
+MOST_TRAJECTORY_BYTES = 500_000_000
+_FETCH_THREADS = 8
+_RLDS_PATTERNS = ("*.tfrecord*", "[0-9]*/*.tfrecord*", "droid*/[0-9]*/*.tfrecord*")
+
+
+def trajectory_name(scene_path: str) -> str | None:
+    """`<lab>/<outcome>/<date>/<folder>/trajectory.h5`, or None if `scene_path` has no such tail."""
+    parts = scene_path.rstrip("/").split("/")[-4:]
+    if len(parts) < 4 or any(part in ("", ".", "..") or not part.isprintable() or len(part) > 200 for part in parts):
+        return None
+    return "/".join([*parts, "trajectory.h5"])
+
+
+class SeenFile(NamedTuple):
+    size: int
+    modified: int
+    digest: str
+
+
+class Trajectories:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self.address = home.settings.trajectories.rstrip("/")
+        self.disabled = self.address == "none"
+        self.remote = "://" in self.address
+        self.identity = self.address if self.remote or self.disabled else "folder"
+        self._cache = f"trajectories/{digest_value(self.address)[:8]}"
+        self.touched: dict[str, SeenFile] = {}
+        """Those that `first_replaced` found with a new time and the same content."""
+
+    def validate(self) -> None:
+        if self.remote and not self.address.startswith(("http://", "https://")):
+            raise UsageError(
+                f"TRAJECTORIES cannot be {self.address}. Give an https:// URL, a folder or none; "
+                "gs://BUCKET/PATH is https://storage.googleapis.com/BUCKET/PATH."
+            )
+        if self.remote or self.disabled:
+            return
+        folder = Path(self.address)
+        if not folder.is_dir():
+            raise UsageError(f"TRAJECTORIES is {folder}, which is not a folder. Give a folder, a URL or none.")
+        has_rlds = any(any(folder.glob(pattern)) for pattern in _RLDS_PATTERNS)
+        if has_rlds and not any(folder.glob("*/*/*/*/trajectory.h5")):
+            raise UsageError(
+                f"TRAJECTORIES is {folder}, which holds the RLDS edition of DROID (*.tfrecord). That edition has no "
+                "trajectory.h5. Give a copy of raw DROID, or unset TRAJECTORIES to use the public bucket."
+            )
+
+    def describe(self, name: str) -> str:
+        return f"{self.address}/{quote(name)}" if self.remote else self.local_path(name)
+
+    def cache_name(self, name: str) -> str:
+        return f"{self._cache}/{name}"
+
+    def local_path(self, name: str) -> str:
+        if self.remote:
+            return f"{self._home.root}/{self.cache_name(name)}"
+        path = f"{self.address}/{name}"
+        # On Windows, gsutil saves each ":" as "$1".
+        if ":" in name and not os.path.exists(path):
+            renamed = f"{self.address}/{name.replace(':', '$1')}"
+            return renamed if os.path.exists(renamed) else path
+        return path
+
+    def first_replaced(self, seen: Mapping[str, SeenFile | None]) -> str | None:
+        """One that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed."""
+        for name, then in seen.items() if self.identity == "folder" else ():
+            if then and self._has_stamp(name, (then.size, then.modified)):
+                continue
+            now = self.identify(name)
+            if (now and now.digest) != (then and then.digest):
+                return name
+            if now:
+                self.touched[name] = now
+        return None
+
+    def _has_stamp(self, name: str, expected: tuple[int, int]) -> bool:
+        # The plain path first: this runs for every episode in every `status`.
+        return stamp(f"{self.address}/{name}") == expected or stamp(self.local_path(name)) == expected
+
+    def identify(self, name: str) -> SeenFile | None:
+        path = self.local_path(name)
+        try:
+            return SeenFile(*found, digest_file(path)) if (found := stamp(path)) else None
+        except OSError:
+            return None
+
+    def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
+        """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""
+        if not self.remote:
+            return
+        from pointworld_assets.transfer.network import Network, read_at_most
+        from pointworld_assets.workspace.errors import NotFoundError
+
+        network = Network(self._home.settings)
+
+        def download(name: str) -> bytes | None:
+            url = self.describe(name)
+            try:
+                return read_at_most(network.stream(url), MOST_TRAJECTORY_BYTES, url)
+            except NotFoundError:
+                return None
+
+        needed = [name for name in names if refresh or not os.path.exists(self.local_path(name))]
+        with network.client, ThreadPoolExecutor(_FETCH_THREADS) as pool:
+            for name, content in zip(needed, pool.map(download, needed), strict=True):
+                if content is None:
+                    Path(self.local_path(name)).unlink(missing_ok=True)
+                    continue
+                with self._home.staging(scope, "trajectory") as staging:
+                    staging.write(self.cache_name(name), content)
+                    staging.publish()

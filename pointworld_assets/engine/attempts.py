@@ -1,0 +1,59 @@
+"""Counts a step's failures, so that the schedule can back off."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.records import Record
+
+
+class Attempt(Record):
+    """Written before a step's work and removed after it, so that a kill counts as a failure too."""
+
+    goal: str
+    count: int
+    time: datetime
+    error: str | None = None
+
+
+def attempts_at(shard: Shard) -> dict[str, Attempt]:
+    begun = (step for step in shard.project.steps if _name(step) in shard.records)
+    found = ((step, Attempt.load_if_sound(shard.home.receipt_path(shard.id, _name(step)))) for step in begun)
+    return {step: attempt for step, attempt in found if attempt}
+
+
+def goal(shard: Shard, step: str) -> str:
+    """Failures count against this, so the count starts over when a cause may have been mended."""
+    return digest_value([shard.inputs(step), shard.project.steps[step].places(shard)])
+
+
+def failed_attempt(shard: Shard, step: str) -> Attempt | None:
+    attempt = attempts_at(shard).get(step)
+    return attempt if attempt and not shard.waiting_for(step) and attempt.goal == goal(shard, step) else None
+
+
+def begin_attempt(shard: Shard, step: str) -> Attempt:
+    failed = failed_attempt(shard, step)
+    attempt = Attempt(goal=goal(shard, step), count=failed.count + 1 if failed else 1, time=datetime.now(UTC))
+    shard.home.save_record(shard.id, _name(step), attempt)
+    return attempt
+
+
+def fail_attempt(shard: Shard, step: str, attempt: Attempt, error: str) -> None:
+    with suppress(OSError):  # The disk may be full; the first error is the one to tell.
+        failure = attempt.model_copy(update={"error": error, "time": datetime.now(UTC)})
+        shard.home.save_record(shard.id, _name(step), failure)
+
+
+def forget_attempt(shard: Shard, step: str) -> None:
+    Path(shard.home.receipt_path(shard.id, _name(step))).unlink(missing_ok=True)
+
+
+def was_attempted(shard: Shard, step: str) -> bool:
+    return _name(step) in shard.records
+
+
+def _name(step: str) -> str:
+    return f"{step}.attempt"

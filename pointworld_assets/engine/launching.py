@@ -1,0 +1,110 @@
+"""Decides which shards the sensor and the nightly schedule launch."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pointworld_assets.droid.adoption import find_restored
+from pointworld_assets.engine.attempts import attempts_at, goal
+from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import wanted_shards
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import Status
+from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.errors import PointWorldError
+
+# Some copiers give a file its full size first and its content after.
+SETTLE_SECONDS = 2
+
+
+@dataclass
+class Launches:
+    shards: list[Shard] = field(default_factory=list)
+    held: Counter[str] = field(default_factory=Counter)
+    over_budget: str = ""
+
+    @property
+    def message(self) -> str:
+        held = "".join(f"; {count} {reason}" for reason, count in sorted(self.held.items()))
+        return f"{len(self.shards)} shards to launch{held}. {self.over_budget}".strip()
+
+
+def choose_launches(
+    project: Project,
+    in_flight: Collection[str],
+    cap: int,
+    *,
+    retry_failed: bool,
+    spent: Callable[[str], bool] = lambda key: False,
+) -> Launches:
+    """`spent` says whether a launch key has had its run, so that such shards do not fill the cap."""
+    launches = Launches()
+    wanted = wanted_shards(project) & project.manifest.entries.keys()
+    if unwanted := len(project.manifest.entries) - len(wanted):
+        launches.held["not wanted (see `pointworld-assets plan --save`)"] = unwanted
+    budget = Budget(project, queued=in_flight)
+    for shard_id in sorted(wanted):
+        shard = Shard(project, shard_id)
+        if not shard.todo:
+            continue
+        reason = "in flight" if shard_id in in_flight else _why_held(Status(shard), retry_failed)
+        if not reason and len(launches.shards) >= cap:
+            reason = "left for a later tick"
+        if not reason and spent(launch_key(shard)):
+            reason = "cancelled and left to the backfill schedule"
+        if not reason:
+            try:
+                budget.claim(shard)
+                launches.shards.append(shard)
+                continue
+            except OverBudgetError as error:
+                launches.over_budget = launches.over_budget or str(error)
+        launches.held[reason or "waiting for disk"] += 1
+    return launches
+
+
+def launch_key(shard: Shard) -> str:
+    """Dagster never reuses a run key, so this differs whenever another run could end otherwise."""
+    goals = {step: goal(shard, step) for step in shard.todo if not shard.waiting_for(step)}
+    history = [str(r.time) for r in shard.receipts.values()] + [str(a.time) for a in attempts_at(shard).values()]
+    return f"{shard.id}:{digest_value([shard.todo, goals, history])[:16]}"
+
+
+def parts_complete(shard: Shard) -> bool:
+    settings = shard.settings
+    if settings.restored:
+        try:
+            find_restored(settings.restored, shard.entry)
+        except PointWorldError:
+            return False
+    elif "://" not in settings.source:  # A commit on the Hub is whole.
+        for file in shard.entry.files:
+            if not has_settled(f"{settings.source}/{file.path}", file.size):
+                return False
+    return True
+
+
+def has_settled(path: Path | str, least_bytes: int = 0) -> bool:
+    size, modified = stamp(path) or (-1, 0)
+    return size >= least_bytes and abs(time.time() - modified / 1e9) >= SETTLE_SECONDS
+
+
+def _why_held(status: Status, retry_failed: bool) -> str | None:
+    settings = status.shard.settings
+    if status.state == "running":
+        return "in flight"
+    if status.failure:
+        attempt = status.failure.attempt
+        if attempt.count >= settings.max_attempts:
+            return "failed too often (`pointworld-assets run` tries again)"
+        if not retry_failed:
+            return "failed and left to the backfill schedule"
+        if (datetime.now(UTC) - attempt.time).total_seconds() < settings.backoff_seconds * 2 ** (attempt.count - 1):
+            return "backing off after a failure"
+    if status.shard.needs_download and not parts_complete(status.shard):
+        return "waiting for their parts"
+    return None

@@ -1,0 +1,96 @@
+"""Takes a shard's step: under its lock, behind the gate, and only if it is not current."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+from pointworld_assets.clips.removal import withdraw_from_folders
+from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt
+from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.integrity import check_scope
+from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.workspace.errors import DamagedError, explain
+from pointworld_assets.workspace.home import Home
+
+
+def materialize(project: Project, asset: str, shard_id: str, *, force: bool = False) -> Outcome:
+    """Bring one asset of a shard up to date. `force` redoes it even if it is current."""
+    project.manifest.entry(shard_id)  # Dagster accepts any partition key, and this one becomes a path.
+    with project.home.lock(shard_id):
+        for step in project.steps.steps_of(asset):
+            shard = Shard(project, shard_id)
+            shard.require_ready(step.name)
+            reused = not shard.why_build(step.name) and not (force and step.name == asset)
+            if not reused:
+                shard = take(shard, step, force)
+            forget_attempt(shard, step.name)
+            if step.costs_download:
+                project.home.keep_spare(shard_id, step.name)
+            step.finish(shard)
+    return Outcome(shard.receipts[asset], reused)
+
+
+def take(shard: Shard, step: Step[Any], force: bool = False) -> Shard:
+    """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
+    project, home = shard.project, shard.home
+    budgeted = step.downloads and shard.settings.disk_budget
+    with home.lock("budget") if budgeted else nullcontext():  # The attempt is the claim that other processes see.
+        if budgeted:
+            Budget(project, without=shard.id).claim(shard)
+        attempt = begin_attempt(shard, step.name)
+    try:
+        if not step.downloads and step.needs_download(shard):
+            shard = _download_again(shard)
+        _build(shard, step, force)
+    except OverBudgetError:
+        forget_attempt(shard, step.name)
+        raise
+    except Exception as error:
+        fail_attempt(shard, step.name, attempt, explain(error))
+        # If a file changed since it was stored, the next run should replace it.
+        if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):
+            raise DamagedError(f"{error} The next run replaces what is damaged.") from error
+        raise
+    return Shard(project, shard.id)
+
+
+def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
+    """Take steps' results out of use, the last step first."""
+    with home.lock(shard_id):
+        for step in reversed(list(steps)):
+            step.make_way(home, shard_id, replaced=False)
+            home.withdraw(shard_id, step.name, step.files(shard_id))
+
+
+def _build(shard: Shard, step: Step[Any], force: bool) -> None:
+    previous = shard.receipts.get(step.name)
+    with shard.home.staging(shard.id, step.name) as staging:
+        built = step.build(Job(shard, staging, afresh=force or bool(previous and previous.void)))
+        staging.sync()
+        if built.refused:  # Before the verdict is published, so that no kill leaves a refused clip downstream.
+            _withdraw_refused(shard, built)
+        step.make_way(shard.home, shard.id, replaced=True)
+        forget_attempt(shard, step.name)
+        options = {"owns": step.files(shard.id), "spared": built.spared, "version": built.version}
+        shard.project.publish(shard.id, step.name, staging, shard.inputs(step.name), built.facts, **options)
+
+
+def _download_again(shard: Shard) -> Shard:
+    restored = take(shard, shard.project.download, force=True)
+    shard.home.keep_spare(shard.id, shard.project.download.name)
+    if restored.flows_version != shard.flows_version:
+        raise DamagedError(f"The flows files of {shard.id} are not those that were checked. Run it again.")
+    return restored
+
+
+def _withdraw_refused(shard: Shard, built: Built[Any]) -> None:
+    gated = [step for step in shard.project.steps.values() if step.behind_gate]
+    try:
+        offered = any(step.holds_any(shard, built.refused) for step in gated)
+    except DamagedError:
+        offered = True
+    withdraw_from_folders(shard.home, shard.id, built.refused, offered)
+    if offered or built.blocks:
+        withdraw(shard.home, shard.id, gated)

@@ -1,0 +1,104 @@
+"""A home together with its release, split and sources, each loaded when first needed."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pointworld_assets.droid.manifest import MANIFEST_PATH, MOST_MANIFEST_BYTES, Manifest, parse_manifest
+from pointworld_assets.droid.pinned import Release, load_release
+from pointworld_assets.droid.source import open_source
+from pointworld_assets.droid.trajectories import Trajectories
+from pointworld_assets.engine.graph import Graph
+from pointworld_assets.tables.splits import Split, load_split, split_on_disk
+from pointworld_assets.transfer.sources import Source
+from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.text import read_user_file
+
+Listener = Callable[[str, int, int], None]
+"""Told what is being moved, the bytes done and the bytes in all."""
+
+
+class Outcome(NamedTuple):
+    receipt: Receipt
+    reused: bool
+
+
+class Project:
+    """A view for one command, run or tick. Make a new one to see later changes to the release or the settings."""
+
+    def __init__(self, home: Home, steps: Graph, listener: Listener | None = None, run_id: str | None = None) -> None:
+        self.home = home
+        self.steps = steps
+        self.gate = next(step for step in steps.values() if step.is_gate)
+        self.download = next(step for step in steps.values() if step.downloads)
+        self.settings = home.settings
+        self.trajectories = Trajectories(home)
+        self._listener = listener
+        self._run_id = run_id
+
+    @cached_property
+    def source(self) -> Source:
+        return open_source(self.settings.source, self.settings)
+
+    @cached_property
+    def pinned(self) -> Release | None:
+        return load_release(self.home)
+
+    @property
+    def release(self) -> Release:
+        if not self.pinned:
+            raise PointWorldError(
+                f"{self.home.root} has no release yet. Run `pointworld-assets plan` or `run`, or materialize `release`."
+            )
+        return self.pinned
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self.release.manifest
+
+    @cached_property
+    def split_on_disk(self) -> Split | None:
+        return split_on_disk(self.home)
+
+    def fetch_split(self) -> Split:
+        self.split_on_disk = self.split_on_disk or load_split(self.home)
+        return self.split_on_disk
+
+    def pinned_origin(self) -> tuple[Source, str]:
+        """The source and the pinned revision, provided that this is one of its own."""
+        if self.source.identity != self.release.source:
+            raise PointWorldError("SOURCE changed since the release was pinned. Materialize `release` first.")
+        return self.source, self.release.revision
+
+    def look_ahead(self) -> bool:
+        """Judge shards by a folder source's present manifest, pinned or not. False if no manifest is at hand."""
+        if path := self.manifest_changed():
+            self.manifest = parse_manifest(read_user_file(path, MOST_MANIFEST_BYTES), path)
+        return bool(path or self.pinned)
+
+    def manifest_changed(self) -> Path | None:
+        """A folder source's manifest, if it is not the pinned one."""
+        path = Path(self.settings.source, MANIFEST_PATH)
+        is_new = (
+            "://" not in self.settings.source
+            and path.is_file()
+            and not (self.pinned and self.pinned.has_manifest(path))
+        )
+        return path if is_new else None
+
+    def forget_release(self) -> None:
+        for name in ("pinned", "manifest"):
+            vars(self).pop(name, None)
+
+    def progress(self, label: str) -> Callable[[int, int], None]:
+        return partial(self._listener, label) if self._listener else lambda done, total: None
+
+    def publish(
+        self, scope: str, step: str, staging: Staging, inputs: Inputs, facts: Model | None = None, **options: Any
+    ) -> Receipt:
+        return self.home.publish(scope, step, staging, inputs, facts, run_id=self._run_id, **options)

@@ -1,0 +1,77 @@
+"""Which shards a person means, and which are wanted unattended."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pointworld_assets.droid.ids import lab_of, parse_id
+from pointworld_assets.droid.manifest import DEPTH_REFUSAL
+from pointworld_assets.droid.pinned import Release
+from pointworld_assets.engine.project import Project
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.records import Record
+
+_RANGE = re.compile(r"(?:shard-)?([0-9]{1,6})(?:-(?:shard-)?([0-9]{1,6}))?", re.IGNORECASE)
+WANTED = "wanted.json"
+
+
+class Wanted(Record):
+    shards: list[str]
+
+
+def parse_ranges(words: Iterable[str]) -> list[range]:
+    """`shard-000007`, `7` and `0-9`, apart or joined by commas."""
+    ranges = []
+    for word in (word for text in words for word in text.replace(",", " ").split()):
+        if "depth" in word.lower():
+            raise UsageError(DEPTH_REFUSAL)
+        match = _RANGE.fullmatch(word)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise UsageError(f"{word!r} is not a shard. Write shard-000007, 7 or a rising range such as 0-9.")
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranges
+
+
+def select_shards(release: Release, ranges: list[range], labs: Sequence[str], episodes: Sequence[str]) -> list[str]:
+    """Every shard that any of the arguments names."""
+    entries = release.manifest.entries
+    chosen = set()
+    for numbers in ranges:
+        for shard_id in (f"shard-{number:06d}" for number in numbers):
+            if shard_id not in entries:
+                known = f"{min(entries)} to {max(entries)}" if entries else "none"
+                raise UsageError(f"Unknown shard {shard_id}: the release has {known}.")
+            chosen.add(shard_id)
+    for lab in labs:
+        holding = {
+            s for episode, s in release.manifest.shard_by_episode.items() if lab_of(episode).lower() == lab.lower()
+        }
+        if not holding:
+            known = ", ".join(sorted(set(map(lab_of, release.manifest.shard_by_episode))))
+            raise UsageError(f"Unknown lab {lab!r}: the release has {known}.")
+        chosen |= holding
+    for text in episodes:
+        parsed = parse_id(text)
+        if not parsed or parsed.episode not in release.manifest.shard_by_episode:
+            raise UsageError(f"Unknown episode {text!r}. The `manifest` table lists them.")
+        chosen.add(release.shard_of(parsed.episode))
+    return sorted(chosen)
+
+
+def wanted_shards(project: Project) -> set[str]:
+    """Those saved by `plan --save`. Before that, all of a folder and none of the Hub."""
+    saved = Wanted.load(project.home.root / WANTED)
+    if saved:
+        return set(saved.shards)
+    return set() if "://" in project.settings.source else set(project.manifest.entries)
+
+
+def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True) -> set[str]:
+    path = project.home.root / WANTED
+    with project.home.lock("wanted"):
+        if wanted:
+            saved = Wanted.load_if_sound(path)
+            shards = {*shard_ids, *(saved.shards if saved else ())}
+        else:
+            shards = wanted_shards(project) - set(shard_ids)
+        Wanted(shards=sorted(shards)).save(path)
+    return shards

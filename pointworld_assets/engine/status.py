@@ -1,0 +1,65 @@
+"""A shard's state in one word, and why."""
+
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from pointworld_assets.engine.attempts import Attempt, attempts_at, failed_attempt
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+
+State = Literal["missing", "running", "done", "stale", "blocked", "failed"]
+
+
+class Failure(NamedTuple):
+    step: str
+    attempt: Attempt
+
+
+class Status:
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.attempts = attempts_at(shard)
+
+    @cached_property
+    def failure(self) -> Failure | None:
+        tried = ((step, failed_attempt(self.shard, step)) for step in self.shard.todo if step in self.attempts)
+        return next((Failure(step, attempt) for step, attempt in tried if attempt), None)
+
+    @cached_property
+    def state(self) -> State:
+        shard = self.shard
+        if any(not attempt.error for attempt in self.attempts.values()) and shard.home.is_locked(shard.id):
+            return "running"
+        if shard.held_by_gate and not self.failure:
+            return "blocked"
+        if self._blocked_by_spot_check:
+            return "blocked"
+        if self.failure:
+            return "failed"
+        if not shard.todo:
+            return "done"
+        made = (step for step in shard.todo if step in shard.receipts and not shard.is_spot_check(step))
+        return "stale" if any(made) else "missing"
+
+    @property
+    def _blocked_by_spot_check(self) -> bool:
+        shard, gate = self.shard, self.shard.project.gate.name
+        stands = gate not in shard.receipts or (shard.is_spot_check(gate) and not shard.own_reason(gate))
+        return bool(shard.verdict.blocked) and stands
+
+    @property
+    def detail(self) -> str | None:
+        shard = self.shard
+        if self.state == "failed" and self.failure:
+            step, reason = self.failure.step, self.failure.attempt.error or "it was interrupted"
+        elif self.state == "stale":
+            step, reason = next(iter(shard.todo.items()))
+        elif self.state == "blocked":
+            return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that a subset fetched")
+        else:
+            return None
+        return f"{shard.project.steps.asset_of(step)}: {reason}"
+
+
+def survey(project: Project) -> list[Status]:
+    return [Status(Shard(project, shard_id)) for shard_id in project.manifest.entries]

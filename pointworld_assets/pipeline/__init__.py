@@ -1,1 +1,0 @@
-"""The steps behind the assets, and what receipts say about them. Nothing here knows Dagster."""

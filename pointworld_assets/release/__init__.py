@@ -1,1 +1,0 @@
-"""The outside data: sources, the manifest, packages, flows files, calibration and trajectories."""

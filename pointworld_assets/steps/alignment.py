@@ -1,0 +1,104 @@
+"""The `alignment` step: the gate."""
+
+from typing import Any
+
+from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK
+from pointworld_assets.clips.verdict import remember_misfits
+from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
+from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.store import Inputs, Receipt
+
+_STRIDE_FITS = Check(
+    "stride_fits",
+    "Each clip's joints equal the robot's recording at the episode's measured stride. Blocks the shard.",
+    blocking=True,
+)
+_FOUND = Check("trajectories_found", "Warns of clips that could not be compared with a recording.")
+_UNCHECKED = "TRAJECTORIES is none: no clip was checked, and all are exported."
+
+
+class AlignmentStep(Step[GateFacts]):
+    name = GATE
+    facts = GateFacts
+    reads = (SCAN,)
+    asset = Asset(
+        "The trajectory row of each clip frame. A shard that fails `stride_fits` yields nothing downstream.",
+        "verified",
+        "parquet",
+        TABLES["alignment"],
+    )
+    checks = (_STRIDE_FITS, _FOUND)
+    is_gate = True
+
+    def inputs(self, shard: Shard) -> Inputs:
+        return {
+            "scan": shard.receipts[SCAN].version,
+            "TRAJECTORIES": shard.project.trajectories.identity,
+            "MAX_STRIDE": shard.settings.max_stride,
+            "MISFIT_SHARE": shard.settings.misfit_share,
+        } | ({SPOT_CHECK: shard.entry.digest} if shard.is_spot_check(SCAN) else {})
+
+    def build(self, job: Job) -> Built[GateFacts]:
+        shard, trajectories = job.shard, job.shard.project.trajectories
+        trajectories.validate()
+        if job.afresh:  # The cache is about to change under the old verdict.
+            shard.home.void(shard.id, self.name, "its recheck did not finish")
+        trajectories.fetch(shard.id, sorted(set(trajectory_names(trajectories, shard.scan).values())), job.afresh)
+        rows, facts = judge(shard)
+        remember_misfits(shard, rows, shard.verdict.misfits)
+        job.stage_table("alignment", rows)
+        version = digest_value([job.staging.outputs, facts.blocked])
+        for name, seen in facts.trajectories.items() if trajectories.remote else ():
+            if seen and name not in facts.unread:
+                job.staging.outputs[trajectories.cache_name(name)] = (seen.size, seen.digest)
+        refused = {row["clip_id"] for row in rows if facts.blocked or not lets_through(row["verdict"], shard.settings)}
+        # Recordings stay cached: a subset's other episodes, or the same setting again, would fetch them anew.
+        cached = shard.receipts[GATE].outputs if GATE in shard.receipts else ()
+        return Built(facts, version, refused, blocks=bool(facts.blocked), spared=cached)
+
+    def findings(self, shard: Shard) -> list[Finding]:
+        facts, unchecked = shard.facts(self), shard.project.trajectories.disabled
+        strides = ", ".join(f"{stride} in {count} episodes" for stride, count in facts.strides.items())
+        description = f"Blocked: {facts.blocked}." if facts.blocked else _UNCHECKED if unchecked else "Passed."
+        shown: Shown = {
+            "strides measured": strides or "none",
+            **facts.verdicts,
+            "worst clips": Rows(["clip", "verdict", "reason"], facts.worst),
+        }
+        unread = ([name, "missing or unreadable"] for name in facts.unread)
+        meaning = "clips are unverified" + (f". {_UNCHECKED}" if unchecked else "")
+        return [
+            warning(_FOUND, facts.verdicts["unverified"], meaning, unread),
+            Finding(_STRIDE_FITS, not facts.blocked, description, shown),
+        ]
+
+    def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
+        assert shard.verdict.facts
+        replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)
+        return shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
+
+    def places(self, shard: Shard) -> list[Any]:
+        return [shard.settings.trajectories]
+
+    def refreshed(self, shard: Shard) -> GateFacts | None:
+        facts, touched = shard.verdict.facts, shard.project.trajectories.touched
+        if not facts or shard.why_outdated(self.name) or touched.keys().isdisjoint(facts.trajectories):
+            return None
+        return facts.model_copy(update={"trajectories": {n: touched.get(n, s) for n, s in facts.trajectories.items()}})
+
+
+def judge(shard: Shard) -> Alignment:
+    """What the gate says of the scanned episodes now. It records and fetches nothing."""
+    source, whole = shard.project.trajectories, not shard.is_spot_check(SCAN)
+    return align(source, shard.id, shard.scan, shard.settings, shard.verdict.misfits, whole)
+
+
+def worth_rechecking(shard: Shard) -> bool:
+    """A server cannot be watched, so a run by hand asks it again for what came garbled or blocked the shard."""
+    facts = shard.verdict.facts
+    if not facts or not shard.project.trajectories.remote:
+        return False
+    return any(facts.blocked or facts.trajectories[name] for name in facts.unread)

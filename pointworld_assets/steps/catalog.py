@@ -1,0 +1,114 @@
+"""The `catalog` step. Queries read each shard's Parquet files where they are, so it rewrites none of them."""
+
+from collections import Counter
+from typing import Any
+
+from pointworld_assets.clips.stored import EXPORT, GATE
+from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.status import Status, survey
+from pointworld_assets.engine.step import Picture, Rows, Shown
+from pointworld_assets.steps.clips import ClipsStep
+from pointworld_assets.steps.export import ExportStep
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs, Receipt
+
+CATALOG = "catalog"
+CODE_VERSION = 1
+
+
+class CatalogFacts(Model):
+    states: dict[str, int]
+    rows: dict[str, int]
+    exported: dict[str, int]
+    overlapping: int
+    coverage: dict[str, dict[str, int]]
+    blocked: list[tuple[str, str | None]]
+    stale: list[tuple[str, str | None]]
+    failed: list[tuple[str, str | None]]
+
+
+def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | None]:
+    """The catalog's inputs, and why it is outdated if it is."""
+    shards = [
+        [status.shard.id, status.state, [receipt.version for receipt in status.shard.receipts.values()]]
+        for status in states
+        if GATE in status.shard.receipts or status.state in ("failed", "blocked")
+    ]
+    inputs = {"shards": digest_value(shards), "revision": project.release.revision, "code version": CODE_VERSION}
+    return inputs, project.home.why_outdated(project.home.receipt(CATALOG, CATALOG), inputs)
+
+
+def roll_up(project: Project) -> Outcome:
+    with project.home.staging(CATALOG) as staging:
+        states = survey(project)
+        inputs, reason = catalog_goal(project, states)
+        if not reason and (receipt := project.home.receipt(CATALOG, CATALOG)):
+            return Outcome(receipt, reused=True)
+        receipt = project.publish(CATALOG, CATALOG, staging, inputs, summarize(states), version=digest_value(inputs))
+        return Outcome(receipt, reused=False)
+
+
+def show_catalog(receipt: Receipt) -> Shown:
+    from pointworld_assets.droid.pictures import coverage_chart
+
+    facts = receipt.facts_as(CatalogFacts)
+    listed = {"blocked": facts.blocked, "stale": facts.stale, "failed": facts.failed}
+    return {
+        "revision": receipt.inputs["revision"],
+        "coverage": Picture(coverage_chart(facts.coverage)),
+        "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts.states.items())),
+        "dagster/row_count": facts.rows.get("clips", 0),
+        **{f"{table} rows": count for table, count in facts.rows.items()},
+        **{f"{split} clips exported": count for split, count in facts.exported.items()},
+        "test clips that share frames with a train clip": facts.overlapping,
+        **{f"{state} shards": Rows(["shard", "why"], shards) for state, shards in listed.items()},
+    }
+
+
+def shard_summary(status: Status) -> dict[str, Any]:
+    shard, gate = status.shard, status.shard.verdict.facts
+    export = shard.facts(ExportStep()) if EXPORT in shard.receipts else None
+    return {
+        "shard_id": shard.id,
+        "state": status.state,
+        "detail": status.detail,
+        "todo": shard.assets_todo,
+        "attempts": status.failure.attempt.count if status.failure else 0,
+        "episodes": len(shard.entry.members),
+        "verdicts": gate and gate.verdicts,
+        "exported": export and export.counts,
+        "test_clips_sharing_frames_with_train": export and export.overlapping,
+    }
+
+
+def summarize(states: list[Status]) -> CatalogFacts:
+    rows: Counter[str] = Counter()
+    exported: Counter[str] = Counter()
+    coverage: dict[str, Counter[str]] = {}
+    overlapping = 0
+    for shard in (status.shard for status in states):
+        if ClipsStep.name in shard.receipts:
+            rows.update(shard.facts(ClipsStep()).rows)
+        if EXPORT in shard.receipts:
+            export = shard.facts(ExportStep())
+            exported.update(export.counts)
+            overlapping += export.overlapping
+        for lab, verdicts in shard.verdict.facts.by_lab.items() if shard.verdict.facts else ():
+            for verdict, count in verdicts.items():
+                held = shard.verdict.blocked and verdict in ("fits", "jitter")
+                coverage.setdefault(lab, Counter())["blocked" if held else verdict] += count
+
+    def listed(state: str) -> list[tuple[str, str | None]]:
+        return [(status.shard.id, status.detail) for status in states if status.state == state]
+
+    return CatalogFacts(
+        states=Counter(status.state for status in states),
+        rows=rows,
+        exported=exported,
+        overlapping=overlapping,
+        coverage=dict(coverage),
+        blocked=listed("blocked"),
+        stale=listed("stale"),
+        failed=listed("failed"),
+    )

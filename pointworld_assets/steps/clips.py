@@ -1,0 +1,129 @@
+"""The `clips` step: the tables `episodes`, `clips` and `views`, and a contact sheet."""
+
+from contextlib import suppress
+from typing import Self
+
+from pointworld_assets.clips.source import ClipSource, NotOnDiskError
+from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
+from pointworld_assets.droid.alignment import lets_through
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
+from pointworld_assets.steps.alignment import judge
+from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
+from pointworld_assets.tables.schemas import GATED_TABLES, TABLES
+from pointworld_assets.tables.splits import EpisodeSplit
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.home import table_name
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs
+
+_CONTRACT = Check(
+    "clips_meet_contract", "Fields, shapes, types, finite values and a JPEG that decodes. Others are not usable."
+)
+_CALIBRATION = Check(
+    "calibration_agrees", "The flows file agrees with the cameras file, and frame 0 with its depth image."
+)
+_SHEET_CLIPS = 6
+
+
+class Problems(Model):
+    count: int
+    worst: list[Problem]
+
+    @classmethod
+    def of(cls, problems: list[Problem]) -> Self:
+        return cls(count=len(problems), worst=problems[:LISTED_PROBLEMS])
+
+
+class ClipsFacts(Model):
+    rows: dict[str, int]
+    usable: int
+    selection: str
+    """A digest of which clips are to be exported, in which split."""
+    contract: Problems
+    calibration: Problems
+
+
+class ClipsStep(Step[ClipsFacts]):
+    name = "clips"
+    facts = ClipsFacts
+    reads = (RESTORE, SCAN, GATE, "cameras")
+    asset = Asset("The tables `episodes`, `clips` and `views`.", "verified", "parquet", TABLES["clips"])
+    checks = (_CONTRACT, _CALIBRATION)
+    behind_gate = True
+
+    def inputs(self, shard: Shard) -> Inputs:
+        split, gate = shard.project.split_on_disk, shard.verdict.facts
+        unverified = bool(gate and gate.verdicts["unverified"])
+        return {read: shard.receipts[read].version for read in (SCAN, GATE, "cameras")} | {
+            "SPLIT": split and split.digest(shard.entry.episodes),
+            "ALLOW_UNVERIFIED": unverified and lets_through("unverified", shard.settings),
+        }
+
+    def build(self, job: Job) -> Built[ClipsFacts]:
+        shard, split = job.shard, job.shard.project.fetch_split()
+        tables = gated_rows(shard.id, shard.scan, shard.table(GATE), shard.table("cameras"), split, shard.settings)
+        for table, rows in tables.items():
+            job.stage_table(table, rows)
+        version = digest_value(job.staging.outputs)
+        usable = [row["clip_id"] for row in tables["clips"] if row["usable"]]
+        if sheet := _contact_sheet(shard, usable[:: max(1, len(usable) // _SHEET_CLIPS)][:_SHEET_CLIPS]):
+            job.staging.write(_sheet_name(shard.id), sheet)
+        facts = ClipsFacts(
+            rows={table: len(rows) for table, rows in tables.items()},
+            usable=len(usable),
+            selection=digest_value(export_labels(tables["clips"])),
+            contract=Problems.of([(c.id, c.problem) for episode in shard.scan for c in episode.clips if c.problem]),
+            calibration=Problems.of(calibration_problems(tables["views"])),
+        )
+        return Built(facts, version)
+
+    def files(self, shard_id: str) -> list[str]:
+        return [_sheet_name(shard_id), *(table_name(table, shard_id) for table in GATED_TABLES)]
+
+    def show(self, shard: Shard) -> Shown:
+        facts, sheet = shard.facts(self), _sheet_name(shard.id)
+        shown: Shown = {**{f"{table} rows": count for table, count in facts.rows.items()}, "usable": facts.usable}
+        if sheet in shard.receipts[self.name].outputs:
+            shown["contact sheet"] = Picture((shard.home.root / sheet).read_bytes())
+        return shown
+
+    def findings(self, shard: Shard) -> list[Finding]:
+        contract, calibration = shard.facts(self).contract, shard.facts(self).calibration
+        return [
+            warning(_CONTRACT, contract.count, "clips break the contract and are not exported", contract.worst),
+            warning(_CALIBRATION, calibration.count, "cameras disagree with their calibration", calibration.worst),
+        ]
+
+    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
+        rows = shard.table("clips") if shard.has_table("clips") else ()
+        return any(row["usable"] and row["clip_id"] in clip_ids for row in rows)
+
+
+def foreseen_labels(shard: Shard) -> dict[str, str]:
+    """The clips that will be exported once the steps up to this one are current."""
+    if not shard.why_outdated(ClipsStep.name):
+        return export_labels(shard.table("clips"))
+    rows, facts = judge(shard)
+    split = shard.project.split_on_disk or EpisodeSplit(0)
+    return (
+        {}
+        if facts.blocked
+        else export_labels(gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"])
+    )
+
+
+def _contact_sheet(shard: Shard, clip_ids: list[str]) -> bytes | None:
+    """Of those clips that are on disk and sound: a picture is worth no download."""
+    from pointworld_assets.droid.pictures import contact_sheet
+
+    source, clips = ClipSource(shard), []
+    for clip_id in clip_ids:
+        with suppress(NotOnDiskError, DamagedError):
+            clips.append((clip_id, source.fields(clip_id)))
+    return contact_sheet(clips)
+
+
+def _sheet_name(shard_id: str) -> str:
+    return f"scans/{shard_id}.png"

@@ -1,0 +1,113 @@
+"""The `training_shards` step: a shard's usable clips as tars in `wds/`."""
+
+import time
+
+from pointworld_assets.clips.removal import drop_flows, needs_pruning, prune_retired, retire_export
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, own_flows
+from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.engine.attempts import was_attempted
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
+from pointworld_assets.steps.clips import ClipsStep, foreseen_labels
+from pointworld_assets.tables.rows import export_labels
+from pointworld_assets.tables.splits import overlapping_test_clips
+from pointworld_assets.training.index import TarIndex
+from pointworld_assets.training.layout import SPLITS, metadata_name, part_globs, part_tars
+from pointworld_assets.training.tars import TrainingWriter
+from pointworld_assets.workspace.atomic import require_free_space
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs
+from pointworld_assets.workspace.text import format_bytes
+
+
+class ExportFacts(Model):
+    counts: dict[str, int]
+    overlapping: int
+    """Test clips that share frames with a train clip."""
+    seconds: float
+
+
+class ExportStep(Step[ExportFacts]):
+    name = EXPORT
+    facts = ExportFacts
+    reads = (ClipsStep.name,)
+    asset = Asset("The usable clips as indexed WebDataset tars in wds/.", "training", "webdataset")
+    reads_clips = True
+    behind_gate = True
+    costs_download = True
+
+    def inputs(self, shard: Shard) -> Inputs:
+        return {
+            "flows files": shard.flows_version,
+            "exported clips": shard.facts(ClipsStep()).selection,
+            "TAR_SIZE": int(shard.settings.tar_size),
+        }
+
+    def build(self, job: Job) -> Built[ExportFacts]:
+        shard, began = job.shard, time.monotonic()
+        labels, source, total = export_labels(shard.table("clips")), self._source(shard), shard.entry.raw_member_bytes
+        _refuse_foreign_metadata(shard)
+        require_free_space(job.staging.folder, total, f"the tars of {shard.id}")
+        progress = job.progress("export")
+        with TrainingWriter(job.staging, WDS, shard.id, shard_number(shard.id), shard.settings.tar_size) as tars:
+            for done, (clip_id, split) in enumerate(labels.items(), 1):
+                tars.add(split, clip_id, source.read(clip_id))
+                progress(total * done // len(labels), total)
+        counts = {split: tars.counts[split] for split in SPLITS}
+        overlapping = overlapping_test_clips(labels)
+        return Built(ExportFacts(counts=counts, overlapping=overlapping, seconds=time.monotonic() - began))
+
+    def files(self, shard_id: str) -> list[str]:
+        return part_globs(WDS, shard_id, shard_number(shard_id))
+
+    def show(self, shard: Shard) -> Shown:
+        facts, receipt = shard.facts(self), shard.receipts[self.name]
+        return {
+            **{f"{split} clips": count for split, count in facts.counts.items()},
+            "test clips that share frames with a train clip": facts.overlapping,
+            "size": format_bytes(receipt.size),
+            "MB per second": round(receipt.size / 1e6 / facts.seconds, 1),
+            "files": Rows(["file", "bytes", "xxh3-128"], ([name, *file] for name, file in receipt.outputs.items())),
+        }
+
+    def why_unfinished(self, shard: Shard) -> str | None:
+        if shard.settings.keep != "all" and own_flows(shard.home, shard.receipts[RESTORE]):
+            return "its flows files are to be dropped"
+        return "its replaced tars are still in retired/" if needs_pruning(shard) else None
+
+    def finish(self, shard: Shard) -> None:
+        prune_retired(shard)
+        if shard.settings.keep != "all":
+            drop_flows(shard)
+
+    def make_way(self, home: Home, shard_id: str, replaced: bool) -> None:
+        retire_export(home, shard_id, replaced)
+
+    def needs_download(self, shard: Shard) -> bool:
+        if shard.why_outdated(SCAN) or not shard.why_outdated(self.name) or shard.has_all_flows:
+            return False
+        absent = self._source(shard).missing(clip.id for episode in shard.scan for clip in episode.clips)
+        return bool(absent) and not foreseen_labels(shard).keys().isdisjoint(absent)
+
+    def bytes_to_add(self, shard: Shard) -> int:
+        """The tars are about as large as the flows files."""
+        return 0 if self.name in shard.receipts else shard.entry.raw_member_bytes
+
+    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
+        tars = part_tars(shard.home.root / WDS, shard.id)
+        return any(sample.key in clip_ids for tar in tars for sample in TarIndex(tar).samples())
+
+    def _source(self, shard: Shard) -> ClipSource:
+        receipt = shard.receipts.get(self.name)
+        suspect = bool(receipt and receipt.void) or was_attempted(shard, self.name)
+        return ClipSource(shard, originals=True, thorough=suspect)
+
+
+def _refuse_foreign_metadata(shard: Shard) -> None:
+    """NVIDIA's converter uses the same name, and ours says its format."""
+    path = shard.home.root / metadata_name(WDS, shard_number(shard.id))
+    if EXPORT not in shard.receipts and path.exists() and b'"format"' not in path.read_bytes():
+        raise UsageError(f"{path} was written by another program. Move that program's output out of {path.parent}.")

@@ -1,0 +1,1 @@
+"""The tables: schemas, rows, Parquet, SQL and splits."""

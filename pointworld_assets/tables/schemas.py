@@ -1,0 +1,120 @@
+"""Each table's one declaration. It feeds the Parquet writer, SQL, the UI and docs/tables.md."""
+
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    """As DuckDB spells it."""
+    description: str
+    unit: str = ""
+
+    @property
+    def explained(self) -> str:
+        return f"{self.description} Unit: {self.unit}." if self.unit else self.description
+
+
+class Table(NamedTuple):
+    name: str
+    description: str
+    columns: tuple[Column, ...]
+
+
+_SHARD = Column("shard_id", "VARCHAR", "The shard that holds the episode.")
+_EPISODE = Column("episode_uuid", "VARCHAR", "The episode: lab, user id and time, joined by plus signs.")
+_CLIP = Column("clip_id", "VARCHAR", "The published id: the episode's uuid, a hyphen and start:end.")
+_LAB = Column("lab", "VARCHAR", "The lab that recorded the episode.")
+_TASK = Column("task", "VARCHAR", "The operator's free-text task.")
+_SUCCESS = Column("success", "BOOLEAN", "Whether the operator marked the episode a success.")
+_SERIAL = Column("camera_serial", "VARCHAR", "The camera's serial number.")
+_VERDICT = Column("verdict", "VARCHAR", "The gate's verdict: fits, jitter, misfit or unverified.")
+
+TABLES = {
+    table.name: table
+    for table in (
+        Table("manifest", "One row per episode of the release, restored or not.", (_SHARD, _EPISODE, _LAB)),
+        Table(
+            "cameras",
+            "One row per episode and calibrated camera.",
+            (
+                _EPISODE,
+                _SHARD,
+                _SERIAL,
+                Column("extrinsic", "FLOAT[][]", "The 4 x 4 world-to-camera matrix, in OpenCV's axes.", "m"),
+                Column("optimization_success", "BOOLEAN", "Whether the episode's calibration converged."),
+                Column("initial_loss", "DOUBLE", "The episode's calibration loss before optimization."),
+                Column("final_loss", "DOUBLE", "The loss after optimization; the release keeps those under 0.10."),
+            ),
+        ),
+        Table(
+            "alignment",
+            "One row per clip, of blocked shards too.",
+            (
+                _CLIP,
+                _EPISODE,
+                _SHARD,
+                _VERDICT,
+                Column(
+                    "stride", "INTEGER", "The episode's measured stride; null unless the clip fits.", "rows a frame"
+                ),
+                Column("trajectory_rows", "INTEGER[]", "The trajectory row of each of the 11 frames, or null."),
+                Column("reason", "VARCHAR", "What was measured, unless the verdict is fits."),
+            ),
+        ),
+        Table(
+            "episodes",
+            "One row per episode of a shard that passed the gate.",
+            (
+                _EPISODE,
+                _SHARD,
+                _LAB,
+                _TASK,
+                _SUCCESS,
+                Column("clip_count", "INTEGER", "How many clips the episode has."),
+                Column("frame_count", "INTEGER", "The episode's length.", "frames"),
+                Column("scene_path", "VARCHAR", "The episode's folder in raw DROID."),
+            ),
+        ),
+        Table(
+            "clips",
+            "One row per clip of a shard that passed the gate.",
+            (
+                _CLIP,
+                _EPISODE,
+                _SHARD,
+                _LAB,
+                _TASK,
+                _SUCCESS,
+                Column("start_frame", "INTEGER", "The first canonical frame."),
+                Column("end_frame", "INTEGER", "One past the last canonical frame."),
+                _VERDICT,
+                Column("usable", "BOOLEAN", "Whether it is exported: the gate lets it by and it meets the contract."),
+                Column("reason", "VARCHAR", "Why the clip is not usable."),
+                Column("split", "VARCHAR", "train or test; excluded if the split file's include list omits it."),
+                Column("grasps", "INTEGER", "How often the gripper goes from open to closed."),
+                Column("releases", "INTEGER", "How often the gripper goes from closed to open."),
+                Column("gripper_path_m", "DOUBLE", "The length of the gripper's path.", "m"),
+            ),
+        ),
+        Table(
+            "views",
+            "One row per clip and camera, for clips that meet the contract in a shard that passed the gate.",
+            (
+                _CLIP,
+                _SHARD,
+                _SERIAL,
+                Column("track_count", "INTEGER", "How many points are tracked."),
+                Column("valid_fraction", "DOUBLE", "The share of points, over all frames, visible with valid depth."),
+                Column("moving_fraction", "DOUBLE", "Of tracks valid in the first and last frame, those 1 cm apart."),
+                Column("depth_error_mm", "DOUBLE", "Median gap between projected frame-0 points and its depth.", "mm"),
+                Column(
+                    "extrinsic_error", "DOUBLE", "Largest difference from the cameras file's matrix, if it has one."
+                ),
+            ),
+        ),
+    )
+}
+GATED_TABLES = ("episodes", "clips", "views")

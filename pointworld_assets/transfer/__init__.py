@@ -1,0 +1,1 @@
+"""Getting bytes here: sources, retries and packages."""
