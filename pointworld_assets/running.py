@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Protocol
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
-from pointworld_assets.curation.named import survey_named
+from pointworld_assets.curation.named import survey_definitions
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, survey
@@ -109,7 +109,8 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
 
 def _repair_curated(project: Project, executor: Callable[[], Executor]) -> None:
     for kind in (SUBSETS, MIXTURES):
-        for named in (named for named in survey_named(project, kind) if named.damaged):
-            executor().rebuild(kind, named.name)
+        for definition in survey_definitions(project, kind)[0]:
+            if definition.harm:
+                executor().rebuild(kind, definition.name)
     if harmed := repair_store(project):
         raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")

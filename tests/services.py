@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -64,6 +65,13 @@ class Ui:
             "assetNodeOrError"
         ]["partitionKeys"]
 
+    def materialized(self):
+        """The partitions that count as materialized, by asset."""
+        query = """{ assetNodes { assetKey { path } assetPartitionStatuses {
+            ... on DefaultPartitionStatuses { materializedPartitions } } } }"""
+        nodes = self.graphql(query)["assetNodes"]
+        return {n["assetKey"]["path"][-1]: set(n["assetPartitionStatuses"]["materializedPartitions"]) for n in nodes}
+
     def backfill(self, assets, partitions):
         parameters = {"assetSelection": [{"path": [asset]} for asset in assets], "partitionNames": partitions}
         query = """mutation($p: LaunchBackfillParams!) {
@@ -87,3 +95,18 @@ def served(command=(*COMMAND, "ui"), **options):
         ui = Ui(port, process)
         wait_until(ui.assets)
         yield ui
+
+
+@contextmanager
+def browser():
+    """A page in headless Chromium that can reach no other host."""
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "install Chromium"
+    arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=arguments).new_page()
+        page.set_viewport_size({"width": 1500, "height": 950}), page.set_default_timeout(90_000)
+        yield page

@@ -69,8 +69,8 @@ def test_the_graph_is_as_documented():
         "training_shards": (["clips"], True),
         "catalog": (["clips"], False),
         "confidence": (["release"], False),
-        "subsets": (["catalog"], True),
-        "mixtures": (["catalog"], True),
+        "subsets": (["alignment", "catalog", "clips", "shard", "training_shards"], True),
+        "mixtures": (["catalog", "clips", "subsets", "training_shards"], True),
         "snapshots": (["catalog"], False),
     }
     assert all(spec.description and spec.kinds and spec.group_name != "default" for spec in specs)

@@ -27,23 +27,28 @@ class Daemon:
             context = dg.build_schedule_context(
                 instance_ref=self.instance.get_ref(), repository_def=self.definitions.get_repository_def()
             )
-            self.last = self.definitions.resolve_schedule_def(name).evaluate_tick(context)
+            with context:
+                self.last = self.definitions.resolve_schedule_def(name).evaluate_tick(context)
         else:
             context = dg.build_sensor_context(
                 instance_ref=self.instance.get_ref(), cursor=self.cursors.get(name), definitions=self.definitions
             )
-            self.last = self.definitions.resolve_sensor_def(name).evaluate_tick(context)
+            with context:
+                self.last = self.definitions.resolve_sensor_def(name).evaluate_tick(context)
             self.cursors[name] = self.last.cursor
             for request in self.last.dynamic_partitions_requests or ():
                 self.instance.add_dynamic_partitions(request.partitions_def_name, request.partition_keys)
         return [request.partition_key for request in self.last.run_requests]
 
-    def launch(self, job):
+    def launch(self, job, succeeds=True):
         for request in self.last.run_requests:
             result = self.definitions.resolve_job_def(job).execute_in_process(
-                instance=self.instance, partition_key=request.partition_key, asset_selection=request.asset_selection
+                instance=self.instance,
+                partition_key=request.partition_key,
+                asset_selection=request.asset_selection,
+                raise_on_error=succeeds,
             )
-            assert result.success
+            assert result.success == succeeds
 
     def queue(self, shard_id, **options):
         job = self.definitions.resolve_job_def("shards")
@@ -220,6 +225,6 @@ def test_a_subset_of_shards_never_run_follows_the_settings_and_its_trajectories(
     for change in (lambda: None, lambda: world.set(split="episode:0"), lambda: world.spoil_trajectory(PLAIN)):
         change()
         assert daemon.tick("subsets_sensor") == ["picked"]
-        daemon.launch("build_subsets")
+        daemon.launch("build_subsets", succeeds=len(found) < 2)  # At last it finds no clip.
         found.append(len(tar_keys(world.home / "subsets/picked", "train")))
     assert found == [0, 4, 0]

@@ -1,16 +1,15 @@
 """The UI in headless Chromium. Screenshots are left in the test's temporary folder."""
 
-import shutil
+import re
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.services import served
-from tests.world import S0, S1, S2, wait_until
+from tests.services import browser, served
+from tests.world import JITTERY, PLAIN, S0, S1, S2, wait_until
 
 pytestmark = pytest.mark.slow
-
-LOOPBACK_ONLY = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 def visible(page, text):
@@ -18,14 +17,9 @@ def visible(page, text):
 
 
 def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(world, hub):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "install Chromium"
     world.set(sensor_seconds=2)
-    expect.set_options(timeout=90_000)
-    with served() as ui, sync_playwright() as playwright:
+    with served() as ui, browser() as page:
         wait_until(ui.partitions)
-        page = playwright.chromium.launch(executable_path=chromium, args=LOOPBACK_ONLY).new_page()
-        page.set_viewport_size({"width": 1500, "height": 950}), page.set_default_timeout(90_000)
 
         for shard_id in (S0, S2):
             page.goto(f"{ui.url}/locations/pointworld_assets.definitions/jobs/shards")
@@ -64,3 +58,36 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
         [run] = [run for run in ui.runs() if run["tags"].get("dagster/partition") == S0]
         page.goto(f"{ui.url}/runs/{run['id']}")
         expect(page.get_by_text("RUN_SUCCESS")).to_be_visible()
+
+
+def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(world, hub):
+    world.set(sensor_seconds=2)
+    world.cli("run", "--all", status=1)
+    with open("said.txt", "w") as said, served(stderr=said) as ui, browser() as page:
+        page.goto(re.search(r"http://\S+", Path("said.txt").read_text())[0])
+        expect(visible(page, f"{S2} is blocked by the gate: 1 of 4 clips misfit")).to_be_visible()
+        page.screenshot(path="catalog.png")
+        wait_until(lambda: any(run["jobName"] == "checks_skipped" for run in ui.runs()))
+        page.goto(ui.url + page.locator(f"a[href*='partition={S2}']").first.get_attribute("href"))
+        expect(visible(page, "MISFIT_SHARE=0.25 lets the other clips through")).to_be_visible()
+        page.screenshot(path="blocked.png")
+
+        [run] = [run for run in ui.runs() if run["tags"].get("dagster/partition") == S2]
+        page.goto(f"{ui.url}/runs/{run['id']}")
+        expect(visible(page, "MISFIT_SHARE=0.25 lets the other clips through")).to_be_visible()
+        page.screenshot(path="run.png")
+
+        page.goto(f"{ui.url}/assets/alignment?view=checks")
+        page.get_by_role("button", name="Execute all").click()
+        wait_until(lambda: ui.runs()[0]["jobName"].startswith("__ASSET") and ui.runs()[0]["status"] == "SUCCESS")
+        page.reload()
+        expect(visible(page, f"Over the 3 shards that have a stored result: 1 did not pass ({S2})")).to_be_visible()
+        page.screenshot(path="execute-all.png")
+
+        world.trajectory(PLAIN).write_bytes(world.trajectory(JITTERY).read_bytes())
+        ui.backfill(["alignment"], [S0])
+        wait_until(lambda: ui.materialized()["training_shards"] == {S1})
+        page.goto(f"{ui.url}/assets/training_shards?view=partitions&partition={S0}")
+        expect(page.get_by_text("Materialized (1)")).to_be_visible()
+        expect(page.get_by_role("row", name="withdrawn")).to_contain_text(f"{S0} is blocked by the gate")
+        page.screenshot(path="withdrawn.png")

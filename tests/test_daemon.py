@@ -1,12 +1,14 @@
 """`ui` with its real daemon, and `dagster dev` in the checkout."""
 
+import random
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.services import served
-from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, S0, S1, S2, SETTLED, tar_keys, wait_until
+from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, PLAIN, S0, S1, S2, SETTLED, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +38,6 @@ def test_arriving_parts_reach_the_catalog_unasked_and_the_schedule_picks_up_a_fa
         assert launched_by(ui, S0)[1:] == ["nightly_backfill"]
         assert len(launched_by(ui, S2)) == 1
 
-        (world.home / "subsets").mkdir()
         (world.home / "subsets/picked.txt").write_text(JITTERY.uuid)
         wait_until((world.home / "subsets/picked/report.json").exists)
         assert tar_keys(world.home / "subsets/picked") == JITTERY.clip_ids
@@ -63,3 +64,55 @@ def test_ui_stops_on_sigterm_even_as_a_scripts_background_job(world, hub):
     with served(["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, "ui"]) as ui:
         ui.process.terminate()
         assert ui.process.wait(90) == 0
+
+
+def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_status(world, hub, tmp_path):
+    world.set(sensor_seconds=1)
+    good = {spec: world.trajectory(spec).read_bytes() for spec in (PLAIN, JITTERY)}
+    other_history = ["--history", tmp_path / "elsewhere"]
+
+    def command(*arguments):
+        assert subprocess.run([*COMMAND, *map(str, arguments)]).returncode in (0, 1)
+
+    def from_the_ui(assets, *shard_ids):
+        backfill = ui.backfill(assets, list(shard_ids))
+        wait_until(lambda: ui.backfill_ended(backfill), 300)
+
+    def swap_a_trajectory():
+        world.trajectory(PLAIN).write_bytes(good[JITTERY])
+        from_the_ui(["alignment"], S0)
+        assert world.states()[S0] == "blocked"
+
+    def put_it_back():
+        world.trajectory(PLAIN).write_bytes(good[PLAIN])
+        command("run", "0", *other_history)
+
+    def lose_a_tar():
+        for tar in world.home.glob(f"wds/train/{S1}*"):
+            tar.unlink()
+
+    def agrees():
+        shards, shown = world.json("status", "--json")["shards"], ui.materialized()
+        for shard in shards:
+            expected = {"done": ASSETS, "blocked": ASSETS[:3]}.get(shard["state"], shard["on_disk"])
+            assert set(shard["on_disk"]) <= set(expected) and (shard["state"] != "done" or shard["on_disk"] == ASSETS)
+        return all(shown[asset] == {s["shard_id"] for s in shards if asset in s["on_disk"]} for asset in ASSETS)
+
+    changes = [
+        swap_a_trajectory,
+        put_it_back,
+        lose_a_tar,
+        lambda: command("run", "1", "--max-stride", "1"),
+        lambda: command("run", "1", *other_history),
+        lambda: from_the_ui(ASSETS, S2),
+    ]
+    with served() as ui:
+        wait_until(ui.partitions)
+        for change in (
+            lambda: command("run", "0-1", *other_history),
+            *random.Random(4).sample(changes, 6),
+            put_it_back,
+        ):
+            change()
+            wait_until(agrees, 90)
+        assert S0 in ui.materialized()["training_shards"]

@@ -86,6 +86,7 @@ def test_a_shifted_clip_misfits_alone_and_the_reason_names_its_row(seed, stride,
     assert [other for other, one in judged.items() if one.verdict != "fits"] == [start]
     assert (judged[start].verdict, judged[start].stride, judged[start].rows) == ("misfit", None, None)
     assert f"equals row {stride * start + shift}" in judged[start].reason
+    assert "dropped" not in judged[start].reason
 
 
 @given(seeds, st.integers(2, 4), st.integers(11, FRAMES - 1))
@@ -94,6 +95,7 @@ def test_drift_after_a_dropped_frame_misfits_from_there_on(seed, stride, dropped
     episode.rows[dropped:] += stride
     episode.times = episode.clock[episode.rows] - 10
     assert verdicts(episode.judge()) == ["misfit" if start + 11 > dropped else "fits" for start in STARTS]
+    assert "the camera probably dropped frames" in episode.judge()[-1].reason
 
 
 @given(seeds, strides, st.integers(2, 10), st.booleans())

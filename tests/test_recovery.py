@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import dagster as dg
 import h5py
@@ -15,7 +16,7 @@ from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs, unfinished_runs
 from pointworld_assets.workspace.home import Home
 from tests.killing import killed
-from tests.world import COMMAND, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHIFTED, flip_byte, wait_until
+from tests.world import COMMAND, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHIFTED, flip_byte, wait_until
 
 
 def debris(world):
@@ -154,3 +155,29 @@ def test_previews_show_motion_and_come_from_the_tars_as_well(built, tmp_path):
     built.cli("preview", clip, "-o", "b.png")
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
     assert "blocked" in built.cli("preview", SHIFTED.clip_ids[0], "-o", "c.png", status=1).stderr
+
+
+def test_lineage_goes_both_ways_from_a_shard_an_episode_and_a_folder(world, tmp_path):
+    world.build(S0)
+    Path("list.txt").write_text(f"{HOSTILE.uuid}\n{JITTERY.clip_ids[0]}")
+    Path("mix.yaml").write_text("sources: [{shards: 'chosen/train/*.tar'}]")
+    world.cli("subset", "list.txt", "--out", "chosen"), world.cli("mix", "mix.yaml", "-o", "mixed")
+    chosen, mixed = str(tmp_path / "chosen"), str(tmp_path / "mixed")
+
+    def lineage(subject):
+        world.cli("lineage", subject)
+        return world.json("lineage", subject, "--json")
+
+    assert [lineage("0")[name] for name in ("subsets", "mixtures")] == [[chosen], [mixed]]
+    assert (len(lineage(S0)["tars"]), lineage(PLAIN.uuid)["subsets"], lineage(HOSTILE.uuid)["subsets"]) == (
+        2,
+        [],
+        [chosen],
+    )
+    assert [clip["clip_id"] for clip in lineage(PLAIN.uuid)["clips"]] == PLAIN.clip_ids
+    fetched = lineage(JITTERY.clip_ids[0])
+    assert [fetched[name] for name in ("usable", "split", "verdict", "stride")] == [True, "train", "jitter", 3]
+    folder = lineage("chosen")
+    assert (folder["list"], folder["mixtures"], folder["clips"]) == (str(tmp_path / "list.txt"), [mixed], 3)
+    assert [shard["shard_id"] for shard in folder["shards"]] == [S0, S1]
+    assert (lineage("mixed")["made_from"], lineage(world.home / "wds")["clips"]) == ([f"{chosen}/train"], 6)

@@ -1,69 +1,137 @@
-"""Where a clip came from, and all that was made from it."""
+"""Where a clip, an episode or a shard came from, and all that was made from it."""
 
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from pointworld_assets.audit.folder_lineage import trace_folder
 from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, clips_in, folders_anywhere
-from pointworld_assets.clips.places import Tars
+from pointworld_assets.clips.retired import clips_in_file, retired_files
 from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
-from pointworld_assets.clips.stored import RESTORE, RestoreFacts
-from pointworld_assets.droid.ids import parse_clip_id
+from pointworld_assets.clips.stored import GATE, RESTORE, RestoreFacts
+from pointworld_assets.curation.subset_shard import SubsetFacts
+from pointworld_assets.droid.ids import episode_of, parse_id
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.access import judged_clips
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.layout import part_tars
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import WDS, Home
 
 
 def trace(project: Project, text: str) -> dict[str, Any]:
-    uuid, key = parse_clip_id(text)
-    home, clip_id = project.home, f"{uuid}-{key}"
-    shard = Shard(project, project.release.shard_of(uuid))
-    rows = {table: _rows(shard, table, clip_id) for table in ("alignment", "clips", "views")}
-    exported = Tars(part_tars(home.root / WDS, shard.id)).samples.get(clip_id)
-    derived = {
-        "tables": [table for table, found in rows.items() if found],
-        "tars": [str(exported.tar)] if exported else [],
-        "subsets": _folders_holding(home, SUBSET, shard.id, clip_id),
-        "mixtures": _folders_holding(home, MIXTURE, MIXTURE, clip_id),
-        "snapshots": _snapshots_holding(home, clip_id),
-        "checkouts": _folders_holding(home, CHECKOUT, shard.id, clip_id),
-    }
-    if not any(derived.values()):
+    """`text` is a clip, an episode, a shard or an output folder."""
+    if parsed := parse_id(text):
+        shard = Shard(project, project.release.shard_of(parsed.episode))
+        return _of_clip(shard, str(parsed)) if parsed.key else _of_episode(shard, parsed.episode)
+    if re.fullmatch(r"(shard-)?[0-9]{1,6}", text):
+        [shard_id] = Selection([text]).shard_ids(project)
+        shard = Shard(project, shard_id)
+        made = _made_from(shard, set(shard.entry.episodes))
+        return _origin(shard) | {"episodes": shard.entry.episodes, **_judged(shard), **made}
+    if Path(text).is_dir():
+        return trace_folder(project, Path(text))
+    raise UsageError(f"{text!r} is not a clip id, an episode uuid, a shard or a folder.")
+
+
+def _of_clip(shard: Shard, clip_id: str) -> dict[str, Any]:
+    uuid = episode_of(clip_id)
+    made = _made_from(shard, {uuid}, clip_id)
+    if not any(made.values()):
         cause = "has no such clip" if any(episode.uuid == uuid for episode in shard.scan) else "has not been run yet"
         raise PointWorldError(f"{clip_id} is not in the tables: {shard.id} {cause}.")
-    judged, listed = (next(iter(rows[table]), {}) for table in ("alignment", "clips"))
-    restored = shard.receipts[RESTORE].facts_as(RestoreFacts) if RESTORE in shard.receipts else None
-    origin = restored or project.release
+    judged, listed = (next((r for r in rows if r["clip_id"] == clip_id), {}) for rows in _clip_rows(shard, uuid))
+    # A subset of format 1 kept its verdict to itself, and held only usable clips.
+    held = (store.receipt(shard.id, SUBSET) for store in folders_anywhere(shard.home, SUBSET) if not judged)
+    split = next(filter(None, (r.facts_as(SubsetFacts).clips.get(clip_id) for r in held if r)), None)
     return {
         "clip_id": clip_id,
-        "episode_uuid": uuid,
-        "shard_id": shard.id,
-        "state": Status(shard).state,
-        "source": origin.source,
-        "revision": origin.revision,
-        "parts": [file.model_dump() for file in (restored.parts if restored else shard.entry.files)],
-        "flows_file": _flows_file(shard, restored, uuid) if restored else None,
-        "trajectory_file": _trajectory_file(shard, uuid) if judged else None,
+        **_episode_origin(shard, uuid),
         **{name: judged.get(name) for name in ("verdict", "reason", "stride", "trajectory_rows")},
-        "blocked": shard.verdict.blocked,
-        "usable": listed.get("usable", False),
-        "split": listed.get("split"),
-        "runs": [
-            {"asset": step, "run_id": receipt.run_id, "time": receipt.time.isoformat(timespec="seconds")}
-            for step, receipt in shard.receipts.items()
-            if project.steps[step].asset
-        ],
-        **derived,
+        **_judged(shard),
+        "usable": bool(listed.get("usable", split)) and not shard.verdict.refusal(clip_id),
+        "split": listed.get("split", split),
+        **made,
     }
 
 
-def _rows(shard: Shard, table: str, clip_id: str) -> list[Row]:
-    return [row for row in shard.table(table) if row["clip_id"] == clip_id] if shard.has_table(table) else []
+def _of_episode(shard: Shard, uuid: str) -> dict[str, Any]:
+    judged, listed = _clip_rows(shard, uuid)
+    usable = {row["clip_id"] for row in listed if row["usable"]}
+    clips = [{"clip_id": r["clip_id"], "verdict": r["verdict"], "usable": r["clip_id"] in usable} for r in judged]
+    return _episode_origin(shard, uuid) | {"clips": clips, **_judged(shard), **_made_from(shard, {uuid})}
+
+
+def _clip_rows(shard: Shard, uuid: str) -> tuple[list[Row], list[Row]]:
+    """An episode's rows of `alignment` and of `clips`. The latter are worked out if only a subset fetched it."""
+    judged, listed = ([r for r in _rows(shard, table) if r["episode_uuid"] == uuid] for table in (GATE, "clips"))
+    if judged and shard.is_spot_check(GATE) and shard.verdict.covers_scan and not shard.verdict.blocked:
+        listed = judged_clips(shard, {uuid}, shard.project.fetch_split())
+    return judged, listed
+
+
+def _origin(shard: Shard) -> dict[str, Any]:
+    restored = shard.restored
+    return {
+        "shard_id": shard.id,
+        "state": Status(shard).state,
+        "source": (restored or shard.project.release).source,
+        "revision": shard.revision,
+        "parts": [file.model_dump() for file in (restored.parts if restored else shard.entry.files)],
+    }
+
+
+def _episode_origin(shard: Shard, uuid: str) -> dict[str, Any]:
+    flows = _flows_file(shard, shard.restored, uuid) if shard.restored else None
+    return {
+        "episode_uuid": uuid,
+        **_origin(shard),
+        "flows_file": flows,
+        "trajectory_file": _trajectory_file(shard, uuid),
+    }
+
+
+def _judged(shard: Shard) -> dict[str, Any]:
+    runs = [
+        {"asset": step, "run_id": receipt.run_id, "time": receipt.time.isoformat(timespec="seconds")}
+        for step, receipt in shard.receipts.items()
+        if shard.project.steps[step].asset
+    ]
+    return {"blocked": shard.verdict.blocked, "runs": runs}
+
+
+def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dict[str, list[str]]:
+    """All that holds the clip, or without one any clip of the episodes."""
+
+    def holds(clip_ids: Iterable[str]) -> bool:
+        return any(one == clip_id if clip_id else episode_of(one) in uuids for one in clip_ids)
+
+    def folders(kind: str, scope: str) -> list[str]:
+        return [str(s.root) for s in folders_anywhere(shard.home, kind) if holds(clips_in(s.receipt(scope, kind)))]
+
+    def files(paths: list[Path]) -> list[str]:
+        return [str(path) for path in paths if holds(clips_in_file(path))]
+
+    return {
+        "tables": [t for t in (GATE, "clips", "views") if holds(row["clip_id"] for row in _rows(shard, t))],
+        "tars": files(part_tars(shard.home.root / WDS, shard.id)),
+        "retired": files(retired_files(shard.home, shard.id, "*")),
+        "subsets": folders(SUBSET, shard.id),
+        "mixtures": folders(MIXTURE, MIXTURE),
+        "snapshots": _snapshots_holding(shard.home, uuids, holds),
+        "checkouts": folders(CHECKOUT, shard.id),
+    }
+
+
+def _rows(shard: Shard, table: str) -> list[Row]:
+    return shard.table(table) if shard.has_table(table) else []
 
 
 def _flows_file(shard: Shard, restored: RestoreFacts, uuid: str) -> dict[str, Any] | None:
@@ -85,25 +153,18 @@ def _trajectory_file(shard: Shard, uuid: str) -> dict[str, Any] | None:
     return {"path": f"{facts.trajectories_at}/{name}", "size": seen.size, "xxh3_128": seen.digest}
 
 
-def _folders_holding(home: Home, kind: str, scope: str, clip_id: str) -> list[str]:
-    return [
-        str(store.root) for store in folders_anywhere(home, kind) if clip_id in clips_in(store.receipt(scope, kind))
-    ]
-
-
-def _snapshots_holding(home: Home, clip_id: str) -> list[str]:
-    uuid, _ = parse_clip_id(clip_id)
-    shard_of: dict[str, str | None] = {}  # Versions mostly share their manifest table.
+def _snapshots_holding(home: Home, uuids: set[str], holds: Callable[[Iterable[str]], bool]) -> list[str]:
+    shards_of: dict[str, set[str]] = {}  # Versions mostly share their manifest table.
     names = []
     for version in list_versions(home)[0]:
         blobs = Snapshot(home, version).blobs
         try:
             [manifest] = version.tables["manifest"].values()
-            if manifest not in shard_of:
+            if manifest not in shards_of:
                 rows = read_rows(blobs.checked_path(manifest))
-                shard_of[manifest] = next((row["shard_id"] for row in rows if row["episode_uuid"] == uuid), None)
-            clips = version.tables["clips"].get(shard_of[manifest] or "")
-            if clips and any(row["clip_id"] == clip_id for row in read_rows(blobs.checked_path(clips))):
+                shards_of[manifest] = {row["shard_id"] for row in rows if row["episode_uuid"] in uuids}
+            tables = filter(None, map(version.tables["clips"].get, shards_of[manifest]))
+            if holds(row["clip_id"] for blob in tables for row in read_rows(blobs.checked_path(blob))):
                 names.append(version.name)
         except DamagedError:
             names.append(f"{version.name} (damaged, so perhaps)")

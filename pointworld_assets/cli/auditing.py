@@ -14,12 +14,15 @@ from pointworld_assets.workspace.text import format_bytes
 ClipId = Annotated[str, typer.Argument(metavar="CLIP_ID")]
 
 
-def lineage(clip_id: ClipId, as_json: Json = False) -> None:
-    """Trace a clip to its revision, package, files, trajectory rows and runs, and list what was made from it."""
+def lineage(
+    subject: Annotated[str, typer.Argument(metavar="WHAT", help="A clip, an episode, a shard or an output folder.")],
+    as_json: Json = False,
+) -> None:
+    """Show what something was made from, and what was made from it."""
     from pointworld_assets.audit.lineage import trace
     from pointworld_assets.steps import open_project
 
-    traced = trace(open_project(), clip_id)
+    traced = trace(open_project(), subject)
     if as_json:
         print_json(traced)
         return

@@ -1,7 +1,6 @@
 """`subset` and `mix`."""
 
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +25,7 @@ def subset(
     from pointworld_assets.cli.progress import Bars
     from pointworld_assets.curation.lists import read_list
     from pointworld_assets.curation.subset import Share, entries_where, make_subset
+    from pointworld_assets.curation.written import count_reasons
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.release import pin_if_needed
 
@@ -42,15 +42,13 @@ def subset(
         # A pinned release stays pinned: chunks on many machines must agree on it.
         if not project.pinned or project.pinned.source != project.source.identity or project.manifest_changed():
             pin_if_needed(project, say)
-        report = make_subset(project, entries, out, layout, share, on_shard)
+        chosen_by = {"list": str(listed.absolute())} if listed else {"where": where}
+        report = make_subset(project, entries, out, layout, share, on_shard, chosen_by)
     say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
     if report["missing"]:
         for item in report["missing"][:5]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        reasons = ", ".join(
-            f"{n} {reason}" for reason, n in Counter(item["reason"] for item in report["missing"]).items()
-        )
-        raise PointWorldError(f"Some ids are missing ({reasons}). {out / 'report.json'} lists them all.")
+        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {out / 'report.json'} lists them all.")
 
 
 def mix(

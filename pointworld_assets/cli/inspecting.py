@@ -20,6 +20,7 @@ class Format(StrEnum):
 def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked or failed."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
+    from pointworld_assets.curation.named import survey_definitions
     from pointworld_assets.engine.status import survey
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
@@ -40,6 +41,9 @@ def status(as_json: Json = False) -> None:
         print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
         if note := describe_retired(project.home):
             print(note)
+    for kind in ("subsets", "mixtures"):
+        for passed_over in survey_definitions(project, kind)[1]:
+            say(passed_over)
     if not shards:
         say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
 

@@ -1,7 +1,6 @@
 """`plan`."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,17 +10,14 @@ from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import format_bytes
 
 
-class Rank(StrEnum):
-    id = "id"
-    test_clips = "test-clips"
-
-
 def plan(
     shards: Shards = None,
     lab: Labs = None,
     episode: Episodes = None,
     everything: All = False,
-    rank: Annotated[Rank, typer.Option(help="test-clips puts the shards with the most test clips first.")] = Rank.id,
+    rank: Annotated[
+        Literal["id", "test-clips"], typer.Option(help="test-clips puts the shards with the most test clips first.")
+    ] = "id",
     top: Annotated[int | None, typer.Option(min=1, help="Keep only the first so many shards.")] = None,
     save: Annotated[bool, typer.Option("--save", help="Mark them wanted: the UI's daemon will restore them.")] = False,
     forget: Annotated[bool, typer.Option("--forget", help="Mark them no longer wanted. No data is deleted.")] = False,
@@ -29,30 +25,22 @@ def plan(
 ) -> None:
     """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.engine.plans import plan_rows
-    from pointworld_assets.engine.selection import parse_ranges, save_wanted, select_shards
+    from pointworld_assets.engine.plans import describe_plan, plan_rows, plan_totals
+    from pointworld_assets.engine.selection import Selection, save_wanted
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.release import pin_if_needed
 
-    ranges = parse_ranges(shards or ())
-    narrowed = bool(ranges or lab or episode)
+    selection = Selection(shards or (), lab or (), episode or (), everything)
     if save and forget:
         raise UsageError("Give --save or --forget, not both.")
-    if (save or forget) and not (narrowed or top or everything):
+    if (save or forget) and not (selection or top):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --top or --all.")
     with Bars() as bars:
         project = open_project(listener=bars)
         pin_if_needed(project, say)
-    chosen = select_shards(project.release, ranges, lab or (), episode or ())
-    if rank == Rank.test_clips and project.fetch_split().test_clip_count([]) is None:
-        raise UsageError("--rank test-clips needs a split that lists clips: paper or a file.")
-    rows = plan_rows(project, chosen if narrowed and not everything else list(project.manifest.entries))
-    if rank == Rank.test_clips:
-        rows.sort(key=lambda row: -row["test_clips"])
-    rows = rows[:top]
-    totals = {name: sum(row[name] for row in rows) for name in ("episodes", "fetch_bytes", "keep_bytes")}
+    rows = plan_rows(project, selection, rank, top)
     if as_json:
-        print_json({"revision": project.release.revision, **totals, "shards": rows})
+        print_json({"revision": project.release.revision, **plan_totals(rows), "shards": rows})
     else:
         names = ["shard_id", "state", "episodes", "successes", "test_clips"]
         cells = (
@@ -64,8 +52,7 @@ def plan(
             for row in rows
         )
         print_table([*names, "fetch", "keep", "labs"], cells)
-        fetch, keep = format_bytes(totals["fetch_bytes"]), format_bytes(totals["keep_bytes"])
-        print(f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep.")
+        print(describe_plan(rows))
     if save or forget:
         wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=save)
         say(f"{len(wanted)} shards are now wanted.")

@@ -27,17 +27,12 @@ def run(
     confidence: Annotated[bool, typer.Option("--confidence", help="Also restore the confidence file.")] = False,
 ) -> None:
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
-    from pointworld_assets.engine.selection import parse_ranges, select_shards
+    from pointworld_assets.engine.selection import Selection
 
-    ranges = parse_ranges(shards or ())
-    if not (ranges or lab or episode or everything or confidence):
+    selection = Selection(shards or (), lab or (), episode or (), everything)
+    if not (selection or confidence):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode or --all. `plan` shows their sizes.")
-
-    def select(project: "Project") -> list[str]:
-        named = select_shards(project.release, ranges, lab or (), episode or ())
-        return list(project.manifest.entries) if everything else named
-
-    if set(run_selection(select, workers, recheck, confidence).values()) - {"done"}:
+    if set(run_selection(selection.shard_ids, workers, recheck, confidence).values()) - {"done"}:
         raise typer.Exit(1)
 
 
@@ -90,8 +85,7 @@ def _report(ending: "Ending") -> None:
         return
     for doubt in facts.worst[:3]:
         say(f"  {doubt.clip_id}: {doubt.reason}")
-    if not facts.verdicts["misfit"]:
-        say(f"  Is TRAJECTORIES right? It is {shard.project.trajectories.address}.")
+    say(f"  {shard.verdict.way_out}")
     if ending.was_run:
         say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
 

@@ -27,15 +27,16 @@ class FolderFacts(Model):
 
 
 class _Elsewhere(Record):
-    """Lets `lineage` find a folder outside the home."""
+    """Lets `lineage` and the UI find a folder that a command wrote."""
 
     folder: str
     kind: str
 
 
-def claim_folder(home: Home, folder: Path, kind: str) -> Store:
+def claim_folder(home: Home, folder: Path, kind: str, defined: bool = False) -> Store:
+    """`defined` says that a file beside it in the home defines it."""
     folder = folder.absolute()
-    store = _store(folder, kind)
+    store = folder_store(folder, kind)
     # One listing, since another machine's chunk may be claiming the folder at this moment.
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     if folder.exists() and not folder.is_dir():
@@ -45,22 +46,36 @@ def claim_folder(home: Home, folder: Path, kind: str) -> Store:
     home.refuse_as_output(folder)
     store.bookkeeping.mkdir(parents=True, exist_ok=True)
     store.sweep()
-    if folder.parent != home.root / f"{kind}s" and home.receipts.is_dir():
+    if home.receipts.is_dir():
+        name = str(folder.relative_to(home.root) if folder.is_relative_to(home.root) else folder)
+        note = home.root / _ELSEWHERE / f"{digest_value(name)}.json"
         with home.lock(_ELSEWHERE):
-            _Elsewhere(folder=str(folder), kind=kind).save(home.root / _ELSEWHERE / f"{digest_value(str(folder))}.json")
+            if defined:
+                note.unlink(missing_ok=True)
+            else:
+                _Elsewhere(folder=name, kind=kind).save(note)
     return store
 
 
+def make_definition_folders(home: Home) -> None:
+    for name in (SUBSETS, MIXTURES):
+        (home.root / name).mkdir(parents=True, exist_ok=True)
+
+
 def folders_in_home(home: Home, kind: str) -> Iterator[Store]:
-    stores = (_store(folder, kind) for folder in sorted(home.root.glob(f"{kind}s/*")))
+    stores = (folder_store(folder, kind) for folder in sorted(home.root.glob(f"{kind}s/*")))
     return (store for store in stores if store.bookkeeping.is_dir())
 
 
 def folders_anywhere(home: Home, kind: str) -> Iterator[Store]:
-    yield from folders_in_home(home, kind)
+    yield from {store.root: store for store in (*folders_in_home(home, kind), *noted_folders(home, kind))}.values()
+
+
+def noted_folders(home: Home, kind: str) -> Iterator[Store]:
+    """Those that commands wrote. They may have been deleted since."""
     for path in sorted(home.root.glob(f"{_ELSEWHERE}/*.json")):
         if (noted := _Elsewhere.load_if_sound(path)) and noted.kind == kind:
-            yield _store(Path(noted.folder), kind)
+            yield folder_store(home.root / noted.folder, kind)
 
 
 def clips_in(receipt: Receipt | None) -> set[str]:
@@ -80,5 +95,5 @@ def subset_files(subset: Store, shard_id: str, entry_digest: str | None = None) 
     return [*part_tars(subset.root, shard_id), *filter(Path.exists, flows)]
 
 
-def _store(folder: Path, kind: str) -> Store:
+def folder_store(folder: Path, kind: str) -> Store:
     return Store(folder, folder / f".pointworld-{kind}")

@@ -65,6 +65,10 @@ class StoredShard:
         receipt = self.receipts.get(RESTORE)
         return receipt.version if receipt and receipt.inputs["manifest entry"] == self.entry.digest else None
 
+    @property
+    def restored(self) -> RestoreFacts | None:
+        return self.receipts[RESTORE].facts_as(RestoreFacts) if RESTORE in self.receipts else None
+
     def flows_files(self) -> dict[str, Path]:
         """The current flows files that are on disk, by episode."""
         if not self.flows_version or (receipt := self.receipts[RESTORE]).void:

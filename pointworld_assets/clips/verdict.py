@@ -1,15 +1,17 @@
 """The one verdict: what the gate has recorded of a shard's clips, by whatever route. It fails closed."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
+from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK, StoredShard
 from pointworld_assets.droid.alignment import GateFacts
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Record
 
+_FEW = 0.5
 _MISFITS = "misfits.known"
 _FOUND_BY_SUBSET = "misfit.found"
 
@@ -76,6 +78,24 @@ class Verdict:
         if self.unreadable:
             return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
         return None
+
+    @property
+    def explanation(self) -> str:
+        """For a blocked shard: why, an example, and the way out."""
+        worst = self.facts.worst if self.facts else []
+        example = f" For one, {worst[0].clip_id}: {worst[0].reason}." if worst else ""
+        return f"{self.shard_refusal}.{example} {self.way_out}"
+
+    @property
+    def way_out(self) -> str:
+        if not self.facts or not self.receipt or SPOT_CHECK in self.receipt.inputs:
+            return "A subset found that in a few episodes; `run` judges the whole shard."
+        share = self.facts.verdicts["misfit"] / sum(self.facts.verdicts.values())
+        if not share or share <= self.receipt.inputs["MISFIT_SHARE"]:
+            return f"Is TRAJECTORIES right? It was {self.facts.trajectories_at}."
+        if share >= _FEW:
+            return "So many misfits suggest a wrong MAX_STRIDE, or trajectories of other episodes."
+        return f"MISFIT_SHARE={math.ceil(share * 1000) / 1000:g} lets the other clips through."
 
     def refusal(self, clip_id: str) -> str | None:
         """Why the clip must not be used. None also if it was never judged."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from pointworld_assets.clips.folders import MIXTURE, claim_folder
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.droid.ids import parse_id
@@ -23,6 +25,8 @@ OnSample = Callable[[str], None]
 class MixtureFacts(Model):
     report: dict[str, Any]
     clips: list[str]
+    folders: list[str] = Field(default_factory=list)
+    """Those that its tars came from."""
 
 
 def write_stream(mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample) -> dict[str, Any]:
@@ -44,10 +48,15 @@ def write_tar(mixture: Mixture, path: Path, skip: int, on_sample: OnSample) -> d
 
 
 def write_folder(
-    project: Project, mixture: Mixture, folder: Path, skip: int = 0, on_sample: OnSample = lambda key: None
+    project: Project,
+    mixture: Mixture,
+    folder: Path,
+    skip: int = 0,
+    on_sample: OnSample = lambda key: None,
+    defined: bool = False,
 ) -> dict[str, Any]:
     _refuse_own_source(mixture, folder)
-    out, tar_size = claim_folder(project.home, folder, MIXTURE), int(project.settings.tar_size)
+    out, tar_size = claim_folder(project.home, folder, MIXTURE, defined), int(project.settings.tar_size)
     sources = digest_value([stream.identity() for stream in mixture.streams])
     inputs = {"spec": mixture.spec.model_dump(mode="json"), "tars": sources, "skip": skip, "TAR_SIZE": tar_size}
     inputs["code version"] = CODE_VERSION
@@ -69,7 +78,8 @@ def write_folder(
         staging.write("report.json", json.dumps(report, indent=1).encode())
         for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
             staging.write(licence.name, licence.read_bytes())
-        facts = MixtureFacts(report=report, clips=sorted(clips))
+        folders = sorted({str(stream.tar.resolve().parent) for stream in mixture.streams})
+        facts = MixtureFacts(report=report, clips=sorted(clips), folders=folders)
         out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
     return report
 

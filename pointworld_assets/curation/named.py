@@ -1,10 +1,12 @@
 """Subsets and mixtures that a file in the home defines: `subsets/NAME.csv` is built in `subsets/NAME/`."""
 
 import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folders_in_home
+from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
 from pointworld_assets.curation import mixture, subset_shard
 from pointworld_assets.curation.lists import read_list
 from pointworld_assets.curation.mix_sources import find_streams
@@ -12,97 +14,139 @@ from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
 from pointworld_assets.curation.subset import entries_where, make_subset
-from pointworld_assets.curation.subset_shard import FAILED, SubsetFacts
-from pointworld_assets.engine.launching import has_settled
+from pointworld_assets.curation.subset_shard import SubsetFacts
+from pointworld_assets.curation.written import read_folder
 from pointworld_assets.engine.project import Project
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS
+from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import decode_text, read_user_file
 
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
-# It leaves out editors' hidden and lock files, and what Dagster's partition keys cannot hold.
-_NAME = re.compile(r"\w[\w ()+.-]{0,99}")
+_TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
+_BUILT_FROM = "definition.json"
 
 
-def definitions(project: Project, kind: str) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
-    for path in sorted(project.home.root.glob(f"{kind}/*")):
-        if (
-            path.suffix.lower() in _SUFFIXES[kind]
-            and _NAME.fullmatch(path.stem)
-            and "..." not in path.stem
-            and path.is_file()
-        ):
-            found.setdefault(path.stem, []).append(path)
-    return found
-
-
-class Named(NamedTuple):
-    name: str
+class _BuiltFrom(Record):
     digest: str
-    goal: str
-    """Changes with the file, what it draws on, the settings and any damage."""
-    reads_catalog: bool
-    damaged: bool
-    whole: bool
 
 
-def survey_named(project: Project, kind: str) -> list[Named]:
-    """The definitions whose files are not being written just now."""
-    stores = {store.root.name: store for store in folders_in_home(project.home, kind.removesuffix("s"))}
-    catalog, found = project.home.receipt(CATALOG, CATALOG), []
-    shared = [
-        catalog and catalog.version,
-        project.pinned and project.pinned.revision,
-        project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
-        stamp(project.settings.split),
-        [subset_shard.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
-    ]
-    for name, paths in definitions(project, kind).items():
-        if not all(map(has_settled, paths)):
-            continue
-        store, digest = stores.get(name), digest_value([digest_file(path) for path in paths])
-        receipts = (
-            [store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope)] if store else []
-        )
-        harmed = [str(r and r.time) for r in receipts if store and (not r or r.void or store.why_lost(r))]
-        report = project.home.root / kind / name / "report.json"
-        shards = (store.receipt(scope, SUBSET) for scope in store.scopes()) if store else ()
-        seen = {name: then for r in shards if r for name, then in r.facts_as(SubsetFacts).trajectories.items()}
-        replaced = project.trajectories.first_replaced(seen)
-        outside = (
-            _source_tars(project, paths[0])
-            if kind == MIXTURES
-            else replaced and project.trajectories.identify(replaced)
-        )
-        goal = digest_value([digest, shared, harmed, outside])
-        whole = report.exists() and f'"{FAILED}"'.encode() not in report.read_bytes()
-        found.append(
-            Named(name, digest, goal, kind == MIXTURES or paths[0].suffix.lower() == ".sql", bool(harmed), whole)
-        )
-    return found
+@dataclass
+class Definition:
+    project: Project
+    kind: str
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.name = self.path.stem
+        self.store = folder_store(self.path.parent / self.name, self.kind.removesuffix("s"))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_value([digest_file(self.path)])
+
+    @property
+    def reads_catalog(self) -> bool:
+        return self.kind == MIXTURES or self.path.suffix.lower() == ".sql"
+
+    @property
+    def edited(self) -> bool:
+        """Whether the folder was built from another content of the file."""
+        built = _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
+        return bool(built and built.digest != self.digest)
+
+    @property
+    def whole(self) -> bool:
+        folder = read_folder(self.store)
+        return not self.edited and not folder.problem
+
+    @cached_property
+    def harm(self) -> list[str]:
+        """A mark for each of the folder's receipts that is damaged, or whose files are."""
+        store = self.store
+        receipts = (store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope))
+        return [str(r and r.time) for r in receipts if not r or r.void or store.why_lost(r)]
+
+    @cached_property
+    def goal(self) -> str:
+        """Changes with the file, what it draws on, the settings and any damage."""
+        project, catalog = self.project, self.project.home.receipt(CATALOG, CATALOG)
+        shared = [
+            catalog and catalog.version,
+            project.pinned and project.pinned.revision,
+            project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
+            stamp(project.settings.split),
+            [subset_shard.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
+        ]
+        outside = self._source_tars() if self.kind == MIXTURES else self._replaced_trajectory()
+        return digest_value([self.digest, shared, self.harm, outside])
+
+    def missing_input(self) -> str | None:
+        """What a build would lack now that running shards may bring."""
+        try:
+            self._mixture() if self.kind == MIXTURES else self._entries()
+        except UsageError:
+            return None  # Its run will say what is wrong with the file.
+        except PointWorldError as error:
+            return str(error)
+        return None
+
+    def build(self) -> None:
+        digest, folder = self.digest, self.store.root
+        if self.kind == MIXTURES:
+            write_folder(self.project, self._mixture(), folder, defined=True)
+        else:
+            chosen_by = {"where": self._sql()} if self.reads_catalog else {"list": str(self.path)}
+            make_subset(self.project, self._entries(), folder, chosen_by=chosen_by, defined=True)
+        _BuiltFrom(digest=digest).save(self.store.bookkeeping / _BUILT_FROM)
+
+    def _mixture(self) -> Mixture:
+        return Mixture(self.project, read_spec(self.path), self.path.parent)
+
+    def _sql(self) -> str:
+        return decode_text(read_user_file(self.path, MOST_SPEC_BYTES))
+
+    def _entries(self) -> list[str]:
+        return entries_where(self.project, self._sql()) if self.reads_catalog else read_list(self.path)
+
+    def _source_tars(self) -> object:
+        try:
+            sources = [source for source in read_spec(self.path).sources if source.shards]
+            return [stamp(s.tar) for source in sources for s in find_streams(self.project, source, self.path.parent)[0]]
+        except PointWorldError as error:  # The run will report it.
+            return str(error)
+
+    def _replaced_trajectory(self) -> object:
+        receipts = filter(None, (self.store.receipt(scope, SUBSET) for scope in self.store.scopes()))
+        seen = {name: then for r in receipts for name, then in r.facts_as(SubsetFacts).trajectories.items()}
+        replaced = self.project.trajectories.first_replaced(seen)
+        return replaced and self.project.trajectories.identify(replaced)
 
 
-def _source_tars(project: Project, path: Path) -> object:
-    try:
-        sources = [source for source in read_spec(path).sources if source.shards]
-        return [stamp(stream.tar) for source in sources for stream in find_streams(project, source, path.parent)[0]]
-    except PointWorldError as error:  # The run will report it.
-        return str(error)
+def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], list[str]]:
+    """The definitions, and a sentence for each other file that says why it is none."""
+    files = sorted(filter(Path.is_file, project.home.root.glob(f"{kind}/*")))
+    causes = {path: _why_no_definition(kind, path) for path in files}
+    names = Counter(path.stem for path, cause in causes.items() if not cause)
+    for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):
+        causes[path] = f"another file is also named {path.stem}; keep one"
+    passed_over = [f"{kind}/{path.name} is not built: {cause}." for path, cause in causes.items() if cause]
+    return [Definition(project, kind, path) for path, cause in causes.items() if not cause], passed_over
 
 
-def build_named(project: Project, kind: str, name: str) -> dict[str, Any]:
-    """Returns the report."""
-    paths = definitions(project, kind).get(name, [])
-    if len(paths) != 1:
-        listed = " and ".join(path.name for path in paths) or "none"
-        raise PointWorldError(f"{project.home.root / kind} must hold one file named {name!r}, and holds {listed}.")
-    path, folder = paths[0], paths[0].parent / name
-    if kind == MIXTURES:
-        return write_folder(project, Mixture(project, read_spec(path), path.parent), folder)
-    if path.suffix.lower() == ".sql":
-        return make_subset(project, entries_where(project, decode_text(read_user_file(path, MOST_SPEC_BYTES))), folder)
-    return make_subset(project, read_list(path), folder)
+def was_defined(store: Store) -> bool:
+    return (store.bookkeeping / _BUILT_FROM).exists()
+
+
+def _why_no_definition(kind: str, path: Path) -> str | None:
+    if _TEMPORARY.fullmatch(path.name):
+        return "its name is that of a hidden or temporary file"
+    if path.suffix.lower() in _SUFFIXES[kind]:
+        return None
+    if kind == SUBSETS and path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        return "it is a spreadsheet; save it as CSV"
+    return f"its name must end in one of {' '.join(_SUFFIXES[kind])}"

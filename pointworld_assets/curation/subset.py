@@ -14,7 +14,7 @@ from pointworld_assets.curation.subset_shard import Filled, Missing, SubsetFacts
 from pointworld_assets.droid.ids import SHARD, Id, episode_of, parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.tables.sql import clips_where
+from pointworld_assets.tables.sql import clips_where, is_select, selected_ids
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
@@ -59,8 +59,11 @@ class _Results(Record):
 
 
 def entries_where(project: Project, condition: str) -> list[str]:
-    rows = clips_where(project.home.table_files, condition, "clip_id", "usable", "split")
-    entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
+    if is_select(condition):
+        entries = selected_ids(project.home.table_files, condition)
+    else:
+        rows = clips_where(project.home.table_files, condition, "clip_id", "usable", "split")
+        entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
     if not entries:
         raise PointWorldError(
             f"No usable clip in the catalog meets {condition!r}. It covers the shards that have been run."
@@ -75,11 +78,13 @@ def make_subset(
     output: Layout = "wds",
     chunk: Share = WHOLE,
     on_shard: Callable[[Report], None] = lambda report: None,
+    chosen_by: dict[str, Any] | None = None,
+    defined: bool = False,
 ) -> Report:
     wanted, unknown = _group(project, entries)
     project.trajectories.validate()
     project.fetch_split()
-    out = claim_folder(project.home, folder, SUBSET)
+    out = claim_folder(project.home, folder, SUBSET, defined)
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
     own = chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
@@ -102,7 +107,7 @@ def make_subset(
         filled = SubsetShard(project, shard_id, wanted[shard_id], output, out, (chunk.number, chunk.of)).fill()
         results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
         on_shard(results.shards[shard_id])
-    return _publish_report(project, out, results, output)
+    return _publish_report(project, out, results, output, chosen_by or {})
 
 
 def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[Id]], list[Missing]]:
@@ -120,6 +125,7 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
     labels = filled.facts.clips
     return {
         "shard_id": shard_id,
+        "revision": filled.facts.revision,
         "skipped": filled.skipped,
         "fetched_bytes": filled.facts.fetched_bytes,
         "expected": len(labels) + len(filled.facts.missing),
@@ -132,7 +138,9 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
     }
 
 
-def _publish_report(project: Project, out: Store, results: _Results, output: Layout) -> Report:
+def _publish_report(
+    project: Project, out: Store, results: _Results, output: Layout, chosen_by: dict[str, Any]
+) -> Report:
     with out.staging(REPORT) as staging:
         earlier = _Results.load_if_sound(out.receipt_path(REPORT, "results.merged"))
         if earlier and earlier.request == results.request:
@@ -144,6 +152,7 @@ def _publish_report(project: Project, out: Store, results: _Results, output: Lay
             "format": FORMAT,
             "revision": project.release.revision,
             "output": output,
+            "chosen_by": chosen_by,
             "expected": sum(shard["expected"] for shard in shards) + len(results.unknown),
             **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
             "missing": [item.stored() for item in results.unknown]

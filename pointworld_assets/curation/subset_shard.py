@@ -56,6 +56,7 @@ class SubsetFacts(Model):
     """Those that the verdicts rest on."""
     garbled: bool = False
     chunk: tuple[int, int]
+    revision: str | None = None
 
 
 class Filled(NamedTuple):
@@ -145,6 +146,7 @@ class SubsetShard:
                 trajectories=seen.trajectories if seen else {},
                 garbled=worth_rechecking(shard),
                 chunk=self.chunk,
+                revision=shard.revision,
             )
             earlier = self._receipt
             replaced = labels if earlier and earlier.inputs["manifest entry"] == entry.digest else ()

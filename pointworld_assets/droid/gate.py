@@ -104,7 +104,9 @@ class _Episode:
         if len(bad):
             t = int(bad[0])
             cause = (
-                self._cause(clip.joints[t], int(expected[t])) if t < real else "is padding but differs from the last"
+                self._cause(clip.joints[t], int(expected[t]), clip.start + t)
+                if t < real
+                else "is padding but differs from the last"
             )
             reason = f"at stride {stride}, {len(bad)} of {FRAMES} frames do not fit; frame {t} {cause}"
             return Judgement("misfit", reason, bad_frames=len(bad))
@@ -114,7 +116,7 @@ class _Episode:
             return Judgement("jitter", "by the clock, " + "; ".join(moved), stride, padded)
         return Judgement("fits", None, stride, padded)
 
-    def _cause(self, frame: NDArray[np.float32], row: int) -> str:
+    def _cause(self, frame: NDArray[np.float32], row: int, number: int) -> str:
         if not np.isfinite(frame).all():
             return "holds NaN or infinity"
         if row >= len(self.joints):
@@ -123,6 +125,8 @@ class _Episode:
         twins = np.flatnonzero(_equal(self.joints, frame))
         if not len(twins):
             return f"{cause} and equals no row"
+        if nearest := [int(twin) for twin in twins if self._is_nearest(number, int(twin))]:
+            return f"{cause} and equals row {nearest[0]}, the nearest by the clock: the camera probably dropped frames"
         twin = int(twins[np.abs(twins - row).argmin()])
         return f"{cause} and equals row {twin}" + (", which the clock does not pick" if abs(twin - row) == 1 else "")
 

@@ -18,6 +18,29 @@ class Wanted(Record):
     shards: list[str]
 
 
+class Selection:
+    """Shards as a person names them. The ways add up."""
+
+    def __init__(
+        self,
+        shards: Iterable[str] = (),
+        labs: Sequence[str] = (),
+        episodes: Sequence[str] = (),
+        everything: bool = False,
+    ) -> None:
+        self._ranges = parse_ranges(shards)
+        self._labs = labs
+        self._episodes = episodes
+        self._everything = everything
+
+    def __bool__(self) -> bool:
+        return bool(self._ranges or self._labs or self._episodes or self._everything)
+
+    def shard_ids(self, project: Project) -> list[str]:
+        named = select_shards(project.release, self._ranges, self._labs, self._episodes)
+        return list(project.manifest.entries) if self._everything else named
+
+
 def parse_ranges(words: Iterable[str]) -> list[range]:
     """`shard-000007`, `7` and `0-9`, apart or joined by commas."""
     ranges = []

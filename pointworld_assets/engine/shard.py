@@ -23,6 +23,11 @@ class Shard(StoredShard):
     def verdict(self) -> Verdict:
         return Verdict(self)
 
+    @property
+    def revision(self) -> str:
+        """That which its data came from. A later pin with the same package changes nothing."""
+        return (self.restored or self.project.release).revision
+
     def facts(self, step: Step[F]) -> F:
         return self.receipts[step.name].facts_as(step.facts)
 
@@ -52,6 +57,17 @@ class Shard(StoredShard):
     def why_build(self, name: str) -> str | None:
         return self.why_outdated(name) or self.project.steps[name].why_rebuild(self, self.receipts[name])
 
+    def why_absent(self, name: str) -> str | None:
+        """None if the step's result is on disk, even if it is stale."""
+        step, receipt = self.project.steps[name], self.receipts.get(name)
+        if self.verdict.blocked and (step.is_gate or step.behind_gate):
+            return self.verdict.explanation
+        if not receipt or self.is_spot_check(name):
+            return "its results were removed, and no run has made them again"
+        if name not in self.todo:
+            return None
+        return receipt.void or (step.why_rebuild(self, receipt) if step.downloads else self.home.why_lost(receipt))
+
     def is_spot_check(self, name: str) -> bool:
         return name in self.receipts and SPOT_CHECK in self.receipts[name].inputs
 
@@ -80,7 +96,7 @@ class Shard(StoredShard):
         """Dagster's blocking check holds only inside one run, so every step asks this itself."""
         steps = self.project.steps
         if steps[name].behind_gate and self.held_by_gate:
-            raise BlockedError(f"{self.verdict.shard_refusal}.")
+            raise BlockedError(self.verdict.explanation)
         if read := self.waiting_for(name):
             while earlier := self.waiting_for(read):
                 read = earlier

@@ -1,35 +1,71 @@
 """Puts the definitions together."""
 
+import warnings
+
 import dagster as dg
 
-from pointworld_assets.engine.project import Listener
-from pointworld_assets.orchestration import assets, automation, curated
+from pointworld_assets.clips.folders import MIXTURES, SUBSETS
+from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.orchestration.assets import home_assets
+from pointworld_assets.orchestration.automation import Automation, sensor, skip
+from pointworld_assets.orchestration.curated import folder_asset, folder_tick
+from pointworld_assets.orchestration.mirror import Mirror
+from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import project_resource
+from pointworld_assets.orchestration.shard_assets import shard_asset
+from pointworld_assets.orchestration.wanting import wanting_job
+from pointworld_assets.steps import STEPS
 from pointworld_assets.workspace.settings import load_settings
 
 
 def build_definitions(listener: Listener | None = None) -> dg.Definitions:
     """Reads the settings and nothing else: it needs no network, no secret and no data."""
-    settings = load_settings()
-    return dg.Definitions(
+    return definitions_of(Mount(load_settings(), STEPS, listener))
+
+
+def definitions_of(mount: Mount) -> dg.Definitions:
+    # Partitioned checks are a preview API, which is why Dagster is pinned exactly.
+    warnings.filterwarnings("ignore", category=dg.PreviewWarning)
+    warnings.filterwarnings("ignore", category=dg.BetaWarning)
+    jobs = {
+        name: mount.job(name, assets, description)
+        for name, assets, description in (
+            ("pin_release", ["release"], "Pin the source's present revision."),
+            (SHARDS, mount.steps.assets, "A shard, from its package to its training tars."),
+            ("refresh_catalog", ["catalog"], "Roll up whatever shards are done."),
+            ("restore_confidence", ["confidence"], "Fetch the confidence file."),
+            ("build_subsets", [SUBSETS], "Build one subset."),
+            ("build_mixtures", [MIXTURES], "Build one mixture."),
+        )
+    }
+
+    def mirror_sensor(context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
+        """Makes the UI show what is on disk, whoever did the work."""
+        mirror = Mirror(mount, context.instance, lambda: definitions)
+        mirror.mend(project)
+        if not mirror.mended and not mirror.waiting:
+            return skip("The UI shows what is on disk.")
+        return skip(
+            f"Brought {mirror.mended} partitions in line with the disk; {mirror.waiting} wait for a later tick."
+        )
+
+    automation = Automation(mount)
+    definitions = dg.Definitions(
         assets=[
-            assets.release,
-            *assets.SHARD_ASSETS,
-            assets.catalog,
-            assets.confidence,
-            curated.subsets,
-            curated.mixtures,
-            curated.snapshots,
+            *home_assets(mount),
+            *(shard_asset(mount, name) for name in mount.steps.assets),
+            *(folder_asset(mount, kind) for kind in (SUBSETS, MIXTURES)),
         ],
-        jobs=[assets.release_job, assets.shards_job, assets.catalog_job, assets.confidence_job, *curated.JOBS.values()],
+        jobs=[*jobs.values(), wanting_job(mount)],
         sensors=[
-            automation.sensor(automation.release_sensor, assets.release_job, settings),
-            automation.sensor(automation.shard_sensor, assets.shards_job, settings),
-            automation.sensor(automation.catalog_sensor, assets.catalog_job, settings),
-            *(automation.sensor(curated.folder_tick(kind), job, settings) for kind, job in curated.JOBS.items()),
+            sensor(mount, automation.release_sensor, jobs["pin_release"]),
+            sensor(mount, automation.shard_sensor, jobs[SHARDS]),
+            sensor(mount, automation.catalog_sensor, jobs["refresh_catalog"]),
+            *(sensor(mount, folder_tick(mount, kind), jobs[f"build_{kind}"]) for kind in (SUBSETS, MIXTURES)),
+            sensor(mount, mirror_sensor),
         ],
-        schedules=[automation.backfill_schedule(settings)],
-        resources={"project": project_resource(listener)},
-        # The default executor starts a process per step, at seconds apiece.
+        schedules=[automation.backfill_schedule(jobs[SHARDS])],
+        resources={mount.name("project"): project_resource(mount)},
         executor=dg.in_process_executor,
     )
+    return definitions

@@ -7,6 +7,7 @@ import time
 
 import dagster as dg
 
+from pointworld_assets.orchestration.mount import HOME_TAG
 from pointworld_assets.workspace.home import Home
 
 PARTITION_TAG = "dagster/partition"
@@ -16,9 +17,10 @@ _LONGEST_START_SECONDS = 300
 _SECOND_LOOK_SECONDS = 1
 
 
-def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    records = instance.get_run_records(dg.RunsFilter(statuses=[_Status.QUEUED, *_BEGUN]))
-    return [record.dagster_run for record in records]
+def unfinished_runs(instance: dg.DagsterInstance, home: Home | None = None) -> list[dg.DagsterRun]:
+    """With `home`, less those that are marked as another home's."""
+    runs = (r.dagster_run for r in instance.get_run_records(dg.RunsFilter(statuses=[_Status.QUEUED, *_BEGUN])))
+    return [run for run in runs if not home or run.tags.get(HOME_TAG, str(home.root)) == str(home.root)]
 
 
 def fail_dead_runs(instance: dg.DagsterInstance, home: Home) -> None:
@@ -36,6 +38,8 @@ def fail_dead_runs(instance: dg.DagsterInstance, home: Home) -> None:
 
 
 def _should_have_begun(record: dg.RunRecord, home: Home) -> bool:
+    if record.dagster_run.tags.get(HOME_TAG) != str(home.root):
+        return False  # Somebody else's, which would never take our lock.
     if home.settings.redis_url and record.dagster_run.status == _Status.STARTING:
         return False  # It is waiting for a free worker.
     return time.time() - record.update_timestamp.timestamp() > _LONGEST_START_SECONDS

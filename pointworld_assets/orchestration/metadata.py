@@ -1,22 +1,42 @@
 """What a materialization shows in the UI."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
 
-from pointworld_assets.clips.stored import RESTORE, RestoreFacts
+from pointworld_assets.clips.stored import GATE
+from pointworld_assets.engine.project import Outcome
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Finding, Picture, Rows, Shown, Step
-from pointworld_assets.tables.schemas import Table
-from pointworld_assets.workspace.text import for_markdown
+from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
+from pointworld_assets.orchestration.mount import Mount
+from pointworld_assets.steps.catalog import CatalogFacts, show_catalog
+from pointworld_assets.tables.schemas import TABLES, Table
+from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 
 Metadata = dict[str, Any]
+Result = dg.MaterializeResult[Any]
 
 _SAMPLE_ROWS = 5
+_LINKED_SHARDS = 10
 _MOST_ROWS = 100
-_CELL_LENGTH = 200
+_CELL_LENGTH = 600
+
+
+def result(
+    outcome: Outcome,
+    shown: Metadata,
+    checks: list[dg.AssetCheckResult] | None = None,
+    key: dg.AssetKey | None = None,
+) -> Result:
+    return dg.MaterializeResult(
+        asset_key=key,
+        data_version=dg.DataVersion(outcome.receipt.version),
+        metadata=shown | {"work": "already current" if outcome.reused else "done in this run"},
+        check_results=checks,
+    )
 
 
 def as_metadata(shown: Shown) -> Metadata:
@@ -44,23 +64,56 @@ def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> d
     return dg.MetadataValue.md("\n".join(lines) if listed else "None.")
 
 
-def shard_metadata(shard: Shard, step: Step[Any]) -> Metadata:
-    restored = shard.receipts.get(RESTORE)
-    revision = restored.facts_as(RestoreFacts).revision if restored else shard.project.release.revision
-    shown: Metadata = {"revision": revision}
+def shard_metadata(mount: Mount, shard: Shard, step: Step[Any]) -> Metadata:
+    shown: Metadata = {"revision": shard.revision}
     if step.asset and (table := step.asset.table):
         rows, names = shard.table(table.name), [column.name for column in table.columns]
         shown["dagster/partition_row_count"] = len(rows)
         shown["dagster/column_schema"] = column_schema(table)
         shown["sample rows"] = markdown_table(names, (map(row.get, names) for row in rows[:_SAMPLE_ROWS]))
-    return shown | as_metadata(step.show(shard))
+    return shown | as_metadata(step.show(shard)) | neighbours(mount, step.name, shard.id)
 
 
-def check_result(finding: Finding) -> dg.AssetCheckResult:
+def neighbours(mount: Mount, asset: str, shard_id: str) -> Metadata:
+    steps = mount.steps
+    before = {f"made from {name}": mount.link(name, shard_id) for name in steps.parents(asset) if name in steps}
+    return before | {
+        f"used by {name}": mount.link(name, shard_id) for name in steps.assets if asset in steps.parents(name)
+    }
+
+
+def catalog_metadata(mount: Mount, receipt: Receipt) -> Metadata:
+    """The first blocked shards stand in plain view. Markdown is behind a click."""
+    shown: Metadata = {}
+    for shard_id, why in receipt.facts_as(CatalogFacts).blocked[:_LINKED_SHARDS]:
+        shown |= {
+            f"blocked: {shard_id}": for_terminal(why),
+            f"blocked: {shard_id}, its page": mount.link(GATE, shard_id),
+        }
+    tables = (
+        f"### {table.name}\n\n{table.description}\n\n"
+        + "\n".join(f"- `{c.name}`: {c.explained}" for c in table.columns)
+        for table in TABLES.values()
+    )
+    return shown | as_metadata(show_catalog(receipt)) | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
+
+
+def check_result(finding: Finding, partition: str | None = None) -> dg.AssetCheckResult:
     return dg.AssetCheckResult(
         check_name=finding.check.name,
         passed=finding.passed,
         severity=dg.AssetCheckSeverity.ERROR if finding.check.blocking else dg.AssetCheckSeverity.WARN,
-        description=finding.description,
+        description=f"{partition}: {finding.description}" if partition else finding.description,
         metadata=as_metadata(finding.shown),
     )
+
+
+def overall_result(check: Check, found: Mapping[str, list[Finding]], what: str) -> dg.AssetCheckResult:
+    """What "Execute all" asks for: a check over all partitions, from what is stored. It reports and never blocks."""
+    failed = {
+        key: f.description for key, findings in found.items() for f in findings if f.check == check and not f.passed
+    }
+    summary = f"Over the {len(found)} {what} that have a stored result: "
+    summary += f"{len(failed)} did not pass ({some_of(list(failed))})." if failed else "all passed."
+    shown: Shown = {what: len(found), "not passed": Rows(["which", "why"], failed.items())}
+    return check_result(Finding(check._replace(blocking=False), not failed, summary, shown))

@@ -17,14 +17,14 @@ import dagster as dg
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.project import Listener, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.orchestration.assets import SHARD_ASSETS, SHARDS, new_partitions, shards_job
-from pointworld_assets.orchestration.build import build_definitions
-from pointworld_assets.orchestration.curated import JOBS
+from pointworld_assets.orchestration.build import definitions_of
+from pointworld_assets.orchestration.curated import partition_of
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
+from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
 from pointworld_assets.running import Ended, assets_to_run
-from pointworld_assets.steps import open_project
+from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
@@ -38,7 +38,8 @@ class Runner:
         self._tick = tick
         self.home = home
         self.listener = listener
-        self._definitions = build_definitions(lambda *progress: self.listener(*progress))
+        self._mount = Mount(home.settings, STEPS, lambda *progress: self.listener(*progress))
+        self._definitions = definitions_of(self._mount)
         self.instance = open_instance(home)
         fail_dead_runs(self.instance, home)
 
@@ -46,13 +47,12 @@ class Runner:
         """Give Dagster a release that was pinned without it."""
         if not self.instance.get_latest_materialization_event(dg.AssetKey("release")):
             self.execute("pin_release")  # It may fail: the pinned release serves without the source.
-        if added := new_partitions(self.instance, project):
-            self.instance.add_dynamic_partitions(str(SHARDS.name), added)
+        self._mount.add_partitions(self.instance, SHARDS, project.manifest.entries)
 
     def rebuild(self, kind: str, name: str) -> None:
         """A subset or mixture that a file in the home defines."""
-        self.instance.add_dynamic_partitions(kind, [name])
-        self.require(JOBS[kind].name, name)
+        self._mount.add_partitions(self.instance, kind, [partition_of(name)])
+        self.require(f"build_{kind}", partition_of(name))
 
     def require(self, job: str, partition: str | None = None) -> None:
         if error := self.execute(job, partition):
@@ -89,7 +89,7 @@ class Runner:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         reports = context.SimpleQueue()
         inherited = self if sys.platform == "linux" else None
-        self._definitions.resolve_job_def(shards_job.name)
+        self._definitions.resolve_job_def(SHARDS)
         pending, running = deque(shard_ids), dict[Future[str | None], str]()
         size = max(1, min(workers, len(shard_ids)))
         with ProcessPoolExecutor(size, context, _start_worker, (inherited, reports, os.getpid())) as pool:
@@ -149,8 +149,8 @@ def _run_shard(shard_id: str, recheck: bool) -> str | None:
     assets = assets_to_run(Shard(project, shard_id), recheck)
     ops = {project.gate.name: {"config": {"force": True}}} if recheck else None
     # The whole job is built already, and a selection from it would be built again.
-    selection = assets if len(assets) < len(SHARD_ASSETS) else None
-    error = _worker.execute(shards_job.name, shard_id, selection, ops) if assets else None
+    selection = assets if len(assets) < len(project.steps.assets) else None
+    error = _worker.execute(SHARDS, shard_id, selection, ops) if assets else None
     return str(error) if error else None
 
 

@@ -6,6 +6,7 @@ import socket
 import sys
 from typing import NoReturn
 
+from pointworld_assets.clips.folders import make_definition_folders
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.instance import history_folder, open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
@@ -27,8 +28,14 @@ def serve_ui(home: Home, port: int) -> NoReturn:
     build_definitions()  # A wrong setting is told here, not as a failed code location.
     with open_instance(home) as instance:
         fail_dead_runs(instance, home)
+    make_definition_folders(home)
     _leave_working_folder(home)
-    print(f"The UI is starting at http://{HOST}:{port}. Ctrl-C stops it.", file=sys.stderr, flush=True)
+    link = f"http://{HOST}:{port}/assets/catalog"
+    print(
+        f"The UI is starting. Ctrl-C stops it. What is done, and what is blocked and why: {link}",
+        file=sys.stderr,
+        flush=True,
+    )
     arguments = ["-m", "pointworld_assets.definitions", "--host", HOST, "--port", str(port), "--log-level", "warning"]
     # A script's background job inherits SIGINT as ignored, and Dagster would then ignore SIGTERM as well.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -29,7 +29,7 @@ from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs
 
 
-class _Claim(Model):
+class CheckoutFacts(Model):
     name: str
 
 
@@ -47,11 +47,11 @@ def check_out(
     inputs: Inputs = {"snapshot": digest_bytes(version.to_bytes()), "format": layout}
     with out.staging(CHECKOUT) as staging:
         if (claim := out.receipt(CHECKOUT, CHECKOUT)) and claim.inputs != inputs and out.scopes() != [CHECKOUT]:
-            name = claim.facts_as(_Claim).name
+            name = claim.facts_as(CheckoutFacts).name
             raise UsageError(f"{folder} holds another checkout, of {name}. Choose a new or empty folder.")
         for name, blob in version.licences.items():
             staging.write(name, snapshot.blobs.read(blob))
-        out.publish(CHECKOUT, CHECKOUT, staging, inputs, _Claim(name=version.name))
+        out.publish(CHECKOUT, CHECKOUT, staging, inputs, CheckoutFacts(name=version.name))
     count, left_out = 0, []
     for done, shard_id in enumerate(version.shards, 1):
         blobs = SnapshotBlobs(snapshot, shard_id)

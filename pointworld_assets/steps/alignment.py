@@ -62,7 +62,13 @@ class AlignmentStep(Step[GateFacts]):
     def findings(self, shard: Shard) -> list[Finding]:
         facts, unchecked = shard.facts(self), shard.project.trajectories.disabled
         strides = ", ".join(f"{stride} in {count} episodes" for stride, count in facts.strides.items())
-        description = f"Blocked: {facts.blocked}." if facts.blocked else _UNCHECKED if unchecked else "Passed."
+        description = (
+            f"Blocked: {facts.blocked}. {shard.verdict.way_out}"
+            if facts.blocked
+            else _UNCHECKED
+            if unchecked
+            else "Passed."
+        )
         shown: Shown = {
             "strides measured": strides or "none",
             **facts.verdicts,

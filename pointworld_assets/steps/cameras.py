@@ -3,7 +3,7 @@
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name
 from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, camera_rows
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.digests import digest_file
@@ -18,6 +18,7 @@ CAMERA_FILES = "camera_files"
 class CamerasFacts(Model):
     rows: int
     problems: list[Problem]
+    revision: str | None = None
 
 
 class CamerasStep(Step[CamerasFacts]):
@@ -38,4 +39,9 @@ class CamerasStep(Step[CamerasFacts]):
             raise DamagedError(f"A cameras file of {shard.id} is missing or altered. The next `run` fetches it again.")
         rows, problems = camera_rows(root, shard.id, shard.entry.episodes)
         job.stage_table("cameras", rows)
-        return Built(CamerasFacts(rows=len(rows), problems=problems[:LISTED_PROBLEMS]))
+        return Built(
+            CamerasFacts(rows=len(rows), problems=problems[:LISTED_PROBLEMS], revision=shard.project.release.revision)
+        )
+
+    def show(self, shard: Shard) -> Shown:
+        return {"revision": shard.facts(self).revision or shard.revision}

@@ -74,6 +74,7 @@ def shard_summary(status: Status) -> dict[str, Any]:
         "state": status.state,
         "detail": status.detail,
         "todo": shard.assets_todo,
+        "on_disk": [asset for asset in shard.project.steps.assets if not shard.why_absent(asset)],
         "attempts": status.failure.attempt.count if status.failure else 0,
         "episodes": len(shard.entry.members),
         "verdicts": gate and gate.verdicts,
@@ -108,7 +109,7 @@ def summarize(states: list[Status]) -> CatalogFacts:
         exported=exported,
         overlapping=overlapping,
         coverage=dict(coverage),
-        blocked=listed("blocked"),
+        blocked=[(status.shard.id, status.shard.verdict.explanation) for status in states if status.state == "blocked"],
         stale=listed("stale"),
         failed=listed("failed"),
     )

@@ -2,10 +2,12 @@
 
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.release import package_parts, unpack_package
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import WDS, Home
 from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Receipt
 
 CODE_VERSION = 1
 CONFIDENCE_STEP = "confidence"
@@ -34,6 +36,10 @@ def restore_confidence(project: Project) -> Outcome:
             raise DamagedError(f"{source.describe(CONFIDENCE)} lacks {_FILE}. Check the source.")
         facts = ConfidenceFacts(revision=revision, path=CONFIDENCE_COPY)
         return Outcome(project.publish(CONFIDENCE_STEP, CONFIDENCE_STEP, staging, inputs, facts), reused=False)
+
+
+def show_confidence(receipt: Receipt) -> Shown:
+    return receipt.facts_as(ConfidenceFacts).stored() | {"bytes": receipt.size}
 
 
 def confidence_is_damaged(home: Home) -> bool:

@@ -5,6 +5,7 @@ import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 
+from pointworld_assets.clips.folders import make_definition_folders
 from pointworld_assets.clips.stored import RESTORE, SCAN
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name, read_calibration
 from pointworld_assets.droid.ids import SHARD, lab_of
@@ -79,6 +80,7 @@ def pin_release(project: Project) -> Outcome:
             _fetch_release(project, inputs)
             project.forget_release()
         keep_release_spare(project)
+        make_definition_folders(project.home)
     for shard_id in _left_the_manifest(project):
         _retire(project, shard_id)
     return Outcome(project.release.receipt, reused=not reason)

@@ -1,6 +1,7 @@
 """SQL over the tables, with DuckDB."""
 
 import glob
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,25 @@ def clips_where(files: TableFiles, condition: str, *columns: str) -> list[tuple[
     with _connect(files, f"clips {condition}", tables_only=True) as connection:
         clips = connection.view("clips").filter(duckdb.SQLExpression(condition.strip().rstrip(";")))
         return clips.order("shard_id, episode_uuid, start_frame, end_frame").select(*columns).fetchall()
+
+
+def is_select(sql: str) -> bool:
+    """As opposed to a condition."""
+    tokens = [token for token in duckdb.tokenize(sql) if token[1] != duckdb.token_type.comment]
+    return bool(tokens and re.match(rb"(select|with|from|values)\b", sql.encode()[tokens[0][0] :], re.IGNORECASE))
+
+
+def selected_ids(files: TableFiles, sql: str) -> list[str]:
+    """The ids that a whole SELECT gives. It may read the tables and nothing else."""
+    with _connect(files, sql, tables_only=True) as connection:
+        result = _select(connection, sql)
+        names = [column[0].lower() for column in result.description]
+        column = next(
+            (name for name in ("clip_id", "episode_uuid") if name in names), names[0] if len(names) == 1 else None
+        )
+        if not column:
+            raise UsageError("The SELECT must give one column of ids, or a column named clip_id or episode_uuid.")
+        return list(dict.fromkeys(str(row[names.index(column)]) for row in result.fetchall()))
 
 
 def _select(connection: duckdb.DuckDBPyConnection, sql: str) -> duckdb.DuckDBPyConnection:

@@ -1,0 +1,61 @@
+"""What an output folder was made from, and what was made from it."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, clips_in, folder_store, folders_anywhere
+from pointworld_assets.clips.places import Tars
+from pointworld_assets.curation.mixture import MixtureFacts
+from pointworld_assets.curation.written import read_folder, show_subset
+from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import Status
+from pointworld_assets.snapshots.checkout import CheckoutFacts
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import WDS
+from pointworld_assets.workspace.store import Store
+
+
+def trace_folder(project: Project, folder: Path) -> dict[str, Any]:
+    folder, home = folder.resolve(), project.home
+    kind = next((kind for kind in (SUBSET, MIXTURE, CHECKOUT) if folder_store(folder, kind).bookkeeping.is_dir()), None)
+    if kind:
+        store = folder_store(folder, kind)
+        clip_ids = {c for scope in store.scopes() if scope != CHECKOUT for c in clips_in(store.receipt(scope, kind))}
+        origin = _how_made(store, kind)
+    elif folder == (home.root / WDS).resolve():
+        clip_ids, origin = set(Tars(sorted(folder.glob("*/*.tar"))).samples), {}
+    else:
+        raise UsageError(f"{folder} is not the home's wds/, nor the folder of a subset, a mixture or a checkout.")
+    by_shard = defaultdict(list)
+    for clip_id in sorted(clip_ids):
+        by_shard[project.manifest.shard_by_episode.get(episode_of(clip_id), "")].append(clip_id)
+    shards = [(Shard(project, shard_id), held) for shard_id, held in sorted(by_shard.items()) if shard_id]
+    return {
+        "folder": str(folder),
+        "kind": kind or "export",
+        "clips": len(clip_ids),
+        **origin,
+        "shards": [{"shard_id": shard.id, "state": Status(shard).state, "clips": len(held)} for shard, held in shards],
+        "refused_since": [clip_id for shard, held in shards for clip_id in held if shard.verdict.refusal(clip_id)],
+        "mixtures": [str(store.root) for store in folders_anywhere(home, MIXTURE) if _reads(store, folder)],
+    }
+
+
+def _how_made(store: Store, kind: str) -> dict[str, Any]:
+    if kind == SUBSET:
+        report = read_folder(store).report
+        return {"revision": show_subset(report)["revision"], **report.get("chosen_by", {})} if report else {}
+    if not (receipt := store.receipt(kind, kind)):
+        return {}
+    if kind == CHECKOUT:
+        return {"snapshot": receipt.facts_as(CheckoutFacts).name}
+    facts = receipt.facts_as(MixtureFacts)
+    return {"sources": [source["source"] for source in facts.report["sources"]], "made_from": facts.folders}
+
+
+def _reads(mixture: Store, folder: Path) -> bool:
+    receipt = mixture.receipt(MIXTURE, MIXTURE)
+    return bool(receipt and any(Path(source).parent == folder for source in receipt.facts_as(MixtureFacts).folders))

@@ -1,0 +1,114 @@
+"""What the UI should show of each asset and partition, from the receipts alone."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pointworld_assets.clips.snapshot_listings import VERSIONS
+from pointworld_assets.curation.named import Definition
+from pointworld_assets.curation.written import Written, read_folder
+from pointworld_assets.droid.pinned import RELEASE
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Finding, Step
+from pointworld_assets.orchestration.curated import folder_findings, folder_metadata
+from pointworld_assets.orchestration.metadata import Metadata, as_metadata, catalog_metadata, neighbours, shard_metadata
+from pointworld_assets.orchestration.mount import Mount
+from pointworld_assets.snapshots.showing import show_snapshots, snapshots_version
+from pointworld_assets.snapshots.upkeep import SNAPSHOTS
+from pointworld_assets.steps.catalog import CATALOG
+from pointworld_assets.steps.confidence import CONFIDENCE_STEP, show_confidence
+from pointworld_assets.steps.release import show_release
+from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.text import some_of
+
+
+@dataclass
+class Truth:
+    asset: str
+    partition: str | None
+    version: str | None
+    """None if it is not on disk."""
+    reason: str = ""
+    """Why it is not."""
+    metadata: Callable[[], Metadata] = dict
+    findings: Callable[[], list[Finding]] = list
+    is_verdict: bool = False
+    """It is shown as blocked, even if it never was materialized."""
+    behind_block: bool = False
+    """Its checks cannot run."""
+    in_flux: Callable[[], bool] = bool
+    """Whether somebody is working on it."""
+
+
+def of_shards(mount: Mount, project: Project, partitions: Collection[str]) -> Iterator[Truth]:
+    for shard_id in sorted(partitions):
+        shard = Shard(project, shard_id) if shard_id in project.manifest.entries else None
+        for name in mount.steps.assets:
+            if shard:
+                yield _of_step(mount, shard, mount.steps[name])
+            else:
+                yield Truth(name, shard_id, None, f"{shard_id} is no longer in the release's manifest")
+
+
+def _of_step(mount: Mount, shard: Shard, step: Step[Any]) -> Truth:
+    reason, blocked = shard.why_absent(step.name), bool(shard.verdict.blocked)
+    truth = Truth(step.name, shard.id, None, reason or "", in_flux=partial(shard.home.is_locked, shard.id))
+    truth.is_verdict, truth.behind_block = blocked and step.is_gate, blocked and step.behind_gate
+    truth.metadata = partial(neighbours, mount, step.name, shard.id)
+    if not reason:
+        truth.version, truth.metadata = shard.receipts[step.name].version, partial(shard_metadata, mount, shard, step)
+    if not reason or (truth.is_verdict and step.name in shard.receipts):
+        truth.findings = partial(step.findings, shard)
+    return truth
+
+
+def of_folders(kind: str, folders: Mapping[str, tuple[Store, Definition | None]]) -> Iterator[Truth]:
+    for key, (store, definition) in folders.items():
+        written = read_folder(store)
+        if not written.problem and definition and definition.edited:
+            written = Written(f"{definition.path.name} changed, and the folder still holds its old clips", {})
+        truth = Truth(kind, key, None, written.problem or "", findings=partial(folder_findings, kind, written))
+        truth.is_verdict = bool(written.problem and written.report)
+        truth.in_flux = partial(_is_being_written, store)
+        if not written.problem:
+            truth.version, truth.metadata = written.version, partial(folder_metadata, kind, store, written)
+        yield truth
+
+
+def _is_being_written(store: Store) -> bool:
+    return any(store.is_locked(lock.name) for lock in store.bookkeeping.glob("locks/*"))
+
+
+def of_home(mount: Mount, project: Project) -> Iterator[Truth]:
+    home = project.home
+    shown: dict[str, Callable[[Receipt], Metadata]] = {
+        RELEASE: lambda receipt: as_metadata(show_release(project)),
+        CONFIDENCE_STEP: lambda receipt: as_metadata(show_confidence(receipt)),
+        CATALOG: partial(catalog_metadata, mount),
+    }
+    for name, metadata in shown.items():
+        receipt = home.receipt(name, name)
+        reason = home.why_outdated(receipt, receipt.inputs) if receipt else "its receipt is gone"
+        truth = Truth(name, None, None, reason or "", in_flux=partial(home.is_locked, name))
+        if receipt and not reason:
+            truth.version, truth.metadata = receipt.version, partial(metadata, receipt)
+        yield truth
+
+
+def of_snapshots(project: Project, shown_before: Callable[[], list[str]]) -> Truth:
+    home = project.home
+
+    def deleted() -> str:
+        gone = [name for name in shown_before() if not (home.root / VERSIONS / f"{name}.json").exists()]
+        return f"{some_of(gone)} was deleted" if gone else ""
+
+    def metadata() -> Metadata:
+        return ({"withdrawn": gone} if (gone := deleted()) else {}) | as_metadata(show_snapshots(home))
+
+    if not any(home.root.glob(f"{VERSIONS}/[!.]*.json")):
+        return Truth(SNAPSHOTS, None, None, "every snapshot was deleted")
+    return Truth(
+        SNAPSHOTS, None, snapshots_version(home), metadata=metadata, in_flux=partial(home.is_locked, SNAPSHOTS)
+    )

@@ -1,0 +1,28 @@
+"""The snapshots of a home, for people."""
+
+from pointworld_assets.clips.snapshot_listings import VERSIONS, list_versions
+from pointworld_assets.engine.step import Rows, Shown
+from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.home import Home
+
+
+def snapshots_version(home: Home) -> str:
+    """Changes when one is made or deleted."""
+    return digest_value([[path.name, stamp(path)] for path in sorted((home.root / VERSIONS).glob("[!.]*.json"))])
+
+
+def show_snapshots(home: Home) -> Shown:
+    versions, _ = list_versions(home)
+    rows = (
+        [v.name, f"{v.time:%Y-%m-%d %H:%M}", v.clips, v.with_data, v.revision, v.where, v.message] for v in versions
+    )
+    latest = (
+        versions[-1].model_dump(include={"name", "message", "parent", "revision", "where", "with_data", "clips"})
+        if versions
+        else {}
+    )
+    return {
+        "snapshots": ", ".join(version.name for version in versions),
+        "details": Rows(["name", "time (UTC)", "clips", "with data", "revision", "where", "message"], rows),
+        **latest,
+    }
