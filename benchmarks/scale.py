@@ -1,4 +1,4 @@
-"""`status`, `plan`, sensor ticks and queries on a home of the release's size, and of ten times that.
+"""`status`, `plan`, sensor ticks and queries on a home of the release's size, or of a multiple given as argument.
 
 Every shard is done, which is the slowest case. Restoring that much is out of the question, so the home is made
 of real receipts and tables around empty stand-ins for the flows files, trajectories and tars.
@@ -77,6 +77,7 @@ def pretend_done(project, shard_id, specs):
         seen[name] = [*stamp(raw / name), digest]
     files = {
         "shard": dict.fromkeys((flows_name(spec.uuid) for spec in specs), b""),
+        **{name: {table_name(name, shard_id): encode_table(name, [])} for name in ("cameras", "alignment")},
         "clips": {table_name("clips", shard_id): encode_table("clips", rows)},
         "training_shards": {f"wds/{folder}/{shard_id}-{n}": b"" for folder in ("train", "index") for n in range(5)},
     }
@@ -126,17 +127,23 @@ def bench(times):
         print(f"  {command[0]}: {spread([measure([*COMMAND, *command]).seconds for _ in range(5)])}", flush=True)
     definitions, instance = build_definitions(), open_instance(project.home)
     instance.add_dynamic_partitions("shards", list(project.manifest.entries))
-    for name in ("release_sensor", "shard_sensor", "catalog_sensor"):
+    for name in ("release_sensor", "shard_sensor", "catalog_sensor", "mirror_sensor"):
 
         def tick(name=name):
-            context = dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=definitions)
-            definitions.resolve_sensor_def(name).evaluate_tick(context)
+            with dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=definitions) as context:
+                return definitions.resolve_sensor_def(name).evaluate_tick(context).skip_message
+
+        mending = 0
+        while name == "mirror_sensor" and tick().startswith("Brought"):
+            mending += 1
+        if mending:
+            print(f"  {name}: {mending} ticks to fill an empty history")
 
         print(f"  {name} tick: {spread([timed(tick) for _ in range(3)])}", flush=True)
 
 
 if __name__ == "__main__":
     heading("At the release's size")
-    for times in map(int, sys.argv[1:] or (1, 10)):
+    for times in map(int, sys.argv[1:] or (1,)):
         with ProcessPoolExecutor(1) as pool:  # Dagster remembers a process's first instance.
             pool.submit(bench, times).result()

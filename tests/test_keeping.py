@@ -27,6 +27,7 @@ from tests.world import (
     SETTLED,
     SHARDS,
     SHIFTED,
+    SHORT,
     SPLIT,
     flip_byte,
     split_file,
@@ -250,3 +251,54 @@ def test_a_new_export_of_the_only_copy_killed_at_any_point_loses_nothing(only_co
         shutil.rmtree(only_copy.home), shutil.copytree(tmp_path / "before", only_copy.home)
         killed(point, *arguments)
         assert (tree(only_copy.build().home / "wds"), retired(only_copy)) == (only_copy.tars, [])
+
+
+def test_a_subset_retires_listed_clips_whatever_takes_them_out(world):
+    entries = [*PLAIN.clip_ids, *HOSTILE.clip_ids, *SHORT.clip_ids]
+
+    def nothing_is_lost():
+        return set(tar_keys("out") + retired(world)) == set(entries)
+
+    subset(world, entries), subset(world, entries, "--chunk", "1/2")
+    assert nothing_is_lost() and retired(world)
+    remove_packages(world), subset(world, entries)
+    assert retired(world) == []
+    flip_byte(f"out/.pointworld-subset/receipts/{S0}/subset.json")
+    subset(world, entries, "--max-stride", "1", status=1)
+    assert nothing_is_lost()
+    subset(world, entries, "--max-stride", "4")
+    world.republish([[PLAIN], *SHARDS[1:]])
+    assert subset(world, entries, status=1)["found"] == len(tar_keys("out")) == 5
+    assert nothing_is_lost()
+
+
+def test_tars_do_not_stand_in_for_a_subsets_flows_files(world):
+    subset(world, PLAIN.clip_ids, "--format", "h5")
+    before = Path(f"out/{PLAIN.uuid}_flows.h5").read_bytes()
+    remove_packages(world), subset(world, PLAIN.clip_ids), subset(world, PLAIN.clip_ids, "--format", "h5")
+    assert Path(f"out/{PLAIN.uuid}_flows.h5").read_bytes() == before
+
+
+def test_a_corrected_package_does_not_clear_old_copies_of_the_misfit(world):
+    subset(world, SHIFTED.clip_ids, "--trajectories", "none", out="ungated")
+    world.activate().build().republish([*SHARDS[:2], [replace(SHIFTED, shifted_start=None)]])
+    assert world.build().states()[S2] == "done"
+    Path("mix.yaml").write_text("sources: [{shards: 'ungated/*/*.tar'}]")
+    assert "joints that misfit" in world.cli("mix", "mix.yaml", "-o", "mixed.tar", status=1).stderr
+
+
+def test_an_ungated_subset_erases_no_verdict(built):
+    subset(built, PLAIN.clip_ids, "--trajectories", "none")
+    assert built.activate().states() == SETTLED
+
+
+def test_undoing_a_manifest_change_costs_no_download_by_default_either(built, template):
+    manifest = (built.hub / MANIFEST_PATH).read_bytes()
+    built.republish([[replace(PLAIN, tracks=99), HOSTILE], *SHARDS[1:]]), built.build(), remove_packages(built)
+    (built.hub / MANIFEST_PATH).write_bytes(manifest)
+    assert (built.build().states(), tree(built.home / "wds")) == (SETTLED, tree(template.home / "wds"))
+
+
+def test_plan_expects_a_new_server_to_have_the_trajectory_that_was_absent(only_copy, serve):
+    only_copy.set(trajectories=serve(only_copy.raw).url)
+    assert [row["fetch_bytes"] > 0 for row in only_copy.json("plan", "0-1", "--json")["shards"]] == [False, True]

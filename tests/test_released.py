@@ -10,8 +10,10 @@ import dagster as dg
 import pytest
 
 from pointworld_assets import ClipLoader, Dataset
+from pointworld_assets.demo.release import write_release
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
+from tests.released.make import SHARDS
 from tests.released.names import names
 from tests.world import S0, S2, World, folder_samples, tar_keys, tree
 
@@ -104,3 +106,12 @@ def test_a_loaders_state_resumes_on_the_home_and_on_a_checkout_of_it(expected):
         loader = ClipLoader(folder, split="train", batch_size=1, seed=3, endless=True)
         loader.load_state_dict(expected["state"])
         assert [batch[0]["__key__"] for batch in islice(loader, 7)] == expected["rest"]
+
+
+def test_only_recordings_lift_the_block_that_a_subset_left(expected):
+    world = opened("all")
+    write_release(Path("again"), SHARDS)
+    shutil.copytree("again/hub/droid/flows-fs-optimized/shard-000003", "hub/droid/flows-fs-optimized/shard-000003")
+    shutil.copy("again/hub/droid/flows-fs-optimized/_shards_manifest.json", "hub/droid/flows-fs-optimized")
+    assert world.states()["shard-000003"] == "blocked"
+    assert "shard-000003: blocked" in world.cli("run", "3", "--trajectories", "none", status=1).stderr

@@ -6,8 +6,8 @@ to `retired/`.
 
 import os
 import tarfile
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pointworld_assets.clips.folders import (
@@ -31,16 +31,16 @@ from pointworld_assets.workspace.atomic import Outputs, move_file, write_atomic
 from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import RETIRED, WDS, Home
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 _UNPRUNED = ".unpruned"
 
 
-def retire(home: Home, shard_id: str, edition: str, files: Iterable[Path]) -> list[Path]:
+def retire(home: Home, shard_id: str, edition: str, files: Iterable[Path], owner: str = "") -> list[Path]:
     """Move tars, with their indexes, and flows files. Returns where they went."""
     folder, moved = home.root / RETIRED / shard_id / edition, []
     for path in files:
-        mark = digest_value(stamp(path))[:8]  # A file of the same name may have gone there before.
+        mark = owner + digest_value(stamp(path))[:8]  # A file of the same name may have gone there before.
         is_tar = path.suffix == ".tar"
         target = folder / path.parent.name / f"{mark}-{path.name}" if is_tar else folder / mark / path.name
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -74,21 +74,30 @@ def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, lis
     retire(home, shard_id, restored.version, filter(Path.exists, (home.root / name for name in changed)))
 
 
-def withdraw_from_subset(home: Home, subset: Store, shard_id: str) -> None:
-    with subset.lock(shard_id):
-        retire_from_subset(home, subset, shard_id)
+def withdraw_from_subset(
+    home: Home, subset: Store, shard_id: str, listed: Callable[[str], bool] = lambda clip_id: True
+) -> None:
+    with subset.lock(shard_id), replacing_in_subset(home, subset, shard_id, listed, {}, ()):
         subset.withdraw(shard_id, SUBSET, subset_globs(shard_id))
 
 
-def retire_from_subset(home: Home, subset: Store, shard_id: str) -> list[Path]:
-    receipt = subset.receipt(shard_id, SUBSET)
-    edition = receipt.inputs["manifest entry"] if receipt else "unknown"
-    return retire(home, shard_id, edition, subset_files(subset, shard_id))
-
-
-def take_off_list(subset: Store, shard_id: str) -> None:
-    """On request: the subset no longer asks for the shard."""
-    subset.withdraw(shard_id, SUBSET, subset_globs(shard_id))
+@contextmanager
+def replacing_in_subset(
+    home: Home, subset: Store, shard_id: str, listed: Callable[[str], bool], inputs: Inputs, clip_ids: Collection[str]
+) -> Iterator[None]:
+    """Around replacing a subset's files by these clips. What is `listed` and not among them is retired."""
+    earlier, owner = subset.receipt(shard_id, SUBSET), digest_value(str(subset.root))[:8]
+    same_kind = earlier and all(earlier.inputs[name] == inputs.get(name) for name in ("manifest entry", "format"))
+    replaced = set(clip_ids if same_kind else ())
+    retired = []
+    if not earlier or any(map(listed, clips_in(earlier) - replaced)):
+        edition = earlier.inputs["manifest entry"] if earlier else inputs.get("manifest entry", "unknown")
+        retired = retire(home, shard_id, edition, subset_files(subset, shard_id), owner)
+    yield
+    prune(home, shard_id, retired, lambda clip_id: clip_id in replaced or not listed(clip_id))
+    suffix = ".h5" if inputs.get("format") == "h5" else ".tar"
+    own = (path for path in retired_files(home, shard_id, inputs.get("manifest entry", "-")) if owner in str(path))
+    prune(home, shard_id, [path for path in own if path.suffix == suffix], set(clip_ids).__contains__)
 
 
 def withdraw_from_folders(home: Home, shard_id: str, refused: set[str], exported: bool) -> None:
@@ -131,9 +140,13 @@ def prune_retired(shard: StoredShard) -> None:
     exported = ClipSource(shard).exported_samples()
     subsets = (subset_files(store, shard.id, shard.entry.digest) for store in folders_in_home(home, SUBSET))
     in_subsets = Tars(tar for files in subsets for tar in files if tar.suffix == ".tar").samples
-    prune(home, shard.id, retired_files(home, shard.id, shard.entry.digest), {*exported, *in_subsets}.__contains__)
+
+    def tars(edition: str) -> list[Path]:  # A flows file holds more than the tars of its clips.
+        return [path for path in retired_files(home, shard.id, edition) if path.suffix == ".tar"]
+
+    prune(home, shard.id, tars(shard.entry.digest), {*exported, *in_subsets}.__contains__)
     if shard.flows_version:
-        prune(home, shard.id, retired_files(home, shard.id, shard.flows_version), exported.__contains__)
+        prune(home, shard.id, tars(shard.flows_version), exported.__contains__)
         for name in (ORIGIN, metadata_name("", shard_number(shard.id))):
             (folder / shard.flows_version / name).unlink(missing_ok=True)
     (folder / _UNPRUNED).unlink(missing_ok=True)

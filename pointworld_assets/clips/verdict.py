@@ -1,16 +1,19 @@
 """The one verdict: what the gate has recorded of a shard's clips, by whatever route. It fails closed."""
 
 import math
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK, StoredShard
 from pointworld_assets.droid.alignment import GateFacts
+from pointworld_assets.droid.flows import FRAMES
+from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Record
 
+_JOINT_BYTES = FRAMES * 7 * 4
 _FEW = 0.5
 _MISFITS = "misfits.known"
 _FOUND_BY_SUBSET = "misfit.found"
@@ -20,12 +23,15 @@ class _KnownMisfits(Record):
     """Outlives the verdict, so that a lost receipt or trajectory clears no clip."""
 
     reasons: dict[str, str]
+    joints: list[str]
+    """A digest of each misfit's id and joints. It stays when a later package corrects the clip."""
 
 
-class _FoundBySubset(Record):
-    """How subsets first recorded a misfit. It blocks the shard until a run judges it."""
+class FoundBySubset(Record):
+    """How subsets first recorded a misfit. It blocks the shard until a run reads those recordings."""
 
     reason: str
+    trajectories: dict[str, SeenFile | None]
 
 
 class Verdict:
@@ -39,10 +45,19 @@ class Verdict:
         """Why the gate blocked the shard when it last judged it."""
         if self.facts:
             return self.facts.blocked
+        return self.found_by_subset.reason if self.found_by_subset else None
+
+    @cached_property
+    def found_by_subset(self) -> FoundBySubset | None:
         if _FOUND_BY_SUBSET not in self._shard.records:
             return None
-        found = _FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, _FOUND_BY_SUBSET))
-        return found.reason if found else "a subset found a misfit"
+        found = FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, _FOUND_BY_SUBSET))
+        return found or FoundBySubset(reason="a subset found a misfit", trajectories={})
+
+    @cached_property
+    def _known(self) -> _KnownMisfits:
+        known = _KnownMisfits.load_if_sound(self._shard.home.receipt_path(self._shard.id, _MISFITS))
+        return known or _KnownMisfits(reasons={}, joints=[])
 
     @property
     def covers_scan(self) -> bool:
@@ -53,14 +68,13 @@ class Verdict:
     @cached_property
     def misfits(self) -> dict[str, str]:
         """The reason for each clip that is known to misfit, as far as that can be read."""
-        known = _KnownMisfits.load_if_sound(self._shard.home.receipt_path(self._shard.id, _MISFITS))
-        return (known.reasons if known else {}) | (self._listed_misfits or {})
+        return self._known.reasons | (self._listed_misfits or {})
 
     @cached_property
     def _listed_misfits(self) -> dict[str, str] | None:
         has_some = self.facts.verdicts["misfit"] if self.facts else self._shard.has_table(GATE)
         try:
-            return misfits_among(self._shard.table(GATE)) if has_some else {}
+            return _misfits_among(self._shard.table(GATE)) if has_some else {}
         except DamagedError:
             return None
 
@@ -97,19 +111,32 @@ class Verdict:
             return "So many misfits suggest a wrong MAX_STRIDE, or trajectories of other episodes."
         return f"MISFIT_SHARE={math.ceil(share * 1000) / 1000:g} lets the other clips through."
 
-    def refusal(self, clip_id: str) -> str | None:
-        """Why the clip must not be used. None also if it was never judged."""
+    def refusal(self, clip_id: str, joints: Bytes = b"") -> str | None:
+        """Why the clip must not be used. None also if it was never judged. `joints` are those of a copy at hand."""
+        if _joints_digest(clip_id, joints) in self._known.joints:
+            return self.shard_refusal or "this copy has joints that misfit"
         return self.shard_refusal or (f"it misfits: {self.misfits[clip_id]}" if clip_id in self.misfits else None)
 
+    def remember(self, rows: list[Row], blocked: str | None) -> None:
+        """Note the misfits of a new verdict, before it is published."""
+        shard, misfits = self._shard, _misfits_among(rows)
+        judged = {
+            c.id: _joints_digest(c.id, c.joints.get("joint_positions", b"?")) for e in shard.scan for c in e.clips
+        }
+        reasons = {clip_id: reason for clip_id, reason in self.misfits.items() if clip_id not in judged} | misfits
+        joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in misfits)
+        if reasons or joints:
+            shard.home.save_record(shard.id, _MISFITS, _KnownMisfits(reasons=reasons, joints=sorted(joints)))
+        else:
+            Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
+        if misfits or not blocked:
+            Path(shard.home.receipt_path(shard.id, _FOUND_BY_SUBSET)).unlink(missing_ok=True)
 
-def misfits_among(rows: list[Row]) -> dict[str, str]:
+
+def _misfits_among(rows: list[Row]) -> dict[str, str]:
     return {row["clip_id"]: row["reason"] for row in rows if row["verdict"] == "misfit"}
 
 
-def remember_misfits(shard: StoredShard, rows: list[Row], earlier: Mapping[str, str]) -> None:
-    judged = {row["clip_id"] for row in rows}
-    reasons = {clip_id: reason for clip_id, reason in earlier.items() if clip_id not in judged} | misfits_among(rows)
-    if reasons:
-        shard.home.save_record(shard.id, _MISFITS, _KnownMisfits(reasons=reasons))
-    else:
-        Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
+def _joints_digest(clip_id: str, joints: Bytes) -> str:
+    """Of the raw array, or of its `.npy` form."""
+    return digest_bytes(clip_id.encode() + bytes(joints[-_JOINT_BYTES:]))

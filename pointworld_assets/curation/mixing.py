@@ -19,6 +19,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.tars import Payload
+from pointworld_assets.workspace.digests import Bytes
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
 
 T = TypeVar("T")
@@ -74,13 +75,20 @@ class Mixture:
         shuffled = _shuffled(self._draws(), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
         end = None if self.spec.count is None else skip + self.spec.count
         for source, sample, key in islice(_keyed_apart(shuffled), skip, end):
-            self.require_unrefused(sample.key)
+            payloads = sample.read()
+            joints = next((payload.content for payload in payloads if payload.field == "joint_positions.npy"), b"")
+            self._require_unrefused(sample.key, joints)
             source.written += 1
-            yield sample.split, key, _changed(sample, source.spec)
+            yield sample.split, key, _changed(sample.key, payloads, source.spec)
         if sum(source.written for source in self._sources) == self.spec.count:
             self._stopped = "the count was reached"
 
-    def require_unrefused(self, key: str) -> None:
+    def ask_verdicts_again(self, clip_ids: Iterable[str]) -> None:
+        self._verdicts.clear()
+        for clip_id in clip_ids:
+            self._require_unrefused(clip_id)
+
+    def _require_unrefused(self, key: str, joints: Bytes = b"") -> None:
         """Tars named by path may have been written before the gate refused a clip."""
         parsed = parse_id(key.partition("~")[0])
         shard_id = parsed and self._project.pinned and self._project.manifest.shard_by_episode.get(parsed.episode)
@@ -88,7 +96,7 @@ class Mixture:
             return
         if shard_id not in self._verdicts:
             self._verdicts[shard_id] = Shard(self._project, shard_id).verdict
-        if refusal := self._verdicts[shard_id].refusal(str(parsed)):
+        if refusal := self._verdicts[shard_id].refusal(str(parsed), joints):
             raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 
     def _draws(self) -> Iterator[tuple[_Source, SampleRef]]:
@@ -158,20 +166,20 @@ def _keyed_apart(draws: Iterable[tuple[_Source, SampleRef]]) -> Iterator[tuple[_
         yield source, sample, key
 
 
-def _changed(sample: SampleRef, spec: SourceSpec) -> list[Payload]:
+def _changed(key: str, payloads: list[Payload], spec: SourceSpec) -> list[Payload]:
     """Renamed, then converted. A field that the sample lacks is passed over."""
-    fields = {payload.field: payload for payload in sample.read()}
+    fields = {payload.field: payload for payload in payloads}
     for changes in (spec.rename, spec.convert):
         for change in changes:
             if not (payload := fields.pop(change.old, None)) or not change.new:
                 continue
             if change.new in fields:
-                raise UsageError(f"Cannot make {change.old} into {change.new}: {sample.key} has that field already.")
+                raise UsageError(f"Cannot make {change.old} into {change.new}: {key} has that field already.")
             if changes is spec.convert:
-                payload = Payload(change.new, [_converted(payload, extension(change.new), sample.key)])
+                payload = Payload(change.new, [_converted(payload, extension(change.new), key)])
             fields[change.new] = payload._replace(field=change.new)
     if not fields:
-        raise UsageError(f"rename deletes every field of {sample.key}.")
+        raise UsageError(f"rename deletes every field of {key}.")
     return list(fields.values())
 
 

@@ -64,8 +64,7 @@ def write_folder(
         receipt = out.receipt(MIXTURE, MIXTURE)
         if receipt and not out.why_outdated(receipt, inputs):
             facts = receipt.facts_as(MixtureFacts)
-            for clip_id in facts.clips:
-                mixture.require_unrefused(clip_id)
+            mixture.ask_verdicts_again(facts.clips)
             return facts.report
         clips = set()
         with TrainingWriter(staging, "", MIXTURE, 0, tar_size) as tars:
@@ -80,6 +79,7 @@ def write_folder(
             staging.write(licence.name, licence.read_bytes())
         folders = sorted({str(stream.tar.resolve().parent) for stream in mixture.streams})
         facts = MixtureFacts(report=report, clips=sorted(clips), folders=folders)
+        mixture.ask_verdicts_again(clips)  # Writing may have taken hours.
         out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
     return report
 

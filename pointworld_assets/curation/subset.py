@@ -4,12 +4,12 @@ import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, clips_in
-from pointworld_assets.clips.removal import take_off_list, withdraw_from_subset
+from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder
+from pointworld_assets.clips.removal import withdraw_from_subset
 from pointworld_assets.curation.subset_shard import Filled, Missing, SubsetFacts, SubsetShard, missing
 from pointworld_assets.droid.ids import SHARD, Id, episode_of, parse_id
 from pointworld_assets.engine.project import Project
@@ -90,24 +90,26 @@ def make_subset(
     own = chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
     request = digest_value([sorted(entries), output, chunk.of])
     results = _Results(request=request, shards={}, unknown=unknown if chunk.number == 0 else [])
-    unknown_ids = {item.id for item in unknown}
+    names = set(entries)
+
+    def listed(clip_id: str) -> bool:
+        return clip_id in names or episode_of(clip_id) in names
+
     # A report of an earlier request must not outlive the files that it describes.
     out.withdraw(REPORT, REPORT)
     for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in own):
         with project.home.lock(shard_id), out.lock(shard_id):
             receipt = out.receipt(shard_id, SUBSET)
             index, count = receipt.facts_as(SubsetFacts).chunk if receipt else (None, None)
-            if any(clip_id in unknown_ids or episode_of(clip_id) in unknown_ids for clip_id in clips_in(receipt)):
-                withdraw_from_subset(project.home, out, shard_id)  # Still on the list, but gone from the manifest.
             # It stays only as the work of another of these chunks, which then share the folder.
-            elif shard_id not in wanted or count != chunk.of or index == chunk.number:
-                take_off_list(out, shard_id)
+            if shard_id not in wanted or count != chunk.of or index == chunk.number:
+                withdraw_from_subset(project.home, out, shard_id, listed)
     for shard_id in own:
         began = time.monotonic()
-        filled = SubsetShard(project, shard_id, wanted[shard_id], output, out, (chunk.number, chunk.of)).fill()
+        filled = SubsetShard(project, shard_id, wanted[shard_id], listed, output, out, (chunk.number, chunk.of)).fill()
         results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
         on_shard(results.shards[shard_id])
-    return _publish_report(project, out, results, output, chosen_by or {})
+    return _publish_report(project, out, results, wanted, output, chosen_by or {})
 
 
 def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[Id]], list[Missing]]:
@@ -139,12 +141,13 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
 
 
 def _publish_report(
-    project: Project, out: Store, results: _Results, output: Layout, chosen_by: dict[str, Any]
+    project: Project, out: Store, results: _Results, wanted: Collection[str], output: Layout, chosen_by: dict[str, Any]
 ) -> Report:
     with out.staging(REPORT) as staging:
         earlier = _Results.load_if_sound(out.receipt_path(REPORT, "results.merged"))
         if earlier and earlier.request == results.request:
             results.shards, results.unknown = earlier.shards | results.shards, results.unknown or earlier.unknown
+        results.shards = {name: shard for name, shard in results.shards.items() if name in wanted}
         out.save_record(REPORT, "results.merged", results)
         shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
         summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")

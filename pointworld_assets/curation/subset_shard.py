@@ -1,6 +1,6 @@
 """One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +11,9 @@ from pydantic import Field
 
 from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, subset_globs
 from pointworld_assets.clips.places import Download
-from pointworld_assets.clips.removal import prune, prune_retired, retire_from_subset, withdraw_from_subset
+from pointworld_assets.clips.removal import prune_retired, replacing_in_subset, withdraw_from_subset
 from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.flows_writer import copy_clips
@@ -70,6 +71,8 @@ class SubsetShard:
     project: Project
     shard_id: str
     wanted: list[Id]
+    listed: Callable[[str], bool]
+    """Whether the whole list asks for a clip."""
     output: Layout
     out: Store
     chunk: tuple[int, int]
@@ -90,10 +93,6 @@ class SubsetShard:
     @property
     def _receipt(self) -> Receipt | None:
         return self.out.receipt(self.shard_id, SUBSET)
-
-    def _asked(self, clip_ids: Iterable[str]) -> set[str]:
-        listed = set(map(str, self.wanted))
-        return {clip_id for clip_id in clip_ids if clip_id in listed or episode_of(clip_id) in listed}
 
     def _inputs(self, shard: Shard) -> Inputs:
         project, settings, verdict = self.project, self.project.settings, shard.verdict
@@ -134,26 +133,25 @@ class SubsetShard:
         with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
             entry = project.manifest.entry(shard_id)
             download = Download(entry, self._episodes, project.pinned_origin, scratch, project.progress(shard_id))
+            restored = project.home.receipt(shard_id, RESTORE)
             shard = judge_episodes(project, shard_id, self._episodes, download)
             labels, absent = self._choose(shard)
             source = ClipSource(shard, subsets=[out], download=download)
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
+            restored_anew = shard.receipts.get(RESTORE) != restored and not project.settings.restored
             seen = shard.verdict.facts
             facts = SubsetFacts(
                 clips=labels,
                 missing=absent,
-                fetched_bytes=download.fetched_bytes,
+                fetched_bytes=download.fetched_bytes + entry.packed_bytes * restored_anew,
                 trajectories=seen.trajectories if seen else {},
                 garbled=worth_rechecking(shard),
                 chunk=self.chunk,
                 revision=shard.revision,
             )
-            earlier = self._receipt
-            replaced = labels if earlier and earlier.inputs["manifest entry"] == entry.digest else ()
-            leaving = self._asked(clips_in(earlier)).difference(replaced)
-            retired = retire_from_subset(project.home, out, shard_id) if leaving else []
-            receipt = out.publish(shard_id, SUBSET, staging, self._inputs(shard), facts, owns=subset_globs(shard_id))
-        prune(project.home, shard_id, retired, lambda clip_id: clip_id not in leaving)
+            inputs = self._inputs(shard)
+            with replacing_in_subset(project.home, out, shard_id, self.listed, inputs, labels):
+                receipt = out.publish(shard_id, SUBSET, staging, inputs, facts, owns=subset_globs(shard_id))
         prune_retired(shard)
         return Filled(facts, receipt.size)
 
@@ -164,8 +162,7 @@ class SubsetShard:
             withdraw_from_subset(self.project.home, self.out, self.shard_id)
             receipt = None
         earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
-        asked = self._asked(earlier)
-        labels = {clip_id: split for clip_id, split in earlier.items() if clip_id in asked}
+        labels = {clip_id: split for clip_id, split in earlier.items() if self.listed(clip_id)}
         scanned: dict[str, list[str]] = {}
         with suppress(DamagedError, OSError):
             scanned = {episode.uuid: [clip.id for clip in episode.clips] for episode in shard.scan if labels}

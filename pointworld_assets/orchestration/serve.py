@@ -30,7 +30,7 @@ def serve_ui(home: Home, port: int) -> NoReturn:
         fail_dead_runs(instance, home)
     make_definition_folders(home)
     _leave_working_folder(home)
-    link = f"http://{HOST}:{port}/assets/catalog"
+    link = f"http://{HOST}:{port}/assets/catalog?view=events"
     print(
         f"The UI is starting. Ctrl-C stops it. What is done, and what is blocked and why: {link}",
         file=sys.stderr,

@@ -3,7 +3,6 @@
 from typing import Any
 
 from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK
-from pointworld_assets.clips.verdict import remember_misfits
 from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
@@ -48,7 +47,7 @@ class AlignmentStep(Step[GateFacts]):
             shard.home.void(shard.id, self.name, "its recheck did not finish")
         trajectories.fetch(shard.id, sorted(set(trajectory_names(trajectories, shard.scan).values())), job.afresh)
         rows, facts = judge(shard)
-        remember_misfits(shard, rows, shard.verdict.misfits)
+        shard.verdict.remember(rows, facts.blocked)
         job.stage_table("alignment", rows)
         version = digest_value([job.staging.outputs, facts.blocked])
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
@@ -99,7 +98,11 @@ class AlignmentStep(Step[GateFacts]):
 def judge(shard: Shard) -> Alignment:
     """What the gate says of the scanned episodes now. It records and fetches nothing."""
     source, whole = shard.project.trajectories, not shard.is_spot_check(SCAN)
-    return align(source, shard.id, shard.scan, shard.settings, shard.verdict.misfits, whole)
+    rows, facts = align(source, shard.id, shard.scan, shard.settings, shard.verdict.misfits, whole)
+    found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
+    if found and any(seen and name not in read for name, seen in found.trajectories.items()):
+        facts.blocked = facts.blocked or found.reason
+    return Alignment(rows, facts)
 
 
 def worth_rechecking(shard: Shard) -> bool:

@@ -106,6 +106,10 @@ def foreseen_labels(shard: Shard) -> dict[str, str]:
     if not shard.why_outdated(ClipsStep.name):
         return export_labels(shard.table("clips"))
     rows, facts = judge(shard)
+    trajectories, earlier = shard.project.trajectories, shard.verdict.facts
+    if trajectories.remote and not (earlier and earlier.trajectories_at == trajectories.address):
+        facts.blocked = None  # The server has not been asked yet, and may have them all.
+        rows = [row | {"verdict": "fits"} if row["verdict"] == "unverified" else row for row in rows]
     split = shard.project.split_on_disk or EpisodeSplit(0)
     return (
         {}

@@ -68,8 +68,7 @@ class RestoreStep(Step[RestoreFacts]):
             return None
         if not flows_were_dropped(shard.home, shard.id, receipt):
             return lost
-        # Only when a person says so: the default must not undo what they chose earlier.
-        return "its flows files were dropped, and KEEP is now all" if shard.settings.was_given("keep") else None
+        return "its flows files were dropped, and KEEP is now all" if _insists_on_flows(shard) else None
 
     def needs_download(self, shard: Shard) -> bool:
         return not _earlier_restore(shard)
@@ -88,9 +87,14 @@ class RestoreStep(Step[RestoreFacts]):
         return {name: file for name, file in receipt.outputs.items() if not may_lack or (home.root / name).exists()}
 
 
+def _insists_on_flows(shard: Shard) -> bool:
+    """Only when a person says so: the default must not undo what they chose earlier."""
+    return shard.settings.keep == "all" and shard.settings.was_given("keep")
+
+
 def _earlier_restore(shard: Shard) -> Receipt | None:
-    """If the manifest went back to an entry whose clips are in `retired/`, and no flows files are wanted."""
-    went_back = shard.settings.keep != "all" and RESTORE in shard.receipts and not shard.flows_version
+    """If the manifest went back to an entry whose clips are in `retired/`, and nobody insists on its flows files."""
+    went_back = not _insists_on_flows(shard) and RESTORE in shard.receipts and not shard.flows_version
     origin = retired_origin(shard) if went_back else None
     return origin.restored if origin and origin.restored.outputs else None
 

@@ -17,6 +17,9 @@ from pointworld_assets.steps.scan import scan_files
 def judge_episodes(project: Project, shard_id: str, uuids: Collection[str], download: Download) -> Shard:
     """Returns the shard, with a verdict that is current for these episodes. The caller holds its lock."""
     shard = Shard(project, shard_id)
+    ungated = project.trajectories.disabled and shard.verdict.covers_scan and not shard.verdict.unreadable
+    if ungated and {episode.uuid for episode in shard.scan}.issuperset(uuids):
+        return shard  # Judging with no recordings would only erase what is known.
     if RESTORE in shard.receipts:  # The home keeps this shard, so all of it is judged.
         if shard.why_outdated(RESTORE):
             materialize(project, RESTORE, shard_id)

@@ -13,8 +13,6 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from names import names
-
 from pointworld_assets import ClipLoader
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_release
@@ -79,6 +77,8 @@ def observe():
 
 
 if __name__ == "__main__":
+    from names import names
+
     here = Path(__file__).absolute().parent
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
