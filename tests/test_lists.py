@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -6,6 +9,7 @@ import pytest
 from pointworld_assets import UsageError
 from pointworld_assets.curation import lists
 from pointworld_assets.curation.lists import read_list
+from tests.world import COMMAND, PLAIN, tar_keys
 
 EPISODE = "AUTOLab+t3d58310+2023-08-12-12h-08m-02s"
 A, B = f"{EPISODE}-5:16", "RAIL+ah6fcd56+2023-06-05-16h-11m-49s-0:8"
@@ -24,6 +28,13 @@ def read(tmp_path, content):
         f"{A}\r{B}\r".encode("utf-16"),
         f"Clips for Zoë\n# not {EPISODE}\n{EPISODE}_flows-5:16\n{B}\n".encode("cp1252"),
         f"{A}, {B}",
+        f"задача;clip_id\nоткрыть ящик;{A}\nзакрыть;{B}\n".encode("cp1251"),
+        f"{A}\n{B}\n".encode("utf-32"),
+        f'task,clip_id\n#2 block goes in the bowl,{A}\n"# not a comment\n# nor this",{B}\n',
+        f"score (a,b);clip_id\n1,5;{A}\n2,5;{B}\n",
+        f"clip_id similar_to\n{A} {EPISODE}-0:11\n{B} none\n",
+        f"{A}  # a good grasp\n{B}\n",
+        f"Clip ID\n{A}\n{B}\n",
         f"```csv\nclip_id,score\n\x1b[32m{A}\x1b[0m,1\n{B},2\nTotal,3\n```",
         f"note,clip_id\ntotal failure,{A}\nx,{B}",
         f'// picks\n["{A}", "{B}"]',
@@ -65,8 +76,10 @@ def test_no_other_column_stands_in_for_a_blank_clip_id(tmp_path):
         (b"PK\x03\x04rest", "Save the list as CSV"),
         (b"PAR1 cut short", "not readable Parquet"),
         (f'["{A}",', "not valid JSON"),
+        (f'// picks\n[\n"{A}",\noops]', "at line 4"),
+        (f'{{"id": "{A}"}}\n\n{{"id": oops}}', "at line 3"),
         (json.dumps({"good": [A], "bad": [B]}), "several lists"),
-        (f'clip_id,note\n{A},"open\n{B},x\n', "not closed"),
+        (f'clip_id,note\n{A},"open\n{B},x\n', "not closed, in line 2"),
         (f"episode,clip\n{EPISODE},5:16\n", "two columns"),
     ],
 )
@@ -79,3 +92,29 @@ def test_a_list_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(lists, "MOST_LIST_BYTES", 50)
     with pytest.raises(UsageError, match="limit"):
         read(tmp_path, f"{A}\n{B}")
+
+
+def test_a_row_that_may_be_commented_out_is_named(world):
+    first, second = PLAIN.clip_ids[:2]
+    Path("list.csv").write_text(f"task,clip_id\n# old pick,{first}\nkept,{second}\n")
+    assert f"line 2 (# old pick,{first})" in world.cli("subset", "list.csv", "--out", "out").stderr
+    assert tar_keys("out") == [second]
+
+
+@pytest.mark.parametrize("columns", ["task, clip_id", "clip_id, task", "task, *", "task, episode_uuid, clip_id"])
+def test_what_query_prints_as_csv_reads_back_whole(built, tmp_path, columns):
+    tasks = "['# x', '// y', '```', 'Total', 'a' || chr(10) || '# b', '\"', 'a;b;c;d', '=1', '', '[', ' #']"
+    sql = f"SELECT {columns} FROM (SELECT * REPLACE ({tasks}[row_number() OVER ()] AS task) FROM clips)"
+    printed = built.cli("query", sql, "--format", "csv").stdout
+    assert read(tmp_path, printed) == built.column("SELECT clip_id FROM clips")
+
+
+@pytest.mark.slow
+def test_a_list_at_the_limit_needs_under_2_gb(world):
+    lines = (f"{PLAIN.uuid}-{n}:{n + 12}\n" if n % 2 else f"L{n}{PLAIN.uuid[5:]}-0:11\n" for n in range(3_750_000))
+    Path("list.txt").write_text("".join(lines) + PLAIN.clip_ids[0])
+    assert 0.9 < Path("list.txt").stat().st_size / lists.MOST_LIST_BYTES < 1
+    process = subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out"], stderr=subprocess.PIPE, text=True)
+    said, (_, _, usage) = process.stderr.read(), os.wait4(process.pid, 0)
+    assert "Found 1 of 3750001" in said and "1875000 unknown episode, 1875000 no such clip" in said
+    assert usage.ru_maxrss < 2_000_000

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from pointworld_assets import ClipDataset, ClipLoader, DamagedError, Dataset, UsageError
 from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.order import permutation
+from pointworld_assets.training.tars import Payload, TrainingWriter
+from pointworld_assets.workspace.atomic import Staging
 from tests.folders import numbered_folder
 from tests.world import PLAIN, flip_byte
 
@@ -182,3 +185,73 @@ def test_rank_and_world_size_come_from_torchruns_variables(folder):
 def test_wrong_arguments_are_refused(folder, options):
     with pytest.raises(UsageError):
         ClipLoader(folder(5), **{"split": "train", "batch_size": 1} | options)
+
+
+def keys(batches):
+    return [sample["__key__"] for batch in batches for sample in batch]
+
+
+@pytest.mark.parametrize("count", [12, 13])
+def test_an_epoch_is_over_once_its_last_batch_is_handed_out(folder, count):
+    [taking], [exhausting] = ranks(folder(count), 1, 2), ranks(folder(count), 1, 2)
+    for epoch in range(4):
+        assert keys(islice(taking, len(taking))) == keys(exhausting) != []
+        assert taking.epoch == epoch + 1
+    assert keys(ranks(folder(count), 1, 2, taking.state_dict())[0]) == keys(exhausting)
+
+
+@pytest.mark.parametrize("saved_by_format_1", [False, True])
+def test_the_set_epoch_loop_resumes_from_a_state_saved_with_an_epochs_last_batch(folder, saved_by_format_1):
+    def loop(loader):
+        for epoch in range(loader.epoch, 3):
+            loader.set_epoch(epoch)
+            yield from ((epoch, keys([batch]), loader.state_dict()) for batch in loader)
+
+    whole = list(loop(ranks(folder(12), 1, 2)[0]))
+    state = whole[4][2] | {"position": 12} if saved_by_format_1 else whole[5][2]
+    assert list(loop(ranks(folder(12), 1, 2, state)[0])) == whole[6:]
+
+
+def test_restart_begins_each_pass_at_the_epochs_start_unless_a_state_was_just_loaded(folder):
+    for restart, seen in ((False, 8), (True, 12)):
+        [loader] = ranks(folder(12), 1, 2, restart=restart)
+        list(islice(loader, 2))
+        state = loader.state_dict()
+        assert len(keys(loader)) == seen
+    loader.load_state_dict(state)
+    assert len(keys(islice(loader, 3))) == 6
+    assert (loader.epoch, len(keys(loader))) == (0, 12)
+
+
+def test_the_rank_is_settled_when_it_is_first_needed(folder):
+    early = ClipLoader(folder(12), split="train", batch_size=2, shuffle=False)
+    assert len(early) == 6
+    os.environ.update(WORLD_SIZE="2", LOCAL_RANK="1")
+    late = ClipLoader(folder(12), split="train", batch_size=2, shuffle=False)
+    with pytest.raises(UsageError, match="does not know its own"):
+        next(iter(late))
+    os.environ.update(RANK="1")
+    assert steps([early]) == steps([late]) == [[2, 3], [6, 7], [10, 11]]
+
+
+def image_folder(folder, field, content):
+    with Staging(folder, folder / "staging") as staging:
+        with TrainingWriter(staging, "", "part", 0, 10**9) as tars:
+            tars.add("train", "k", [Payload(field, [content])])
+        staging.publish()
+    return ClipDataset(folder, split="train")
+
+
+@pytest.mark.parametrize("kind", ["png", "tiff", "pgm"])
+def test_16_bit_images_keep_their_values(tmp_path, kind):
+    Image.fromarray(np.array([[0, 200, 900, 2500]], np.uint16)).save(tmp_path / f"depth.{kind}")
+    dataset = image_folder(tmp_path, f"depth.{kind}", (tmp_path / f"depth.{kind}").read_bytes())
+    assert dataset[0]["depth"].tolist() == [[0, 200, 900, 2500]]
+
+
+def test_what_decoding_cannot_keep_is_said(tmp_path):
+    with pytest.raises(DamagedError, match="16 bits in each"):
+        image_folder(tmp_path / "a", "ppm", b"P6 1 1 65535\n" + bytes(range(6)))[0]
+    Image.new("RGBA", (1, 1), (1, 2, 3, 4)).save(tmp_path / "x.png")
+    with pytest.warns(UserWarning, match="alpha"):
+        image_folder(tmp_path / "b", "png", (tmp_path / "x.png").read_bytes())[0]

@@ -1,8 +1,12 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
+import tarfile
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +133,10 @@ def test_a_damaged_tar_is_an_error_and_the_old_output_stays(mix, damage):
         ({"sources": [{"shards": "a-{0..9999}{0..9999}.tar"}]}, "limit"),
         ({"sources": [A | {"rename": [{"from": "cls", "to": "txt"}]}]}, "has that field already"),
         ({"sources": [A | {"convert": [{"from": "png", "to": "mp4"}]}]}, "cannot convert to 'mp4'"),
+        ({"sources": [{"shards": "d-{000000000..999999999}.tar"}]}, "limit of 1,000,000 tars"),
+        ({"sources": [{"shards": "{{0..99999}{0..99999},x}"}]}, "limit of 1,000,000 tars"),
+        ({"sources": [{"shards": "{" * 2000 + "a" + "}" * 2000}]}, "limit of 100 braces"),
+        ({"sources": [A], "count": 10**19}, "less than or equal to 1000000000000000"),
         ("sources: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("sources:\n- shards: a-0.tar\n  shards: b-0.tar", "appears twice"),
     ],
@@ -158,7 +166,11 @@ def test_globs_are_taken_and_a_folder_is_told_apart_from_a_missing_tar(mix):
 def test_where_sources_hold_test_clips_only_when_asked(built, mix):
     assert mix({"sources": [{"where": "true"}]}) == HOSTILE.clip_ids + JITTERY.clip_ids
     assert mix({"sources": [{"where": "lab = 'Beta' OR split <> 'test'"}]}) == HOSTILE.clip_ids + JITTERY.clip_ids
-    assert mix({"sources": [{"where": "split = 'test'"}]}) == PLAIN.clip_ids + SHORT.clip_ids
+    assert mix({"sources": [{"where": "lab = 'Beta' OR NOT split = 'test'"}]}) == HOSTILE.clip_ids + JITTERY.clip_ids
+    assert "1 test clips meet" in mix.said and "Searched 2 of 3 shards; 1 blocked" in mix.said
+    for condition in ("split = 'test'", "'test' = split", "split LIKE 'te%'", "NOT split IN ('train', 'excluded')"):
+        assert mix({"sources": [{"where": condition}]}) == PLAIN.clip_ids + SHORT.clip_ids
+    assert len(mix({"sources": [{"where": "split IN ('train', 'test')"}]})) == 10
     mix({"sources": [{"where": "lab = 'Alpha'", "split": "all", "nrepeats": 2}]}, "-c", "9", out="mixed")
     assert tar_keys("mixed", "train") == JITTERY.clip_ids
     assert [sample["__key__"] for sample in ClipDataset("mixed", split="test")] == (PLAIN.clip_ids * 2)[:6]
@@ -183,3 +195,41 @@ def test_buffers_hold_references_and_not_samples(built, mix):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10_000_000  # The thousand buffered samples are 280 MB.
+
+
+@pytest.mark.parametrize("compress", [partial(gzip.compress, compresslevel=0), bz2.compress, lzma.compress])
+def test_a_flipped_bit_in_a_compressed_tar_is_found_even_if_only_its_start_is_drawn(mix, compress):
+    Path("c.tar.gz").write_bytes(compress(Path("a-0.tar").read_bytes()))
+    assert mix({"sources": [{"shards": "c.tar.gz"}]}) == ALL_A[:100]
+    flip_byte("c.tar.gz")
+    mix({"sources": [{"shards": "c.tar.gz"}]}, "-c", "1", out="new.tar", status=1)
+    assert "not a readable tar" in mix.said and not Path("new.tar").exists()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_tars_joined_by_cat_are_refused(mix, pack):
+    Path("c.tar").write_bytes(b"".join(pack(Path(f"a-{n}.tar").read_bytes()) for n in range(2)))
+    mix({"sources": [{"shards": "c.tar"}]}, status=1)
+    assert "list them one by one" in mix.said
+
+
+def test_fields_match_whatever_their_case(mix):
+    write_tar("upper.tar", [{"__key__": "a", "txt": "t"}])
+    with tarfile.open("upper.tar", "a") as tar:
+        tar.addfile(tarfile.TarInfo("a.JPEG"))
+    mix({"sources": [{"shards": "upper.tar", "rename": [{"from": "jpeg", "to": "jpg"}]}]})
+    assert sorted(tar_samples("out.tar")[0]) == ["__key__", "jpg", "txt"]
+
+
+@pytest.mark.parametrize(("kind", "status"), [("tiff", 0), ("pgm", 0), ("jpg", 1), ("ppm", 1), ("webp", 1), ("gif", 1)])
+def test_convert_keeps_16_bits_or_refuses(mix, kind, status):
+    depth = np.array([[0, 200, 900, 2500]], np.uint16)
+    Image.fromarray(depth).save(png := io.BytesIO(), "PNG")
+    write_tar("depth.tar", [{"__key__": "x", "png": png.getvalue()}])
+    mix({"sources": [{"shards": "depth.tar", "convert": [{"from": "png", "to": kind}]}]}, status=status)
+    assert status or np.array_equal(Image.open(io.BytesIO(tar_samples("out.tar")[0][kind])), depth)
+
+
+def test_without_an_output_the_tar_goes_to_a_pipe(mix, tmp_path):
+    mix({"sources": [A]})
+    assert World(tmp_path).cli("mix", "spec.yaml").stdout_bytes == Path("out.tar").read_bytes()

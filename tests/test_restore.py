@@ -105,6 +105,7 @@ def test_a_package_that_lacks_a_member_is_refused(world, files):
         (lambda path: os.truncate(path, 1000), "has 1000 bytes"),
         (lambda path: path.write_bytes(path.read_bytes() + b"x"), "has over"),
         (os.unlink, "is missing"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n"), "Git LFS pointer"),
     ],
 )
 def test_a_bad_part_is_named_and_the_next_run_after_the_fix_succeeds(world, damage, cause):

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import pointworld_assets as pw
+from pointworld_assets.droid.scan import ClipScan
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.metadata import check_result
 from pointworld_assets.steps import STEPS
@@ -26,6 +28,7 @@ from tests.world import (
     SHIFTED,
     SHORT,
     UNRECORDED,
+    flip_byte,
     python,
     split_file,
 )
@@ -101,6 +104,7 @@ def test_the_operators_name_is_stored_nowhere_but_in_the_flows_files(built):
         (lambda clip: clip[CAMERA]["scene_flows"].__setitem__((6, 3, 1), np.nan), "scene_flows holds NaN"),
         (lambda clip: clip[CAMERA]["scene_flows"].__setitem__((2, 0, 0), -np.inf), "scene_flows holds NaN"),
         (lambda clip: clip[CAMERA]["initial_rgb"].__setitem__(0, clip[CAMERA]["initial_rgb"][0][:900]), "JPEG"),
+        (lambda clip: drop_tracks(clip), "no tracks"),
         (lambda clip: [clip.__delitem__(name) for name in list(clip) if "camera" in name], "no camera"),
     ],
 )
@@ -135,13 +139,72 @@ def test_other_storage_layouts_and_byte_strings_give_the_same_export(world, temp
             assert digest == template.outputs()[name]
 
 
-def test_an_unreadable_flows_file_is_named_and_the_fix_heals(world):
-    world.republish([[PLAIN]], lambda spec, path: path.write_bytes(b"not HDF5"))
-    with pytest.raises(pw.PointWorldError, match=r"_flows\.h5 is not a readable flows file"):
-        world.build()
-    assert world.rows("SELECT * FROM alignment") == []
+def test_an_unreadable_flows_file_is_named_and_the_rest_goes_through_and_the_fix_heals(world):
+    world.republish([[PLAIN, HOSTILE]], lambda spec, path: spec == PLAIN and path.write_bytes(b"not HDF5"))
+    assert "1 clips or episodes break the contract" in world.cli("run", "0").stderr
+    assert (world.states(), world.exported()) == ({S0: "done"}, HOSTILE.clip_ids)
+    [broken] = world.json("lineage", S0, "--json")["unusable"]
+    assert broken["id"] == PLAIN.uuid and "not a readable flows file" in broken["reason"]
     world.republish([[PLAIN]])
-    assert world.build().states() == {S0: "done"}
+    assert world.build().exported() == sorted(PLAIN.clip_ids)
+
+
+@pytest.mark.parametrize("name", ["joint_positions", f"{CAMERA}/scene_colors", f"{CAMERA}/initial_depth"])
+def test_an_unreadable_array_costs_only_its_clip(world, name):
+    def garble(clip):
+        array = clip.pop(name)[()]
+        dataset = clip.create_dataset(name, data=array, chunks=array.shape, compression="gzip")
+        dataset.id.write_direct_chunk((0,) * array.ndim, b"not gzip")
+
+    [broken] = spoil(world, garble).rows("SELECT * FROM clips WHERE NOT usable")
+    assert broken["clip_id"] == PLAIN.clip_ids[1] and name.split("/")[-1] in broken["reason"]
+    assert (world.states(), len(world.exported())) == ({S0: "done"}, 3)
+
+
+def test_a_file_damaged_on_this_disk_is_not_blamed_on_the_release(world):
+    world.cli("plan"), materialize(world.project(), "shard", S0)
+    flip_byte(world.flows(PLAIN), 0)
+    with pytest.raises(pw.DamagedError, match="changed after it was restored"):
+        world.build(S0)
+    assert len(world.build(S0).exported()) == 6
+
+
+def drop_tracks(clip):
+    for name in [name for name in clip[CAMERA] if name.startswith("scene")]:
+        rewrite(clip[CAMERA], name, lambda array: array[:, :0])
+
+
+def test_a_camera_with_no_tracks_leaves_a_home_that_exported_it_with_no_download(world, monkeypatch):
+    world.set(keep="training")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(ClipScan, "contract_problem", property(lambda clip: clip.problem))
+        earlier.setattr("pointworld_assets.steps.clips._CONTRACT_VERSION", 1)
+        assert len(spoil(world, drop_tracks).exported()) == 4
+    world.part(S0).unlink()
+    assert world.states() == {S0: "stale"}
+    assert world.build().column("SELECT reason FROM clips WHERE NOT usable") == ["camera 20000001: it has no tracks"]
+    assert (world.states(), len(world.exported())) == ({S0: "done"}, 3)
+
+
+def test_run_status_and_subset_say_what_was_left_out_or_not_searched(built):
+    for said in (built.cli("run", "1").stderr, built.cli("status").stdout):
+        assert "1 clips have no readable trajectory, so are unverified and left out (ALLOW_UNVERIFIED" in said
+    said = built.cli("subset", "--where", "true", "--out", "out").stderr
+    assert "Searched 2 of 3 shards; 1 blocked." in said and "1 more clips meet the condition" in said
+
+
+def test_reading_after_the_episode_was_closed_says_so(built):
+    with pw.Dataset().episode(PLAIN.uuid) as episode:
+        clip = episode.clips[0]
+        camera = clip.cameras["20000001"]
+    for read in (
+        lambda: clip.joint_positions,
+        lambda: camera.initial_rgb,
+        lambda: episode.task,
+        lambda: episode.clips[1].cameras,
+    ):
+        with pytest.raises(pw.PointWorldError, match="is closed"):
+            read()
 
 
 def test_unverified_and_tolerated_clips_are_listed_but_not_exported(built):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -67,3 +68,61 @@ def test_the_dataset_works_in_dataloader_workers(tmp_path, start_method):
     dataset[0]
     batches = DataLoader(dataset, batch_size=5, num_workers=2, multiprocessing_context=start_method)
     assert [number for batch in batches for number in batch["number"][:, 0].tolist()] == list(range(20))
+
+
+LIGHTNING = """
+import json, sys
+from pathlib import Path
+import lightning, torch
+from pointworld_assets import ClipLoader
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 1)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+    def note(self, kind, batch):
+        with open(f"{kind}{self.global_rank}.jsonl", "a") as log:
+            print(json.dumps(batch[:, 0].int().tolist()), file=log)
+    def training_step(self, batch, _):
+        self.note("train", batch)
+        return self.layer(batch).mean()
+    def validation_step(self, batch, _):
+        if not self.trainer.sanity_checking:
+            self.note("val", batch)
+
+def collate(samples):
+    return torch.stack([torch.from_numpy(sample["number"]) for sample in samples]).float()
+
+train = ClipLoader("data", split="train", batch_size=2, seed=7, collate=collate)
+val = ClipLoader("data", split="train", batch_size=2, shuffle=False, restart=True, collate=collate)
+saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[saving], logger=False,
+    enable_progress_bar=False,
+)
+trainer.fit(Model(), train, val, ckpt_path=sys.argv[1] or None)
+"""
+
+
+def test_lightning_with_two_ranks_sees_every_batch_once_and_resumes(tmp_path):
+    folder = numbered_folder(tmp_path / "data", 16)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    Path("train.py").write_text(LIGHTNING)
+
+    def fit(checkpoint=""):
+        subprocess.run([sys.executable, "train.py", checkpoint], check=True, timeout=300)
+        seen = {}
+        for kind in ("train", "val"):
+            logs = [list(map(json.loads, Path(f"{kind}{rank}.jsonl").read_text().splitlines())) for rank in range(2)]
+            seen[kind] = [first + second for first, second in zip(*logs, strict=True)]
+        for log in Path().glob("*.jsonl"):
+            log.unlink()
+        return seen
+
+    loader = ClipLoader(folder, split="train", batch_size=4, seed=7)
+    expected = [[int(sample["number"][0]) for sample in batch] for _ in range(3) for batch in loader]
+    assert fit() == {"train": expected, "val": [list(range(n, n + 4)) for n in range(0, 16, 4)] * 3}
+    for step in (6, 4):  # Within an epoch, and with its last batch.
+        assert fit(f"saved/step={step}.ckpt")["train"] == expected[step:]

@@ -35,7 +35,12 @@ def trace(project: Project, text: str) -> dict[str, Any]:
         [shard_id] = Selection([text]).shard_ids(project)
         shard = Shard(project, shard_id)
         made = _made_from(shard, set(shard.entry.episodes))
-        return _origin(shard) | {"episodes": shard.entry.episodes, **_judged(shard), **made}
+        return _origin(shard) | {
+            "episodes": shard.entry.episodes,
+            "unusable": _unusable(shard),
+            **_judged(shard),
+            **made,
+        }
     if Path(text).is_dir():
         return trace_folder(project, Path(text))
     raise UsageError(f"{text!r} is not a clip id, an episode uuid, a shard or a folder.")
@@ -67,6 +72,11 @@ def _of_episode(shard: Shard, uuid: str) -> dict[str, Any]:
     usable = {row["clip_id"] for row in listed if row["usable"]}
     clips = [{"clip_id": r["clip_id"], "verdict": r["verdict"], "usable": r["clip_id"] in usable} for r in judged]
     return _episode_origin(shard, uuid) | {"clips": clips, **_judged(shard), **_made_from(shard, {uuid})}
+
+
+def _unusable(shard: Shard) -> list[dict[str, str]]:
+    episodes = [{"id": episode.uuid, "reason": episode.problem} for episode in shard.scan if episode.problem]
+    return episodes + [{"id": r["clip_id"], "reason": r["reason"]} for r in _rows(shard, "clips") if not r["usable"]]
 
 
 def _clip_rows(shard: Shard, uuid: str) -> tuple[list[Row], list[Row]]:

@@ -15,7 +15,8 @@ from pointworld_assets.workspace.text import format_bytes
 def subset(
     out: Out,
     listed: Annotated[
-        Path | None, typer.Argument(metavar="[LIST]", help="Clip ids or episode uuids: text, CSV, Parquet or JSON.")
+        Path | None,
+        typer.Argument(metavar="[LIST]", readable=False, help="Clip ids or episode uuids: text, CSV, Parquet or JSON."),
     ] = None,
     where: Where = None,
     layout: LayoutOption = "wds",
@@ -23,8 +24,8 @@ def subset(
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.curation.lists import read_list
-    from pointworld_assets.curation.subset import Share, entries_where, make_subset
+    from pointworld_assets.curation.request import request_list, request_where
+    from pointworld_assets.curation.subset import Share, make_subset
     from pointworld_assets.curation.written import count_reasons
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.release import pin_if_needed
@@ -38,27 +39,31 @@ def subset(
 
     with Bars() as bars:
         project = open_project(listener=bars)
-        entries = read_list(listed) if listed else entries_where(project, where or "")
+        request = request_list(listed) if listed else request_where(project, where or "")
         # A pinned release stays pinned: chunks on many machines must agree on it.
-        if not project.pinned or project.pinned.source != project.source.identity or project.manifest_changed():
+        current = project.pinned and project.pinned.source == project.source.identity and not project.manifest_changed()
+        if not current and project.home.writable:
             pin_if_needed(project, say)
-        chosen_by = {"list": str(listed.absolute())} if listed else {"where": where}
-        report = make_subset(project, entries, out, layout, share, on_shard, chosen_by)
+        report = make_subset(project, request, out, layout, share, on_shard)
     say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
+    for note in report["notes"]:
+        say(note)
     if report["missing"]:
         for item in report["missing"][:5]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {out / 'report.json'} lists them all.")
+        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {out / 'report.json'} lists them.")
 
 
 def mix(
     spec_file: Annotated[Path, typer.Argument(metavar="SPEC", help="A tarmix YAML file.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="A .tar file, a folder, or - for standard output.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="A .tar file, a folder, or - for standard output.")
+    ] = "-",
     count: Annotated[
-        int | None, typer.Option("--count", "-c", min=0, help="Stop after writing so many samples.")
+        int | None, typer.Option("--count", "-c", min=0, max=10**15, help="Stop after writing so many samples.")
     ] = None,
     skip: Annotated[
-        int, typer.Option(min=0, help="Leave out the first so many samples, to go on in a new output.")
+        int, typer.Option(min=0, max=10**15, help="Leave out the first so many samples, to go on in a new output.")
     ] = 0,
     shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
     seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
@@ -73,7 +78,7 @@ def mix(
     if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
         raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
     if output == "-" and sys.stdout.isatty():
-        raise UsageError("A tar is not written to a terminal. Pipe it, or name a file.")
+        raise UsageError("A tar is not written to a terminal. Pipe it, or name a file with -o.")
     flags = {
         name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
     }
@@ -95,3 +100,5 @@ def mix(
             f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
             f"({source['written']} written, {unread} left unread{absent})"
         )
+    for note in report.get("notes", ()):
+        say(note)

@@ -21,12 +21,13 @@ def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked or failed."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
     from pointworld_assets.curation.named import survey_definitions
-    from pointworld_assets.engine.status import survey
+    from pointworld_assets.engine.status import describe_notes, survey
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
 
     project = open_project()
-    shards = [shard_summary(status) for status in survey(project)] if project.look_ahead() else []
+    states = survey(project) if project.look_ahead() else []
+    shards = list(map(shard_summary, states))
     counts = Counter(shard["state"] for shard in shards)
     if as_json:
         retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
@@ -34,12 +35,18 @@ def status(as_json: Json = False) -> None:
         print_json({"revision": revision, "counts": counts, "shards": shards, "retired": retired})
     elif shards:
         cells = (
-            [s["shard_id"], s["state"], s["episodes"], s["exported"] and sum(s["exported"].values()), s["detail"]]
+            [
+                s["shard_id"],
+                s["state"],
+                s["episodes"],
+                s["exported"] and sum(s["exported"].values()),
+                s["detail"] or " ".join(s["notes"]),
+            ]
             for s in shards
         )
         print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
         print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
-        if note := describe_retired(project.home):
+        for note in filter(None, [*describe_notes(states), describe_retired(project.home)]):
             print(note)
     for kind in ("subsets", "mixtures"):
         for passed_over in survey_definitions(project, kind)[1]:

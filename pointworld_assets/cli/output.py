@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from pointworld_assets.workspace.saved_tables import COMMENT
 from pointworld_assets.workspace.text import for_spreadsheet, for_terminal
 
 
@@ -28,8 +29,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    plain = csv.writer(sys.stdout, lineterminator="\n")
+    quoting = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in (header, *rows):
+        writer = quoting if COMMENT.match(str(row[0])) else plain  # Else it would read back as a comment.
         writer.writerow(for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in row)
 
 

@@ -99,6 +99,8 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
         train, test = home.exported["train"], home.exported["test"]
         sharing = f"{home.overlapping} test clips share frames with a train clip"
         say(f"In wds/: {train} train and {test} test clips; {sharing}.")
+        for note in home.notes:
+            say(note)
         if project.trajectories.disabled:
             say("Warning: TRAJECTORIES is none, so these clips are unverified.")
     if retired := describe_retired(project.home):

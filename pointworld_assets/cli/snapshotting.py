@@ -22,6 +22,7 @@ def create(
 ) -> None:
     """Record the tables, the revision and the settings under a name."""
     from pointworld_assets.cli.progress import Bars
+    from pointworld_assets.engine.status import describe_search
     from pointworld_assets.snapshots.upkeep import create_snapshot
     from pointworld_assets.steps import open_project
 
@@ -34,6 +35,7 @@ def create(
         f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
         f"({format_bytes(counts['bytes_written'])}), {counts['chunks_reused']} reused."
     )
+    say(describe_search(project))
 
 
 def list_snapshots(as_json: Json = False) -> None:

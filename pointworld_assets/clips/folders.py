@@ -46,7 +46,7 @@ def claim_folder(home: Home, folder: Path, kind: str, defined: bool = False) -> 
     home.refuse_as_output(folder)
     store.bookkeeping.mkdir(parents=True, exist_ok=True)
     store.sweep()
-    if home.receipts.is_dir():
+    if home.receipts.is_dir() and home.writable:
         name = str(folder.relative_to(home.root) if folder.is_relative_to(home.root) else folder)
         note = home.root / _ELSEWHERE / f"{digest_value(name)}.json"
         with home.lock(_ELSEWHERE):
@@ -76,6 +76,11 @@ def noted_folders(home: Home, kind: str) -> Iterator[Store]:
     for path in sorted(home.root.glob(f"{_ELSEWHERE}/*.json")):
         if (noted := _Elsewhere.load_if_sound(path)) and noted.kind == kind:
             yield folder_store(home.root / noted.folder, kind)
+
+
+def keeper_of(home: Home, subset: Store) -> Home:
+    """Where a subset's verdicts and retired clips go. For a user who may only read the home, that is beside it."""
+    return home if home.writable else Home(home.settings.model_copy(update={"home": subset.bookkeeping / "home"}))
 
 
 def clips_in(receipt: Receipt | None) -> set[str]:

@@ -1,51 +1,49 @@
-"""Lists of clip ids or episode uuids, as people save them."""
+"""Lists of clip ids or episode uuids, as people save them. They are read a row at a time."""
 
-import csv
-import io
-import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.droid.ids import EPISODE, Id, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, Id, parse_id
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.text import decode_text, read_user_file
+from pointworld_assets.workspace.saved_tables import COMMENT, csv_rows, json_document, refuse_spreadsheet
+from pointworld_assets.workspace.text import open_text, read_user_file
 
 MOST_LIST_BYTES = 200_000_000
+MOST_ENTRIES = 5_000_000
 _CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "key", "id", "ids"}
 _EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
-_DELIMITERS = ",;\t|"
 _PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
 _RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm")
-# Comment lines, markdown fences, a spreadsheet's totals row and a terminal's colours.
-_NOISE = re.compile(
-    r"""^[ \t]*(#|//|```|"?(grand )?total\b(?!.*\+.*\+)).*$|\x1b\[[0-9;]*[mK]""", re.MULTILINE | re.IGNORECASE
-)
-_HOLDS_ID = re.compile(EPISODE)
+_SAMPLE_ROWS = 1000
 
-Cells = list[list[str]]
+Cells = list[str]
+Warn = Callable[[str], None]
 
 
-def read_list(path: Path) -> list[str]:
+def read_list(path: Path, warn: Warn = lambda message: None) -> list[str]:
     """The distinct entries in order. Ids are in their published spelling; anything else is kept, to be reported."""
     content = read_user_file(path, MOST_LIST_BYTES)
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path} is a spreadsheet or an archive. Save the list as CSV.")
-    if content.startswith(b"PAR1"):
-        cells = _from_rows(_parquet_rows(content, path), path)
-    else:
-        text = _NOISE.sub("", decode_text(content))
-        if "\0" in text:
-            raise UsageError(f"{path} is not text, CSV, JSON or Parquet. Save it as UTF-8.")
-        is_json = text.lstrip().startswith(("[", "{"))
-        cells = _from_json(text, path) if is_json else _from_rows(_text_rows(text, path), path)
-    entries = list(dict.fromkeys(str(_parse(cell) or _clean(cell)) for cell in cells if _clean(cell)))
+    refuse_spreadsheet(content, path)
+    cells = (
+        _from_rows(_parquet_rows(content, path), path)
+        if content.startswith(b"PAR1")
+        else _from_text(content, path, warn)
+    )
+    entries: dict[str, None] = {}
+    for cell in cells:
+        entries[cell if PUBLISHED_CLIP_ID.fullmatch(cell) else str(_parse(cell) or _clean(cell))] = None
+        if len(entries) > MOST_ENTRIES:
+            raise UsageError(f"{path} has more than the limit of {MOST_ENTRIES:,} entries. Is it the right file?")
+    entries.pop("", None)
     if not any(map(parse_id, entries)):
         raise UsageError(
             f"{path} holds no clip id or episode uuid, such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16."
         )
-    return entries
+    return list(entries)
 
 
 def _clean(cell: str) -> str:
@@ -56,52 +54,39 @@ def _parse(cell: str) -> Id | None:
     return parse_id(_clean(cell))
 
 
-def _text_rows(text: str, path: Path) -> Cells:
-    lines = text.split("\n")
-    # An id holds no delimiter, so what stands next to the ids tells which one the file uses.
-    beside = [line for line in lines if _HOLDS_ID.search(line)][:200]
-    votes = {
-        delimiter: sum(bool(_parse(cell)) for line in beside for cell in line.split(delimiter))
-        for delimiter in _DELIMITERS + " "
-    }
-    delimiter = max(votes, key=lambda candidate: votes[candidate])
-    try:
-        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
-        rows = list(reader)
-    except csv.Error as error:
-        raise UsageError(f"{path} cannot be read as CSV: {error}.") from None
-    if any(_HOLDS_ID.search(cell.partition("\n")[2]) for row in rows for cell in row):
-        raise UsageError(f"{path} has a quotation mark that is not closed, which hides the ids after it.")
-    return rows
+def _from_text(content: bytes, path: Path, warn: Warn) -> Iterator[str]:
+    text = open_text(content, path)
+    opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
+    text.seek(0)
+    if opening.startswith(("[", "{")):
+        return _from_json(json_document(text, path), path)
+    return _from_rows(csv_rows(text, path, _RESEMBLES_ID, warn), path)
 
 
-def _parquet_rows(content: bytes, path: Path) -> Cells:
+def _parquet_rows(content: bytes, path: Path) -> Iterator[Cells]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        return _object_rows(pq.ParquetFile(pa.BufferReader(content)).read().to_pylist())
+        file = pq.ParquetFile(pa.BufferReader(content))
+        yield file.schema_arrow.names
+        for batch in file.iter_batches(_SAMPLE_ROWS):
+            yield from (list(map(_cell, row.values())) for row in batch.to_pylist())
     except (pa.ArrowException, OSError) as error:
         raise UsageError(f"{path} is not readable Parquet: {error}") from None
 
 
-def _object_rows(objects: list[dict[str, Any]]) -> Cells:
+def _object_rows(objects: list[dict[str, Any]]) -> Iterator[Cells]:
     names = list(dict.fromkeys(name for item in objects for name in item))
-    return [names, *([_cell(item.get(name)) for name in names] for item in objects)]
+    return chain([names], ([_cell(item.get(name)) for name in names] for item in objects))
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    content = value if isinstance(value, bytes) else str("" if value is None else value).encode(errors="replace")
+    return content.decode(errors="replace")
 
 
-def _from_json(text: str, path: Path) -> Iterator[str]:
-    try:
-        try:
-            document = json.loads(text)
-        except ValueError:  # Perhaps JSON Lines.
-            document = [json.loads(line) for line in text.split("\n") if line.strip()]
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+def _from_json(document: Any, path: Path) -> Iterator[str]:
     if isinstance(document, dict):
         lists = {name: value for name, value in document.items() if isinstance(value, list)}
         if "test_clip_keys" in lists:  # A split file names all its clips in the include list, if it has one.
@@ -118,32 +103,44 @@ def _from_json(text: str, path: Path) -> Iterator[str]:
     return map(_cell, document)
 
 
-def _from_rows(rows: Cells, path: Path) -> Iterator[str]:
-    rows = [row for row in rows if any(map(_clean, row))]
-    first = next((n for n, row in enumerate(rows) if any(_RESEMBLES_ID.search(cell) for cell in row)), len(rows))
-    for above, header in reversed(list(enumerate(rows[:first]))):
+def _from_rows(rows: Iterator[Cells], path: Path) -> Iterator[str]:
+    rows = (row for row in rows if any(map(_clean, row)))
+    before: deque[Cells] = deque(maxlen=_SAMPLE_ROWS)
+    sample = []
+    for row in rows:
+        if any(map(_RESEMBLES_ID.search, row)):
+            sample = [row, *islice(rows, _SAMPLE_ROWS)]
+            break
+        before.append(row)
+    for above, header in reversed(list(enumerate(before))):
         names = [re.sub(r"[^a-z]", "", cell.lower()) for cell in header]
-        if (column := _named_column(names, rows[first:], path)) is not None:
-            for row in rows[above + 1 :]:
+        if (column := _named_column(names, sample, path)) is not None:
+            for row in chain(list(before)[above + 1 :], sample, rows):
                 if row != header:
                     yield from _cell_at(row, column)
             return
     # No header that we know: titles come before the first id, and ids may stand anywhere after it.
-    for row in rows[first:]:
-        of_clips = {parsed.episode for parsed in map(_parse, row) if parsed and parsed.key}
-        # An episode beside one of its clips describes the clip, and does not ask for the whole episode.
-        ids = [cell for cell in row if _RESEMBLES_ID.search(cell) and _clean(cell) not in of_clips]
-        yield from ids or [" ".join(row)]
+    for row in chain(sample, rows):
+        yield from row if len(row) == 1 and PUBLISHED_CLIP_ID.fullmatch(row[0]) else _ids_in(row)
 
 
-def _cell_at(row: list[str], column: int) -> list[str]:
+def _ids_in(row: Cells) -> Cells:
+    cells = [part for cell in row for part in re.split(r"[,;\t|]", cell)]
+    if not any(map(_parse, cells)):
+        cells = [word for cell in cells for word in cell.split()]
+    of_clips = {parsed.episode for parsed in map(_parse, cells) if parsed and parsed.key}
+    # An episode beside one of its clips describes the clip, and does not ask for the whole episode.
+    return [cell for cell in cells if _RESEMBLES_ID.search(cell) and _clean(cell) not in of_clips] or [" ".join(row)]
+
+
+def _cell_at(row: Cells, column: int) -> Cells:
     """No other column stands in for a blank cell. A row that may have meant a clip is kept, to be reported."""
     if column < len(row) and _clean(row[column]):
         return [row[column]]
     return [f"(no id in the row {','.join(row)})"] if any(map(_RESEMBLES_ID.search, row)) else []
 
 
-def _named_column(names: list[str], body: Cells, path: Path) -> int | None:
+def _named_column(names: list[str], body: list[Cells], path: Path) -> int | None:
     def holds_ids(column: int) -> bool:
         return any(column < len(row) and _parse(row[column]) for row in body)
 
@@ -159,5 +156,5 @@ def _named_column(names: list[str], body: Cells, path: Path) -> int | None:
                 f"{path} names clips in two columns. Join them into a clip_id column: <uuid>-<start>:<end>."
             )
         # A title such as "clips" over rows of several ids is no header.
-        return columns[0] if len(names) > 1 or all(len(row) == 1 for row in body) else None
+        return columns[0] if len(names) > 1 or all(_ids_in(row) == row == row[:1] for row in body) else None
     return None

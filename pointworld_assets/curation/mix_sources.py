@@ -2,31 +2,27 @@
 
 import glob
 import os
-import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from braceexpand import braceexpand
 
 from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.curation.foreign_tars import foreign_samples
 from pointworld_assets.curation.mix_spec import SourceSpec
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import describe_search
 from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.training.index import TarIndex
-from pointworld_assets.training.layout import index_name
-from pointworld_assets.training.tars import Payload, stored_payloads
+from pointworld_assets.training.layout import SPLITS, index_name
+from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
 from pointworld_assets.workspace.digests import stamp
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-
-MOST_TARS = 1_000_000
-MOST_MEMBER_BYTES = 2_000_000_000
-_COMPRESSED = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ")
 
 
 class SampleRef(NamedTuple):
@@ -59,19 +55,30 @@ class TarStream:
     def __iter__(self) -> Iterator[SampleRef]:
         split = "test" if self.tar.parent.name == "test" else "train"
         if not self._indexed:
-            yield from (SampleRef(key, split, read) for key, read in _foreign_samples(self.tar))
+            yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
             return
         index = TarIndex(self.tar)
+        last = index[len(index) - 1].members[-1]
+        if self.tar.stat().st_size > max(LEAST_TAR_BYTES, last.offset + last.size + 2048):
+            raise DamagedError(
+                f"{self.tar} holds more than its index lists. If `cat` joined tars, list them one by one."
+            )
         for number in range(len(index)):
             key = index[number].key
             if self.chosen is None or key in self.chosen:
                 yield SampleRef(key, split, partial(_read_indexed, index, number))
 
 
-def find_streams(project: Project, source: SourceSpec, base: Path) -> tuple[list[TarStream], list[str]]:
-    """The source's tars, and those that are missing and allowed to be."""
+class Found(NamedTuple):
+    streams: list[TarStream]
+    absent: list[str]
+    """Tars that are missing and allowed to be."""
+    notes: list[str]
+
+
+def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
     if source.where:
-        return _catalog_streams(project, source), []
+        return _catalog_streams(project, source)
     streams, absent = [], []
     for pattern in source.shards or ():
         if pattern.startswith("pipe:") or "://" in pattern:
@@ -79,11 +86,9 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> tuple[list
                 f"shards cannot be {pattern!r}: no command is run and nothing is fetched. Give local paths."
             )
         try:
-            names = list(islice(braceexpand(pattern, escape=False), MOST_TARS + 1))
+            names = list(braceexpand(pattern, escape=False))
         except ValueError:
             raise UsageError(f"shards {pattern!r} has a brace that is not matched.") from None
-        if len(names) > MOST_TARS:
-            raise UsageError(f"shards {pattern!r} names more than the limit of {MOST_TARS:,} tars.")
         for name in map(os.path.expanduser, names):
             # Beside the spec; else from the working folder, as tarmix has it.
             if tar := next(filter(Path.is_file, (base / name, Path(name).absolute())), None):
@@ -96,14 +101,18 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> tuple[list
                 absent.append(name)
             else:
                 raise PointWorldError(f"{base / name} does not exist. Fix shards, or set allow_missing: true.")
-    return streams, absent
+    return Found(streams, absent, [])
 
 
-def _catalog_streams(project: Project, source: SourceSpec) -> list[TarStream]:
+def _catalog_streams(project: Project, source: SourceSpec) -> Found:
     assert source.where
     rows = clips_where(project.home.table_files, source.where, "shard_id", "clip_id", "usable", "split")
-    streams = []
-    for shard_id, group in groupby((row for row in rows if row[2] and row[3] in source.splits), lambda row: row[0]):
+    chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
+    splits = SPLITS if chosen_split == "all" else (chosen_split,)
+    streams, notes = [], [describe_search(project)]
+    if not source.split and (left_out := sum(row[2] and row[3] == "test" for row in rows if "test" not in splits)):
+        notes.append(f"{left_out} test clips meet {source.where!r} and were left out; `split: all` takes them too.")
+    for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):
         shard, clip_ids = Shard(project, shard_id), {row[1] for row in group}
         if shard.why_outdated(EXPORT):
             raise PointWorldError(
@@ -114,64 +123,21 @@ def _catalog_streams(project: Project, source: SourceSpec) -> list[TarStream]:
                 streams.append(TarStream(tar, frozenset(chosen)))
     if not streams and not source.allow_missing:
         raise PointWorldError(
-            f"No usable {' or '.join(source.splits)} clip meets {source.where!r}. Test clips need `split: test`."
+            f"No usable {' or '.join(splits)} clip meets {source.where!r}. Test clips need `split: test`."
         )
-    return streams
+    return Found(streams, [], notes)
+
+
+def _asks_for_test(project: Project, condition: str) -> bool:
+    """By what it means: some clip meets it if it is a test clip, and would not in another split."""
+    if "split" not in condition.lower():
+        return False
+    test, train, excluded = (
+        set(clips_where(project.home.table_files, condition, "clip_id", as_split=split))
+        for split in ("test", "train", "excluded")
+    )
+    return not test <= train & excluded
 
 
 def _read_indexed(index: TarIndex, number: int) -> list[Payload]:
     return stored_payloads(index[number])
-
-
-def _foreign_samples(tar: Path) -> Iterator[tuple[str, Callable[[], list[Payload]]]]:
-    """By WebDataset's rule, except that a field that comes again starts a new sample and is no error."""
-    key, fields = "", dict[str, bytes | tuple[int, int]]()
-    for name, content in _members(tar):
-        folder, slash, base = name.rpartition("/")
-        stem, _, field = base.partition(".")
-        if not stem or not field or (name.startswith("__") and name.split("/")[0].endswith("__")):
-            continue
-        if fields and (folder + slash + stem != key or field in fields):
-            yield key, partial(_read_foreign, tar, key, fields)
-            fields = {}
-        key, fields[field] = folder + slash + stem, content
-    if fields:
-        yield key, partial(_read_foreign, tar, key, fields)
-
-
-def _members(tar: Path) -> Iterator[tuple[str, bytes | tuple[int, int]]]:
-    """Each file's name, with its offset and size, or with its bytes where the tar cannot seek."""
-    try:
-        with tar.open("rb") as file:
-            compressed = file.peek(8).startswith(_COMPRESSED)
-            with tarfile.open(fileobj=file, mode="r|*" if compressed else "r:") as archive:
-                while member := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
-                    if member.size > MOST_MEMBER_BYTES:
-                        raise tarfile.TarError(f"{member.name!r} is over the limit of {MOST_MEMBER_BYTES:,} bytes")
-                    if not member.isreg():
-                        continue
-                    if (compressed or member.issparse()) and (content := archive.extractfile(member)):
-                        yield member.name, content.read()
-                    else:
-                        yield member.name, (member.offset_data, member.size)
-                # tarfile takes a damaged or absent header for the end.
-                if compressed:
-                    whole = archive.fileobj.tell() == archive.offset + tarfile.BLOCKSIZE
-                else:
-                    whole = os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset) == bytes(tarfile.BLOCKSIZE)
-                if not whole:
-                    raise tarfile.TarError(f"it is damaged or cut short at byte {archive.offset}")
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise DamagedError(f"{tar} is not a readable tar: {error}.") from None
-
-
-def _read_foreign(tar: Path, key: str, fields: dict[str, bytes | tuple[int, int]]) -> list[Payload]:
-    payloads = []
-    with tar.open("rb", buffering=0) as file:
-        for field, place in fields.items():
-            content = place if isinstance(place, bytes) else os.pread(file.fileno(), place[1], place[0])
-            if not isinstance(place, bytes) and len(content) != place[1]:
-                raise DamagedError(f"{tar} is cut short in {key}, field {field}.")
-            payloads.append(Payload(field, [content]))
-    return payloads

@@ -1,6 +1,8 @@
 """A mixture's YAML file: tarmix's keys, and ours."""
 
+import math
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,11 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.workspace.errors import UsageError, explain
-from pointworld_assets.workspace.text import decode_text, read_user_file
+from pointworld_assets.workspace.text import read_user_file
 
 MOST_SPEC_BYTES = 1_000_000
 MOST_BUFFER = 10_000_000
-_ASKS_FOR_TEST = re.compile(r"""\bsplit"?\s*(==?\s*|in\s*\([^)]*)'test'""", re.IGNORECASE)
+MOST_COUNT = 10**15
+MOST_TARS = 1_000_000
+_MOST_BRACES = 100
 
 
 class _Strict(BaseModel):
@@ -32,7 +36,7 @@ class SourceSpec(_Strict):
     weight: float = Field(1, ge=0, le=1e100)
     probability: float = Field(1, ge=0, le=1)
     nstreams: int = Field(1, ge=1, le=256)
-    nrepeats: int = Field(1, ge=0)
+    nrepeats: int = Field(1, ge=0, le=MOST_COUNT)
     shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
     allow_missing: bool = False
     rename: list[FieldChange] = []
@@ -63,25 +67,47 @@ class SourceSpec(_Strict):
     def name(self) -> str:
         return self.where or ", ".join(self.shards or ())
 
-    @property
-    def splits(self) -> tuple[str, ...]:
-        """Test clips enter only when asked for: by `split`, or by a condition such as split = 'test'."""
-        chosen = self.split or ("all" if _ASKS_FOR_TEST.search(self.where or "") else "train")
-        return ("train", "test") if chosen == "all" else (chosen,)
-
 
 class MixSpec(_Strict):
     sources: list[SourceSpec] = Field(min_length=1, max_length=1000)
     shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
     seed: int = 0
     stop: Literal["first", "all"] = "first"
-    count: int | None = Field(None, ge=0)
+    count: int | None = Field(None, ge=0, le=MOST_COUNT)
 
     @model_validator(mode="after")
     def _some_weight(self) -> Self:
         if not any(source.weight for source in self.sources):
             raise ValueError("every source has weight 0")
         return self
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        counts = accumulate(_count_names(pattern) for source in self.sources for pattern in source.shards or ())
+        if any(count > MOST_TARS for count in counts):
+            raise ValueError(f"shards name more than the limit of {MOST_TARS:,} tars")
+        return self
+
+
+def _count_names(pattern: str) -> int:
+    """How many names its braces stand for, without expanding them."""
+    if pattern.count("{") > _MOST_BRACES:
+        raise ValueError(f"a pattern in shards has more than the limit of {_MOST_BRACES} braces")
+
+    def product(text: str) -> int:
+        return math.prod(map(int, re.findall("\0([0-9]+)\0", text)))
+
+    def counted(brace: re.Match[str]) -> str:
+        count = sum(map(product, brace[1].split(",")))
+        if numbers := re.fullmatch(r"(-?[0-9]+)\.\.(-?[0-9]+)(?:\.\.-?([0-9]+))?", brace[1]):
+            count = abs(int(numbers[2]) - int(numbers[1])) // (int(numbers[3] or 1) or 1) + 1
+        elif letters := re.fullmatch(r"([A-Za-z])\.\.([A-Za-z])(\.\..*)?", brace[1]):
+            count = abs(ord(letters[2]) - ord(letters[1])) + 1
+        return f"\0{min(count, MOST_TARS + 1)}\0"
+
+    for _ in range(pattern.count("{")):  # From the innermost outwards.
+        pattern = re.sub(r"\{([^{}]*)\}", counted, pattern)
+    return product(pattern)
 
 
 class _Loader(yaml.SafeLoader):
@@ -96,12 +122,16 @@ class _Loader(yaml.SafeLoader):
 
 def read_spec(path: Path) -> MixSpec:
     try:
-        document = yaml.load(decode_text(read_user_file(path, MOST_SPEC_BYTES)), _Loader)
+        document = yaml.load(read_user_file(path, MOST_SPEC_BYTES), _Loader)
         if not isinstance(document, dict):
             raise UsageError(f"{path} must be a YAML mapping with a `sources` list.")
         return MixSpec.model_validate(document)
     except ValidationError as error:
         raise UsageError(f"{path}: {explain(error)}.") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(
+            f"{path} is not valid YAML at byte {error.position}: {error.reason}. Save it as UTF-8."
+        ) from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise UsageError(

@@ -9,10 +9,10 @@ from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
-from PIL import Image
+import numpy as np
 
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.curation.mix_sources import SampleRef, TarStream, find_streams
+from pointworld_assets.curation.mix_sources import Found, SampleRef, TarStream, find_streams
 from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.engine.project import Project
@@ -21,13 +21,15 @@ from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.tars import Payload
 from pointworld_assets.workspace.digests import Bytes
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
+from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
 T = TypeVar("T")
 
 
 class _Source:
-    def __init__(self, spec: SourceSpec, streams: list[TarStream], absent: list[str], rng: Random) -> None:
-        self.spec, self.streams, self.absent = spec, streams, absent
+    def __init__(self, spec: SourceSpec, found: Found, rng: Random) -> None:
+        self.spec = spec
+        self.streams, self.absent, self.notes = found
         self.drawn = self.written = 0
         self.exhausted = False
         self.samples = _shuffled(self._passes(rng), spec.shuffle, rng)
@@ -59,7 +61,7 @@ class Mixture:
     def __init__(self, project: Project, spec: MixSpec, base: Path) -> None:
         self.spec = spec
         self._sources = [
-            _Source(source, *find_streams(project, source, base), Random(f"{spec.seed}:source {number}"))
+            _Source(source, find_streams(project, source, base), Random(f"{spec.seed}:source {number}"))
             for number, source in enumerate(spec.sources)
         ]
         self._project = project
@@ -124,6 +126,7 @@ class Mixture:
             "written": written,
             "seed": self.spec.seed,
             "stopped": self._stopped,
+            "notes": list(dict.fromkeys(note for source in self._sources for note in source.notes)),
             "sources": [
                 {
                     "source": source.spec.name,
@@ -167,17 +170,17 @@ def _keyed_apart(draws: Iterable[tuple[_Source, SampleRef]]) -> Iterator[tuple[_
 
 
 def _changed(key: str, payloads: list[Payload], spec: SourceSpec) -> list[Payload]:
-    """Renamed, then converted. A field that the sample lacks is passed over."""
-    fields = {payload.field: payload for payload in payloads}
+    """Renamed, then converted. A field that the sample lacks is passed over. Case is ignored, as by webdataset."""
+    fields = {payload.field.lower(): payload for payload in payloads}
     for changes in (spec.rename, spec.convert):
         for change in changes:
-            if not (payload := fields.pop(change.old, None)) or not change.new:
+            if not (payload := fields.pop(change.old.lower(), None)) or not change.new:
                 continue
-            if change.new in fields:
+            if change.new.lower() in fields:
                 raise UsageError(f"Cannot make {change.old} into {change.new}: {key} has that field already.")
             if changes is spec.convert:
                 payload = Payload(change.new, [_converted(payload, extension(change.new), key)])
-            fields[change.new] = payload._replace(field=change.new)
+            fields[change.new.lower()] = payload._replace(field=change.new)
     if not fields:
         raise UsageError(f"rename deletes every field of {key}.")
     return list(fields.values())
@@ -186,12 +189,15 @@ def _changed(key: str, payloads: list[Payload], spec: SourceSpec) -> list[Payloa
 def _converted(payload: Payload, kind: str, key: str) -> bytes:
     converted = io.BytesIO()
     try:
-        with Image.open(io.BytesIO(b"".join(payload.pieces))) as image:
+        with open_image(bytes(payload.content)) as image:
             plain = kind in ("jpg", "jpeg") and image.mode not in ("L", "RGB")
             mode = {"ppm": "RGB", "pgm": "L", "pbm": "1"}.get(kind, "RGB" if plain or image.mode == "CMYK" else None)
-            (image.convert(mode) if mode else image).save(converted, IMAGE_FORMATS[kind])
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        raise DamagedError(
-            f"Cannot convert field {payload.field} of {key} to {kind}: it is not an image that this format can hold."
-        ) from None
+            wide = image.mode in WIDE_MODES
+            (image.convert(mode) if mode and not (wide and kind == "pgm") else image).save(
+                converted, IMAGE_FORMATS[kind]
+            )
+            if wide and not np.array_equal(decode_image(converted.getvalue()), np.array(image)):
+                raise DamagedError("it has more bits than this format holds; tiff keeps them")
+    except DamagedError as error:
+        raise DamagedError(f"Cannot convert field {payload.field} of {key} to {kind}: {error}.") from None
     return converted.getvalue()

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
 from pointworld_assets.curation import mixture, subset_shard
-from pointworld_assets.curation.lists import read_list
 from pointworld_assets.curation.mix_sources import find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
-from pointworld_assets.curation.subset import entries_where, make_subset
+from pointworld_assets.curation.request import Request, request_list, request_where
+from pointworld_assets.curation.subset import make_subset
 from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.curation.written import read_folder
 from pointworld_assets.engine.project import Project
@@ -24,7 +24,7 @@ from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 from pointworld_assets.workspace.store import Store
-from pointworld_assets.workspace.text import decode_text, read_user_file
+from pointworld_assets.workspace.text import read_text
 
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
@@ -88,7 +88,7 @@ class Definition:
     def missing_input(self) -> str | None:
         """What a build would lack now that running shards may bring."""
         try:
-            self._mixture() if self.kind == MIXTURES else self._entries()
+            self._mixture() if self.kind == MIXTURES else self._request()
         except UsageError:
             return None  # Its run will say what is wrong with the file.
         except PointWorldError as error:
@@ -100,23 +100,23 @@ class Definition:
         if self.kind == MIXTURES:
             write_folder(self.project, self._mixture(), folder, defined=True)
         else:
-            chosen_by = {"where": self._sql()} if self.reads_catalog else {"list": str(self.path)}
-            make_subset(self.project, self._entries(), folder, chosen_by=chosen_by, defined=True)
+            make_subset(self.project, self._request(), folder, defined=True)
         _BuiltFrom(digest=digest).save(self.store.bookkeeping / _BUILT_FROM)
 
     def _mixture(self) -> Mixture:
         return Mixture(self.project, read_spec(self.path), self.path.parent)
 
-    def _sql(self) -> str:
-        return decode_text(read_user_file(self.path, MOST_SPEC_BYTES))
-
-    def _entries(self) -> list[str]:
-        return entries_where(self.project, self._sql()) if self.reads_catalog else read_list(self.path)
+    def _request(self) -> Request:
+        if self.reads_catalog:
+            return request_where(self.project, read_text(self.path, MOST_SPEC_BYTES))
+        return request_list(self.path)
 
     def _source_tars(self) -> object:
         try:
             sources = [source for source in read_spec(self.path).sources if source.shards]
-            return [stamp(s.tar) for source in sources for s in find_streams(self.project, source, self.path.parent)[0]]
+            return [
+                stamp(s.tar) for source in sources for s in find_streams(self.project, source, self.path.parent).streams
+            ]
         except PointWorldError as error:  # The run will report it.
             return str(error)
 

@@ -1,27 +1,31 @@
 """A subset: chosen clips as a training folder or as flows files, with a report."""
 
-import json
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder
+from pydantic import Field
+from pydantic_core import to_json
+
+from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, keeper_of
 from pointworld_assets.clips.removal import withdraw_from_subset
-from pointworld_assets.curation.subset_shard import Filled, Missing, SubsetFacts, SubsetShard, missing
-from pointworld_assets.droid.ids import SHARD, Id, episode_of, parse_id
+from pointworld_assets.curation.request import Request
+from pointworld_assets.curation.subset_shard import Absences, Filled, Missing, SubsetFacts, SubsetShard
+from pointworld_assets.droid.ids import SHARD, episode_of, parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.tables.sql import clips_where, is_select, selected_ids
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.digests import digest_value
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, Record
 from pointworld_assets.workspace.store import Store
 
 MOST_CHUNKS = 100_000
+MOST_LISTED_MISSING = 600_000
+"""More than the release has clips."""
 Report = dict[str, Any]
 
 
@@ -56,31 +60,19 @@ class _Results(Record):
     request: str
     shards: dict[str, Report]
     unknown: list[Missing]
-
-
-def entries_where(project: Project, condition: str) -> list[str]:
-    if is_select(condition):
-        entries = selected_ids(project.home.table_files, condition)
-    else:
-        rows = clips_where(project.home.table_files, condition, "clip_id", "usable", "split")
-        entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
-    if not entries:
-        raise PointWorldError(
-            f"No usable clip in the catalog meets {condition!r}. It covers the shards that have been run."
-        )
-    return entries
+    unlisted: dict[str, int] = Field(default_factory=dict)
 
 
 def make_subset(
     project: Project,
-    entries: list[str],
+    request: Request,
     folder: Path,
     output: Layout = "wds",
     chunk: Share = WHOLE,
     on_shard: Callable[[Report], None] = lambda report: None,
-    chosen_by: dict[str, Any] | None = None,
     defined: bool = False,
 ) -> Report:
+    entries = request.entries
     wanted, unknown = _group(project, entries)
     project.trajectories.validate()
     project.fetch_split()
@@ -88,8 +80,10 @@ def make_subset(
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
     own = chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
-    request = digest_value([sorted(entries), output, chunk.of])
-    results = _Results(request=request, shards={}, unknown=unknown if chunk.number == 0 else [])
+    digest = digest_value([sorted(entries), output, chunk.of])
+    results, room = _Results(request=digest, shards={}, unknown=[]), MOST_LISTED_MISSING - len(unknown.listed)
+    if chunk.number == 0:
+        results.unknown, results.unlisted = unknown.listed, unknown.unlisted
     names = set(entries)
 
     def listed(clip_id: str) -> bool:
@@ -103,23 +97,27 @@ def make_subset(
             index, count = receipt.facts_as(SubsetFacts).chunk if receipt else (None, None)
             # It stays only as the work of another of these chunks, which then share the folder.
             if shard_id not in wanted or count != chunk.of or index == chunk.number:
-                withdraw_from_subset(project.home, out, shard_id, listed)
+                withdraw_from_subset(keeper_of(project.home, out), out, shard_id, listed)
     for shard_id in own:
         began = time.monotonic()
-        filled = SubsetShard(project, shard_id, wanted[shard_id], listed, output, out, (chunk.number, chunk.of)).fill()
+        filled = SubsetShard(
+            project, shard_id, wanted[shard_id], listed, output, out, (chunk.number, chunk.of), max(room, 1)
+        ).fill()
+        room -= len(filled.facts.missing)
         results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
         on_shard(results.shards[shard_id])
-    return _publish_report(project, out, results, wanted, output, chosen_by or {})
+    return _publish_report(project, out, results, wanted, output, request)
 
 
-def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[Id]], list[Missing]]:
-    wanted, unknown = defaultdict(list), []
+def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[str]], Absences]:
+    """`entries` are in their published spelling."""
+    wanted, unknown = defaultdict(list), Absences(MOST_LISTED_MISSING)
     for entry in entries:
         parsed = parse_id(entry)
         if parsed and parsed.episode in project.manifest.shard_by_episode:
-            wanted[project.manifest.shard_by_episode[parsed.episode]].append(parsed)
+            wanted[project.manifest.shard_by_episode[parsed.episode]].append(entry)
         else:
-            unknown.append(missing(entry, "unknown episode", None if parsed else "it is not a clip id or episode uuid"))
+            unknown.add(entry, "unknown episode", None if parsed else "it is not a clip id or episode uuid")
     return wanted, unknown
 
 
@@ -130,23 +128,25 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
         "revision": filled.facts.revision,
         "skipped": filled.skipped,
         "fetched_bytes": filled.facts.fetched_bytes,
-        "expected": len(labels) + len(filled.facts.missing),
+        "expected": len(labels) + len(filled.facts.missing) + sum(filled.facts.unlisted.values()),
         "found": len(labels),
         "test_clips": sum(label == "test" for label in labels.values()),
         "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
-        "missing": [item.stored() for item in filled.facts.missing],
+        "missing": filled.facts.missing,
+        "missing_unlisted": filled.facts.unlisted,
         "bytes": filled.size,
         "seconds": round(seconds, 3),
     }
 
 
 def _publish_report(
-    project: Project, out: Store, results: _Results, wanted: Collection[str], output: Layout, chosen_by: dict[str, Any]
+    project: Project, out: Store, results: _Results, wanted: Collection[str], output: Layout, request: Request
 ) -> Report:
     with out.staging(REPORT) as staging:
         earlier = _Results.load_if_sound(out.receipt_path(REPORT, "results.merged"))
         if earlier and earlier.request == results.request:
             results.shards, results.unknown = earlier.shards | results.shards, results.unknown or earlier.unknown
+            results.unlisted = results.unlisted or earlier.unlisted
         results.shards = {name: shard for name, shard in results.shards.items() if name in wanted}
         out.save_record(REPORT, "results.merged", results)
         shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
@@ -155,15 +155,20 @@ def _publish_report(
             "format": FORMAT,
             "revision": project.release.revision,
             "output": output,
-            "chosen_by": chosen_by,
-            "expected": sum(shard["expected"] for shard in shards) + len(results.unknown),
+            "chosen_by": request.chosen_by,
+            "notes": request.notes,
+            "expected": sum(shard["expected"] for shard in shards)
+            + len(results.unknown)
+            + sum(results.unlisted.values()),
             **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
-            "missing": [item.stored() for item in results.unknown]
-            + [item for shard in shards for item in shard["missing"]],
+            "missing": results.unknown + [item for shard in shards for item in shard["missing"]],
+            "missing_unlisted": sum(
+                (Counter(shard.get("missing_unlisted")) for shard in shards), Counter(results.unlisted)
+            ),
             "shards": shards,
         }
         for licence in project.release.licences(project.home):
             staging.write(licence.name, licence.read_bytes())
-        staging.write("report.json", json.dumps(report, indent=1).encode())
+        staging.write("report.json", to_json(report, indent=1))
         out.publish(REPORT, REPORT, staging, {"request": results.request})
     return report

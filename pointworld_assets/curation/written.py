@@ -38,7 +38,7 @@ def read_folder(store: Store) -> Written:
 
 
 def count_reasons(report: dict[str, Any]) -> str:
-    counts = Counter(item["reason"] for item in report["missing"])
+    counts = Counter(item["reason"] for item in report["missing"]) + Counter(report.get("missing_unlisted"))
     return ", ".join(f"{count} {reason}" for reason, count in counts.items())
 
 
@@ -49,6 +49,7 @@ def show_subset(report: dict[str, Any]) -> Shown:
         "expected": report["expected"],
         "found": report["found"],
         "size": format_bytes(report["bytes"]),
+        "notes": " ".join(report.get("notes", ())) or "none",
         "missing": Rows(["id", "reason", "detail"], (item.values() for item in report["missing"])),
         "shards": Rows(["shard", "clips"], ([shard["shard_id"], shard["found"]] for shard in report["shards"])),
     }
@@ -57,7 +58,10 @@ def show_subset(report: dict[str, Any]) -> Shown:
 def show_mixture(report: dict[str, Any]) -> Shown:
     names = ["source", "asked", "achieved", "written", "unread"]
     shares = Rows(names, ([source[name] for name in names] for source in report["sources"]))
-    return {name: report[name] for name in ("written", "seed", "stopped")} | {"shares": shares}
+    return {name: report[name] for name in ("written", "seed", "stopped")} | {
+        "shares": shares,
+        "notes": " ".join(report.get("notes", ())) or "none",
+    }
 
 
 COMPLETE = Check("subset_is_complete", "Warns of ids that the subset asks for and lacks.")
@@ -66,4 +70,4 @@ COMPLETE = Check("subset_is_complete", "Warns of ids that the subset asks for an
 def subset_finding(report: dict[str, Any]) -> Finding:
     examples = ([item["id"], item["detail"] or item["reason"]] for item in report["missing"])
     meaning = f"of {report['expected']} ids are missing ({count_reasons(report)})"
-    return warning(COMPLETE, len(report["missing"]), meaning, examples)
+    return warning(COMPLETE, report["expected"] - report["found"], meaning, examples)

@@ -71,7 +71,10 @@ def align(
         else:
             clips = [ClipJoints(clip.start, clip.end, clip.joint_array("joint_positions")) for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)
-        judged.update(zip((clip.id for clip in episode.clips), verdicts, strict=True))
+        for clip, verdict in zip(episode.clips, verdicts, strict=True):
+            # Joints that cannot be read are no evidence against the shard. The clip is not usable in any case.
+            blind = clip.unreadable and "joint_positions" not in clip.joints
+            judged[clip.id] = Judgement("unverified", clip.problem) if blind else verdict
     # A few unverified episodes say nothing of a shard's others.
     counted = (one.verdict for one in judged.values() if whole_shard or one.verdict != "unverified")
     counts = Counter(one.verdict for one in judged.values())

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from pointworld_assets.droid.manifest import CAMERAS
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.text import decode_text
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def cameras_digest(episodes: list[str], digests: Mapping[str, str]) -> str:
 
 def read_calibration(path: Path) -> Calibration:
     try:
-        document = json.loads(decode_text(path.read_bytes()))
+        document = json.loads(path.read_bytes())
         summary = document.get("optimization_summary") or {}
         initial, final = (summary.get(name) for name in ("initial_loss", "final_loss"))
         return Calibration(

@@ -1,11 +1,10 @@
 """A typed reader for `<uuid>_flows.h5`. Arrays are read only when asked for."""
 
-import io
 import json
 import math
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, overload
@@ -13,11 +12,11 @@ from typing import Any, Generic, Self, TypeVar, overload
 import h5py
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
+from pointworld_assets.workspace.images import decode_image
 
 FRAMES = 11
 HEIGHT, WIDTH = 180, 320
@@ -37,13 +36,16 @@ class _Group:
 
     @cached_property
     def _id(self) -> Any:
-        with _reading(self._path, self._name):
+        with self._reading(""):
             return h5py.h5g.open(self._parent, self._name.encode())
 
     @cached_property
     def names(self) -> list[str]:
-        with _reading(self._path, self._name):
+        with self._reading(""):
             return sorted(_text(name) for name in self._id)
+
+    def _reading(self, name: str) -> AbstractContextManager[None]:
+        return _reading(self._path, f"{self._name}/{name}".rstrip("/"), self._parent)
 
     def _dtype(self, name: str, dataset: Any) -> np.dtype[Any]:
         # Confirming the declared type is far cheaper than having h5py derive one.
@@ -54,14 +56,16 @@ class _Group:
         return stored
 
     def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """An array's shape and type, without reading it."""
-        with _reading(self._path, f"{self._name}/{name}"):
+        """An array's shape and type, without reading it, unless it has chunks, which may fail to read."""
+        with self._reading(name):
             dataset = h5py.h5d.open(self._id, name.encode())
+            if dataset.get_offset() is None:
+                self.read(name)
             return dataset.shape, self._dtype(name, dataset)
 
     def read(self, name: str) -> NDArray[Any]:
         # The low-level calls cost a third of h5py's usual ones, and work for any storage layout.
-        with _reading(self._path, f"{self._name}/{name}"):
+        with self._reading(name):
             dataset = h5py.h5d.open(self._id, name.encode())
             shape, dtype = dataset.shape, self._dtype(name, dataset)
             if math.prod(shape) * dtype.itemsize > MOST_ARRAY_BYTES:
@@ -112,7 +116,7 @@ class Camera(_Group):
 
     @property
     def initial_jpeg(self) -> bytes:
-        with _reading(self._path, f"{self._name}/initial_rgb"):
+        with self._reading("initial_rgb"):
             stored = self.read("initial_rgb")[0]
             return stored if isinstance(stored, bytes) else np.asarray(stored).tobytes()
 
@@ -187,7 +191,7 @@ class Episode:
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """The root attributes as plain values, less `user`, which is a person's name."""
-        with _reading(self.path, "the attributes"):
+        with _reading(self.path, "the attributes", self.h5.id):
             return {name: _plain(self.h5.attrs[name]) for name in self.h5.attrs if name != "user"}
 
     @property
@@ -218,20 +222,6 @@ def declared_arrays(owner: type) -> list[Array[Any]]:
     return [value for value in vars(owner).values() if isinstance(value, Array)]
 
 
-def decode_image(content: bytes | memoryview) -> NDArray[np.uint8]:
-    with open_image(content) as image:
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-@contextmanager
-def open_image(content: bytes | memoryview) -> Iterator[Image.Image]:
-    try:
-        with Image.open(io.BytesIO(content)) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        raise DamagedError("the image does not decode") from None
-
-
 def _memory_type(dtype: np.dtype[Any]) -> Any:
     """None lets h5py work it out, as it must where the type carries metadata."""
     return None if dtype.metadata else _plain_memory_type(dtype)
@@ -243,7 +233,9 @@ def _plain_memory_type(dtype: np.dtype[Any]) -> Any:
 
 
 @contextmanager
-def _reading(path: Path, what: str) -> Iterator[None]:
+def _reading(path: Path, what: str, handle: Any = None) -> Iterator[None]:
+    if handle is not None and not handle.valid:
+        raise UsageError(f"{path.name} is closed. Read arrays inside the `with` block, or open the episode again.")
     try:
         yield
     except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:

@@ -53,6 +53,11 @@ def episode_of(clip_id: str) -> str:
     return clip_id.rpartition("-")[0]
 
 
+def episode_in(published_id: str) -> str:
+    """Of a clip id or an episode uuid."""
+    return episode_of(published_id) if ":" in published_id else published_id
+
+
 def key_of(clip_id: str) -> str:
     return clip_id.rpartition("-")[2]
 

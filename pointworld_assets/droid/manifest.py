@@ -1,5 +1,6 @@
 """The release's manifest: which shard holds which episode, with sizes and checksums."""
 
+import json
 import re
 from collections import Counter
 from functools import cached_property
@@ -11,7 +12,6 @@ from pointworld_assets.droid.ids import EPISODE, SHARD
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, explain
-from pointworld_assets.workspace.text import decode_text
 
 FLOWS = "droid/flows-fs-optimized"
 CAMERAS = "droid/cameras"
@@ -108,10 +108,11 @@ class Manifest(BaseModel):
 
 def parse_manifest(content: bytes, origin: object) -> Manifest:
     try:
-        return Manifest.model_validate_json(decode_text(content))
-    except ValidationError as error:
+        return Manifest.model_validate(json.loads(content))
+    except (ValueError, RecursionError) as error:
+        cause = explain(error).rstrip(".") if isinstance(error, ValidationError) else f"Invalid JSON: {error}"
         raise PointWorldError(
-            f"{origin} is not a usable manifest: {explain(error).rstrip('.')}. Replace it with the release's own."
+            f"{origin} is not a usable manifest: {cause}. Replace it with the release's own."
         ) from None
 
 

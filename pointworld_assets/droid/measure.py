@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.flows import HEIGHT, TRACKS, WIDTH, Camera, Clip, declared_arrays, open_image
+from pointworld_assets.droid.flows import HEIGHT, TRACKS, WIDTH, Camera, Clip, declared_arrays
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.images import open_image
 
 MOVING_METRES = 0.01
 _DEPTH_POINTS = 1000

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pointworld_assets.droid.fields import Fields, by_camera
-from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH, decode_image
+from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
 from pointworld_assets.droid.measure import moving_tracks, project
+from pointworld_assets.workspace.images import decode_image
 
 _DRAWN_TRACKS = 40
 _CAPTION = 18

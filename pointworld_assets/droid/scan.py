@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pointworld_assets.droid.flows import FRAMES, Camera, Clip, Episode
 from pointworld_assets.droid.measure import ContractError, check_jpeg, measure_gripper, measure_view, read_checked
+from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Model, Record
 
 JOINT_ARRAYS = ("joint_positions", "joint_velocities", "joint_torques")
@@ -29,6 +30,13 @@ class ClipScan(Model):
     problem: str | None
     measures: dict[str, Any]
     views: list[ViewScan]
+    unreadable: bool = False
+
+    @property
+    def contract_problem(self) -> str | None:
+        """What the measurements alone can tell is judged here, so that it needs no new scan."""
+        empty = (f"camera {view.serial}: it has no tracks" for view in self.views if not view.measures["track_count"])
+        return self.problem or next(empty, None)
 
     def joint_array(self, name: str) -> NDArray[np.float32] | None:
         return np.frombuffer(self.joints[name], "<f4").reshape(FRAMES, 7) if name in self.joints else None
@@ -42,6 +50,12 @@ class EpisodeScan(Model):
     timestamps: list[int]
     attributes: dict[str, Any]
     clips: list[ClipScan]
+    problem: str | None = None
+    """Why its flows file cannot be read."""
+
+    @property
+    def has_unreadable_part(self) -> bool:
+        return bool(self.problem) or any(clip.unreadable for clip in self.clips)
 
 
 class ShardScan(Record):
@@ -49,6 +63,26 @@ class ShardScan(Record):
 
 
 def scan_episode(path: Path, uuid: str) -> EpisodeScan:
+    try:
+        return _scan_episode(path, uuid)
+    except DamagedError as error:
+        blank: dict[str, Any] = {
+            "task": "",
+            "success": None,
+            "scene_path": "",
+            "timestamps": [],
+            "attributes": {},
+            "clips": [],
+        }
+        return EpisodeScan.model_validate({"uuid": uuid, "problem": _cause(error, path), **blank})
+
+
+def _cause(error: DamagedError, path: Path) -> str:
+    """Tables must not depend on where the file was."""
+    return str(error).replace(str(path), "its file").rstrip(".")
+
+
+def _scan_episode(path: Path, uuid: str) -> EpisodeScan:
     with Episode(path, uuid=uuid) as episode:
         return EpisodeScan(
             uuid=episode.uuid,
@@ -62,7 +96,7 @@ def scan_episode(path: Path, uuid: str) -> EpisodeScan:
 
 
 def _scan_clip(clip: Clip) -> ClipScan:
-    arrays, measures, views, problem = {}, {}, [], None
+    arrays, measures, views, problem, unreadable = {}, {}, [], None, False
     try:
         arrays = read_checked(clip)
         measures = measure_gripper(arrays)
@@ -71,15 +105,22 @@ def _scan_clip(clip: Clip) -> ClipScan:
             raise ContractError("it has no camera")
     except ContractError as error:
         problem = str(error)
+    except DamagedError as error:
+        problem, unreadable = _cause(error, clip.episode.path), True
     joints = {}
-    for name in set(JOINT_ARRAYS).intersection(clip.names):
-        array = arrays[name] if arrays else clip.read(name)
-        if array.shape == (FRAMES, 7):
-            with suppress(ValueError, TypeError):
+    for name in sorted(JOINT_ARRAYS):
+        with suppress(DamagedError, ValueError, TypeError):
+            if (array := arrays[name] if arrays else clip.read(name)).shape == (FRAMES, 7):
                 joints[name] = array.astype("<f4").tobytes()
-    joints = dict(sorted(joints.items()))
     return ClipScan(
-        id=clip.id, start=clip.start, end=clip.end, joints=joints, problem=problem, measures=measures, views=views
+        id=clip.id,
+        start=clip.start,
+        end=clip.end,
+        joints=joints,
+        problem=problem,
+        measures=measures,
+        views=views,
+        unreadable=unreadable,
     )
 
 

@@ -14,6 +14,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
+from pointworld_assets.transfer.packages import is_lfs_pointer
 from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.errors import PointWorldError
 
@@ -83,7 +84,9 @@ def parts_complete(shard: Shard) -> bool:
             return False
     elif "://" not in settings.source:  # A commit on the Hub is whole.
         for file in shard.entry.files:
-            if not has_settled(f"{settings.source}/{file.path}", file.size):
+            path = f"{settings.source}/{file.path}"
+            # A Git LFS pointer never grows, and its run says what to do.
+            if not has_settled(path, file.size) and not is_lfs_pointer(path):
                 return False
     return True
 

@@ -75,6 +75,12 @@ class Project:
             raise PointWorldError("SOURCE changed since the release was pinned. Materialize `release` first.")
         return self.source, self.release.revision
 
+    def beside(self, home: Home) -> "Project":
+        """The same release and split, with another home."""
+        other = Project(home, self.steps, self._listener)
+        other.pinned, other.split_on_disk = self.pinned, self.split_on_disk
+        return other
+
     def look_ahead(self) -> bool:
         """Judge shards by a folder source's present manifest, pinned or not. False if no manifest is at hand."""
         if path := self.manifest_changed():

@@ -1,5 +1,7 @@
 """A shard's state in one word, and why."""
 
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -41,6 +43,13 @@ class Status:
         made = (step for step in shard.todo if step in shard.receipts and not shard.is_spot_check(step))
         return "stale" if any(made) else "missing"
 
+    @cached_property
+    def notes(self) -> Counter[str]:
+        """What its steps left out or warn about."""
+        shard = self.shard
+        made = (shard.project.steps[name] for name in shard.receipts if not shard.is_spot_check(name))
+        return sum((Counter(step.notes(shard)) for step in made), Counter())
+
     @property
     def _blocked_by_spot_check(self) -> bool:
         shard, gate = self.shard, self.shard.project.gate.name
@@ -63,3 +72,17 @@ class Status:
 
 def survey(project: Project) -> list[Status]:
     return [Status(Shard(project, shard_id)) for shard_id in project.manifest.entries]
+
+
+def describe_notes(states: Iterable[Status]) -> list[str]:
+    return [f"{count} {phrase}." for phrase, count in sum((status.notes for status in states), Counter()).items()]
+
+
+def describe_search(project: Project) -> str:
+    """Which shards a condition over `clips` can see."""
+    shard_ids = project.manifest.entries if project.pinned else {}
+    unsearched = shard_ids.keys() - {path.stem for path in project.home.table_files("clips")}
+    blocked = sum(bool(Shard(project, shard_id).verdict.blocked) for shard_id in unsearched)
+    counts = {"blocked": blocked, "not run (`pointworld-assets run` adds them)": len(unsearched) - blocked}
+    rest = "".join(f"; {count} {cause}" for cause, count in counts.items() if count)
+    return f"Searched {len(shard_ids) - len(unsearched)} of {len(shard_ids)} shards{rest}."

@@ -123,6 +123,10 @@ class Step(ABC, Generic[F]):
         """The result of each of `checks`."""
         return []
 
+    def notes(self, shard: "Shard") -> dict[str, int]:
+        """What it left out or warns about: a count for each phrase, which has the way out."""
+        return {}
+
     # Most steps need none of the rest.
 
     def why_changed(self, shard: "Shard", receipt: Receipt) -> str | None:
@@ -166,5 +170,5 @@ class Step(ABC, Generic[F]):
         return receipt.outputs
 
     def refreshed(self, shard: "Shard") -> F | None:
-        """Its facts with newer file times, if that spares hashing."""
+        """Its facts with what was found unchanged noted, if that spares looking again."""
         return None

@@ -3,6 +3,10 @@
 import os
 import re
 import shutil
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,7 @@ import dagster as dg
 import yaml
 
 from pointworld_assets.workspace.atomic import write_atomic
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import PREFIX, Settings
 
@@ -62,15 +66,42 @@ def open_instance(home: Home) -> dg.DagsterInstance:
     """Also sets the environment, so that child processes open the same instance."""
     folder = history_folder(home)
     _export_cluster(home.settings)
-    with home.lock("history"):
+    with home.lock("history"), history_errors(home):
         if not folder.exists():
             # Dagster cannot open databases that it was killed while creating.
             fresh = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(fresh, ignore_errors=True)
             _connect(home.settings, fresh).dispose()
             fresh.rename(folder)
+        _share_databases(folder)
         os.environ["DAGSTER_HOME"] = str(folder)
-        return _connect(home.settings, folder)
+        instance = _connect(home.settings, folder)
+        instance.get_asset_keys(limit=1)  # Damage shows here, and not in the middle of a run.
+        return instance
+
+
+@contextmanager
+def history_errors(home: Home) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sqlite3.Error):
+            cause = cause.__cause__ or cause.__context__
+        if not cause:
+            raise
+        raise PointWorldError(
+            f"Dagster's history in {history_folder(home)} cannot be used: {cause}. If its disk is full, "
+            "free some space; if it is damaged, delete that folder, which loses no data; or set HISTORY to another."
+        ) from None
+
+
+def _share_databases(folder: Path) -> None:
+    """SQLite withholds the group's right to write, whatever the umask. Give it where the folder has it."""
+    if folder.stat().st_mode & stat.S_IWGRP:
+        for path in (*folder.glob("*.db*"), *folder.glob("*/*.db*")):
+            with suppress(OSError):  # It is another user's, or has just gone.
+                path.chmod(path.stat().st_mode | stat.S_IWGRP)
 
 
 def _connect(settings: Settings, folder: Path) -> dg.DagsterInstance:

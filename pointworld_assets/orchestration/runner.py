@@ -19,7 +19,7 @@ from pointworld_assets.engine.project import Listener, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.build import definitions_of
 from pointworld_assets.orchestration.curated import partition_of
-from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.orchestration.instance import history_errors, open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
@@ -41,7 +41,8 @@ class Runner:
         self._mount = Mount(home.settings, STEPS, lambda *progress: self.listener(*progress))
         self._definitions = definitions_of(self._mount)
         self.instance = open_instance(home)
-        fail_dead_runs(self.instance, home)
+        with history_errors(home):
+            fail_dead_runs(self.instance, home)
 
     def _prepare(self, project: Project) -> None:
         """Give Dagster a release that was pinned without it."""
@@ -63,7 +64,7 @@ class Runner:
     ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
         run_id = str(uuid.uuid4())
-        with self.home.running(run_id):
+        with self.home.running(run_id), history_errors(self.home):
             result = self._definitions.resolve_job_def(job).execute_in_process(
                 run_config=_QUIET | {"ops": ops or {}},
                 instance=self.instance,
@@ -84,7 +85,8 @@ class Runner:
         self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int
     ) -> Iterator[Ended]:
         """Each shard is one run in a warm worker process. Yields them as they end."""
-        self._prepare(project)
+        with history_errors(self.home):
+            self._prepare(project)
         # Forked workers start with Dagster imported; elsewhere than Linux, fork is unsafe.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         reports = context.SimpleQueue()

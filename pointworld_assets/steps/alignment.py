@@ -80,6 +80,18 @@ class AlignmentStep(Step[GateFacts]):
             Finding(_STRIDE_FITS, not facts.blocked, description, shown),
         ]
 
+    def notes(self, shard: Shard) -> dict[str, int]:
+        counts = {} if shard.verdict.blocked or not shard.verdict.facts else shard.verdict.facts.verdicts
+        fate = (
+            "exported as they are"
+            if lets_through("unverified", shard.settings)
+            else "left out (ALLOW_UNVERIFIED exports them)"
+        )
+        return {
+            f"clips have no readable trajectory, so are unverified and {fate}": counts.get("unverified", 0),
+            "clips misfit and are left out (see the table `alignment`)": counts.get("misfit", 0),
+        }
+
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         assert shard.verdict.facts
         replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)

@@ -43,5 +43,8 @@ class CamerasStep(Step[CamerasFacts]):
             CamerasFacts(rows=len(rows), problems=problems[:LISTED_PROBLEMS], revision=shard.project.release.revision)
         )
 
+    def notes(self, shard: Shard) -> dict[str, int]:
+        return {"episodes have no readable cameras file": len(shard.facts(self).problems)}
+
     def show(self, shard: Shard) -> Shown:
         return {"revision": shard.facts(self).revision or shard.revision}

@@ -3,9 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from pydantic import Field
+
 from pointworld_assets.clips.stored import EXPORT, GATE
 from pointworld_assets.engine.project import Outcome, Project
-from pointworld_assets.engine.status import Status, survey
+from pointworld_assets.engine.status import Status, describe_notes, survey
 from pointworld_assets.engine.step import Picture, Rows, Shown
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
@@ -26,6 +28,7 @@ class CatalogFacts(Model):
     blocked: list[tuple[str, str | None]]
     stale: list[tuple[str, str | None]]
     failed: list[tuple[str, str | None]]
+    notes: list[str] = Field(default_factory=list)
 
 
 def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | None]:
@@ -58,6 +61,7 @@ def show_catalog(receipt: Receipt) -> Shown:
         "revision": receipt.inputs["revision"],
         "coverage": Picture(coverage_chart(facts.coverage)),
         "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts.states.items())),
+        "left out or warned about": " ".join(facts.notes) or "nothing",
         "dagster/row_count": facts.rows.get("clips", 0),
         **{f"{table} rows": count for table, count in facts.rows.items()},
         **{f"{split} clips exported": count for split, count in facts.exported.items()},
@@ -73,6 +77,7 @@ def shard_summary(status: Status) -> dict[str, Any]:
         "shard_id": shard.id,
         "state": status.state,
         "detail": status.detail,
+        "notes": describe_notes([status]),
         "todo": shard.assets_todo,
         "on_disk": [asset for asset in shard.project.steps.assets if not shard.why_absent(asset)],
         "attempts": status.failure.attempt.count if status.failure else 0,
@@ -112,4 +117,5 @@ def summarize(states: list[Status]) -> CatalogFacts:
         blocked=[(status.shard.id, status.shard.verdict.explanation) for status in states if status.state == "blocked"],
         stale=listed("stale"),
         failed=listed("failed"),
+        notes=describe_notes(states),
     )

@@ -1,11 +1,13 @@
 """The `clips` step: the tables `episodes`, `clips` and `views`, and a contact sheet."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
 from pointworld_assets.droid.alignment import lets_through
+from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
 from pointworld_assets.steps.alignment import judge
@@ -16,7 +18,7 @@ from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs
+from pointworld_assets.workspace.store import Inputs, Receipt
 
 _CONTRACT = Check(
     "clips_meet_contract", "Fields, shapes, types, finite values and a JPEG that decodes. Others are not usable."
@@ -24,7 +26,10 @@ _CONTRACT = Check(
 _CALIBRATION = Check(
     "calibration_agrees", "The flows file agrees with the cameras file, and frame 0 with its depth image."
 )
+_BREAK = "clips or episodes break the contract and are not exported"
 _SHEET_CLIPS = 6
+_CONTRACT_VERSION = 2
+"""From 2 on, a camera must have tracks."""
 
 
 class Problems(Model):
@@ -43,6 +48,8 @@ class ClipsFacts(Model):
     """A digest of which clips are to be exported, in which split."""
     contract: Problems
     calibration: Problems
+    contract_version: int = 1
+    excluded: int = 0
 
 
 class ClipsStep(Step[ClipsFacts]):
@@ -74,7 +81,9 @@ class ClipsStep(Step[ClipsFacts]):
             rows={table: len(rows) for table, rows in tables.items()},
             usable=len(usable),
             selection=digest_value(export_labels(tables["clips"])),
-            contract=Problems.of([(c.id, c.problem) for episode in shard.scan for c in episode.clips if c.problem]),
+            contract=Problems.of(list(_contract_problems(shard.scan))),
+            contract_version=_CONTRACT_VERSION,
+            excluded=sum(row["usable"] and row["split"] == "excluded" for row in tables["clips"]),
             calibration=Problems.of(calibration_problems(tables["views"])),
         )
         return Built(facts, version)
@@ -92,9 +101,33 @@ class ClipsStep(Step[ClipsFacts]):
     def findings(self, shard: Shard) -> list[Finding]:
         contract, calibration = shard.facts(self).contract, shard.facts(self).calibration
         return [
-            warning(_CONTRACT, contract.count, "clips break the contract and are not exported", contract.worst),
+            warning(_CONTRACT, contract.count, _BREAK, contract.worst),
             warning(_CALIBRATION, calibration.count, "cameras disagree with their calibration", calibration.worst),
         ]
+
+    def notes(self, shard: Shard) -> dict[str, int]:
+        facts = shard.facts(self)
+        return {
+            f"{_BREAK} (`lineage` of the shard says why)": facts.contract.count,
+            "clips are excluded by SPLIT": facts.excluded,
+            "cameras disagree with their calibration (see the table `views`)": facts.calibration.count,
+        }
+
+    def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
+        if lost := shard.home.why_lost(receipt):
+            return lost
+        try:
+            outdated = shard.facts(self).contract_version < _CONTRACT_VERSION
+            empty = outdated and any(not view["track_count"] for view in shard.table("views"))
+        except DamagedError as error:
+            return str(error)
+        return "a camera has no tracks, which now breaks the contract" if empty else None
+
+    def refreshed(self, shard: Shard) -> ClipsFacts | None:
+        facts = shard.facts(self)
+        if facts.contract_version == _CONTRACT_VERSION or shard.why_outdated(self.name):
+            return None
+        return facts.model_copy(update={"contract_version": _CONTRACT_VERSION})
 
     def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
         rows = shard.table("clips") if shard.has_table("clips") else ()
@@ -116,6 +149,13 @@ def foreseen_labels(shard: Shard) -> dict[str, str]:
         if facts.blocked
         else export_labels(gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"])
     )
+
+
+def _contract_problems(episodes: list[EpisodeScan]) -> Iterator[Problem]:
+    for episode in episodes:
+        if episode.problem:
+            yield episode.uuid, episode.problem
+        yield from ((clip.id, clip.contract_problem) for clip in episode.clips if clip.contract_problem)
 
 
 def _contact_sheet(shard: Shard, clip_ids: list[str]) -> bytes | None:

@@ -12,14 +12,30 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.scan import scan_files
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
 
 
-def judge_episodes(project: Project, shard_id: str, uuids: Collection[str], download: Download) -> Shard:
-    """Returns the shard, with a verdict that is current for these episodes. The caller holds its lock."""
+def judge_episodes(project: Project, shard_id: str, uuids: Collection[str], download: Download, keeper: Home) -> Shard:
+    """Returns the shard, with a verdict that is current for these episodes. The caller holds its lock.
+
+    The verdict is recorded in `keeper`, which is the home unless this user may only read it.
+    """
     shard = Shard(project, shard_id)
     ungated = project.trajectories.disabled and shard.verdict.covers_scan and not shard.verdict.unreadable
-    if ungated and {episode.uuid for episode in shard.scan}.issuperset(uuids):
+    covered = (
+        {episode.uuid for episode in shard.scan}.issuperset(uuids) if ungated or keeper is not shard.home else False
+    )
+    if ungated and covered:
         return shard  # Judging with no recordings would only erase what is known.
+    if keeper is not shard.home:
+        if shard.verdict.shard_refusal or (covered and not shard.own_reason(GATE)):
+            return shard
+        if shard.verdict.misfits:
+            raise PointWorldError(
+                f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
+            )
+        return judge_episodes(project.beside(keeper), shard_id, uuids, download, keeper)
     if RESTORE in shard.receipts:  # The home keeps this shard, so all of it is judged.
         if shard.why_outdated(RESTORE):
             materialize(project, RESTORE, shard_id)

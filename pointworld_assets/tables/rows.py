@@ -69,14 +69,16 @@ def gated_rows(
         tables["episodes"].append(shared | counts | {"scene_path": episode.scene_path})
         for clip in episode.clips:
             verdict = judged[clip.id]["verdict"]
-            reason = clip.problem if lets_through(verdict, settings) else f"{verdict}: {judged[clip.id]['reason']}"
+            reason = (
+                clip.contract_problem if lets_through(verdict, settings) else f"{verdict}: {judged[clip.id]['reason']}"
+            )
             tables["clips"].append(
                 shared
                 | clip.measures
                 | {"clip_id": clip.id, "start_frame": clip.start, "end_frame": clip.end, "split": split.label(clip.id)}
                 | {"verdict": verdict, "usable": reason is None, "reason": reason}
             )
-            for view in clip.views:
+            for view in () if clip.contract_problem else clip.views:
                 other = calibrated.get((episode.uuid, view.serial))
                 error = None if other is None else float(np.abs(np.subtract(other, view.extrinsic)).max())
                 named = {"clip_id": clip.id, "shard_id": shard_id, "camera_serial": view.serial}

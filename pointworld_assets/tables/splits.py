@@ -11,7 +11,7 @@ from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, clip_order, episode_o
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.text import decode_text, read_user_file
+from pointworld_assets.workspace.text import read_user_file
 
 PAPER_URL = (
     "https://raw.githubusercontent.com/NVlabs/PointWorld/3872ec6ee73146aa671192ef79b5dfbedc0246e3"
@@ -60,7 +60,7 @@ class ListedSplit(Split):
 
     def __init__(self, content: bytes, origin: object) -> None:
         try:
-            document = json.loads(decode_text(content))
+            document = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"The split file {origin} is not JSON: {error}.") from None
         if not isinstance(document, dict) or document.get("schema_version") != "wds_manifest.v1":
@@ -158,7 +158,8 @@ def _download_paper(home: Home) -> bytes:
         raise PointWorldError(
             f"Cannot fetch the paper's split: {error} Or set SPLIT to a copy of that file, or to episode:0.1."
         ) from error
-    with home.staging("split") as staging:
-        staging.write(PAPER_COPY, content)
-        staging.publish()
+    if home.writable:
+        with home.staging("split") as staging:
+            staging.write(PAPER_COPY, content)
+            staging.publish()
     return content

@@ -33,9 +33,15 @@ def query_frame(files: TableFiles, sql: str) -> "pd.DataFrame":
         return _select(connection, sql).df()
 
 
-def clips_where(files: TableFiles, condition: str, *columns: str) -> list[tuple[Any, ...]]:
-    """Columns of the clips that meet a condition, which may read the other tables and nothing else."""
+def clips_where(files: TableFiles, condition: str, *columns: str, as_split: str | None = None) -> list[tuple[Any, ...]]:
+    """Columns of the clips that meet a condition, which may read the other tables and nothing else.
+
+    With `as_split`, every clip is taken to be in that split.
+    """
     with _connect(files, f"clips {condition}", tables_only=True) as connection:
+        if as_split:
+            relabelled = f"SELECT * REPLACE ({_literal(as_split)} AS split) FROM ({_view('clips', files('clips'))})"
+            connection.execute(f"CREATE OR REPLACE VIEW clips AS {relabelled}")
         clips = connection.view("clips").filter(duckdb.SQLExpression(condition.strip().rstrip(";")))
         return clips.order("shard_id, episode_uuid, start_frame, end_frame").select(*columns).fetchall()
 

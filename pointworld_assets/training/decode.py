@@ -33,7 +33,7 @@ def decode_field(field: str, content: NDArray[np.uint8], images: bool = True) ->
     if kind == "npy":
         return decode_array(content)
     if kind in IMAGE_FORMATS and images:
-        from pointworld_assets.droid.flows import decode_image
+        from pointworld_assets.workspace.images import decode_image
 
         return decode_image(content.data)
     raw = content.tobytes()

@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, get_args
@@ -19,7 +20,8 @@ from pointworld_assets.workspace.records import FORMAT, require_known_format
 class ClipLoader:
     """Batches from `wds/`, a subset or a mixture: lists of samples as `ClipDataset` gives them.
 
-    An iteration goes on from the loader's position to the end of the epoch, and then moves to the next epoch.
+    An iteration goes on from the loader's position to the end of the epoch, which is over once its last batch is
+    handed out. With `restart` it begins at the epoch's start instead, unless a state was just loaded.
     `remainder` is for a last global batch that is not full: `drop` it, `pad` it with repeats (every sample then has
     `__padding__`), or leave it `uneven`, so that each sample is seen once and some ranks may get an empty list.
     `workers` threads read ahead and run `transform`; `collate` runs in the caller's thread.
@@ -39,37 +41,39 @@ class ClipLoader:
         prefetch: int = 2,
         remainder: Remainder = "drop",
         endless: bool = False,
+        restart: bool = False,
         fields: Iterable[str] | None = None,
         transform: Callable[[Sample], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        found_rank, found_size = _distributed()
-        self.rank = found_rank if rank is None else rank
-        self.world_size = found_size if world_size is None else world_size
-        if not 0 <= self.rank < self.world_size:
-            raise UsageError(f"rank {self.rank} is not within world_size {self.world_size}.")
+        self._rank, self._world_size = rank, world_size
         if batch_size < 1 or workers < 0 or prefetch < 0:
             raise UsageError("batch_size must be at least 1, and workers and prefetch at least 0.")
         if remainder not in get_args(Remainder):
             raise UsageError(f"remainder must be 'drop', 'pad' or 'uneven', not {remainder!r}.")
         self.dataset = ClipDataset(folder, split=split, fields=fields, transform=transform)
-        self._schedule = Schedule(
-            len(self.dataset), batch_size, self.rank, self.world_size, int(seed), bool(shuffle), remainder
-        )
-        if not len(self):
-            message = (
-                f"{len(self.dataset)} {split} samples make no batch of {batch_size} x {self.world_size}, so the loader "
-                "yields nothing. Use a smaller batch, or remainder='pad'."
-            )
-            if endless:
-                raise UsageError(message)
-            warnings.warn(message, stacklevel=2)
+        self._alone = Schedule(len(self.dataset), batch_size, 0, 1, int(seed), bool(shuffle), remainder)
+        self._split = split
         self._workers = workers
         self._ahead = max(prefetch, -(-workers // batch_size))
         self._endless = endless
+        self._restart = restart
         self._collate = collate
+        self._checked: Schedule | None = None
         self._epoch = self._position = 0
+        self._loaded = self._just_ended = False
         self._iteration: object = None
+        found_rank, found_size = self._find_rank()
+        if found_rank is not None:  # Early errors only: the process group may not exist yet.
+            self._check(found_rank, found_size)
+
+    @property
+    def rank(self) -> int:
+        return self._schedule.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._schedule.world_size
 
     def __len__(self) -> int:
         """The batches in a whole epoch, the same on every rank."""
@@ -81,12 +85,15 @@ class ClipLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The present epoch keeps its position, so this is safe after resuming."""
-        if epoch != self._epoch:
+        if self._loaded and self._just_ended and epoch == self._epoch - 1:
+            self._move(int(epoch), len(self.dataset), loaded=True)  # The state was saved with that epoch's last batch.
+        elif epoch != self._epoch:
             self._move(int(epoch), 0)
 
     def state_dict(self) -> dict[str, Any]:
         """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
-        return self._identity() | {"format": FORMAT, "epoch": self._epoch, "position": self._position}
+        state = self._identity() | {"format": FORMAT, "epoch": self._epoch, "position": self._position}
+        return state | ({"just_ended": True} if self._just_ended else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         require_known_format(state.get("format"), "The loader's state")
@@ -101,17 +108,22 @@ class ClipLoader:
                 )
         if not 0 <= position <= len(self.dataset):
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
-        self._move(epoch, position)
+        self._move(epoch, position, loaded=True)
+        self._just_ended = bool(state.get("just_ended"))
 
     def __iter__(self) -> Iterator[Any]:
+        schedule = self._schedule
+        self._move(self._epoch, 0 if self._restart and not self._loaded else self._position)
         self._iteration = iteration = object()
         epoch = self._epoch
-        turns: Iterator[Turn] = self._schedule.turns(epoch, self._position)
+        turns: Iterator[Turn] = schedule.turns(epoch, self._position)
         if self._endless:
-            turns = chain(turns, chain.from_iterable(self._schedule.turns(later, 0) for later in count(epoch + 1)))
+            turns = chain(turns, chain.from_iterable(schedule.turns(later, 0) for later in count(epoch + 1)))
         for turn, samples in self._read(turns):
             batch = self._collate(samples) if self._collate and samples else samples
-            self._epoch, self._position = turn.epoch, turn.position
+            # A trainer may take len(loader) batches and never ask for the end.
+            self._just_ended = not self._endless and not schedule.steps(turn.position)
+            self._epoch, self._position = (epoch + 1, 0) if self._just_ended else (turn.epoch, turn.position)
             yield batch
             if self._iteration is not iteration:
                 raise UsageError("The loader was moved or iterated anew. Take a new iterator from it.")
@@ -135,11 +147,11 @@ class ClipLoader:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _load(self, number: int, padding: bool) -> Any:
-        marks = {"__padding__": padding} if self._schedule.remainder == "pad" else {}
+        marks = {"__padding__": padding} if self._alone.remainder == "pad" else {}
         return self.dataset.load(number, **marks)
 
     def _identity(self) -> dict[str, Any]:
-        schedule = self._schedule
+        schedule = self._alone
         return {
             "samples": schedule.count,
             "data": self.dataset.fingerprint,
@@ -147,13 +159,44 @@ class ClipLoader:
             "shuffle": schedule.shuffle,
         }
 
-    def _move(self, epoch: int, position: int) -> None:
-        self._epoch, self._position, self._iteration = epoch, position, None
+    def _move(self, epoch: int, position: int, loaded: bool = False) -> None:
+        self._epoch, self._position, self._loaded, self._just_ended = epoch, position, loaded, False
+        self._iteration = None
 
+    @property
+    def _schedule(self) -> Schedule:
+        rank, world_size = self._find_rank()
+        if rank is None:
+            raise UsageError(
+                f"There are {world_size} ranks, and this process does not know its own. Use the loader after the "
+                "process group is initialized, or set RANK, or pass rank=."
+            )
+        if world_size > 1:  # Being alone is never settled: the other ranks may yet be started.
+            self._rank, self._world_size = rank, world_size
+        return self._check(rank, world_size)
 
-def _distributed() -> tuple[int, int]:
-    # If torch.distributed is in use, the caller has imported it.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+    def _find_rank(self) -> tuple[int | None, int]:
+        # If torch.distributed is in use, the caller has imported it.
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            rank, size = distributed.get_rank(), distributed.get_world_size()
+        else:
+            rank, size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or 1
+        size = int(size if self._world_size is None else self._world_size)
+        rank = rank if self._rank is None else self._rank
+        return (int(rank) if rank is not None else 0 if size <= 1 else None), size
+
+    def _check(self, rank: int, world_size: int) -> Schedule:
+        schedule = replace(self._alone, rank=rank, world_size=world_size)
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank {rank} is not within world_size {world_size}.")
+        if schedule != self._checked and not schedule.steps():
+            message = (
+                f"{schedule.count} {self._split} samples make no batch of {schedule.batch_size} x {world_size}, so the "
+                "loader yields nothing. Use a smaller batch, or remainder='pad'."
+            )
+            if self._endless:
+                raise UsageError(message)
+            warnings.warn(message, stacklevel=3)
+        self._checked = schedule
+        return schedule

@@ -4,7 +4,7 @@ import hashlib
 import tarfile
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, cast
 
 import zstandard
@@ -16,6 +16,7 @@ from pointworld_assets.workspace.errors import DamagedError
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""
 
+_LFS_POINTER = b"version https://git-lfs"
 _BLOCK = 1 << 20
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_FOLDER_MEMBERS = 100
@@ -31,6 +32,10 @@ def verified_blocks(
     for file in files:
         digest, size = hashlib.sha256(), 0
         for block in source.stream(file.path, revision):
+            if not size and block.startswith(_LFS_POINTER):
+                raise DamagedError(
+                    f"{source.describe(file.path)} is a Git LFS pointer, not the file. Run `git lfs pull` there."
+                )
             size += len(block)
             if size > file.size:
                 break
@@ -46,6 +51,12 @@ def verified_blocks(
         else:
             continue
         raise DamagedError(f"{source.describe(file.path)} is damaged: {cause}. Fetch it anew and run again.")
+
+
+def is_lfs_pointer(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
 
 
 def unpack(

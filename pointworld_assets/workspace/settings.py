@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
 
 from pointworld_assets.workspace.errors import UsageError, explain
-from pointworld_assets.workspace.text import decode_text, read_user_file
+from pointworld_assets.workspace.text import read_text
 
 PREFIX = "POINTWORLD_"
 DEFAULT_HOME = "pointworld-data"
@@ -119,7 +119,7 @@ def _absolute(path: str, base: Path) -> Path:
 
 def _read_file(path: Path) -> dict[str, object]:
     try:
-        table = tomllib.loads(decode_text(read_user_file(path, _MOST_FILE_BYTES)))
+        table = tomllib.loads(read_text(path, _MOST_FILE_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f'{path} is not valid TOML: {error}. Write lines such as split = "episode:0.1".') from None
     values: dict[str, object] = {}

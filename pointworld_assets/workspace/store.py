@@ -5,8 +5,9 @@ Work is grouped in scopes (a shard, or `release`), each with one lock, and in st
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +53,10 @@ class Store:
         self.bookkeeping = bookkeeping or root
         self.receipts = self.bookkeeping / "receipts"
 
+    @cached_property
+    def writable(self) -> bool:
+        return os.access(self.bookkeeping, os.W_OK, effective_ids=True) or not self.bookkeeping.exists()
+
     def lock_path(self, scope: str) -> Path:
         return self.bookkeeping / "locks" / scope
 
@@ -60,8 +65,8 @@ class Store:
 
     @contextmanager
     def lock(self, scope: str) -> Iterator[None]:
-        """Wait for the scope's lock. It is re-entrant, and a killed holder releases it."""
-        with self._lock(scope):
+        """Wait for the scope's lock. It is re-entrant, and a killed holder releases it. Readers take none."""
+        with self._lock(scope) if self.writable else nullcontext():
             yield
 
     @contextmanager

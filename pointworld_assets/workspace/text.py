@@ -1,6 +1,6 @@
 """Text as people save it, and text from the data made inert for where it is shown."""
 
-import codecs
+import io
 import re
 from pathlib import Path
 
@@ -8,6 +8,8 @@ from pointworld_assets.workspace.errors import UsageError, explain
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+# A few words cannot tell a hundred code pages apart.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp1251"]
 _UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
@@ -22,16 +24,18 @@ def read_user_file(path: Path, limit: int) -> bytes:
     return content
 
 
-def decode_text(content: bytes) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252, with any byte order mark and line ending."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def open_text(content: bytes, origin: object) -> io.TextIOWrapper:
+    """Text that a person saved, in whatever encoding, with plain line endings."""
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(content, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise UsageError(f"{origin} is not text. Save it as UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig" if match.encoding == "utf_8" else match.encoding)
+
+
+def read_text(path: Path, limit: int) -> str:
+    return open_text(read_user_file(path, limit), path).read()
 
 
 def for_terminal(text: object) -> str:
