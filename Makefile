@@ -37,7 +37,7 @@ lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs zstd, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
-BENCH ?= chain loader snapshots scale
+# Needs zstd, aria2, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
+BENCH ?= chain network loader snapshots scale
 bench: .venv/installed-bench
 	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit 1; done

@@ -1,15 +1,18 @@
 """From packages to checked tables and tars: ours, the baseline and the floor. Also memory and peak disk."""
 
 import json
+import os
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from benchmarks.common import COMMAND, CORES, DATA, clear, environment, heading, measure, release, spread, tree_bytes
 
 OUT = DATA / "out"
-ROUNDS = 3
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
+PROCESSORS = {"with SHA instructions": {}, "without SHA instructions": {"OPENSSL_ia32cap": ":~0x20000000"}}
 
 
 def ours(source, *options, **settings):
@@ -32,22 +35,25 @@ def speed(source):
         return lambda: measure([sys.executable, "-m", f"benchmarks.{name}", source / "hub", OUT, argument], sync=True)
 
     contenders = {
-        "ours": lambda: ours(source),
-        "baseline, one conversion process": module("baseline", 1),
-        "baseline, one per core": module("baseline", CORES),
+        "KEEP=training": lambda: ours(source, keep="training"),
+        "KEEP=all": lambda: ours(source),
+        "baseline": module("baseline", 1),
         "floor": module("floor", written),
     }
-    results = {name: [] for name in contenders}
-    for _ in range(ROUNDS):  # In turns, so that a slow spell of the machine hits all alike.
-        for name, contender in contenders.items():
-            clear(OUT)
-            results[name].append(contender())
-    own = statistics.median(run.seconds for run in results["ours"])
-    for name, runs in results.items():
-        seconds, cpu = [run.seconds for run in runs], statistics.median(run.cpu_seconds for run in runs)
-        print(
-            f"{name}: {spread(seconds)}, {cpu:.1f} s of CPU; {statistics.median(seconds) / own:.2f} x ours", flush=True
-        )
+    for processor, variables in PROCESSORS.items():
+        results = {name: [] for name in contenders}
+        with mock.patch.dict(os.environ, variables):
+            for _ in range(ROUNDS):  # In turns, so that a slow spell of the machine hits all alike.
+                for name, contender in contenders.items():
+                    clear(OUT)
+                    results[name].append(contender())
+        print(processor)
+        for name, runs in results.items():
+            cpu = statistics.median(run.cpu_seconds for run in runs)
+            print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU")
+        took = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
+        print(f"  KEEP=training is {took['baseline'] / took['KEEP=training']:.2f} times as fast as the baseline")
+        print(f"  KEEP=all takes {took['KEEP=all'] / took['floor']:.2f} times the floor", flush=True)
 
 
 def memory():

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
 from pointworld_assets.curation.named import survey_definitions
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.queueing import Ended
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, survey
 from pointworld_assets.snapshots.upkeep import repair_store
@@ -17,12 +18,6 @@ from pointworld_assets.workspace.errors import DamagedError
 
 # More than a small machine has cores: a worker also waits for the network and the disk.
 DEFAULT_WORKERS = 4
-
-
-class Ended(NamedTuple):
-    shard_id: str
-    error: str | None
-    waiting: bool = False
 
 
 class Executor(Protocol):
@@ -40,7 +35,7 @@ class Executor(Protocol):
 class Ending(NamedTuple):
     status: Status
     state: str
-    """The shard's state, or `waiting` if the disk budget held it back."""
+    """The shard's state, or `waiting` if the disk budget or the download allowance held it back."""
     detail: str | None
     was_run: bool
 

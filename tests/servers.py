@@ -1,9 +1,11 @@
 """A loopback server that plays the Hub or the trajectory bucket, with faults on request."""
 
+import gzip
 import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -18,6 +20,7 @@ class Request(NamedTuple):
 
 class Server(ThreadingHTTPServer):
     daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -27,6 +30,12 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.faults = {}
         self.honours_range = True
+        self.cdn = None
+        """Another server, to which parts are redirected with a signature."""
+        self.sends_hash = None
+        self.delay = 0
+        self.rate = None
+        """Bytes a second for each connection."""
         self.released = threading.Event()
 
     def __enter__(self):
@@ -39,7 +48,10 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def fail(self, needle, *faults):
-        """Each request whose path holds `needle` takes the next fault: a status, cut, garble or stall."""
+        """Each request whose path holds `needle` takes the next fault: a status, cut, garble, stall or silence.
+
+        A status may come with headers and a body, as a tuple.
+        """
         self.faults[needle] = list(faults)
 
     def asked_for(self, needle):
@@ -63,19 +75,34 @@ class Handler(BaseHTTPRequestHandler):
         fault = next((faults.pop(0) for needle, faults in server.faults.items() if needle in path and faults), None)
         if isinstance(fault, int):
             return self.reply(fault, b"no", {"Retry-After": "0"})
+        if isinstance(fault, tuple):
+            return self.reply(*fault)
+        server.released.wait(300 if fault == "silence" else server.delay)
         if "/revision/" in path:
             return self.reply(200, json.dumps({"id": "acme/replica", "sha": server.commit}).encode())
         if "/tree/" in path:
             return self.list_files(url)
-        file = server.folder / re.sub(rf"^/(datasets/[^/]+/[^/]+/resolve/{server.commit}/)?", "", path)
+        file = server.folder / re.sub(rf"^/((datasets/)?[^/]+/[^/]+/(resolve|cached)/{server.commit}/)?", "", path)
         if not file.is_file():
             return self.reply(404, b"no such file")
-        content, status, headers = file.read_bytes(), 200, {}
+        if server.cdn and "/resolve/" in path:
+            signed = f"{server.cdn.url}/{file.relative_to(server.folder)}?signature=s{len(server.requests)}"
+            moved = (302, signed) if ".part-" in path else (307, url.path.replace("/resolve/", "/cached/"))
+            return self.reply(moved[0], b"", {"Location": moved[1]})
+        size, status, headers = file.stat().st_size, 200, {}
+        first, last = 0, size - 1
+        if server.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            first, last, status = int(asked[1]), min(int(asked[2] or last), last), 206
+            headers["Content-Range"] = f"bytes {first}-{last}/{size}"
+        with file.open("rb") as opened:
+            opened.seek(first)
+            content = opened.read(max(0, last + 1 - first))
+        if server.sends_hash:
+            headers["x-goog-hash"] = server.sends_hash(file.read_bytes())
         if fault == "garble":
             content = bytes(byte ^ 0x55 for byte in content)
-        if server.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
-            headers["Content-Range"] = f"bytes {asked[1]}-{len(content) - 1}/{len(content)}"
-            content, status = content[int(asked[1]) :], 206
+        if "/cached/" in path:
+            content, headers["Content-Encoding"] = gzip.compress(content), "gzip"
         return self.reply(status, content, headers, fault)
 
     def list_files(self, url):
@@ -97,7 +124,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         broken = fault in ("cut", "stall")
-        self.wfile.write(content[: len(content) // 3] if broken else content)
+        self.send(memoryview(content)[: len(content) // 3 if broken else None])
         if fault == "stall":
             self.server.released.wait(300)
         self.close_connection = broken
+
+    def send(self, content):
+        began, step = time.monotonic(), 1 << 18
+        for start in range(0, len(content), step):
+            if self.server.rate:
+                time.sleep(max(0, began + min(start + step, len(content)) / self.server.rate - time.monotonic()))
+            self.wfile.write(content[start : start + step])

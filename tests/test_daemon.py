@@ -116,3 +116,16 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
             change()
             wait_until(agrees, 90)
         assert S0 in ui.materialized()["training_shards"]
+
+
+def test_terminate_in_the_ui_ends_a_download_from_a_silent_server(world, hub):
+    world.set(sensor_seconds=2, timeout_seconds=100_000)
+    hub.fail(f"{S0}/package", "stall")
+    with served() as ui:
+        wait_until(ui.partitions)
+        ui.backfill(ASSETS, [S0])
+        wait_until(lambda: hub.asked_for(f"{S0}/package"))
+        [run] = [run for run in ui.runs() if run["status"] == "STARTED" and run["tags"].get("dagster/partition") == S0]
+        ui.graphql("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run["id"])
+        wait_until(lambda: [r["status"] for r in ui.runs() if r["id"] == run["id"]] == ["CANCELED"], 60)
+        assert world.json("status", "--json")["shards"][0]["detail"] == "shard: it was interrupted"

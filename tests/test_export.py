@@ -8,6 +8,7 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import webdataset
+from xxhash import xxh3_64_hexdigest
 
 from pointworld_assets.demo.release import write_package
 from pointworld_assets.tables.splits import EpisodeSplit
@@ -76,7 +77,7 @@ def test_tars_roll_over_at_their_limit_and_the_index_locates_every_member(world)
             indexed.append({"__key__": line["key"]})
             for member in line["members"]:
                 indexed[-1][member["field"]] = found = content[member["offset"] :][: member["size"]]
-                assert hashlib.sha256(found).hexdigest() == member["sha256"]
+                assert xxh3_64_hexdigest(found) == member["xxh3"]
     assert indexed == folder_samples(world.home / "wds")
     world.set(tar_size="1GB")
     assert len(list((world.build().home / "wds/test").iterdir())) == 1

@@ -12,6 +12,7 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables import splits
 from pointworld_assets.transfer.network import ATTEMPTS
+from pointworld_assets.transfer.sources import RemoteFile
 from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, split_file, tree
 
 PART = f"{S0}/package"
@@ -86,7 +87,9 @@ def test_the_depth_package_is_never_fetched(world, hub):
     for arguments in (["run", "depth"], ["plan", "droid/depth_320x180"], ["plan", "--source", depth.parent]):
         assert "never fetched: it is 1.23 TB" in world.cli(*arguments, status=2).stderr
     with pytest.raises(UsageError, match="never fetched"):
-        world.project().source.stream("droid/depth_320x180/package.tar.zst.part-0000", hub.commit)
+        world.project().source.stream(
+            RemoteFile(path="droid/depth_320x180/package.tar.zst.part-0000", size=7), hub.commit
+        )
     assert not hub.asked_for("depth")
 
 

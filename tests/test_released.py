@@ -92,17 +92,23 @@ def test_a_misfit_that_a_subset_found_still_withholds_its_shard(expected):
 @pytest.mark.parametrize(("name", "snapshot"), [("all", "with-data"), ("training", "without-data")])
 def test_snapshots_give_their_clips_back(expected, name, snapshot):
     world = opened(name)
-    tars = {path: digest for path, digest in tree(world.home / "wds").items() if path.endswith(".tar")}
+    exported = tree(world.home / "wds")
     if snapshot == "with-data":
         shutil.rmtree(world.home / "wds"), shutil.rmtree(world.home / "droid")
     world.cli("snapshot", "checkout", snapshot, "--out", "out")
-    assert {path: digest for path, digest in tree("out").items() if path.endswith(".tar")} == tars != {}
+    assert (
+        {path: digest for path, digest in tree("out").items() if not path.startswith((".", "LICENSE"))}
+        == exported
+        != {}
+    )
     assert Dataset(at=snapshot).clip(tar_keys("out")[0]).joint_torques.shape == (11, 7)
 
 
-def test_a_loaders_state_resumes_on_the_home_and_on_a_checkout_of_it(expected):
+def test_a_loaders_state_resumes_on_the_home_and_on_the_same_clips_written_anew(expected):
     opened("all").cli("snapshot", "checkout", "with-data", "--out", "out")
-    for folder in ("all/wds", "out"):
+    shutil.copytree("all/wds", "as-it-was"), shutil.rmtree("all/wds"), opened("all").build(S0)
+    assert tree("all/wds/index") != tree("as-it-was/index")
+    for folder in ("as-it-was", "out", "all/wds"):
         loader = ClipLoader(folder, split="train", batch_size=1, seed=3, endless=True)
         loader.load_state_dict(expected["state"])
         assert [batch[0]["__key__"] for batch in islice(loader, 7)] == expected["rest"]

@@ -21,6 +21,7 @@ def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked or failed."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
     from pointworld_assets.curation.named import survey_definitions
+    from pointworld_assets.engine.allowance import allowance_refusal
     from pointworld_assets.engine.status import describe_notes, survey
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
@@ -46,7 +47,10 @@ def status(as_json: Json = False) -> None:
         )
         print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
         print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
-        for note in filter(None, [*describe_notes(states), describe_retired(project.home)]):
+        refusal = allowance_refusal(project.home)
+        for note in filter(
+            None, [*describe_notes(states), describe_retired(project.home), refusal and refusal.message]
+        ):
             print(note)
     for kind in ("subsets", "mixtures"):
         for passed_over in survey_definitions(project, kind)[1]:

@@ -1,5 +1,6 @@
 """Progress bars on standard error, with bytes, rate and time left."""
 
+import sys
 import time
 from typing import Self
 
@@ -22,7 +23,7 @@ class Bars:
     """Drawn by the caller's thread, so that the process can fork. Without a terminal, they are logged now and then."""
 
     def __init__(self) -> None:
-        console = Console(stderr=True)
+        console = Console(file=sys.stderr)
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),

@@ -44,7 +44,12 @@ def list_snapshots(as_json: Json = False) -> None:
 
     versions, damaged = list_versions(Home.open())
     if as_json:
-        print_json([version.model_dump(mode="json", exclude={"tables", "shards", "licences"}) for version in versions])
+        print_json(
+            [
+                version.model_dump(mode="json", exclude={"tables", "shards", "licences", "plain_indexes"})
+                for version in versions
+            ]
+        )
     else:
         cells = (
             [

@@ -76,6 +76,7 @@ class SnapshotBlobs:
 
     def __init__(self, snapshot: Snapshot, shard_id: str) -> None:
         self.listing = snapshot.shard(shard_id)
+        self.plain_index = shard_id in snapshot.version.plain_indexes
         self._snapshot = snapshot
         self.episode = cache(lambda uuid: snapshot.episode(self.listing.episodes[uuid]))
 
@@ -94,7 +95,11 @@ class SnapshotBlobs:
         for chunk in clip.chunks:
             bundled = bundle.read(chunk.size) if chunk.bundled else None
             if fields is None or chunk.field in fields:
-                payloads.append(Payload(chunk.field, [bundled or blobs.read(chunk.sha256)], chunk.sha256))
+                payloads.append(
+                    Payload(
+                        chunk.field, [bundled or blobs.read(chunk.sha256)], None if self.plain_index else chunk.sha256
+                    )
+                )
         return payloads
 
 

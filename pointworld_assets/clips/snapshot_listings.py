@@ -6,6 +6,8 @@ from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
@@ -65,6 +67,8 @@ class Version(Record):
     """Blobs by table and shard."""
     shards: dict[str, str]
     licences: dict[str, str]
+    plain_indexes: list[str] = Field(default_factory=list, exclude_if=lambda shards: not shards)
+    """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
 
 
 class Snapshot:

@@ -198,7 +198,7 @@ class SnapshotSource(ClipSource):
         found = [p._replace(sha256=p.sha256 or hashlib.sha256(p.content).hexdigest()) for p in payloads]
         if not found or any(recorded.get(payload.field) != payload.sha256 for payload in found):
             raise DamagedError("The bytes that were found differ from its digests.")
-        return found
+        return [payload._replace(sha256=None) for payload in found] if self._blobs.plain_index else found
 
     def _search(self) -> Iterator[Place]:
         home, entry = self.shard.home, self.shard.entry

@@ -33,7 +33,7 @@ class Part(BaseModel):
 
 class ShardEntry(BaseModel):
     shard_id: str
-    remote_prefix: str
+    remote_prefix: str = ""
     member_count: int
     members: list[str]
     raw_member_bytes: int = Field(ge=0)

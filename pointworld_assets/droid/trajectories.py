@@ -1,15 +1,20 @@
 """Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL and then cached."""
 
 import os
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
+from pointworld_assets.workspace.background import start_all
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import NotFoundError, UsageError
 from pointworld_assets.workspace.home import Home
+
+if TYPE_CHECKING:
+    from pointworld_assets.transfer.network import Network
 
 MOST_TRAJECTORY_BYTES = 500_000_000
 _FETCH_THREADS = 8
@@ -38,6 +43,7 @@ class Trajectories:
         self.remote = "://" in self.address
         self.identity = self.address if self.remote or self.disabled else "folder"
         self._cache = f"trajectories/{digest_value(self.address)[:8]}"
+        self._begun: dict[str, Future[None]] = {}
         self.touched: dict[str, SeenFile] = {}
         """Those that `first_replaced` found with a new time and the same content."""
 
@@ -98,28 +104,40 @@ class Trajectories:
         except OSError:
             return None
 
-    def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
-        """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""
+    def begin_fetching(self, scope: str, names: Iterable[str], refresh: bool = False) -> None:
+        """Start bringing remote files into the cache. `fetch` tells how that went."""
         if not self.remote:
             return
-        from pointworld_assets.transfer.network import Network, read_at_most
-        from pointworld_assets.workspace.errors import NotFoundError
+        needed = [n for n in names if n not in self._begun and (refresh or not os.path.exists(self.local_path(n)))]
+        jobs = [partial(self._download, self._network, scope, name) for name in needed]
+        self._begun.update(zip(needed, start_all(jobs, _FETCH_THREADS), strict=True))
 
-        network = Network(self._home.settings)
+    def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
+        """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""
+        self.begin_fetching(scope, names, refresh)
+        futures = [self._begun.pop(name) for name in names if name in self._begun]
+        try:
+            for future in futures:
+                future.result()
+        finally:
+            for future in futures:
+                future.cancel()
 
-        def download(name: str) -> bytes | None:
-            url = self.describe(name)
-            try:
-                return read_at_most(network.stream(url), MOST_TRAJECTORY_BYTES, url)
-            except NotFoundError:
-                return None
+    @cached_property
+    def _network(self) -> "Network":
+        from pointworld_assets.transfer.network import Network
 
-        needed = [name for name in names if refresh or not os.path.exists(self.local_path(name))]
-        with network.client, ThreadPoolExecutor(_FETCH_THREADS) as pool:
-            for name, content in zip(needed, pool.map(download, needed), strict=True):
-                if content is None:
-                    Path(self.local_path(name)).unlink(missing_ok=True)
-                    continue
-                with self._home.staging(scope, "trajectory") as staging:
-                    staging.write(self.cache_name(name), content)
-                    staging.publish()
+        return Network(
+            self._home.settings, "Check TRAJECTORIES: it must be readable without signing in. Or give a local copy."
+        )
+
+    def _download(self, network: "Network", scope: str, name: str) -> None:
+        try:
+            content = network.fetch(self.describe(name), MOST_TRAJECTORY_BYTES)
+        except NotFoundError:
+            Path(self.local_path(name)).unlink(missing_ok=True)
+            return
+        # Not the shard's own lock, which the download that runs meanwhile holds.
+        with self._home.staging(f"{scope}-trajectories") as staging:
+            staging.write(self.cache_name(name), content)
+            staging.publish()

@@ -47,6 +47,13 @@ def fail_attempt(shard: Shard, step: str, attempt: Attempt, error: str) -> None:
         shard.home.save_record(shard.id, _name(step), failure)
 
 
+def take_back_attempt(shard: Shard, step: str, attempt: Attempt) -> None:
+    if attempt.count > 1:
+        fail_attempt(shard, step, attempt.model_copy(update={"count": attempt.count - 1}), "an earlier attempt failed")
+    else:
+        forget_attempt(shard, step)
+
+
 def forget_attempt(shard: Shard, step: str) -> None:
     Path(shard.home.receipt_path(shard.id, _name(step))).unlink(missing_ok=True)
 

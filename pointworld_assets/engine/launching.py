@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pointworld_assets.droid.adoption import find_restored
+from pointworld_assets.engine.allowance import allowance_refusal
 from pointworld_assets.engine.attempts import attempts_at, goal
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.project import Project
@@ -48,11 +49,16 @@ def choose_launches(
     if unwanted := len(project.manifest.entries) - len(wanted):
         launches.held["not wanted (see `pointworld-assets plan --save`)"] = unwanted
     budget = Budget(project, queued=in_flight)
+    refusal, probing = allowance_refusal(project.home), False
     for shard_id in sorted(wanted):
         shard = Shard(project, shard_id)
         if not shard.todo:
             continue
         reason = "in flight" if shard_id in in_flight else _why_held(Status(shard), retry_failed)
+        if not reason and refusal and shard.needs_download:
+            # The schedule tries one, and its success lets the others go.
+            reason = None if retry_failed and not probing else f"held back: {refusal.message.rstrip('.')}"
+            probing = True
         if not reason and len(launches.shards) >= cap:
             reason = "left for a later tick"
         if not reason and spent(launch_key(shard)):

@@ -5,13 +5,14 @@ from contextlib import nullcontext
 from typing import Any
 
 from pointworld_assets.clips.removal import withdraw_from_folders
-from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt
+from pointworld_assets.engine.allowance import forget_refusal, note_refusal
+from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt, take_back_attempt
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.integrity import check_scope
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Built, Job, Step
-from pointworld_assets.workspace.errors import DamagedError, explain
+from pointworld_assets.workspace.errors import AllowanceError, DamagedError, explain
 from pointworld_assets.workspace.home import Home
 
 
@@ -44,8 +45,10 @@ def take(shard: Shard, step: Step[Any], force: bool = False) -> Shard:
         if not step.downloads and step.needs_download(shard):
             shard = _download_again(shard)
         _build(shard, step, force)
-    except OverBudgetError:
-        forget_attempt(shard, step.name)
+    except (OverBudgetError, AllowanceError) as error:  # Neither is the shard's fault.
+        take_back_attempt(shard, step.name, attempt)
+        if isinstance(error, AllowanceError):
+            note_refusal(home, error)
         raise
     except Exception as error:
         fail_attempt(shard, step.name, attempt, explain(error))
@@ -53,6 +56,8 @@ def take(shard: Shard, step: Step[Any], force: bool = False) -> Shard:
         if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):
             raise DamagedError(f"{error} The next run replaces what is damaged.") from error
         raise
+    if step.downloads:
+        forget_refusal(home)
     return Shard(project, shard.id)
 
 

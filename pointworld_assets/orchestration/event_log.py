@@ -5,7 +5,6 @@ what a run costs. Dagster exports no storage class publicly; its version is pinn
 """
 
 import os
-from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -30,11 +29,6 @@ class EventLog(ConsolidatedSqliteEventLogStorage):
 
     def _connect(self) -> Any:
         return self._engine.begin()
-
-    def store_event(self, event: Any) -> None:
-        # Dagster would print an error for each lost log line. The run's next event stops it with one.
-        with nullcontext() if event.is_dagster_event else suppress(sqlalchemy.exc.OperationalError):
-            super().store_event(event)
 
     def watch(self, run_id: str, cursor: str | None, callback: Any) -> None:
         self._watcher.watch_run(run_id, cursor, callback)

@@ -23,7 +23,7 @@ def unfinished_runs(instance: dg.DagsterInstance, home: Home | None = None) -> l
     return [run for run in runs if not home or run.tags.get(HOME_TAG, str(home.root)) == str(home.root)]
 
 
-def fail_dead_runs(instance: dg.DagsterInstance, home: Home) -> None:
+def fail_dead_runs(instance: dg.DagsterInstance, home: Home, message: str = "The run's process was killed.") -> None:
     def dead() -> set[str]:
         records, locks = instance.get_run_records(dg.RunsFilter(statuses=_BEGUN)), home.run_locks()
         overdue = {record.dagster_run.run_id for record in records if _should_have_begun(record, home)}
@@ -33,7 +33,7 @@ def fail_dead_runs(instance: dg.DagsterInstance, home: Home) -> None:
         time.sleep(_SECOND_LOOK_SECONDS)  # A live run is without its lock for a moment at each end.
         for run_id in suspects & dead():
             if (run := instance.get_run_by_id(run_id)) and run.status in _BEGUN:
-                instance.report_run_failed(run, "The run's process was killed.")
+                instance.report_run_failed(run, message)
             home.forget_run(run_id)
 
 

@@ -1,21 +1,23 @@
 """Runs jobs from the command line, recorded in the same history that the UI shows."""
 
+import io
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import redirect_stderr
 from typing import Any
 
 import dagster as dg
 
-from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.queueing import Ended, ShardQueue
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.build import definitions_of
 from pointworld_assets.orchestration.curated import partition_of
@@ -23,7 +25,7 @@ from pointworld_assets.orchestration.instance import history_errors, open_instan
 from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
-from pointworld_assets.running import Ended, assets_to_run
+from pointworld_assets.running import assets_to_run
 from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
@@ -64,7 +66,8 @@ class Runner:
     ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
         run_id = str(uuid.uuid4())
-        with self.home.running(run_id), history_errors(self.home):
+        # Dagster prints a complaint for each event that it cannot store, and our one line says it better.
+        with self.home.running(run_id), history_errors(self.home), redirect_stderr(io.StringIO()) as printed:
             result = self._definitions.resolve_job_def(job).execute_in_process(
                 run_config=_QUIET | {"ops": ops or {}},
                 instance=self.instance,
@@ -74,6 +77,7 @@ class Runner:
                 tags=_TAGS,
                 raise_on_error=False,
             )
+        sys.stderr.write(printed.getvalue())
         for event in result.get_step_failure_events():
             failure = event.step_failure_data
             if not (ours := failure.user_failure_data) or "wrong setting" not in ours.metadata:
@@ -92,22 +96,14 @@ class Runner:
         reports = context.SimpleQueue()
         inherited = self if sys.platform == "linux" else None
         self._definitions.resolve_job_def(SHARDS)
-        pending, running = deque(shard_ids), dict[Future[str | None], str]()
+        queue, running = ShardQueue(project, shard_ids), dict[Future[str | None], str]()
         size = max(1, min(workers, len(shard_ids)))
         with ProcessPoolExecutor(size, context, _start_worker, (inherited, reports, os.getpid())) as pool:
             try:
-                while pending or running:
-                    while pending and len(running) < size:
-                        try:
-                            if project.settings.disk_budget:
-                                Budget(project, queued=running.values()).claim(Shard(project, pending[0]))
-                        except OverBudgetError as error:
-                            if running:  # Their end may make room.
-                                break
-                            yield Ended(pending.popleft(), str(error), waiting=True)
-                            continue
-                        shard_id = pending.popleft()
+                while queue or running:
+                    while len(running) < size and (shard_id := queue.next(running.values())):
                         running[pool.submit(_run_shard, shard_id, shard_id in recheck)] = shard_id
+                    yield from queue.held_back()
                     done: Collection[Future[str | None]] = ()
                     while running and not done:
                         done = wait(running, _REPORT_SECONDS, FIRST_COMPLETED).done
@@ -115,12 +111,20 @@ class Runner:
                             self.listener(*reports.get())
                         self._tick()
                     for future in done:
-                        yield Ended(running.pop(future), future.result())
+                        error = future.result()
+                        yield queue.ended(running.pop(future), error)
             except BrokenProcessPool:
                 raise PointWorldError("A worker was killed, perhaps for lack of memory. Run again to go on.") from None
             finally:
-                for process in multiprocessing.active_children() if running else ():
-                    process.kill()  # Safe at any moment, and the pool would otherwise wait for whole shards.
+                if running:
+                    self._end_workers()
+
+    def _end_workers(self) -> None:
+        for process in multiprocessing.active_children():
+            process.kill()  # Safe at any moment, and the pool would otherwise wait for whole shards.
+            process.join()
+        with history_errors(self.home):
+            fail_dead_runs(self.instance, self.home, "The run was interrupted.")
 
 
 _worker: Runner
@@ -141,6 +145,7 @@ def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
             time.sleep(_REPORT_SECONDS)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends the workers.
     threading.Thread(target=die_with_parent, daemon=True).start()
     _worker = inherited or Runner(Home.open(), report)
     _worker.listener = report

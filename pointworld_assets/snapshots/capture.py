@@ -30,7 +30,16 @@ from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import table_name
+from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS
+
+_DIGESTS = "members.sha256"
+
+
+class _Digests(Record):
+    """What earlier snapshots computed, by each member's size and XXH3, so that unchanged clips are not read again."""
+
+    sha256: dict[str, str]
 
 
 class _Piece(NamedTuple):
@@ -107,13 +116,13 @@ def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: s
     if has_clips:
         rows = [row for row in shard.table("clips") if chosen is None or row["clip_id"] in chosen]
         scans = [episode for episode in shard.scan if chosen is None or episode.uuid in episodes]
-        listed = _capture_episodes(shard, writer, scans, export_labels(rows), version.with_data)
+        listed = _capture_episodes(shard, writer, scans, export_labels(rows), version)
         version.shards[shard_id] = writer.put(ShardListing(entry=shard.entry, episodes=listed).to_bytes())
         version.clips += len(rows)
 
 
 def _capture_episodes(
-    shard: Shard, writer: BlobWriter, episodes: list[EpisodeScan], labels: dict[str, str], with_data: bool
+    shard: Shard, writer: BlobWriter, episodes: list[EpisodeScan], labels: dict[str, str], version: Version
 ) -> dict[str, str]:
     """Returns the blob of each episode's listing."""
     project, listed = shard.project, {}
@@ -121,13 +130,22 @@ def _capture_episodes(
         uuids = set(map(episode_of, labels))
         download = Download(shard.entry, uuids, project.pinned_origin, scratch, project.progress(shard.id))
         source = ClipSource(shard, download=download)
+        samples = source.exported_samples().values()
+        if not samples or not all(sample.members[0].sha256 for sample in samples):
+            version.plain_indexes.append(shard.id)
+        known = (_Digests.load_if_sound(shard.home.receipt_path(shard.id, _DIGESTS)) or _Digests(sha256={})).sha256
+        before = len(known)
         for episode in episodes:
             clips = {
-                clip.id: _capture_clip(writer, clip, labels[clip.id], _pieces(source, clip.id), with_data)
+                clip.id: _capture_clip(
+                    writer, clip, labels[clip.id], _pieces(source, clip.id, known), version.with_data
+                )
                 for clip in episode.clips
                 if clip.id in labels
             }
             listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
+    if len(known) > before:
+        shard.home.save_record(shard.id, _DIGESTS, _Digests(sha256=known))
     return listed
 
 
@@ -144,15 +162,20 @@ def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_
     return ClipListing(split=split, chunks=chunks, bundle=digest, extras=extras)
 
 
-def _pieces(source: ClipSource, clip_id: str) -> list[_Piece]:
-    """Where an index knows the digests, a chunk that the store has is never read."""
+def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[_Piece]:
+    """Where the digests are known, a chunk that the store has is never read."""
 
     def load(field: str) -> Bytes:
         return source.read(clip_id, [field])[0].content
 
-    if sample := source.exported_samples().get(clip_id):
-        return [_Piece(m.field, m.size, m.sha256, partial(load, m.field)) for m in sample.members]
-    return [_loose_piece(payload.field, payload.content) for payload in source.read(clip_id)]
+    sample = source.exported_samples().get(clip_id)
+    members = {f"{m.size}:{m.xxh3}": m for m in sample.members} if sample else {}
+    if sample and all(member.sha256 or name in known for name, member in members.items()):
+        digests = ((m, m.sha256 or known[f"{m.size}:{m.xxh3}"]) for m in sample.members)
+        return [_Piece(m.field, m.size, sha256, partial(load, m.field)) for m, sha256 in digests]
+    pieces = {payload.field: _loose_piece(payload.field, payload.content) for payload in source.read(clip_id)}
+    known |= {name: pieces[member.field].sha256 for name, member in members.items()}
+    return list(pieces.values())
 
 
 def _loose_piece(field: str, content: Bytes) -> _Piece:

@@ -1,13 +1,18 @@
 """The `alignment` step: the gate."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK
 from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
+from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.store import Inputs, Receipt
 
 _STRIDE_FITS = Check(
@@ -123,3 +128,12 @@ def worth_rechecking(shard: Shard) -> bool:
     if not facts or not shard.project.trajectories.remote:
         return False
     return any(facts.blocked or facts.trajectories[name] for name in facts.unread)
+
+
+def begin_fetching_trajectories(shard: Shard, uuids: Iterable[str]) -> None:
+    """While the shard downloads: the cameras files say where they are."""
+    trajectories, names = shard.project.trajectories, []
+    for uuid in uuids if trajectories.remote else ():
+        with suppress(DamagedError, FileNotFoundError):  # The gate then goes by the flows file.
+            names.append(trajectory_name(read_calibration(shard.home.root / cameras_name(uuid)).scene_path))
+    trajectories.begin_fetching(shard.id, filter(None, names))

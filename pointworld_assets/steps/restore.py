@@ -6,12 +6,13 @@ from typing import Any
 
 from pointworld_assets.clips.removal import retire_flows
 from pointworld_assets.clips.retired import retired_origin
-from pointworld_assets.clips.stored import RESTORE, AdoptedFile, RestoreFacts, flows_were_dropped, note_flows
+from pointworld_assets.clips.stored import GATE, RESTORE, AdoptedFile, RestoreFacts, flows_were_dropped, note_flows
 from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.source import restore_shard
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest import show_entry
 from pointworld_assets.workspace.atomic import Outputs
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
@@ -42,6 +43,8 @@ class RestoreStep(Step[RestoreFacts]):
             facts.adopted = {uuid: _adopt(path) for uuid, path in paths.items()}
             version = digest_value({flows_name(uuid): (file.size, file.digest) for uuid, file in facts.adopted.items()})
         else:
+            if shard.why_outdated(GATE):
+                begin_fetching_trajectories(shard, shard.entry.episodes)
             restore_shard(*project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
             version = digest_value(job.staging.outputs)
         facts.seconds = facts.seconds or time.monotonic() - began

@@ -10,7 +10,7 @@ from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
-from pointworld_assets.steps.alignment import worth_rechecking
+from pointworld_assets.steps.alignment import begin_fetching_trajectories, worth_rechecking
 from pointworld_assets.steps.scan import scan_files
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
@@ -55,6 +55,7 @@ def _scan_more(shard: Shard, uuids: Collection[str], download: Download) -> Shar
     new = sorted(set(uuids) - {episode.uuid for episode in episodes})
     if not new:
         return shard
+    begin_fetching_trajectories(shard, new)
     source = ClipSource(shard, download=download)
     scanned = scan_files({uuid: source.flows_file(uuid) for uuid in new}, project.progress(f"{shard.id} check"))
     episodes = sorted([*episodes, *scanned], key=lambda episode: episode.uuid)

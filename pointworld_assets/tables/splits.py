@@ -148,10 +148,10 @@ def _paper_copy(home: Home) -> bytes | None:
 
 
 def _download_paper(home: Home) -> bytes:
-    from pointworld_assets.transfer.network import Network, read_at_most
+    from pointworld_assets.transfer.network import Network
 
     try:
-        content = read_at_most(Network(home.settings).stream(PAPER_URL), MOST_SPLIT_BYTES, PAPER_URL)
+        content = Network(home.settings, "A firewall may stand in the way.").fetch(PAPER_URL, MOST_SPLIT_BYTES)
         if hashlib.sha256(content).hexdigest() != PAPER_SHA256:
             raise DamagedError(f"{PAPER_URL} does not match its pinned checksum.")
     except PointWorldError as error:

@@ -51,6 +51,10 @@ class ClipDataset:
         self.fingerprint = digest_value([index.digest for index in self._indexes])
         """Equal for equal keys and bytes in equal tars, wherever the folder is."""
 
+    def had_fingerprint(self, fingerprint: str) -> bool:
+        """Whether this data, exported when indexes listed SHA-256, had it. That takes reading the tars."""
+        return fingerprint == digest_value([index.digest_with_sha256() for index in self._indexes])
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 

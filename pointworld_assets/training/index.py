@@ -4,6 +4,7 @@ It is JSON Lines: a header, then one line per sample. The header says where each
 reaches any sample with one small read and holds no member list in memory.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -27,7 +28,8 @@ class Member(NamedTuple):
     field: str
     offset: int
     size: int
-    sha256: str
+    sha256: str | None
+    """Only where it came with the bytes: format 1 began by always computing it."""
     xxh3: str
     """What readers check: SHA-256 would cost more than the read."""
 
@@ -59,15 +61,20 @@ class _Header(Record):
     line_ends: list[int]
 
 
-def encode_index(samples: list[tuple[str, list[Member]]]) -> bytes:
-    lines = []
-    for key, members in samples:
-        entry = {"key": key, "members": [member._asdict() for member in members]}
-        body = json.dumps(entry, separators=(",", ":")).encode()[1:] + b"\n"
-        lines.append(_seal(body) + body)
+def encode_index(samples: Iterable[tuple[str, list[Member]]]) -> bytes:
+    lines = _lines(samples)
     body = b"".join(lines)
     ends = np.cumsum([len(line) for line in lines]).tolist()
     return _Header(digest=digest_bytes(body), line_ends=ends).to_bytes() + body
+
+
+def _lines(samples: Iterable[tuple[str, list[Member]]]) -> list[bytes]:
+    lines = []
+    for key, members in samples:
+        entry = {"key": key, "members": [{k: v for k, v in m._asdict().items() if v is not None} for m in members]}
+        body = json.dumps(entry, separators=(",", ":")).encode()[1:] + b"\n"
+        lines.append(_seal(body) + body)
+    return lines
 
 
 class TarIndex:
@@ -100,7 +107,21 @@ class TarIndex:
         if line[:_SEAL_LENGTH] != _seal(line[_SEAL_LENGTH:]):
             raise DamagedError(f"{self._path} is damaged at sample {number} of {self.tar}. {_WAY_OUT}")
         entry = json.loads(line)
-        return StoredSample(self.tar, entry["key"], [Member(**member) for member in entry["members"]])
+        return StoredSample(
+            self.tar, entry["key"], [Member(**{"sha256": None} | member) for member in entry["members"]]
+        )
+
+    def digest_with_sha256(self) -> str:
+        """The digest that this index would have had when every member's SHA-256 was listed. It may read the tar."""
+
+        def completed(sample: StoredSample) -> list[Member]:
+            contents = sample.read(member for member in sample.members if not member.sha256)
+            return [
+                m._replace(sha256=m.sha256 or hashlib.sha256(contents[m.field].data).hexdigest())
+                for m in sample.members
+            ]
+
+        return digest_bytes(b"".join(_lines((sample.key, completed(sample)) for sample in self.samples())))
 
     def samples(self) -> list[StoredSample]:
         return [self[number] for number in range(len(self))]

@@ -16,6 +16,9 @@ from pointworld_assets.training.order import Remainder, Schedule, Turn
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, require_known_format
 
+_INDEX = "index"
+"""A state without this key may be of the same clips in tars whose indexes listed SHA-256."""
+
 
 class ClipLoader:
     """Batches from `wds/`, a subset or a mixture: lists of samples as `ClipDataset` gives them.
@@ -92,7 +95,7 @@ class ClipLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
-        state = self._identity() | {"format": FORMAT, "epoch": self._epoch, "position": self._position}
+        state = self._identity() | {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
         return state | ({"just_ended": True} if self._just_ended else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -101,7 +104,9 @@ class ClipLoader:
         if not isinstance(epoch, int) or not isinstance(position, int) or not state.keys() >= self._identity().keys():
             raise UsageError("This is not a ClipLoader's state. Pass what state_dict() returned.")
         for name, own in self._identity().items():
-            if state[name] != own:
+            if state[name] != own and not (
+                name == "data" and _INDEX not in state and self.dataset.had_fingerprint(state[name])
+            ):
                 raise UsageError(
                     f"The state is from other data or another order: it has {name} {state[name]!r}, and this loader "
                     f"has {own!r}. Resume with the same content, split, seed and shuffle."
@@ -154,9 +159,9 @@ class ClipLoader:
         schedule = self._alone
         return {
             "samples": schedule.count,
-            "data": self.dataset.fingerprint,
             "seed": schedule.seed,
             "shuffle": schedule.shuffle,
+            "data": self.dataset.fingerprint,
         }
 
     def _move(self, epoch: int, position: int, loaded: bool = False) -> None:

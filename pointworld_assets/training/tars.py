@@ -1,6 +1,5 @@
 """The one tar writer. Equal samples give equal bytes."""
 
-import hashlib
 import json
 import tarfile
 from collections import Counter
@@ -28,7 +27,7 @@ class Payload(NamedTuple):
     field: str
     pieces: Sequence[Bytes]
     sha256: str | None = None
-    """If known already."""
+    """If the index that it came from listed it."""
 
     @property
     def size(self) -> int:
@@ -59,15 +58,12 @@ class TarWriter:
         members = []
         for header, payload in zip(headers, payloads, strict=True):
             self._put(header)
-            offset, quick, strong = self.size, xxh3_64(), hashlib.sha256()
+            offset, digest = self.size, xxh3_64()
             for piece in payload.pieces:
-                quick.update(piece)
-                if not payload.sha256:
-                    strong.update(piece)
+                digest.update(piece)
                 self._put(piece)
             self._put(bytes(_padding(payload.size)))
-            sha256 = payload.sha256 or strong.hexdigest()
-            members.append(Member(payload.field, offset, payload.size, sha256, quick.hexdigest()))
+            members.append(Member(payload.field, offset, payload.size, payload.sha256, digest.hexdigest()))
         return members
 
     def finish(self, least_bytes: int = 0) -> None:

@@ -1,67 +1,83 @@
-"""A release on the Hugging Face Hub."""
+"""A repository on the Hugging Face Hub.
+
+Its client supplies the token and the addresses. The requests are ours, since some of the client's have no time-out.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from pointworld_assets.transfer.network import Network
 from pointworld_assets.transfer.sources import RemoteFile, Repository, Source
 from pointworld_assets.workspace.errors import PointWorldError, UnreachableError, UsageError
 from pointworld_assets.workspace.settings import Settings
 
+_ADVICE = (
+    "If the repository is gated or private, accept its terms on the Hub and set HF_TOKEN to a token that may read it."
+)
+
 
 class HubSource(Source):
-    def __init__(self, repository: str, revision: str | None, settings: Settings, expected: Repository) -> None:
+    def __init__(
+        self, repository: str, revision: str | None, settings: Settings, expected: Repository, kind: str = "dataset"
+    ) -> None:
         self.expected = expected
-        self.identity = f"hf://datasets/{repository}"
+        self.identity = f"hf://{kind}s/{repository}"
+        try:
+            validate_repo_id(repository)
+        except HFValidationError as error:
+            raise UsageError(f"{self.identity} is no address on the Hub: {error}") from None
         self._repository = repository
+        self._kind = kind
         self._asked = revision or "main"
-        self._timeout = settings.timeout_seconds
-        self._api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
-        # Not the Hub client's own session, which it closes after a connection error.
-        self._network = Network(settings)
+        self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hub.constants.ENDPOINT
+        self._api = f"{self._endpoint}/api/{kind}s/{repository}"
+        self._network = Network(settings, _ADVICE, build_hf_headers(library_name="pointworld-assets"))
 
     def latest_revision(self) -> str:
-        address = f"{self.identity}@{self._asked}"
-        try:
-            info = self._network.retry(
-                address, lambda: self._api.dataset_info(self._repository, revision=self._asked, timeout=self._timeout)
-            )
-        except HFValidationError as error:
-            raise UsageError(f"SOURCE cannot be {address}: {error}") from None
-        except OfflineModeIsEnabled:
-            raise UnreachableError(f"{address} is out of reach while HF_HUB_OFFLINE is set.") from None
-        except (ValueError, KeyError, TypeError):
-            info = None
-        if not info or not info.sha:
-            raise PointWorldError(f"{self._api.endpoint} did not answer like the Hub. Check HF_ENDPOINT.")
-        return info.sha
+        if hub.constants.HF_HUB_OFFLINE:
+            raise UnreachableError(f"{self.identity} is out of reach while HF_HUB_OFFLINE is set.")
+        with self._expecting_the_hub():
+            return str(self._network.get(f"{self._api}/revision/{quote(self._asked, safe='')}").json()["sha"])
 
     def listing(self, revision: str) -> list[RemoteFile]:
-        def list_tree() -> list[hub.RepoFile | hub.RepoFolder]:
-            hub.get_session().timeout = self._timeout  # It has none, and this call takes none.
-            return list(
-                self._api.list_repo_tree(self._repository, repo_type="dataset", revision=revision, recursive=True)
-            )
-
-        tree = self._network.retry(f"{self.identity}@{revision}", list_tree)
-        globs = self.expected.listed_files
-        return [
-            RemoteFile(path=item.path, size=item.size, sha256=item.lfs.sha256 if item.lfs else None)
-            for item in sorted(tree, key=lambda item: item.path)
-            if isinstance(item, hub.RepoFile)
-            and any(fnmatchcase(item.path, glob) and item.path.count("/") == glob.count("/") for glob in globs)
-        ]
+        files, url = [], f"{self._api}/tree/{revision}?recursive=true"
+        with self._expecting_the_hub():
+            while url:
+                if not url.startswith(f"{self._endpoint}/"):  # The token goes to the Hub only.
+                    url = f"{self._endpoint}/api/{url.partition('/api/')[2]}"
+                page = self._network.get(url)
+                files += [
+                    RemoteFile(path=item["path"], size=item["size"], sha256=(item.get("lfs") or {}).get("oid"))
+                    for item in page.json()
+                    if item["type"] == "file" and self._is_listed(item["path"])
+                ]
+                url = page.links.get("next", {}).get("url", "")
+        return sorted(files, key=lambda file: file.path)
 
     def describe(self, path: str) -> str:
         return f"{self.identity}/{path}"
 
-    def _stream(self, path: str, revision: str) -> Iterator[bytes]:
+    def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
         url = hub.hf_hub_url(
-            self._repository, path, repo_type="dataset", revision=revision, endpoint=self._api.endpoint
+            self._repository, file.path, repo_type=self._kind, revision=revision, endpoint=self._endpoint
         )
-        return self._network.stream(url, build_hf_headers(library_name="pointworld-assets"))
+        return self._network.stream(url, file.size)
+
+    def _is_listed(self, path: str) -> bool:
+        return any(
+            fnmatchcase(path, glob) and path.count("/") == glob.count("/") for glob in self.expected.listed_files
+        )
+
+    @contextmanager
+    def _expecting_the_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError):
+            raise PointWorldError(f"{self._endpoint} did not answer like the Hub. Check HF_ENDPOINT.") from None

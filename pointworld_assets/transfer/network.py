@@ -1,13 +1,26 @@
-"""The one retry policy, and downloads that resume."""
+"""HTTP: the one retry policy, signed addresses, and what a refusal is told as."""
 
+import base64
+import hashlib
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from typing import TypeVar
 
 import httpx2
+import socksio
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
 
-from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UnreachableError
+from pointworld_assets.transfer.ranges import fetch_ranges
+from pointworld_assets.workspace.errors import (
+    AllowanceError,
+    NotFoundError,
+    PointWorldError,
+    UnreachableError,
+    UsageError,
+)
 from pointworld_assets.workspace.settings import Settings
 
 T = TypeVar("T")
@@ -15,12 +28,28 @@ T = TypeVar("T")
 ATTEMPTS = 6
 _LONGEST_WAIT = 330  # The Hub's rate limit window is five minutes.
 _TRANSIENT_STATUSES = {408, 425, 429}
+_MOST_REDIRECTS = 10
+_PROXIES = ("https_proxy", "http_proxy", "all_proxy")
+
+
+class _SignatureRefusedError(httpx2.HTTPStatusError):
+    """A signed address has expired, which is worth asking for a new one."""
 
 
 class Network:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.client = httpx2.Client(follow_redirects=True)
+    """`advice` is for a server that refuses access."""
+
+    def __init__(self, settings: Settings, advice: str, headers: Mapping[str, str] | None = None) -> None:
+        self.settings = settings
+        self.headers = dict(headers or {})
+        self._advice = advice
+        self._exhausted: AllowanceError | None = None
+        try:
+            self.client = httpx2.Client(timeout=settings.timeout_seconds, limits=httpx2.Limits(max_connections=None))
+        except (ValueError, httpx2.InvalidURL):
+            raise UsageError(
+                f"The proxy in {_proxy_names()} cannot work. Write http://HOST:PORT or socks5://HOST:PORT."
+            ) from None
 
     def retry(self, url: str, call: Callable[[], T]) -> T:
         try:
@@ -30,55 +59,38 @@ class Network:
                 wait=self._wait,
                 reraise=True,
             )(call)
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise _describe(error, url) from error
+        except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
+            raise self._describe(error, url) from error
 
-    def stream(self, url: str, headers: Mapping[str, str] | None = None) -> Iterator[bytes]:
-        """The file's bytes. A cut connection resumes, and any progress starts the count of attempts again."""
-        offset = 0
-        blocks: Iterator[bytes] | None = None
+    def get(self, url: str) -> httpx2.Response:
+        """For an API's small answers."""
+        return self.retry(
+            url, lambda: self.client.get(url, headers=self.headers, follow_redirects=True).raise_for_status()
+        )
 
-        def next_block() -> bytes:
-            nonlocal blocks
-            blocks = blocks or self._stream_from(url, headers or {}, offset)
-            try:
-                return next(blocks, b"")
-            except httpx2.HTTPError:
-                blocks = None
-                raise
+    def stream(self, url: str, size: int) -> Generator[bytes, None, None]:
+        """A file whose size is known, over several connections."""
+        if self._exhausted:
+            raise self._exhausted
+        return fetch_ranges(Address(self, url).read, size, self.settings.connections)
 
-        while block := self.retry(url, next_block):
-            offset += len(block)
-            yield block
+    def fetch(self, url: str, limit: int) -> bytes:
+        """A whole file, checked against the hash that a bucket sends with it."""
 
-    def _stream_from(self, url: str, headers: Mapping[str, str], offset: int) -> Iterator[bytes]:
-        headers = {**headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
-        with self.client.stream("GET", url, headers=headers, timeout=self._settings.timeout_seconds) as response:
-            if offset and response.status_code == 416:
-                return  # The cut came after the last byte.
-            response.raise_for_status()
-            # A server that ignores Range starts over, so drop what we already have.
-            served = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-            surplus = offset - (int(served[1]) if served and response.status_code == 206 else 0)
-            if surplus < 0:
-                raise httpx2.RemoteProtocolError("the server sent another range than was asked for")
-            pending = bytearray()
-            try:
-                for block in response.iter_bytes():
-                    pending += block[surplus:]
-                    surplus = max(0, surplus - len(block))
-                    if len(pending) >= 1 << 20:
-                        yield bytes(pending)
-                        pending.clear()
-            except httpx2.TransportError:
-                if pending:
-                    yield bytes(pending)
-                raise
-            if pending:
-                yield bytes(pending)
+        def whole() -> bytes:
+            address, content = Address(self, url), bytearray()
+            for block in address.read(0, None, lambda honoured: None):
+                content += block
+                if len(content) > limit:
+                    raise PointWorldError(f"{url} is larger than the limit of {limit:,} bytes. Is it the right file?")
+            if not _matches(address.stated_hashes, bytes(content)):
+                raise httpx2.ReadError("it was damaged in transit: it does not match x-goog-hash")
+            return bytes(content)
+
+        return self.retry(url, whole)
 
     def _wait(self, state: RetryCallState) -> float:
-        first = self._settings.retry_seconds
+        first = self.settings.retry_seconds
         backoff = wait_exponential_jitter(multiplier=first, max=_LONGEST_WAIT, jitter=first)(state)
         response = _response(state.outcome.exception() if state.outcome else None)
         if response is None:
@@ -88,14 +100,141 @@ class Network:
             asked = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
         return max(backoff, min(int(asked[1]), _LONGEST_WAIT)) if asked else backoff
 
+    def _describe(self, error: Exception, url: str) -> PointWorldError:
+        response = _response(error)
+        if response is None:
+            cause = str(error) or type(error).__name__
+            proxy = f" Is the proxy in {_proxy_names()} right?" if _proxy_names() else ""
+            if _is_transient(error):
+                return UnreachableError(
+                    f"{url} still failed after {ATTEMPTS} attempts ({cause}). Run again later.{proxy}"
+                )
+            return PointWorldError(f"{url} cannot be fetched ({cause}). Check the address.{proxy}")
+        cause = ": ".join(filter(None, [f"HTTP {response.status_code}", _explanation(response)]))
+        if response.status_code == 402:
+            self._exhausted = AllowanceError(
+                f"The download allowance is used up ({cause}). Run again once it is renewed."
+            )
+            return self._exhausted
+        if isinstance(error, _SignatureRefusedError):
+            return UnreachableError(
+                f"{response.url.host} refused {ATTEMPTS} fresh addresses for {url} ({cause}). Run again later."
+            )
+        if _is_transient(error):
+            return UnreachableError(f"{url} still failed after {ATTEMPTS} attempts ({cause}). Run again later.")
+        if response.status_code in (404, 410):
+            return NotFoundError(f"{url} does not exist ({cause}). Check the address.")
+        return PointWorldError(f"{url} was refused ({cause}). {self._advice}")
 
-def read_at_most(blocks: Iterator[bytes], limit: int, origin: str) -> bytes:
-    content = bytearray()
-    for block in blocks:
-        content += block
-        if len(content) > limit:
-            raise PointWorldError(f"{origin} is larger than the limit of {limit:,} bytes. Is it the right file?")
-    return bytes(content)
+
+class Address:
+    """One file. If its server redirects to another host, that address is used until it is refused."""
+
+    def __init__(self, network: Network, url: str) -> None:
+        self.stated_hashes = ""
+        self._network = network
+        self._url = url
+        self._resolved: httpx2.URL | None = None
+        self._asking = threading.Lock()
+
+    def read(self, start: int, end: int | None, on_answer: Callable[[bool], None]) -> Generator[bytes, None, None]:
+        """From `start` to at least `end`. A cut connection resumes, and progress starts the count of attempts again.
+
+        `on_answer` is told whether the server honours ranges. One that does not sends all that follows.
+        """
+        blocks: Iterator[bytes] | None = None
+
+        def next_block() -> bytes:
+            nonlocal blocks
+            blocks = blocks or self._read_once(start, end, on_answer)
+            try:
+                return next(blocks, b"")
+            except Exception:
+                blocks = None
+                raise
+
+        while block := self._network.retry(self._url, next_block):
+            start += len(block)
+            yield block
+
+    def _read_once(self, start: int, end: int | None, on_answer: Callable[[bool], None]) -> Iterator[bytes]:
+        end = end if end and start < end else None
+        asked = {"Range": f"bytes={start}-{end - 1 if end else ''}"} if start or end else {}
+        with closing(self._open(asked | {"Accept-Encoding": "identity"})) as response:
+            if start and response.status_code == 416:
+                return  # The cut came after the last byte.
+            served = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            on_answer(response.status_code == 206)
+            if "Content-Encoding" not in response.headers:
+                self.stated_hashes = response.headers.get("x-goog-hash", self.stated_hashes)
+            # A server that ignores Range starts over, so drop what we already have.
+            surplus = start - (int(served[1]) if served and response.status_code == 206 else 0)
+            if surplus < 0:
+                raise httpx2.RemoteProtocolError("the server sent another range than was asked for")
+            for block in response.iter_bytes():
+                if len(block) > surplus:
+                    yield block[surplus:]
+                surplus = max(0, surplus - len(block))
+
+    def _open(self, headers: dict[str, str]) -> httpx2.Response:
+        with self._asking:  # One asks, however many ranges are waiting.
+            response = None if self._resolved else self._resolve(headers)
+            url = self._resolved
+        if response is None:
+            assert url
+            response = self._send(url, headers, follow=True)
+        if response.is_success or response.status_code == 416:
+            return response
+        with closing(response):
+            response.read()
+        if url and not self._is_own(url) and response.status_code in (401, 403):
+            self._resolved = None if self._resolved is url else self._resolved
+            raise _SignatureRefusedError("refused", request=response.request, response=response)
+        return response.raise_for_status()
+
+    def _resolve(self, headers: dict[str, str]) -> httpx2.Response | None:
+        """Follow redirects as far as another host. Returns the answer, if it came before that."""
+        url = httpx2.URL(self._url)
+        for _ in range(_MOST_REDIRECTS):
+            if not self._is_own(url):
+                self._resolved = url
+                return None
+            response = self._send(url, headers, follow=False)
+            if not response.next_request:
+                self._resolved = url if response.is_success else None
+                return response
+            response.close()
+            url = response.next_request.url
+        raise httpx2.TooManyRedirects("it redirects in a circle")
+
+    def _send(self, url: httpx2.URL, headers: dict[str, str], follow: bool) -> httpx2.Response:
+        client, token = self._network.client, self._network.headers if self._is_own(url) else {}
+        return client.send(
+            client.build_request("GET", url, headers=headers | token), stream=True, follow_redirects=follow
+        )
+
+    def _is_own(self, url: httpx2.URL) -> bool:
+        own = httpx2.URL(self._url)
+        return (url.scheme, url.netloc) == (own.scheme, own.netloc)
+
+
+def _matches(stated: str, content: bytes) -> bool:
+    import google_crc32c
+
+    hashes = dict(re.findall(r"(crc32c|md5)=([A-Za-z0-9+/=]+)", stated))
+    if "md5" in hashes:
+        return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode() == hashes["md5"]
+    crc: int = google_crc32c.value(content)
+    return not hashes or base64.b64encode(crc.to_bytes(4)).decode() == hashes["crc32c"]
+
+
+def _explanation(response: httpx2.Response) -> str:
+    said = response.headers.get("X-Error-Message") or re.sub(r"<[^>]*>", " ", response.text[:10_000])
+    return " ".join(re.sub(r"\?\S+", "", said).split())[:400]  # A quoted address may carry a signature.
+
+
+def _proxy_names() -> str:
+    return ", ".join(name for name, value in os.environ.items() if value and name.lower() in _PROXIES)
 
 
 def _response(error: BaseException | None) -> httpx2.Response | None:
@@ -104,16 +243,8 @@ def _response(error: BaseException | None) -> httpx2.Response | None:
 
 
 def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, _SignatureRefusedError):
+        return True
     if (response := _response(error)) is not None:
         return response.status_code in _TRANSIENT_STATUSES or response.status_code >= 500
     return isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.UnsupportedProtocol)
-
-
-def _describe(error: Exception, url: str) -> PointWorldError:
-    response = _response(error)
-    cause = f"HTTP {response.status_code}" if response is not None else str(error) or type(error).__name__
-    if _is_transient(error):
-        return UnreachableError(f"{url} still failed after {ATTEMPTS} attempts ({cause}). Run again later.")
-    if response is not None and response.status_code in (404, 410):
-        return NotFoundError(f"{url} does not exist ({cause}). Check the address.")
-    return PointWorldError(f"{url} was refused ({cause}). Check the address, and for the Hub HF_TOKEN.")

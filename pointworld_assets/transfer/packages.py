@@ -3,7 +3,6 @@
 import hashlib
 import tarfile
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, cast
 
@@ -11,6 +10,7 @@ import zstandard
 
 from pointworld_assets.transfer.sources import RemoteFile, Source
 from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.background import read_ahead
 from pointworld_assets.workspace.errors import DamagedError
 
 Progress = Callable[[int, int], None]
@@ -31,19 +31,20 @@ def verified_blocks(
     done, total = 0, sum(file.size for file in files)
     for file in files:
         digest, size = hashlib.sha256(), 0
-        for block in source.stream(file.path, revision):
-            if not size and block.startswith(_LFS_POINTER):
-                raise DamagedError(
-                    f"{source.describe(file.path)} is a Git LFS pointer, not the file. Run `git lfs pull` there."
-                )
-            size += len(block)
-            if size > file.size:
-                break
-            digest.update(block)
-            done += len(block)
-            if progress:
-                progress(done, total)
-            yield block
+        with closing(source.stream(file, revision)) as blocks:
+            for block in blocks:
+                if not size and block.startswith(_LFS_POINTER):
+                    raise DamagedError(
+                        f"{source.describe(file.path)} is a Git LFS pointer, not the file. Run `git lfs pull` there."
+                    )
+                size += len(block)
+                if size > file.size:
+                    break
+                digest.update(block)
+                done += len(block)
+                if progress:
+                    progress(done, total)
+                yield block
         if size != file.size:
             cause = f"it has {'over ' if size > file.size else ''}{min(size, file.size)} bytes, not {file.size}"
         elif file.sha256 and digest.hexdigest() != file.sha256:
@@ -69,8 +70,8 @@ def unpack(
     destination: Callable[[str], str | None],
 ) -> set[str]:
     """Stage each file in `folder` at its `destination`, or skip it on None. Returns all their names."""
-    with closing(blocks), ThreadPoolExecutor(1) as fetcher:
-        packed = _ReadAhead(blocks, fetcher)
+    with closing(read_ahead(blocks)) as ahead:  # The next blocks are fetched and hashed while one is decompressed.
+        packed = _Packed(ahead)
         try:
             names = _unpack_members(_Decompressed(packed), staging, folder, most_bytes, destination)
         except (zstandard.ZstdError, tarfile.TarError, RecursionError) as error:
@@ -80,17 +81,12 @@ def unpack(
     return names
 
 
-class _ReadAhead:
-    """Fetches and hashes the next block while the last one is decompressed."""
-
-    def __init__(self, blocks: Iterator[bytes], fetcher: ThreadPoolExecutor) -> None:
-        self._request: Callable[[], Future[bytes]] = lambda: fetcher.submit(next, blocks, b"")
-        self._next = self._request()
+class _Packed:
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
 
     def read(self, _size: int = -1) -> bytes:
-        block = self._next.result()
-        self._next = self._request()
-        return block
+        return next(self._blocks, b"")
 
     def drain(self) -> None:
         while self.read():
@@ -100,7 +96,7 @@ class _ReadAhead:
 class _Decompressed:
     """The tar stream. `tarfile` reads the headers from it, and contents bypass `tarfile` to save two copies."""
 
-    def __init__(self, packed: _ReadAhead) -> None:
+    def __init__(self, packed: _Packed) -> None:
         decompressor = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
         self._reader = decompressor.stream_reader(cast(Any, packed), read_across_frames=True, closefd=False)
         self._buffer = memoryview(bytearray(_BLOCK))

@@ -1,7 +1,7 @@
 """Where a release comes from: the Hub at one commit, or a folder laid out like the repository."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,11 +50,11 @@ class Source(ABC):
     def describe(self, path: str) -> str: ...
 
     @abstractmethod
-    def _stream(self, path: str, revision: str) -> Iterator[bytes]: ...
+    def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]: ...
 
-    def stream(self, path: str, revision: str) -> Iterator[bytes]:
-        self.expected.require_allowed(path)
-        return self._stream(path, revision)
+    def stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
+        self.expected.require_allowed(file.path)
+        return self._stream(file, revision)
 
 
 class FolderSource(Source):
@@ -90,11 +90,11 @@ class FolderSource(Source):
             if path.is_file()
         ]
 
-    def _stream(self, path: str, revision: str) -> Iterator[bytes]:
+    def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
         try:
-            file = (self.folder / path).open("rb", buffering=0)
+            opened = (self.folder / file.path).open("rb", buffering=0)
         except FileNotFoundError:
-            raise PointWorldError(f"{self.folder / path} is missing. Copy it there and run again.") from None
-        with file:
-            while block := file.read(1 << 20):
+            raise PointWorldError(f"{self.folder / file.path} is missing. Copy it there and run again.") from None
+        with opened:
+            while block := opened.read(1 << 20):
                 yield block

@@ -1,7 +1,7 @@
 """The digest that receipts use.
 
 XXH3-128 finds damage at many times the speed of SHA-256, which is kept for what outside parties
-check: package parts, tar members and snapshot blobs.
+check: package parts and snapshot blobs.
 """
 
 import json

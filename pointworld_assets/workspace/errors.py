@@ -29,6 +29,10 @@ class UnreachableError(PointWorldError):
     """A server kept failing, which says nothing about its files."""
 
 
+class AllowanceError(PointWorldError):
+    """The account may download no more for now. That is no fault of the shard."""
+
+
 class NotFoundError(PointWorldError):
     """A source has no such file."""
 

@@ -45,6 +45,7 @@ class Settings(BaseModel):
         None, ge=10_000, description="The most data to keep in the home, such as 500GB."
     )
     downloads: int = Field(4, ge=1, description="How many shards the daemon restores at once.")
+    connections: int = Field(8, ge=1, le=64, description="Ranged requests at once for one shard.")
     backfill_cron: str = Field("0 2 * * *", description="When the backfill schedule runs, as cron in UTC.")
     backfill_cap: int = Field(50, ge=1, description="The most shards that one backfill tick launches.")
     max_attempts: int = Field(5, ge=1, description="Failures after which the schedule leaves a shard alone.")

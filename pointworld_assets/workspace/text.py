@@ -28,7 +28,8 @@ def open_text(content: bytes, origin: object) -> io.TextIOWrapper:
     """Text that a person saved, in whatever encoding, with plain line endings."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(content, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    matches = from_bytes(content, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: match.encoding != "utf_8" or "\0" in str(match)[:99], default=None)
     if match is None:
         raise UsageError(f"{origin} is not text. Save it as UTF-8.")
     return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig" if match.encoding == "utf_8" else match.encoding)

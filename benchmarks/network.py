@@ -1,0 +1,44 @@
+"""One shard from a loopback server that gives each connection 10 MB/s after 50 ms, beside `aria2c -x8`."""
+
+import sys
+
+from benchmarks.chain import PROCESSORS
+from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, release
+from tests.servers import Server
+
+OUT = DATA / "out"
+RESTORE = """
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.steps import open_project
+materialize(open_project(), "shard", "shard-000000")
+"""
+
+
+def main():
+    heading("The network")
+    source = release("large-shard", 1, 10)
+    [part] = source.glob("hub/droid/flows-fs-optimized/*/package*")
+    megabytes = part.stat().st_size / 1e6
+    with Server(source / "hub") as hub, Server(source / "hub") as cdn:
+        hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, 10e6
+
+        def restore(connections, **variables):
+            settings = {"source": "hf://datasets/acme/replica", "connections": connections}
+            env = environment(source, OUT) | {f"POINTWORLD_{k.upper()}": str(v) for k, v in settings.items()}
+            env |= {"HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1", **variables}
+            clear(OUT), measure([*COMMAND, "plan"], env=env)
+            return measure([sys.executable, "-c", RESTORE], env=env)
+
+        one = restore(1).seconds
+        print(f"{megabytes:.0f} MB on one connection: {one:.1f} s")
+        for processor, variables in PROCESSORS.items():
+            run = restore(8, **variables)
+            print(f"on eight, {processor}: {run.seconds:.1f} s, {one / run.seconds:.1f} x; {run.peak_megabytes:.0f} MB")
+        url = f"{cdn.url}/{part.relative_to(source / 'hub')}"
+        seconds = measure(["aria2c", "-x8", "-s8", "--no-conf", "--no-proxy=127.0.0.1", "-d", OUT, url]).seconds
+        print(f"aria2c -x8, which only saves the archive: {seconds:.1f} s, {one / seconds:.1f} x")
+    clear(OUT)
+
+
+if __name__ == "__main__":
+    main()
