@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Protocol
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
-from pointworld_assets.curation.named import survey_definitions
+from pointworld_assets.curation.named import Definition, survey_definitions
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.queueing import Ended
 from pointworld_assets.engine.shard import Shard
@@ -13,7 +13,7 @@ from pointworld_assets.snapshots.upkeep import repair_store
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.catalog import catalog_goal
 from pointworld_assets.steps.confidence import confidence_is_damaged
-from pointworld_assets.steps.release import keep_release_spare, needs_pinning
+from pointworld_assets.steps.release import keep_release_spare, needs_pinning, pin_release
 from pointworld_assets.workspace.errors import DamagedError
 
 # More than a small machine has cores: a worker also waits for the network and the disk.
@@ -23,13 +23,13 @@ DEFAULT_WORKERS = 4
 class Executor(Protocol):
     """Carries the work out."""
 
-    def require(self, job: str, partition: str | None = None) -> None: ...
+    def close_killed_runs(self) -> None: ...
 
-    def rebuild(self, kind: str, name: str) -> None: ...
+    def require(self, job: str) -> None: ...
 
-    def run_shards(
-        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int
-    ) -> Iterator[Ended]: ...
+    def rebuild(self, definition: Definition) -> None: ...
+
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]: ...
 
 
 class Ending(NamedTuple):
@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 def run(
     project: Project,
     select: Callable[[Project], list[str]],
-    executor: Callable[[], Executor],
+    executor: Executor,
     *,
     workers: int = DEFAULT_WORKERS,
     recheck: bool = False,
@@ -51,7 +51,7 @@ def run(
     warn: Callable[[str], None],
     on_ending: Callable[[Ending], None],
 ) -> tuple[list[Ending], list[Status]]:
-    """Returns how the chosen shards ended, and the status of all. `executor` is called only if there is work."""
+    """Returns how the chosen shards ended, and the status of all."""
     home, endings = project.home, []
 
     def end(shard: Shard, ended: Ended | None = None) -> None:
@@ -65,10 +65,9 @@ def run(
     project.trajectories.validate()
     home.sweep()
     if not all(home.run_locks().values()):
-        executor()  # It closes killed runs, even those that left no work behind.
+        executor.close_killed_runs()  # Even those that left no work behind.
     if needs_pinning(project, warn):
-        executor().require("pin_release")
-        project.forget_release()
+        pin_release(project)
     keep_release_spare(project)
     shards = [Shard(project, shard_id) for shard_id in select(project)]
     if shards:
@@ -82,15 +81,15 @@ def run(
     if todo:
         progress, done = project.progress("all shards"), 0
         progress(done, sum(todo.values()))
-        for ended in executor().run_shards(project, list(todo), again, workers):
+        for ended in executor.run_shards(list(todo), again, workers):
             done += todo[ended.shard_id]
             progress(done, sum(todo.values()))
             end(Shard(project, ended.shard_id), ended)
     everything = survey(project)
     if catalog_goal(project, everything)[1]:
-        executor().require("refresh_catalog")
+        executor.require("refresh_catalog")
     if confidence or confidence_is_damaged(home):
-        executor().require("restore_confidence")
+        executor.require("restore_confidence")
     _repair_curated(project, executor)
     return endings, everything
 
@@ -102,10 +101,10 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
     ]
 
 
-def _repair_curated(project: Project, executor: Callable[[], Executor]) -> None:
+def _repair_curated(project: Project, executor: Executor) -> None:
     for kind in (SUBSETS, MIXTURES):
         for definition in survey_definitions(project, kind)[0]:
             if definition.harm:
-                executor().rebuild(kind, definition.name)
+                executor.rebuild(definition)
     if harmed := repair_store(project):
         raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")

@@ -6,10 +6,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import pytest
 
 from pointworld_assets.dataset import Dataset
 from pointworld_assets.droid.manifest import FLOWS, MANIFEST_PATH
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import STEPS
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
@@ -17,6 +19,7 @@ from tests.killing import killed
 from tests.test_snapshots import assert_same_clip
 from tests.test_subsets import reasons, subset
 from tests.world import (
+    ASSETS,
     EXPORTED,
     HOSTILE,
     JITTERY,
@@ -302,3 +305,13 @@ def test_undoing_a_manifest_change_costs_no_download_by_default_either(built, te
 def test_plan_expects_a_new_server_to_have_the_trajectory_that_was_absent(only_copy, serve):
     only_copy.set(trajectories=serve(only_copy.raw).url)
     assert [row["fetch_bytes"] > 0 for row in only_copy.json("plan", "0-1", "--json")["shards"]] == [False, True]
+
+
+def test_flows_files_that_were_not_synced_are_checked_after_a_restart(world, template, monkeypatch):
+    world.set(keep="training"), world.cli("plan")
+    for asset in ASSETS[:-1]:
+        materialize(world.project(), asset, S0)
+    with h5py.File(world.flows(PLAIN), "r+") as file:
+        file["0:11/camera_20000001_ext/scene_colors"][...] = 0
+    monkeypatch.setattr("pointworld_assets.clips.stored.boot_id", lambda: "after a power cut")
+    assert tree(world.build().home / "wds") == tree(template.home / "wds")

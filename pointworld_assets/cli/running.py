@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +13,7 @@ from pointworld_assets.workspace.errors import UsageError
 if TYPE_CHECKING:
     from pointworld_assets.engine.project import Project
     from pointworld_assets.engine.status import Status
-    from pointworld_assets.running import Ending, Executor
+    from pointworld_assets.running import Ending
 
 
 def run(
@@ -45,14 +44,8 @@ def run_selection(
     """Returns the state that each chosen shard ends in."""
     from pointworld_assets import running
     from pointworld_assets.cli.progress import Bars
+    from pointworld_assets.orchestration.executor import DagsterExecutor
     from pointworld_assets.steps import open_project
-
-    @cache
-    def executor() -> "Executor":
-        """Dagster takes seconds to import, which a run with nothing to do is spared."""
-        from pointworld_assets.orchestration.runner import Runner
-
-        return Runner(project.home, bars, bars.draw)
 
     def on_ending(ending: "Ending") -> None:
         bars.remove(ending.status.shard.id)
@@ -63,7 +56,7 @@ def run_selection(
         endings, everything = running.run(
             project,
             select,
-            executor,
+            DagsterExecutor(project, bars, bars.draw),
             workers=workers or running.DEFAULT_WORKERS,
             recheck=recheck,
             confidence=confidence,

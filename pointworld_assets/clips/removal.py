@@ -123,7 +123,7 @@ def withdraw_from_folders(home: Home, shard_id: str, refused: set[str], exported
 def drop_flows(shard: StoredShard) -> None:
     """On request: `KEEP` says so."""
     if paths := own_flows(shard.home, shard.receipts.get(RESTORE)):
-        note_flows(shard.home, shard.id, dropped=True)
+        note_flows(shard.home, shard.id, dropped=True, synced=False)
         for path in paths:
             os.unlink(path)
 

@@ -12,7 +12,8 @@ from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import RemoteFile
-from pointworld_assets.workspace.digests import stamp
+from pointworld_assets.workspace.atomic import boot_id
+from pointworld_assets.workspace.digests import digest_file, stamp
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.store import SPARE, Receipt
@@ -45,6 +46,8 @@ class RestoreFacts(Model):
 
 class _Custody(Record):
     flows_dropped: bool
+    unsynced_in: str | None = None
+    """The boot in which flows files that were soon to be dropped were written."""
 
 
 class StoredShard:
@@ -76,6 +79,11 @@ class StoredShard:
         if adopted := receipt.facts_as(RestoreFacts).adopted:
             return {uuid: Path(file.path) for uuid, file in adopted.items() if file.unchanged}
         paths = {uuid: self.home.root / flows_name(uuid) for uuid in self.entry.episodes}
+        custody = _Custody.load_if_sound(self.home.receipt_path(self.id, _CUSTODY))
+        if custody and custody.unsynced_in not in (None, boot_id()):
+            paths = {
+                u: p for u, p in paths.items() if p.exists() and digest_file(p) == receipt.outputs[flows_name(u)][1]
+            }
         sizes = {uuid: (stamp(path) or [None])[0] for uuid, path in paths.items()}
         return {uuid: path for uuid, path in paths.items() if sizes[uuid] == receipt.outputs[flows_name(uuid)][0]}
 
@@ -125,5 +133,5 @@ def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
     return custody.flows_dropped if custody else not own_flows(home, restored)
 
 
-def note_flows(home: Home, shard_id: str, dropped: bool) -> None:
-    home.save_record(shard_id, _CUSTODY, _Custody(flows_dropped=dropped))
+def note_flows(home: Home, shard_id: str, dropped: bool, synced: bool = True) -> None:
+    home.save_record(shard_id, _CUSTODY, _Custody(flows_dropped=dropped, unsynced_in=None if synced else boot_id()))

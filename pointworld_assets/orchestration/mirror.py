@@ -30,7 +30,7 @@ from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.text import for_markdown, for_terminal
 
-_VERSION_TAG = "dagster/data_version"
+VERSION_TAG = "dagster/data_version"
 _NOTE = "note-"
 _MOST_SECONDS = 20
 _MATERIALIZED, _FAILED, _IN_PROGRESS = "MATERIALIZED", "FAILED", "IN_PROGRESS"
@@ -118,7 +118,7 @@ class Mirror:
 
     def _report(self, truth: Truth, version: str, shown: Metadata, withdrawn: str | None) -> None:
         key, description = self._mount.key(truth.asset), withdrawn and for_markdown(f"withdrawn: {withdrawn}")
-        event = dg.AssetMaterialization(key, description, shown, truth.partition, {_VERSION_TAG: version})
+        event = dg.AssetMaterialization(key, description, shown, truth.partition, {VERSION_TAG: version})
         self._instance.report_runless_asset_event(event)
 
     def _evaluate(self, truth: Truth) -> None:
@@ -176,15 +176,15 @@ class Mirror:
     def _seen_by_partition(self, asset: str, kind: str, keys: Sequence[str]) -> dict[str | None, _Seen]:
         key, log = self._mount.key(asset), self._instance.event_log_storage
         statuses = self._instance.get_status_by_partition(key, keys, self._mount.partitions(kind)) or {}
-        tags = log.get_latest_tags_by_partition(key, dg.DagsterEventType.ASSET_MATERIALIZATION, [_VERSION_TAG])
-        versions = {partition: found[_VERSION_TAG] for partition, found in tags.items()}
+        tags = log.get_latest_tags_by_partition(key, dg.DagsterEventType.ASSET_MATERIALIZATION, [VERSION_TAG])
+        versions = {partition: found[VERSION_TAG] for partition, found in tags.items()}
         return {p: _Seen(status and status.value, versions.get(p)) for p, status in statuses.items()}
 
     def _seen_whole(self, asset: str) -> _Seen:
         key = self._mount.key(asset)
         records = self._instance.fetch_materializations(key, limit=1).records
         made = records[0].asset_materialization if records else None
-        seen = _Seen(_MATERIALIZED, (made.tags or {}).get(_VERSION_TAG)) if made else _Seen()
+        seen = _Seen(_MATERIALIZED, (made.tags or {}).get(VERSION_TAG)) if made else _Seen()
         planned = self._instance.get_latest_planned_materialization_info(key)
         if not planned or (records and planned.storage_id < records[0].storage_id):
             return seen

@@ -3,12 +3,10 @@
 import io
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr
@@ -16,17 +14,20 @@ from typing import Any
 
 import dagster as dg
 
+from pointworld_assets.engine.graph import Graph
 from pointworld_assets.engine.project import Listener, Project
 from pointworld_assets.engine.queueing import Ended, ShardQueue
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.build import definitions_of
 from pointworld_assets.orchestration.curated import partition_of
+from pointworld_assets.orchestration.head_start import follow_parent
 from pointworld_assets.orchestration.instance import history_errors, open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
+from pointworld_assets.orchestration.mirror import VERSION_TAG
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
 from pointworld_assets.running import assets_to_run
-from pointworld_assets.steps import STEPS, open_project
+from pointworld_assets.steps import STEPS
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
@@ -36,21 +37,28 @@ _REPORT_SECONDS = 0.1
 
 
 class Runner:
-    def __init__(self, home: Home, listener: Listener, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, home: Home, steps: Graph, listener: Listener, tick: Callable[[], None] = lambda: None) -> None:
         self._tick = tick
         self.home = home
+        self.steps = steps
         self.listener = listener
-        self._mount = Mount(home.settings, STEPS, lambda *progress: self.listener(*progress))
+        self._mount = Mount(home.settings, steps, lambda *progress: self.listener(*progress))
         self._definitions = definitions_of(self._mount)
         self.instance = open_instance(home)
-        with history_errors(home):
-            fail_dead_runs(self.instance, home)
+        self.close_killed_runs()
 
-    def _prepare(self, project: Project) -> None:
-        """Give Dagster a release that was pinned without it."""
-        if not self.instance.get_latest_materialization_event(dg.AssetKey("release")):
-            self.execute("pin_release")  # It may fail: the pinned release serves without the source.
-        self._mount.add_partitions(self.instance, SHARDS, project.manifest.entries)
+    def close_killed_runs(self) -> None:
+        with history_errors(self.home):
+            fail_dead_runs(self.instance, self.home)
+
+    def record_release(self, project: Project) -> None:
+        """It was pinned without Dagster."""
+        with history_errors(self.home):
+            latest = self.instance.get_latest_data_version_record(dg.AssetKey("release"))
+            tags = (latest.asset_materialization.tags or {}) if latest and latest.asset_materialization else {}
+            if tags.get(VERSION_TAG) != project.release.receipt.version:
+                self.execute("pin_release")  # It may fail: the pinned release serves without the source.
+            self._mount.add_partitions(self.instance, SHARDS, project.manifest.entries)
 
     def rebuild(self, kind: str, name: str) -> None:
         """A subset or mixture that a file in the home defines."""
@@ -62,10 +70,15 @@ class Runner:
             raise error
 
     def execute(
-        self, job: str, partition: str | None = None, assets: list[str] | None = None, ops: dict[str, Any] | None = None
+        self,
+        job: str,
+        partition: str | None = None,
+        assets: list[str] | None = None,
+        ops: dict[str, Any] | None = None,
+        run_id: str | None = None,
     ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
-        run_id = str(uuid.uuid4())
+        run_id = run_id or str(uuid.uuid4())
         # Dagster prints a complaint for each event that it cannot store, and our one line says it better.
         with self.home.running(run_id), history_errors(self.home), redirect_stderr(io.StringIO()) as printed:
             result = self._definitions.resolve_job_def(job).execute_in_process(
@@ -86,11 +99,12 @@ class Runner:
         return None if result.success else PointWorldError("the run was interrupted")
 
     def run_shards(
-        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int
+        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, begun: Mapping[str, str]
     ) -> Iterator[Ended]:
-        """Each shard is one run in a warm worker process. Yields them as they end."""
-        with history_errors(self.home):
-            self._prepare(project)
+        """Each shard is one run in a warm worker process. Yields them as they end.
+
+        `begun` has the run id for each shard whose download was started ahead.
+        """
         # Forked workers start with Dagster imported; elsewhere than Linux, fork is unsafe.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         reports = context.SimpleQueue()
@@ -102,7 +116,7 @@ class Runner:
             try:
                 while queue or running:
                     while len(running) < size and (shard_id := queue.next(running.values())):
-                        running[pool.submit(_run_shard, shard_id, shard_id in recheck)] = shard_id
+                        running[pool.submit(_run_shard, shard_id, shard_id in recheck, begun.get(shard_id))] = shard_id
                     yield from queue.held_back()
                     done: Collection[Future[str | None]] = ()
                     while running and not done:
@@ -140,24 +154,20 @@ def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
             last = time.monotonic()
             reports.put((label, done, total))
 
-    def die_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(_REPORT_SECONDS)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends the workers.
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    _worker = inherited or Runner(Home.open(), report)
+    follow_parent(parent)
+    _worker = inherited or Runner(Home.open(), STEPS, report)
     _worker.listener = report
 
 
-def _run_shard(shard_id: str, recheck: bool) -> str | None:
-    project = open_project(_worker.home)
+def _run_shard(shard_id: str, recheck: bool, run_id: str | None) -> str | None:
+    project = Project(_worker.home, _worker.steps)
     assets = assets_to_run(Shard(project, shard_id), recheck)
+    if run_id:
+        assets = list(dict.fromkeys([project.download.name, *assets]))
     ops = {project.gate.name: {"config": {"force": True}}} if recheck else None
     # The whole job is built already, and a selection from it would be built again.
     selection = assets if len(assets) < len(project.steps.assets) else None
-    error = _worker.execute(SHARDS, shard_id, selection, ops) if assets else None
+    error = _worker.execute(SHARDS, shard_id, selection, ops, run_id) if assets else None
     return str(error) if error else None
 
 

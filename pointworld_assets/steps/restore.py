@@ -14,7 +14,7 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest import show_entry
-from pointworld_assets.workspace.atomic import Outputs
+from pointworld_assets.workspace.atomic import Outputs, boot_id
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Inputs, Receipt
@@ -45,6 +45,7 @@ class RestoreStep(Step[RestoreFacts]):
         else:
             if shard.why_outdated(GATE):
                 begin_fetching_trajectories(shard, shard.entry.episodes)
+            job.staging.durable = shard.settings.keep == "all" or not boot_id()  # Else they may never need the disk.
             restore_shard(*project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
             version = digest_value(job.staging.outputs)
         facts.seconds = facts.seconds or time.monotonic() - began
@@ -52,7 +53,7 @@ class RestoreStep(Step[RestoreFacts]):
         listed = {name for entry in project.manifest.shards for name in entry.members}
         job.staging.sync()
         retire_flows(shard.home, shard.id, job.staging.outputs, version, listed)
-        note_flows(shard.home, shard.id, dropped=bool(earlier))
+        note_flows(shard.home, shard.id, dropped=bool(earlier), synced=job.staging.durable)
         return Built(facts, version, spared=listed)
 
     def show(self, shard: Shard) -> Shown:

@@ -221,7 +221,7 @@ class Address:
 def _matches(stated: str, content: bytes) -> bool:
     import google_crc32c
 
-    hashes = dict(re.findall(r"(crc32c|md5)=([A-Za-z0-9+/=]+)", stated))
+    hashes: dict[str, str] = dict(re.findall(r"(crc32c|md5)=([A-Za-z0-9+/=]+)", stated))
     if "md5" in hashes:
         return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode() == hashes["md5"]
     crc: int = google_crc32c.value(content)

@@ -56,6 +56,8 @@ class Staging:
         self.root = root
         self.folder = folder
         self.outputs: Outputs = {}
+        self.durable = True
+        """If not, files are published unsynced, and a crash of the machine may leave them wrong."""
         self._staged: dict[str, Path] = {}
         self._syncs: deque[Future[None]] = deque()
         # Each file is synced while the next is produced.
@@ -118,7 +120,8 @@ class Staging:
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         self.outputs[name] = (size, digest)
-        self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
+        if self.durable:
+            self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
         if len(self._syncs) > _MOST_PENDING_SYNCS:
             self._syncs.popleft().result()
 
@@ -145,6 +148,12 @@ def write_atomic(path: Path, content: Bytes) -> None:
 def remove_durably(path: Path) -> None:
     path.unlink()
     _sync(path.parent)
+
+
+def boot_id() -> str | None:
+    """While it stays the same, files that were not synced read as they were written."""
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else None
 
 
 def require_free_space(folder: Path, needed: int, purpose: str) -> None:

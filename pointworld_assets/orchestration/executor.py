@@ -1,0 +1,49 @@
+"""Carries out a command's run through Dagster, which takes seconds to import and so is only imported when needed."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pointworld_assets.curation.named import Definition
+from pointworld_assets.engine.allowance import allowance_refusal
+from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.queueing import Ended
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.orchestration.head_start import start_download
+
+if TYPE_CHECKING:
+    from pointworld_assets.orchestration.runner import Runner
+
+
+class DagsterExecutor:
+    def __init__(self, project: Project, listener: Listener, tick: Callable[[], None]) -> None:
+        self._project = project
+        self._listener = listener
+        self._tick = tick
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from pointworld_assets.orchestration.runner import Runner
+
+        return Runner(self._project.home, self._project.steps, self._listener, self._tick)
+
+    def close_killed_runs(self) -> None:
+        self._runner.close_killed_runs()
+
+    def require(self, job: str) -> None:
+        self._runner.record_release(self._project)
+        self._runner.require(job)
+
+    def rebuild(self, definition: Definition) -> None:
+        self._runner.rebuild(definition.kind, definition.name)
+
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
+        project, begun = self._project, {}
+        # The second shard, so that the first one's run shows its download from the start.
+        if workers > 1 and len(shard_ids) > 1 and sys.platform == "linux" and not project.settings.disk_budget:
+            shard = Shard(project, shard_ids[1])
+            if project.download.name in shard.todo and not allowance_refusal(project.home):
+                begun[shard.id] = start_download(project, shard.id)
+        self._runner.record_release(project)
+        return self._runner.run_shards(project, shard_ids, recheck, workers, begun)

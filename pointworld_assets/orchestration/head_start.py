@@ -1,0 +1,48 @@
+"""Starts one download while Dagster is still being imported. This module must not import it."""
+
+import multiprocessing
+import os
+import signal
+import time
+import uuid
+
+from pointworld_assets.engine.attempts import failed_attempt, take_back_attempt
+from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.workspace.background import start
+
+_LOOK_SECONDS = 0.1
+
+
+def start_download(project: Project, shard_id: str) -> str:
+    """Returns the id for the shard's run, which finds the work done or under way."""
+    run_id = str(uuid.uuid4())
+    multiprocessing.get_context("fork").Process(
+        target=_download, args=(project, shard_id, run_id, os.getpid()), daemon=True
+    ).start()
+    return run_id
+
+
+def follow_parent(parent: int) -> None:
+    """In a child process: end with the parent, and leave Ctrl-C to it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_LOOK_SECONDS)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    start(watch)
+
+
+def _download(project: Project, shard_id: str, run_id: str, parent: int) -> None:
+    follow_parent(parent)
+    own, step = Project(project.home, project.steps, run_id=run_id), project.download.name
+    with own.home.lock(shard_id):
+        try:
+            materialize(own, step, shard_id)
+        except Exception:  # The run meets the same failure, and reports it.
+            shard = Shard(own, shard_id)
+            if failed := failed_attempt(shard, step):
+                take_back_attempt(shard, step, failed)
