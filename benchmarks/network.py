@@ -1,5 +1,6 @@
 """One shard from a loopback server that gives each connection 10 MB/s after 50 ms, beside `aria2c -x8`."""
 
+import re
 import sys
 
 from benchmarks.chain import PROCESSORS
@@ -7,10 +8,13 @@ from benchmarks.common import COMMAND, DATA, clear, environment, heading, measur
 from tests.servers import Server
 
 OUT = DATA / "out"
+# It notes its own peak: what wait4 tells of a child includes that of this process, which plays the server.
 RESTORE = """
+import sys
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import open_project
 materialize(open_project(), "shard", "shard-000000")
+open(sys.argv[1], "w").write(open("/proc/self/status").read())
 """
 
 
@@ -27,13 +31,14 @@ def main():
             env = environment(source, OUT) | {f"POINTWORLD_{k.upper()}": str(v) for k, v in settings.items()}
             env |= {"HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1", **variables}
             clear(OUT), measure([*COMMAND, "plan"], env=env)
-            return measure([sys.executable, "-c", RESTORE], env=env)
+            seconds = measure([sys.executable, "-c", RESTORE, OUT / "status"], env=env).seconds
+            return seconds, int(re.search(r"VmHWM:\s*(\d+)", (OUT / "status").read_text())[1]) / 1000
 
-        one = restore(1).seconds
+        one, _ = restore(1)
         print(f"{megabytes:.0f} MB on one connection: {one:.1f} s")
         for processor, variables in PROCESSORS.items():
-            run = restore(8, **variables)
-            print(f"on eight, {processor}: {run.seconds:.1f} s, {one / run.seconds:.1f} x; {run.peak_megabytes:.0f} MB")
+            seconds, peak = restore(8, **variables)
+            print(f"on eight, {processor}: {seconds:.1f} s, {one / seconds:.1f} x; {peak:.0f} MB")
         url = f"{cdn.url}/{part.relative_to(source / 'hub')}"
         seconds = measure(["aria2c", "-x8", "-s8", "--no-conf", "--no-proxy=127.0.0.1", "-d", OUT, url]).seconds
         print(f"aria2c -x8, which only saves the archive: {seconds:.1f} s, {one / seconds:.1f} x")
