@@ -1,50 +1,71 @@
-"""The public reader for a home folder."""
+"""The public way to read a home, a snapshot or a subset, and to fill a home."""
 
+import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pointworld_assets import running
+from pointworld_assets.clips.folders import Layout
 from pointworld_assets.clips.snapshot_listings import open_snapshot
+from pointworld_assets.curation.fetched import fetch_episode
+from pointworld_assets.curation.reading import SubsetFolder
+from pointworld_assets.curation.request import Listed, make_request
+from pointworld_assets.curation.subset import make_subset, price_request
+from pointworld_assets.curation.written import count_reasons
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
-from pointworld_assets.droid.ids import parse_clip_id
-from pointworld_assets.engine.access import gated_source
+from pointworld_assets.droid.ids import parse_clip_id, parse_id
+from pointworld_assets.engine.access import gated_source, open_in_home
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import Selection
+from pointworld_assets.engine.status import describe_notes
 from pointworld_assets.snapshots.reading import open_episode, stored_calibration
 from pointworld_assets.steps import open_project
+from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.parquet import read_rows
-from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.tables.sql import query_frame
+from pointworld_assets.tables.reading import Tables
+from pointworld_assets.tables.schemas import INVENTORY
+from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.progress_line import ProgressLine
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Names = int | str | Iterable[int | str]
+
 
 class Dataset:
-    """What a home holds now, or held at a snapshot.
+    """What a home holds now or held at a snapshot, or what a subset's folder holds.
 
-    `home` defaults to `POINTWORLD_HOME`. `at` is a snapshot's name, or a date or time.
+    `home` defaults to `POINTWORLD_HOME`, and is made by the first fetch. `at` is a snapshot's name, or a date or time.
+    Any setting can be given by its name in lower case.
     """
 
-    def __init__(self, home: Path | str | None = None, *, at: str | None = None) -> None:
-        self._home = Home.open(home)
-        if not self._home.root.is_dir():
-            raise UsageError(f"{self._home.root} does not exist. Give the home folder that `run` filled.")
-        self._project = open_project(self._home)
+    def __init__(self, home: Path | str | None = None, *, at: str | None = None, **settings: object) -> None:
+        self._home = Home.open(home, **settings)
+        self._progress = ProgressLine()
+        self._project = self._open()
         self._snapshot = None if at is None else open_snapshot(self._home, at)
-        self._files = (self._snapshot or self._home).table_files
+        self._subset = SubsetFolder(self._home.root) if SubsetFolder.is_at(self._home.root) else None
 
     def episodes(self) -> list[str]:
         """The uuids of the episodes in the catalog."""
-        return sorted(row["episode_uuid"] for path in self._files("episodes") for row in read_rows(path))
+        self._require_home()
+        return sorted(row["episode_uuid"] for path in self._tables.files("episodes") for row in read_rows(path))
 
     def episode(self, uuid: str) -> Episode:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
+        shard_id = self.shard_of(uuid)
+        if self._subset:
+            return self._subset.episode(uuid)
         if self._snapshot:
-            return open_episode(self._project, self._snapshot, self.shard_of(uuid), uuid)
+            return open_episode(self._project, self._snapshot, shard_id, uuid)
         source, verdict = gated_source(self._project, uuid)
-        return source.episode(uuid, hidden=verdict.misfits)
+        return open_in_home(self._project, source, uuid, hidden=verdict.misfits)
 
     def clip(self, clip_id: str) -> Clip:
         uuid, key = parse_clip_id(clip_id)
@@ -61,20 +82,128 @@ class Dataset:
             raise PointWorldError(f"{uuid} has no cameras file in {self._home.root}.") from None
 
     def shard_of(self, uuid: str) -> str:
+        self._require_home()
         if uuid not in self._shards:
-            raise PointWorldError(f"The release has no episode {uuid!r}. The `manifest` table lists them.")
+            holder = "subset" if self._subset else "release"
+            raise PointWorldError(f"The {holder} has no episode {uuid!r}. The `manifest` table lists them.")
         return self._shards[uuid]
+
+    def table(self, name: str) -> "pd.DataFrame":
+        if name not in (known := declared_tables(self._tables)):
+            raise UsageError(f"There is no table {name!r}. The tables are {', '.join(known)}.")
+        return self.query(f'SELECT * FROM "{name}"')
+
+    def query(self, sql: str) -> "pd.DataFrame":
+        fixed = self._subset or self._snapshot
+        if not fixed and INVENTORY.name in names_in(sql) and not self._home.table_files("manifest"):
+            self._pinned()
+        self._require_home()
+        tables = fixed or self._open().tables  # Afresh: runs may have ended since the last query.
+        frame = query_frame(tables, sql)
+        for note in tables.notes:
+            self._progress.say(note)
+        if empty := why_empty(tables, sql):
+            warnings.warn(empty, stacklevel=2)
+        return frame
+
+    def fetch(self, uuid: str) -> Episode:
+        """Download one episode, if it is not on disk, judge it and open it. That takes reading its whole shard."""
+        parsed = parse_id(uuid)
+        uuid = parsed.episode if parsed else uuid
+        fetch_episode(self._pinned(), uuid)
+        return self.episode(uuid)
+
+    def run(
+        self,
+        shards: Names = (),
+        *,
+        find: str | None = None,
+        lab: Names = (),
+        episode: Names = (),
+        all: bool = False,
+        recheck: bool = False,
+        confidence: bool = False,
+    ) -> dict[str, str]:
+        """As the command `run`, one shard at a time. Returns the state that each chosen shard ends in."""
+        selection = Selection(_texts(shards), _texts(lab), _texts(episode), all, find)
+        if not (selection or confidence):
+            raise UsageError('Say which shards: such as 7 or "0-9", or find=, lab=, episode= or all=True.')
+
+        def report(ending: running.Ending) -> None:
+            self._progress.say(": ".join(filter(None, [ending.status.shard.id, ending.state, ending.detail])))
+
+        project = self._to_fill()
+        endings, _ = running.run(
+            project,
+            selection.shard_ids,
+            running.DirectExecutor(project),
+            recheck=recheck,
+            confidence=confidence,
+            warn=self._progress.say,
+            on_ending=report,
+        )
+        for note in describe_notes(ending.status for ending in endings):
+            self._progress.say(note)
+        return {ending.status.shard.id: ending.state for ending in endings}
+
+    def subset(
+        self,
+        ids: Listed | None = None,
+        *,
+        out: Path | str | None = None,
+        find: str | None = None,
+        where: str | None = None,
+        exclude: Listed | None = None,
+        format: Layout = "wds",
+        confidence: bool = False,
+        dry_run: bool = False,
+    ) -> dict[str, Any]:
+        """As the command `subset`. `ids` and `exclude` are ids, or a list's file. Returns the report."""
+        if format not in ("wds", "h5") or not (out or dry_run):
+            raise UsageError("Give out=, the folder to write, and a format of 'wds' or 'h5'.")
+        project = self._to_fill()
+        request = make_request(project, ids, find, where, [] if exclude is None else [exclude], self._progress.say)
+        if dry_run or not out:
+            return price_request(project, request, Path(out) if out else None, confidence=confidence)
+        report = make_subset(project, request, Path(out), format, confidence=confidence)
+        for note in [f"Found {report['found']} of {report['expected']} clips.", *report["notes"]]:
+            self._progress.say(note)
+        if report["missing"]:
+            warnings.warn(f"Some ids are missing ({count_reasons(report)}). The report lists them.", stacklevel=2)
+        return report
+
+    @property
+    def _tables(self) -> Tables:
+        return self._subset or self._snapshot or self._project.tables
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        if not self._snapshot:
+        if not (self._snapshot or self._subset):
             return self._project.manifest.shard_by_episode
-        return {row["episode_uuid"]: row["shard_id"] for path in self._files("manifest") for row in read_rows(path)}
+        return {
+            row["episode_uuid"]: row["shard_id"] for path in self._tables.files("manifest") for row in read_rows(path)
+        }
 
-    def table(self, name: str) -> "pd.DataFrame":
-        if name not in TABLES:
-            raise UsageError(f"There is no table {name!r}. The tables are {', '.join(TABLES)}.")
-        return self.query(f"SELECT * FROM {name}")
+    def _open(self) -> Project:
+        return open_project(self._home, self._progress)
 
-    def query(self, sql: str) -> "pd.DataFrame":
-        return query_frame(self._files, sql)
+    def _require_home(self) -> None:
+        if not self._home.root.is_dir():
+            raise UsageError(
+                f"{self._home.root} does not exist. Give the home that `run` filled, or call fetch or run."
+            )
+
+    def _to_fill(self) -> Project:
+        if self._snapshot or self._subset:
+            raise UsageError("A snapshot or a subset is only read. To fetch, open the home itself.")
+        self._project = self._open()
+        vars(self).pop("_shards", None)
+        return self._project
+
+    def _pinned(self) -> Project:
+        pin_unless_pinned(self._to_fill(), self._progress.say)
+        return self._project
+
+
+def _texts(names: Names) -> list[str]:
+    return [str(names)] if isinstance(names, int | str) else list(map(str, names))

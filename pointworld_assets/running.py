@@ -5,16 +5,20 @@ from typing import NamedTuple, Protocol
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
 from pointworld_assets.curation.named import Definition, survey_definitions
+from pointworld_assets.engine.evicting import finish_evictions
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.queueing import Ended
+from pointworld_assets.engine.queueing import Ended, ShardQueue
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, survey
 from pointworld_assets.snapshots.upkeep import repair_store
 from pointworld_assets.steps.alignment import worth_rechecking
-from pointworld_assets.steps.catalog import catalog_goal
-from pointworld_assets.steps.confidence import confidence_is_damaged
+from pointworld_assets.steps.catalog import catalog_goal, roll_up
+from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, confidence_is_damaged, restore_confidence
 from pointworld_assets.steps.release import keep_release_spare, needs_pinning, pin_release
-from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.tables.splits import is_paper_split
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.text import for_terminal
 
 # More than a small machine has cores: a worker also waits for the network and the disk.
 DEFAULT_WORKERS = 4
@@ -30,6 +34,42 @@ class Executor(Protocol):
     def rebuild(self, definition: Definition) -> None: ...
 
     def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]: ...
+
+
+class DirectExecutor:
+    """Takes the steps in the caller's thread, without Dagster. A UI learns of them from the disk."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    def close_killed_runs(self) -> None:
+        """They are Dagster's, and left to it."""
+
+    def require(self, job: str) -> None:
+        (roll_up if job == "refresh_catalog" else restore_confidence)(self._project)
+
+    def rebuild(self, definition: Definition) -> None:
+        definition.build()
+
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
+        queue = ShardQueue(self._project, shard_ids)
+        while queue:
+            shard_id = queue.next(running=())
+            yield from queue.held_back()
+            if shard_id:
+                yield queue.ended(shard_id, self._run_shard(shard_id, shard_id in recheck))
+
+    def _run_shard(self, shard_id: str, recheck: bool) -> str | None:
+        """A step that fails stops those that read it, which refuse by themselves, and no other."""
+        project, errors = self._project, []
+        for asset in assets_to_run(Shard(project, shard_id), recheck):
+            try:
+                materialize(project, asset, shard_id, force=recheck and asset == project.gate.name)
+            except (PointWorldError, OSError) as error:
+                if isinstance(error, UsageError):
+                    raise
+                errors.append(for_terminal(explain(error)))
+        return next(iter(errors), None)
 
 
 class Ending(NamedTuple):
@@ -69,6 +109,7 @@ def run(
     if needs_pinning(project, warn):
         pin_release(project)
     keep_release_spare(project)
+    finish_evictions(project)
     shards = [Shard(project, shard_id) for shard_id in select(project)]
     if shards:
         project.fetch_split()
@@ -88,6 +129,8 @@ def run(
     everything = survey(project)
     if catalog_goal(project, everything)[1]:
         executor.require("refresh_catalog")
+    if confidence and not is_paper_split(home):
+        warn(NOT_THE_PAPERS_SPLIT)
     if confidence or confidence_is_damaged(home):
         executor.require("restore_confidence")
     _repair_curated(project, executor)
@@ -96,9 +139,8 @@ def run(
 
 def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
     steps, todo = shard.project.steps, shard.assets_todo
-    return [
-        name for name in steps.assets if name in todo or (recheck and (steps[name].is_gate or steps[name].behind_gate))
-    ]
+    gated = {step.name for step in steps.values() if (step.is_gate or step.behind_gate) and step.is_due(shard)}
+    return [name for name in steps.assets if name in todo or (recheck and name in gated)]
 
 
 def _repair_curated(project: Project, executor: Executor) -> None:

@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pointworld_assets.demo.release import write_annotations
+from pointworld_assets.droid.annotations import FILE
 from tests.servers import Server
-from tests.world import World
+from tests.world import SHARDS, World
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,6 +53,14 @@ def built(template, world):
     """Shards 0 and 1 done, and shard 2 blocked."""
     shutil.copytree(template.home, world.home)
     return world
+
+
+@pytest.fixture
+def annotated(world):
+    """PLAIN and JITTERY are about a drawer."""
+    write_annotations(world.root / "annotations", [spec for shard in SHARDS for spec in shard])
+    world.set(annotations=world.root / "annotations")
+    return world.root / "annotations" / FILE
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import pytest
 
-from pointworld_assets.dataset import Dataset
+from pointworld_assets import Dataset
 from pointworld_assets.droid.manifest import FLOWS, MANIFEST_PATH
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import STEPS

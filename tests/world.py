@@ -26,18 +26,18 @@ from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables.sql import query
 from pointworld_assets.workspace.errors import BlockedError
-from pointworld_assets.workspace.home import Home
 
 HOSTILE_TASK = '=cmd|"/c calc"!A1 <b>bold</b> ![x](http://localhost/x.png) \x1b[31m[red]café'
-PLAIN = EpisodeSpec("Alpha", 0, frames=26, tracks=150)
+PLAIN = EpisodeSpec("Alpha", 0, frames=26, tracks=150, instructions=("Open the drawer", "Pull it out"))
 HOSTILE = EpisodeSpec("Beta", 1, HOSTILE_TASK, frames=16, tracks=150, success=False)
-JITTERY = EpisodeSpec("Alpha", 2, jitter_frame=7, stride=3, tracks=150)
-SHORT = EpisodeSpec("Beta", 3, frames=8, cameras=1, tracks=150)
+JITTERY = EpisodeSpec("Alpha", 2, jitter_frame=7, stride=3, tracks=150, instructions=("Close the Drawer",))
+SHORT = EpisodeSpec("Beta", 3, frames=8, cameras=1, tracks=150, instructions=("Wipe the table",))
 UNRECORDED = EpisodeSpec("Gamma", 4, frames=11, has_trajectory=False, tracks=150)
 EMPTY = EpisodeSpec("Gamma", 5, frames=0)
 SHIFTED = EpisodeSpec("Delta", 6, shifted_start=5, tracks=150)
 BESIDE_SHIFTED = EpisodeSpec("Delta", 7, frames=11, tracks=150)
 SHARDS = [[PLAIN, HOSTILE], [JITTERY, SHORT, UNRECORDED, EMPTY], [SHIFTED, BESIDE_SHIFTED]]
+DRAWER = "instructions ILIKE '%drawer%'"
 S0, S1, S2 = (f"shard-{number:06d}" for number in range(3))
 EXPORTED = sorted(clip for spec in (PLAIN, HOSTILE, JITTERY, SHORT) for clip in spec.clip_ids)
 SETTLED = {S0: "done", S1: "done", S2: "blocked"}
@@ -89,7 +89,7 @@ class World:
         return list(Shard(self.project(), shard_id).todo)
 
     def rows(self, sql):
-        names, rows = query(Home.open().table_files, sql)
+        names, rows = query(self.project().tables, sql)
         return [dict(zip(names, row, strict=True)) for row in rows]
 
     def column(self, sql):

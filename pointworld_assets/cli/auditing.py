@@ -38,6 +38,7 @@ def preview(
     clip_id: ClipId, output: Annotated[Path, typer.Option("--output", "-o", help="A .png, or a .gif for motion.")]
 ) -> None:
     """Draw a clip's first frames with the moving tracks on them."""
+    from pointworld_assets.cli.progress import Bars
     from pointworld_assets.droid.pictures import clip_gif, clip_png
     from pointworld_assets.engine.access import usable_fields
     from pointworld_assets.steps import open_project
@@ -45,7 +46,8 @@ def preview(
     draw = {".png": clip_png, ".gif": clip_gif}.get(output.suffix.lower())
     if not draw:
         raise UsageError(f"{output} must end in .png or .gif.")
-    write_atomic(output.absolute(), draw(*usable_fields(open_project(), clip_id)))
+    with Bars() as bars:
+        write_atomic(output.absolute(), draw(*usable_fields(open_project(listener=bars), clip_id)))
     say(f"Wrote {output}.")
 
 

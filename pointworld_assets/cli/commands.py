@@ -2,7 +2,7 @@
 
 import typer
 
-from pointworld_assets.cli import auditing, curating, inspecting, planning, running, serving, snapshotting
+from pointworld_assets.cli import auditing, curating, evicting, inspecting, planning, running, serving, snapshotting
 from pointworld_assets.cli.wrapping import command
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for function in (
     serving.worker,
     planning.plan,
     running.run,
+    evicting.evict,
     inspecting.status,
     inspecting.query,
     auditing.lineage,
@@ -33,5 +34,5 @@ for function in (
 snapshot = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
 app.add_typer(snapshot, name="snapshot")
 snapshot.command("list")(command(snapshotting.list_snapshots))
-for action in (snapshotting.create, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
+for action in (snapshotting.create, snapshotting.show, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
     snapshot.command()(command(action))

@@ -6,32 +6,38 @@ from typing import Annotated, Any
 
 import typer
 
-from pointworld_assets.cli.options import LayoutOption, Out, Where
-from pointworld_assets.cli.output import say
+from pointworld_assets.cli.options import OUT_HELP, Confidence, Find, Json, LayoutOption, Where
+from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import format_bytes
 
 
 def subset(
-    out: Out,
     listed: Annotated[
         Path | None,
         typer.Argument(metavar="[LIST]", readable=False, help="Clip ids or episode uuids: text, CSV, Parquet or JSON."),
     ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
+    find: Find = None,
     where: Where = None,
+    exclude: Annotated[
+        list[Path] | None, typer.Option(metavar="LIST", readable=False, help="Ids to leave out. Repeatable.")
+    ] = None,
     layout: LayoutOption = "wds",
     chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
+    confidence: Confidence = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would fetch and keep.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.curation.request import request_list, request_where
-    from pointworld_assets.curation.subset import Share, make_subset
+    from pointworld_assets.curation.request import make_request
+    from pointworld_assets.curation.subset import Share, make_subset, price_request
     from pointworld_assets.curation.written import count_reasons
     from pointworld_assets.steps import open_project
-    from pointworld_assets.steps.release import pin_if_needed
 
-    if (listed is None) == (where is None):
-        raise UsageError("Give either a LIST or --where.")
+    if not (out or dry_run):
+        raise UsageError("Give --out, the folder to write, or --dry-run.")
     share = Share.parse(chunk)
 
     def on_shard(shard: dict[str, Any]) -> None:
@@ -39,12 +45,13 @@ def subset(
 
     with Bars() as bars:
         project = open_project(listener=bars)
-        request = request_list(listed) if listed else request_where(project, where or "")
-        # A pinned release stays pinned: chunks on many machines must agree on it.
-        current = project.pinned and project.pinned.source == project.source.identity and not project.manifest_changed()
-        if not current and project.home.writable:
-            pin_if_needed(project, say)
-        report = make_subset(project, request, out, layout, share, on_shard)
+        request = make_request(project, listed, find, where, exclude or (), say)
+        if dry_run or not out:
+            (print_json if as_json else _print_price)(price_request(project, request, out, share, confidence))
+            return
+        report = make_subset(project, request, out, layout, share, on_shard, confidence=confidence)
+    if as_json:
+        print_json(report)
     say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
     for note in report["notes"]:
         say(note)
@@ -52,6 +59,24 @@ def subset(
         for item in report["missing"][:5]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
         raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {out / 'report.json'} lists them.")
+    if not report["found"] and share.of == 1:
+        raise PointWorldError("No clip is left for the subset.")
+
+
+def _print_price(price: dict[str, Any]) -> None:
+    shards = price["shards"]
+    cells = (
+        [s["shard_id"], s["episodes"], format_bytes(s["fetch_bytes"]), format_bytes(s["keep_bytes"])] for s in shards
+    )
+    print_table(["shard_id", "episodes", "fetch", "keep (estimate)"], cells)
+    fetch, keep, peak = (format_bytes(price[name]) for name in ("fetch_bytes", "keep_bytes", "peak_bytes"))
+    count, verdict = (
+        sum(bool(shard["episodes"]) for shard in shards),
+        "It fits." if price["fits"] else "It does not fit.",
+    )
+    print(f"{count} shards: {fetch} to fetch, an estimated {keep} to keep and {peak} at the peak. {verdict}")
+    for note in price["notes"]:
+        say(note)
 
 
 def mix(
@@ -70,6 +95,7 @@ def mix(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
 ) -> None:
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
+    from pointworld_assets.cli.progress import Bars
     from pointworld_assets.curation.mix_spec import read_spec
     from pointworld_assets.curation.mixing import Mixture
     from pointworld_assets.curation.mixture import write_folder, write_stream, write_tar
@@ -82,16 +108,17 @@ def mix(
     flags = {
         name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
     }
-    project = open_project()
-    mixture = Mixture(project, read_spec(spec_file).model_copy(update=flags), spec_file.absolute().parent)
     on_sample = say if verbose else lambda key: None
-    if output == "-":
-        report = write_stream(mixture, sys.stdout.buffer.write, skip, on_sample)
-    elif output.lower().endswith(".tar"):
-        project.home.refuse_as_output(Path(output))
-        report = write_tar(mixture, Path(output), skip, on_sample)
-    else:
-        report = write_folder(project, mixture, Path(output), skip, on_sample)
+    with Bars() as bars:
+        project = open_project(listener=bars)
+        mixture = Mixture(project, read_spec(spec_file).model_copy(update=flags), spec_file.absolute().parent)
+        if output == "-":
+            report = write_stream(mixture, sys.stdout.buffer.write, skip, on_sample)
+        elif output.lower().endswith(".tar"):
+            project.home.refuse_as_output(Path(output))
+            report = write_tar(mixture, Path(output), skip, on_sample)
+        else:
+            report = write_folder(project, mixture, Path(output), skip, on_sample)
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]

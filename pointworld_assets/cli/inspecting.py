@@ -2,13 +2,18 @@
 
 from collections import Counter
 from enum import StrEnum
-from typing import Annotated
+from functools import cache
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_csv, print_json, print_table, say
 from pointworld_assets.workspace.home import Home
+
+if TYPE_CHECKING:
+    from pointworld_assets.engine.project import Project
+    from pointworld_assets.tables.reading import Tables
 
 
 class Format(StrEnum):
@@ -18,7 +23,7 @@ class Format(StrEnum):
 
 
 def status(as_json: Json = False) -> None:
-    """Show each shard's state: missing, running, done, stale, blocked or failed."""
+    """Show each shard's state: missing, running, done, stale, blocked, failed or evicted."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
     from pointworld_assets.curation.named import survey_definitions
     from pointworld_assets.engine.allowance import allowance_refusal
@@ -64,20 +69,42 @@ def query(
     output: Annotated[Format, typer.Option("--format", help="How to print the rows.")] = Format.table,
     at: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="A snapshot's name, or a date or time.")] = None,
 ) -> None:
-    """Run SQL over the tables manifest, cameras, alignment, episodes, clips and views."""
+    """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
     from pointworld_assets.tables import sql as engine
 
     home = Home.open()
-    files = home.table_files
-    if at is not None:
-        from pointworld_assets.clips.snapshot_listings import open_snapshot
-
-        files = open_snapshot(home, at).table_files
-    names, rows = engine.query(files, sql)
+    tables = _open_tables(home, at, pin="inventory" in engine.names_in(sql))
+    names, rows = engine.query(tables, sql)
     if output == Format.json:
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
         (print_csv if output == Format.csv else print_table)(names, rows)
-    if at is None and not files("manifest"):
+    for note in tables.notes:
+        say(note)
+    if at is None and not tables.files("manifest"):
         say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")
+    elif empty := engine.why_empty(tables, sql):
+        say(empty)
+
+
+def _open_tables(home: Home, at: str | None, pin: bool) -> "Tables":
+    """Most queries need none of the engine, whose imports would take as long as the query."""
+    from pointworld_assets.tables.reading import HomeTables
+
+    if at is not None:
+        from pointworld_assets.clips.snapshot_listings import open_snapshot
+
+        return open_snapshot(home, at)
+
+    @cache
+    def project() -> "Project":
+        from pointworld_assets.steps import open_project
+
+        return open_project(home)
+
+    if pin and not home.table_files("manifest"):
+        from pointworld_assets.steps.release import pin_if_needed
+
+        pin_if_needed(project(), say)
+    return HomeTables(home, lambda shard_id: project().tables.state_of(shard_id))

@@ -1,6 +1,5 @@
 """Arguments that several commands take."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -11,6 +10,10 @@ Episodes = Annotated[list[str] | None, typer.Option("--episode", help="The shard
 All = Annotated[bool, typer.Option("--all", help="Every shard.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")]
-Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="A new or empty folder, or one from an earlier try.")]
+OUT_HELP = "A new or empty folder, or one from an earlier try."
 LayoutOption = Annotated[Literal["wds", "h5"], typer.Option("--format", help="A training folder, or flows files.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition over the clips table.")]
+Find = Annotated[str | None, typer.Option(metavar="SQL", help="A condition over inventory, which chooses episodes.")]
+Confidence = Annotated[
+    bool, typer.Option("--confidence", help="Also fetch the confidence file, for the paper's metric.")
+]

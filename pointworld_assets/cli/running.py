@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pointworld_assets.cli.options import All, Episodes, Labs, Shards
+from pointworld_assets.cli.options import All, Confidence, Episodes, Find, Labs, Shards
 from pointworld_assets.cli.output import say
 from pointworld_assets.workspace.errors import UsageError
 
@@ -21,16 +21,17 @@ def run(
     lab: Labs = None,
     episode: Episodes = None,
     everything: All = False,
+    find: Find = None,
     workers: Annotated[int | None, typer.Option(min=1, help="How many shards at once. [default: 4]")] = None,
     recheck: Annotated[bool, typer.Option("--recheck", help="Fetch and judge the trajectories again.")] = False,
-    confidence: Annotated[bool, typer.Option("--confidence", help="Also restore the confidence file.")] = False,
+    confidence: Confidence = False,
 ) -> None:
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
     from pointworld_assets.engine.selection import Selection
 
-    selection = Selection(shards or (), lab or (), episode or (), everything)
+    selection = Selection(shards or (), lab or (), episode or (), everything, find)
     if not (selection or confidence):
-        raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode or --all. `plan` shows their sizes.")
+        raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. See `plan`.")
     if set(run_selection(selection.shard_ids, workers, recheck, confidence).values()) - {"done"}:
         raise typer.Exit(1)
 
@@ -88,13 +89,17 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
     from pointworld_assets.steps.catalog import summarize
 
     home = summarize(everything)
+    for note in project.tables.notes:
+        say(note)
     if home.exported:
         train, test = home.exported["train"], home.exported["test"]
         sharing = f"{home.overlapping} test clips share frames with a train clip"
         say(f"In wds/: {train} train and {test} test clips; {sharing}.")
-        for note in home.notes:
-            say(note)
-        if project.trajectories.disabled:
-            say("Warning: TRAJECTORIES is none, so these clips are unverified.")
+    if evicted := sum(status.shard.evicted for status in everything):
+        say(f"{evicted} shards are kept as tables only.")
+    for note in home.notes:
+        say(note)
+    if home.rows and project.trajectories.disabled:
+        say("Warning: TRAJECTORIES is none, so these clips are unverified.")
     if retired := describe_retired(project.home):
         say(retired)

@@ -1,10 +1,11 @@
 """The `snapshot` commands."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pointworld_assets.cli.options import Json, LayoutOption, Out, Where
+from pointworld_assets.cli.options import OUT_HELP, Json, LayoutOption, Where
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import Home
@@ -69,6 +70,14 @@ def list_snapshots(as_json: Json = False) -> None:
         raise DamagedError(f"{some_of(list(map(str, damaged)))} is damaged. Restore it from a backup, or delete it.")
 
 
+def show(name: Name) -> None:
+    """Show what a snapshot holds, its licence and a citation."""
+    from pointworld_assets.clips.snapshot_listings import open_snapshot
+    from pointworld_assets.snapshots.showing import describe_snapshot
+
+    print(describe_snapshot(open_snapshot(Home.open(), name).version), end="")
+
+
 def diff(
     old: Annotated[str, typer.Argument(metavar="A")],
     new: Annotated[str, typer.Argument(metavar="B")],
@@ -95,7 +104,7 @@ def diff(
 
 def checkout(
     name: Name,
-    out: Out,
+    out: Annotated[Path, typer.Option(metavar="DIR", help=OUT_HELP)],
     layout: LayoutOption = "wds",
     with_misfits: Annotated[
         bool, typer.Option("--with-misfits", help="Also write clips found to misfit since, to redo a result.")

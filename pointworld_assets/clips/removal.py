@@ -22,13 +22,22 @@ from pointworld_assets.clips.folders import (
 from pointworld_assets.clips.places import Tars
 from pointworld_assets.clips.retired import ORIGIN, Origin, clips_in_file, retired_files
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, StoredShard, load_scan, note_flows, own_flows
+from pointworld_assets.clips.stored import (
+    EXPORT,
+    RESTORE,
+    SCAN,
+    StoredShard,
+    load_scan,
+    note_eviction,
+    note_flows,
+    own_flows,
+)
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import index_name, metadata_name, part_globs, part_tars
 from pointworld_assets.training.tars import IndexedTar, stored_payloads
 from pointworld_assets.workspace.atomic import Outputs, move_file, write_atomic
-from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.digests import digest_value, stamp, tree_size
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import RETIRED, WDS, Home
 from pointworld_assets.workspace.store import Inputs, Receipt, Store
@@ -128,6 +137,40 @@ def drop_flows(shard: StoredShard) -> None:
             os.unlink(path)
 
 
+def evict(shard: StoredShard) -> int:
+    """On request: delete its flows files and tars. The caller holds its lock. Returns the bytes freed."""
+    home, globs = shard.home, part_globs(WDS, shard.id, shard_number(shard.id))
+    tars = part_tars(home.root / WDS, shard.id)
+    exported = bool(tars) or EXPORT in shard.receipts  # Else a metadata file of that name is another program's.
+    files = [
+        *map(Path, own_flows(home, shard.receipts.get(RESTORE))),
+        *(p for g in globs if exported for p in home.root.glob(g)),
+    ]
+    if not files and not exported:
+        return 0
+    freed = sum(path.stat().st_size for path in files)
+    note_eviction(home, shard.id, True)
+    drop_flows(shard)
+    if exported:  # Its receipt goes last, and so marks an eviction that was interrupted.
+        home.withdraw(shard.id, EXPORT, globs)
+    return freed
+
+
+def empty_retired(home: Home, shard_id: str) -> int:
+    """On request. Returns the bytes freed."""
+    folder = home.root / RETIRED / shard_id
+    with home.lock(shard_id):
+        before = tree_size(folder)
+        bookkeeping = (f"*/{ORIGIN}", "*/index/*.tar.jsonl", "*/metadata_rank*.json", _UNPRUNED)
+        for path in [
+            *retired_files(home, shard_id, "*"),
+            *(path for name in bookkeeping for path in folder.glob(name)),
+        ]:
+            path.unlink()
+        _remove_empty_folders(folder)
+        return before - tree_size(folder)
+
+
 def needs_pruning(shard: StoredShard) -> bool:
     return os.path.exists(f"{shard.home.root}/{RETIRED}/{shard.id}/{_UNPRUNED}")
 
@@ -150,6 +193,10 @@ def prune_retired(shard: StoredShard) -> None:
         for name in (ORIGIN, metadata_name("", shard_number(shard.id))):
             (folder / shard.flows_version / name).unlink(missing_ok=True)
     (folder / _UNPRUNED).unlink(missing_ok=True)
+    _remove_empty_folders(folder)
+
+
+def _remove_empty_folders(folder: Path) -> None:
     for parent, _, _ in os.walk(folder, topdown=False):
         with suppress(OSError):
             os.rmdir(parent)

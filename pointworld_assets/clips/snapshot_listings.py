@@ -10,6 +10,7 @@ from pydantic import Field
 
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.tables.reading import Tables
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.records import Model, Record
@@ -67,19 +68,21 @@ class Version(Record):
     """Blobs by table and shard."""
     shards: dict[str, str]
     licences: dict[str, str]
+    synthetic: bool = Field(False, exclude_if=lambda synthetic: not synthetic)
     plain_indexes: list[str] = Field(default_factory=list, exclude_if=lambda shards: not shards)
     """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
 
 
-class Snapshot:
+class Snapshot(Tables):
     """Reads a version. It takes no lock: all that a published version names is immutable."""
 
     def __init__(self, home: Home, version: Version) -> None:
+        super().__init__()
         self.home = home
         self.version = version
         self.blobs = Blobs(home.root)
 
-    def table_files(self, table: str) -> list[Path]:
+    def files(self, table: str) -> list[Path]:
         return [self.blobs.checked_path(blob) for blob in self.version.tables.get(table, {}).values()]
 
     def shard(self, shard_id: str) -> ShardListing:

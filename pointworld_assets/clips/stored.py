@@ -22,6 +22,8 @@ from pointworld_assets.workspace.store import SPARE, Receipt
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
 SPOT_CHECK = "spot check of"
 """An input of a scan or a verdict that covers only the episodes that subsets fetched."""
+EVICTION = "clips.evicted"
+"""The record of a shard that is kept as tables only."""
 _CUSTODY = "flows.custody"
 
 
@@ -67,6 +69,10 @@ class StoredShard:
         """Of the flows files that were restored for the present manifest entry, on disk or not."""
         receipt = self.receipts.get(RESTORE)
         return receipt.version if receipt and receipt.inputs["manifest entry"] == self.entry.digest else None
+
+    @property
+    def evicted(self) -> bool:
+        return EVICTION in self.records
 
     @property
     def restored(self) -> RestoreFacts | None:
@@ -124,7 +130,10 @@ def load_scan(home: Home, shard_id: str) -> list[EpisodeScan]:
 
 def own_flows(home: Home, restored: Receipt | None) -> list[str]:
     """The flows files on disk that the home restored, as opposed to adopted."""
-    return [path for name in (restored.outputs if restored else ()) if os.path.exists(path := f"{home.root}/{name}")]
+    paths = [path for name in (restored.outputs if restored else ()) if os.path.exists(path := f"{home.root}/{name}")]
+    tree = home.settings.restored
+    # The home's flows folder may be, or lead into, the tree that RESTORED names.
+    return [] if paths and tree and Path(paths[0]).resolve().is_relative_to(tree.resolve()) else paths
 
 
 def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
@@ -135,3 +144,10 @@ def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
 
 def note_flows(home: Home, shard_id: str, dropped: bool, synced: bool = True) -> None:
     home.save_record(shard_id, _CUSTODY, _Custody(flows_dropped=dropped, unsynced_in=None if synced else boot_id()))
+
+
+def note_eviction(home: Home, shard_id: str, evicted: bool) -> None:
+    if evicted:
+        home.save_record(shard_id, EVICTION, Record())
+    else:
+        Path(home.receipt_path(shard_id, EVICTION)).unlink(missing_ok=True)

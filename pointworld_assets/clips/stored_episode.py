@@ -12,6 +12,7 @@ from pointworld_assets.droid.flows import FRAMES, Camera, Clip, Episode
 from pointworld_assets.droid.ids import frame_range, key_of, lab_of
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.tars import Payload
+from pointworld_assets.workspace.errors import PointWorldError
 
 Loaders = dict[str, Callable[[], Any]]
 Reader = Callable[[str, Collection[str]], list[Payload]]
@@ -41,6 +42,8 @@ class _Stored:
         return sorted(self._loaders)
 
     def read(self, name: str) -> Any:
+        if name not in self._loaders:
+            raise PointWorldError(f"Training tars do not hold {name}. Open the clip through its home.")
         return self._loaders[name]()
 
     def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:

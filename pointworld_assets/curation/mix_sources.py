@@ -14,10 +14,11 @@ from braceexpand import braceexpand
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.foreign_tars import foreign_samples
 from pointworld_assets.curation.mix_spec import SourceSpec
+from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.tables.sql import clips_where
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import SPLITS, index_name
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
@@ -69,17 +70,44 @@ class TarStream:
                 yield SampleRef(key, split, partial(_read_indexed, index, number))
 
 
+@dataclass(frozen=True)
+class ClipStream:
+    """Clips of a shard that has no tars in `wds/`. The shard is fetched if one of them is read and is not on disk."""
+
+    fetcher: Fetcher
+    shard_id: str
+    split: str
+    chosen: tuple[str, ...]
+
+    def count(self) -> int:
+        return len(self.chosen)
+
+    def identity(self) -> object:
+        return [self.shard_id, self.split, self.chosen]
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        return (SampleRef(clip_id, self.split, partial(self._read, clip_id)) for clip_id in self.chosen)
+
+    def _read(self, clip_id: str) -> list[Payload]:
+        return self.fetcher.source(self.shard_id).read(clip_id)
+
+
+Stream = TarStream | ClipStream
+
+
 class Found(NamedTuple):
-    streams: list[TarStream]
+    streams: list[Stream]
     absent: list[str]
     """Tars that are missing and allowed to be."""
     notes: list[str]
+    content: object = None
+    """For a condition: which clips it chose, wherever their bytes are."""
 
 
-def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
+def find_streams(project: Project, source: SourceSpec, base: Path, fetcher: Fetcher) -> Found:
     if source.where:
-        return _catalog_streams(project, source)
-    streams, absent = [], []
+        return _catalog_streams(project, source, fetcher)
+    streams, absent = list[Stream](), []
     for pattern in source.shards or ():
         if pattern.startswith("pipe:") or "://" in pattern:
             raise UsageError(
@@ -104,28 +132,34 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
     return Found(streams, absent, [])
 
 
-def _catalog_streams(project: Project, source: SourceSpec) -> Found:
+def _catalog_streams(project: Project, source: SourceSpec, fetcher: Fetcher) -> Found:
     assert source.where
-    rows = clips_where(project.home.table_files, source.where, "shard_id", "clip_id", "usable", "split")
+    rows = clips_where(project.tables, source.where, "shard_id", "clip_id", "usable", "split")
     chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
     splits = SPLITS if chosen_split == "all" else (chosen_split,)
-    streams, notes = [], [describe_search(project)]
+    streams, notes, content = list[Stream](), [describe_search(project), *project.tables.notes], []
     if not source.split and (left_out := sum(row[2] and row[3] == "test" for row in rows if "test" not in splits)):
         notes.append(f"{left_out} test clips meet {source.where!r} and were left out; `split: all` takes them too.")
     for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):
-        shard, clip_ids = Shard(project, shard_id), {row[1] for row in group}
+        shard, labels = Shard(project, shard_id), {row[1]: row[3] for row in group}
+        content.append([shard.flows_version, labels])
+        if shard.evicted and not shard.why_outdated("clips"):
+            fetcher.want(shard_id, labels)
+            by_split = ((split, tuple(c for c, label in labels.items() if label == split)) for split in splits)
+            streams += [ClipStream(fetcher, shard_id, split, chosen) for split, chosen in by_split if chosen]
+            continue
         if shard.why_outdated(EXPORT):
             raise PointWorldError(
                 f"The tars of {shard_id} are not current. Run `pointworld-assets run {shard_id}` first."
             )
         for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
-            if chosen := clip_ids.intersection(sample.key for sample in TarIndex(tar).samples()):
+            if chosen := labels.keys() & {sample.key for sample in TarIndex(tar).samples()}:
                 streams.append(TarStream(tar, frozenset(chosen)))
     if not streams and not source.allow_missing:
         raise PointWorldError(
             f"No usable {' or '.join(splits)} clip meets {source.where!r}. Test clips need `split: test`."
         )
-    return Found(streams, [], notes)
+    return Found(streams, [], notes, content)
 
 
 def _asks_for_test(project: Project, condition: str) -> bool:
@@ -133,7 +167,7 @@ def _asks_for_test(project: Project, condition: str) -> bool:
     if "split" not in condition.lower():
         return False
     test, train, excluded = (
-        set(clips_where(project.home.table_files, condition, "clip_id", as_split=split))
+        set(clips_where(project.tables, condition, "clip_id", as_split=split))
         for split in ("test", "train", "excluded")
     )
     return not test <= train & excluded

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.curation.mix_sources import Found, SampleRef, TarStream, find_streams
+from pointworld_assets.curation.mix_sources import Found, SampleRef, Stream, TarStream, find_streams
 from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
 from pointworld_assets.droid.ids import parse_id
+from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.tars import Payload
-from pointworld_assets.workspace.digests import Bytes
+from pointworld_assets.workspace.digests import Bytes, digest_value
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
@@ -29,7 +30,7 @@ T = TypeVar("T")
 class _Source:
     def __init__(self, spec: SourceSpec, found: Found, rng: Random) -> None:
         self.spec = spec
-        self.streams, self.absent, self.notes = found
+        self.streams, self.absent, self.notes, self.content = found
         self.drawn = self.written = 0
         self.exhausted = False
         self.samples = _shuffled(self._passes(rng), spec.shuffle, rng)
@@ -60,8 +61,9 @@ class _Source:
 class Mixture:
     def __init__(self, project: Project, spec: MixSpec, base: Path) -> None:
         self.spec = spec
+        self._fetcher = Fetcher(project)
         self._sources = [
-            _Source(source, find_streams(project, source, base), Random(f"{spec.seed}:source {number}"))
+            _Source(source, find_streams(project, source, base, self._fetcher), Random(f"{spec.seed}:source {number}"))
             for number, source in enumerate(spec.sources)
         ]
         self._project = project
@@ -69,11 +71,24 @@ class Mixture:
         self._stopped = "no source had more to give"
 
     @property
-    def streams(self) -> list[TarStream]:
+    def streams(self) -> list[Stream]:
         return [stream for source in self._sources for stream in source.streams]
+
+    @property
+    def tars(self) -> list[Path]:
+        return [stream.tar for stream in self.streams if isinstance(stream, TarStream)]
+
+    @property
+    def content(self) -> str:
+        """Evicting a shard, or bringing it back, leaves this digest as it is."""
+        return digest_value([s.content or [stream.identity() for stream in s.streams] for s in self._sources])
 
     def samples(self, skip: int = 0) -> Iterator[tuple[str, str, list[Payload]]]:
         """Split, key and members. Skipped samples are drawn but not read."""
+        with self._fetcher:
+            yield from self._samples(skip)
+
+    def _samples(self, skip: int) -> Iterator[tuple[str, str, list[Payload]]]:
         shuffled = _shuffled(self._draws(), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
         end = None if self.spec.count is None else skip + self.spec.count
         for source, sample, key in islice(_keyed_apart(shuffled), skip, end):

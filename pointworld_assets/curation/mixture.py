@@ -8,9 +8,11 @@ from typing import Any
 from pydantic import Field
 
 from pointworld_assets.clips.folders import MIXTURE, claim_folder
+from pointworld_assets.curation.mix_sources import ClipStream
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.training.layout import part_globs
 from pointworld_assets.training.tars import TarWriter, TrainingWriter
 from pointworld_assets.workspace.atomic import staging_beside
@@ -27,6 +29,9 @@ class MixtureFacts(Model):
     clips: list[str]
     folders: list[str] = Field(default_factory=list)
     """Those that its tars came from."""
+    content: str = ""
+    tables: dict[str, str] = Field(default_factory=dict)
+    """The versions of the tables that its conditions read."""
 
 
 def write_stream(mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample) -> dict[str, Any]:
@@ -62,6 +67,9 @@ def write_folder(
     inputs["code version"] = CODE_VERSION
     with out.staging(MIXTURE) as staging:
         receipt = out.receipt(MIXTURE, MIXTURE)
+        evicted = any(isinstance(stream, ClipStream) for stream in mixture.streams)
+        if receipt and evicted and receipt.facts_as(MixtureFacts).content == mixture.content:
+            inputs["tars"] = receipt.inputs["tars"]  # The same clips are not worth a download.
         if receipt and not out.why_outdated(receipt, inputs):
             facts = receipt.facts_as(MixtureFacts)
             mixture.ask_verdicts_again(facts.clips)
@@ -77,13 +85,16 @@ def write_folder(
         staging.write("report.json", json.dumps(report, indent=1).encode())
         for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
             staging.write(licence.name, licence.read_bytes())
-        folders = sorted({str(stream.tar.resolve().parent) for stream in mixture.streams})
-        facts = MixtureFacts(report=report, clips=sorted(clips), folders=folders)
+        folders = sorted({str(tar.resolve().parent) for tar in mixture.tars})
+        tables = versions_read(project, "\n".join(source.where or "" for source in mixture.spec.sources))
+        facts = MixtureFacts(
+            report=report, clips=sorted(clips), folders=folders, content=mixture.content, tables=tables
+        )
         mixture.ask_verdicts_again(clips)  # Writing may have taken hours.
         out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
     return report
 
 
 def _refuse_own_source(mixture: Mixture, target: Path) -> None:
-    if any(stream.tar.resolve().is_relative_to(target.resolve()) for stream in mixture.streams):
+    if any(tar.resolve().is_relative_to(target.resolve()) for tar in mixture.tars):
         raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
 from pointworld_assets.curation import mixture, subset_shard
-from pointworld_assets.curation.mix_sources import find_streams
+from pointworld_assets.curation.mix_sources import TarStream, find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
@@ -16,7 +16,9 @@ from pointworld_assets.curation.request import Request, request_list, request_wh
 from pointworld_assets.curation.subset import make_subset
 from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.curation.written import read_folder
+from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
@@ -83,7 +85,17 @@ class Definition:
             [subset_shard.CODE_VERSION, mixture.CODE_VERSION, *(step.code_version for step in STEPS.values())],
         ]
         outside = self._source_tars() if self.kind == MIXTURES else self._replaced_trajectory()
-        return digest_value([self.digest, shared, self.harm, outside])
+        return digest_value([self.digest, shared, self.harm, outside, *self.tables.items()])
+
+    @cached_property
+    def tables(self) -> dict[str, str]:
+        """The versions of the tables that its conditions read."""
+        try:
+            if self.kind == MIXTURES:
+                return versions_read(self.project, "\n".join(s.where or "" for s in read_spec(self.path).sources))
+            return versions_read(self.project, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
+        except UsageError:  # The run will report it.
+            return {}
 
     def missing_input(self) -> str | None:
         """What a build would lack now that running shards may bring."""
@@ -114,9 +126,8 @@ class Definition:
     def _source_tars(self) -> object:
         try:
             sources = [source for source in read_spec(self.path).sources if source.shards]
-            return [
-                stamp(s.tar) for source in sources for s in find_streams(self.project, source, self.path.parent).streams
-            ]
+            found = (find_streams(self.project, source, self.path.parent, Fetcher(self.project)) for source in sources)
+            return [stamp(s.tar) for one in found for s in one.streams if isinstance(s, TarStream)]
         except PointWorldError as error:  # The run will report it.
             return str(error)
 

@@ -1,15 +1,24 @@
 """What a subset is asked to hold."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pointworld_assets.curation.lists import read_list
-from pointworld_assets.droid.ids import parse_id
+from pointworld_assets.droid.ids import episode_in, parse_id
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.tables.sql import clips_where, is_select, selected_ids
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.steps.release import pin_unless_pinned
+from pointworld_assets.tables.conditions import clips_where
+from pointworld_assets.tables.sql import is_select, selected_ids
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.text import some_of
+
+Listed = Path | str | Iterable[str]
+"""A list's file, or the ids themselves."""
 
 
 @dataclass
@@ -19,22 +28,92 @@ class Request:
     chosen_by: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     """What could not be searched, or was left out on the way."""
+    condition: str | None = None
+    """Tried on each episode's clips once it has been judged."""
+    excluded: set[str] = field(default_factory=set)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(self.entries)
+
+    @property
+    def sql(self) -> str:
+        return "\n".join(self.chosen_by.get(name, "") for name in ("find", "where"))
+
+    def excludes(self, name: str) -> bool:
+        return name in self.excluded or episode_in(name) in self.excluded
+
+    def lists(self, clip_id: str) -> bool:
+        return (clip_id in self._names or episode_in(clip_id) in self._names) and not self.excludes(clip_id)
 
 
-def request_list(path: Path) -> Request:
-    notes: list[str] = []
-    return Request(read_list(path, notes.append), {"list": str(path.absolute())}, notes)
+def make_request(
+    project: Project,
+    listed: Listed | None,
+    find: str | None,
+    where: str | None,
+    exclude: Sequence[Listed],
+    warn: Callable[[str], None],
+) -> Request:
+    """Also pins the release, if it is not pinned."""
+    if (listed is None) == (find is None and where is None):
+        raise UsageError("Give either a LIST, or --find or --where or both.")
+    exclusions = list(map(request_list, exclude))
+    if find is None:  # A wrong list or condition is told before anything is fetched.
+        request = request_where(project, where or "") if listed is None else request_list(listed)
+    pin_unless_pinned(project, warn)
+    if find is not None:
+        request = _request_found(project, find, where)
+    for exclusion in exclusions:
+        _exclude(project, request, exclusion)
+    return request
+
+
+def request_list(listed: Listed) -> Request:
+    if isinstance(listed, Path) or (isinstance(listed, str) and not parse_id(listed)):
+        notes: list[str] = []
+        return Request(read_list(Path(listed), notes.append), {"list": str(Path(listed).absolute())}, notes)
+    texts = [listed] if isinstance(listed, str) else map(str, listed)
+    if not (entries := list(dict.fromkeys(str(parse_id(text) or text) for text in texts))):
+        raise UsageError("The list of ids is empty.")
+    return Request(entries, {"list": "ids given in Python"})
 
 
 def request_where(project: Project, condition: str) -> Request:
-    notes, files = [describe_search(project)], project.home.table_files
+    notes, tables = [describe_search(project)], project.tables
     if is_select(condition):
-        entries = [str(parse_id(text) or text) for text in selected_ids(files, condition)]
+        entries = [str(parse_id(text) or text) for text in selected_ids(tables, condition)]
     else:
-        rows = clips_where(files, condition, "clip_id", "usable", "split")
+        rows = clips_where(tables, condition, "clip_id", "usable", "split")
         entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
         if left_out := len(rows) - len(entries):
             notes.append(f"{left_out} more clips meet the condition, but are not usable or are excluded by the split.")
+    notes += tables.notes
     if not entries:
         raise PointWorldError(f"No usable clip in the catalog meets {condition!r}. {' '.join(notes)}")
     return Request(entries, {"where": condition}, notes)
+
+
+def _request_found(project: Project, find: str, where: str | None) -> Request:
+    found = Selection(find=find).matches(project)
+    entries = [uuid for uuids in found.values() for uuid in uuids]
+    if where is not None:
+        clips_where(project.tables, where, "clip_id", among=[])  # A mistake in it must not cost a download.
+    notes = [*project.tables.notes, f"{len(entries)} episodes in {len(found)} shards meet {find!r}."]
+    return Request(entries, {"find": find} | ({} if where is None else {"where": where}), notes, where)
+
+
+def _exclude(project: Project, request: Request, exclusion: Request) -> None:
+    request.excluded |= set(exclusion.entries)
+    kept = [entry for entry in request.entries if not request.excludes(entry)]
+    name = Path(exclusion.chosen_by["list"]).name
+    request.notes += [*exclusion.notes, f"Excluded all that {name} lists: {len(exclusion.entries)} ids."]
+    known = project.manifest.shard_by_episode
+    if unknown := [entry for entry in exclusion.entries if episode_in(entry) not in known]:
+        request.notes.append(
+            f"{len(unknown)} of those are not in the release, and exclude nothing: {some_of(unknown)}."
+        )
+    if not kept:
+        raise PointWorldError(f"{name} excludes all that was chosen.")
+    request.entries = kept
+    request.chosen_by["exclude"] = [*request.chosen_by.get("exclude", ()), exclusion.chosen_by["list"]]

@@ -12,11 +12,18 @@ from pydantic_core import to_json
 
 from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, keeper_of
 from pointworld_assets.clips.removal import withdraw_from_subset
+from pointworld_assets.curation.choice import Absences, Missing
+from pointworld_assets.curation.description import fetch_instructions, stage_description
+from pointworld_assets.curation.pricing import price_subset
 from pointworld_assets.curation.request import Request
-from pointworld_assets.curation.subset_shard import Absences, Filled, Missing, SubsetFacts, SubsetShard
-from pointworld_assets.droid.ids import SHARD, episode_of, parse_id
+from pointworld_assets.curation.subset_shard import Filled, SubsetFacts, SubsetShard
+from pointworld_assets.droid.ids import SHARD, parse_id
+from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Project
-from pointworld_assets.tables.splits import overlapping_test_clips
+from pointworld_assets.engine.table_versions import versions_read
+from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
+from pointworld_assets.steps.release import package_parts
+from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import UsageError
@@ -71,6 +78,7 @@ def make_subset(
     chunk: Share = WHOLE,
     on_shard: Callable[[Report], None] = lambda report: None,
     defined: bool = False,
+    confidence: bool = False,
 ) -> Report:
     entries = request.entries
     wanted, unknown = _group(project, entries)
@@ -79,16 +87,13 @@ def make_subset(
     out = claim_folder(project.home, folder, SUBSET, defined)
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
-    own = chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
-    digest = digest_value([sorted(entries), output, chunk.of])
+    own = _own_shards(project, wanted, chunk)
+    narrowing = filter(None, [request.condition, sorted(request.excluded)])
+    digest = digest_value([sorted(entries), output, chunk.of, *narrowing])
     results, room = _Results(request=digest, shards={}, unknown=[]), MOST_LISTED_MISSING - len(unknown.listed)
     if chunk.number == 0:
         results.unknown, results.unlisted = unknown.listed, unknown.unlisted
-    names = set(entries)
-
-    def listed(clip_id: str) -> bool:
-        return clip_id in names or episode_of(clip_id) in names
-
+    request.notes += fetch_instructions(project) + _confidence_notes(project, confidence)
     # A report of an earlier request must not outlive the files that it describes.
     out.withdraw(REPORT, REPORT)
     for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in own):
@@ -97,16 +102,40 @@ def make_subset(
             index, count = receipt.facts_as(SubsetFacts).chunk if receipt else (None, None)
             # It stays only as the work of another of these chunks, which then share the folder.
             if shard_id not in wanted or count != chunk.of or index == chunk.number:
-                withdraw_from_subset(keeper_of(project.home, out), out, shard_id, listed)
+                withdraw_from_subset(keeper_of(project.home, out), out, shard_id, request.lists)
     for shard_id in own:
         began = time.monotonic()
         filled = SubsetShard(
-            project, shard_id, wanted[shard_id], listed, output, out, (chunk.number, chunk.of), max(room, 1)
+            project, shard_id, wanted[shard_id], request, output, out, (chunk.number, chunk.of), max(room, 1)
         ).fill()
         room -= len(filled.facts.missing)
         results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
         on_shard(results.shards[shard_id])
-    return _publish_report(project, out, results, wanted, output, request)
+    report = _publish_report(project, out, results, wanted, output, request)
+    if confidence:
+        restore_confidence(project, out)
+    return report
+
+
+def price_request(
+    project: Project, request: Request, folder: Path | None, chunk: Share = WHOLE, confidence: bool = False
+) -> Report:
+    wanted, unknown = _group(project, request.entries)
+    if count := len(unknown.listed) + unknown.unlisted.total():
+        request.notes.append(f"{count} ids are not in the release.")
+    request.notes += _confidence_notes(project, confidence)
+    own = {shard_id: wanted[shard_id] for shard_id in _own_shards(project, wanted, chunk)}
+    return price_subset(project, request, own, folder, confidence)
+
+
+def _own_shards(project: Project, wanted: Collection[str], chunk: Share) -> list[str]:
+    return chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
+
+
+def _confidence_notes(project: Project, confidence: bool) -> list[str]:
+    if confidence:
+        package_parts(project, project.release.facts.files, CONFIDENCE)  # Its absence is told before the downloads.
+    return [NOT_THE_PAPERS_SPLIT] if confidence and not is_paper_split(project.home) else []
 
 
 def _group(project: Project, entries: list[str]) -> tuple[dict[str, list[str]], Absences]:
@@ -130,6 +159,7 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
         "fetched_bytes": filled.facts.fetched_bytes,
         "expected": len(labels) + len(filled.facts.missing) + sum(filled.facts.unlisted.values()),
         "found": len(labels),
+        "passed_over": filled.facts.passed_over,
         "test_clips": sum(label == "test" for label in labels.values()),
         "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
         "missing": filled.facts.missing,
@@ -151,12 +181,13 @@ def _publish_report(
         out.save_record(REPORT, "results.merged", results)
         shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
         summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
-        report = {
+        report: Report = {
             "format": FORMAT,
             "revision": project.release.revision,
             "output": output,
             "chosen_by": request.chosen_by,
-            "notes": request.notes,
+            "tables": versions_read(project, request.sql),
+            "notes": list(request.notes),
             "expected": sum(shard["expected"] for shard in shards)
             + len(results.unknown)
             + sum(results.unlisted.values()),
@@ -167,6 +198,9 @@ def _publish_report(
             ),
             "shards": shards,
         }
+        if passed_over := sum(shard.get("passed_over", 0) for shard in shards):
+            report["notes"].append(f"{passed_over} of their clips do not meet {request.condition!r}.")
+        stage_description(project, out, staging, report, request)
         for licence in project.release.licences(project.home):
             staging.write(licence.name, licence.read_bytes())
         staging.write("report.json", to_json(report, indent=1))

@@ -1,7 +1,5 @@
 """One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,28 +7,31 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pydantic import Field
-from typing_extensions import TypedDict
 
 from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, keeper_of, subset_globs
 from pointworld_assets.clips.places import Download
 from pointworld_assets.clips.removal import prune_retired, replacing_in_subset, withdraw_from_subset
 from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.clips.stored import RESTORE
+from pointworld_assets.curation.choice import FAILED, Absences, Missing, choose, spelled_out
+from pointworld_assets.curation.description import keep_rows
+from pointworld_assets.curation.pricing import price_shard
+from pointworld_assets.curation.request import Request
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.flows_writer import copy_clips
 from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
-from pointworld_assets.engine.access import judged_clips
+from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.spot_check import judge_episodes
-from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.training.tars import TrainingWriter
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
@@ -38,29 +39,6 @@ from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 CODE_VERSION = 1
-WITHHELD, FAILED = "withheld by the gate", "shard failed"
-_BROKEN = "breaks the contract"
-
-
-class Missing(TypedDict):
-    id: str
-    reason: str
-    detail: str | None
-
-
-class Absences:
-    """What is missing. Past `most`, it is only counted."""
-
-    def __init__(self, most: int) -> None:
-        self.listed: list[Missing] = []
-        self.unlisted: Counter[str] = Counter()
-        self._most = most
-
-    def add(self, entry: str, reason: str, detail: str | None = None) -> None:
-        if len(self.listed) < self._most:
-            self.listed.append(Missing(id=entry, reason=reason, detail=detail))
-        else:
-            self.unlisted[reason] += 1
 
 
 class SubsetFacts(Model):
@@ -74,6 +52,8 @@ class SubsetFacts(Model):
     garbled: bool = False
     chunk: tuple[int, int]
     revision: str | None = None
+    passed_over: int = 0
+    """How many clips of its episodes do not meet the condition."""
 
 
 class Filled(NamedTuple):
@@ -87,8 +67,7 @@ class SubsetShard:
     project: Project
     shard_id: str
     wanted: list[str]
-    listed: Callable[[str], bool]
-    """Whether the whole list asks for a clip."""
+    request: Request
     output: Layout
     out: Store
     chunk: tuple[int, int]
@@ -131,7 +110,16 @@ class SubsetShard:
             # A later, clean verdict changes nothing.
             "verdict": verdict.receipt.version if verdict.receipt and doubtful else None,
             "misfit found": None if verdict.receipt else verdict.blocked,
+        } | self._narrowing()
+
+    def _narrowing(self) -> Inputs:
+        excluded = sorted(name for name in self.request.excluded if episode_in(name) in self._episodes)
+        condition = self.request.condition
+        inputs = {
+            "excluded": excluded and digest_value(excluded),
+            "condition": condition and [condition, versions_read(self.project, condition)],
         }
+        return {name: value for name, value in inputs.items() if value}
 
     def _reuse(self) -> Filled | None:
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
@@ -149,16 +137,18 @@ class SubsetShard:
         if facts.chunk != self.chunk:
             facts.chunk = self.chunk
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
+        keep_rows(self.out, shard, facts.clips, afresh=False)
         return Filled(facts.model_copy(update={"fetched_bytes": 0}), receipt.size, skipped=True)
 
     def _write(self) -> Filled:
         project, out, shard_id = self.project, self.out, self.shard_id
         with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
             entry = project.manifest.entry(shard_id)
+            staging.meter = scratch.meter = self._claim_room()
             download = Download(entry, self._episodes, project.pinned_origin, scratch, project.progress(shard_id))
             restored = project.home.receipt(shard_id, RESTORE)
             shard = judge_episodes(project, shard_id, self._episodes, download, self._keeper)
-            labels, absent = self._choose(shard)
+            labels, absent, passed_over = choose(shard, self.wanted, self.request, self.most_missing)
             source = ClipSource(shard, subsets=[out], download=download)
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
             restored_anew = project.home.receipt(shard_id, RESTORE) != restored and not project.settings.restored
@@ -172,13 +162,27 @@ class SubsetShard:
                 garbled=worth_rechecking(shard),
                 chunk=self.chunk,
                 revision=shard.revision,
+                passed_over=len(passed_over),
             )
             inputs = self._inputs(shard)
-            with replacing_in_subset(self._keeper, out, shard_id, self.listed, inputs, labels):
+            keep_rows(out, shard, labels, afresh=True)
+
+            def listed(clip_id: str) -> bool:
+                return self.request.lists(clip_id) and clip_id not in passed_over
+
+            with replacing_in_subset(self._keeper, out, shard_id, listed, inputs, labels):
                 receipt = out.publish(shard_id, SUBSET, staging, inputs, facts, owns=subset_globs(shard_id))
         if shard.home.writable:
             prune_retired(shard)
         return Filled(facts, receipt.size)
+
+    def _claim_room(self) -> Meter:
+        """The estimate spares a download that is bound to fail, and the meter holds the budget if it is wrong."""
+        budget = Budget(self.project, beside=self.out.root)
+        if budget.room is not None:
+            price = price_shard(Shard(self.project, self.shard_id), self.wanted, self.request, self.out)
+            budget.require(self.shard_id, price.passing_bytes + (0 if self.request.condition else price.keep_bytes))
+        return budget.meter(self.shard_id)
 
     def _keep(self, error: str) -> Filled:
         """A failure removes nothing, unless the gate has refused it."""
@@ -187,43 +191,18 @@ class SubsetShard:
             withdraw_from_subset(self._keeper, self.out, self.shard_id)
             receipt = None
         earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
-        labels = {clip_id: split for clip_id, split in earlier.items() if self.listed(clip_id)}
+        labels = {clip_id: split for clip_id, split in earlier.items() if self.request.lists(clip_id)}
         scanned: dict[str, list[str]] = {}
         with suppress(DamagedError, OSError):
             scanned = {episode.uuid: [clip.id for clip in episode.clips] for episode in shard.scan if labels}
         absent = Absences(self.most_missing)
-        for name in [name for name in self._names(scanned) if name not in labels] or [self.shard_id]:
+        lacking = [
+            name for name in spelled_out(self.wanted, scanned) if name not in labels and not self.request.excludes(name)
+        ]
+        for name in lacking or [self.shard_id]:
             absent.add(name, FAILED, error)
         facts = SubsetFacts(clips=labels, missing=absent.listed, unlisted=absent.unlisted, chunk=self.chunk)
         return Filled(facts, receipt.size if receipt else 0)
-
-    def _names(self, by_episode: Mapping[str, list[str]]) -> list[str]:
-        """What is asked for, with each episode as its clips where those are known."""
-        return list(dict.fromkeys(name for entry in self.wanted for name in by_episode.get(entry) or [entry]))
-
-    def _choose(self, shard: Shard) -> tuple[dict[str, str], Absences]:
-        refusal = shard.verdict.shard_refusal
-        clips = judged_clips(shard, self._episodes, self.project.fetch_split()) if shard.verdict.covers_scan else []
-        by_id = {row["clip_id"]: row for row in clips}
-        names = self._names({uuid: list(ids) for uuid, ids in groupby(by_id, episode_of)})
-        judged = {episode.uuid: episode.problem for episode in shard.scan}
-        found, absent = set(), Absences(self.most_missing)
-        for name in names:
-            row = by_id.get(name)
-            if refusal and (row or episode_in(name) not in judged):
-                absent.add(name, WITHHELD, refusal)
-            elif not row:
-                problem = judged.get(episode_in(name))
-                absent.add(name, _BROKEN if problem else "no such clip", problem)
-            elif not row["usable"]:
-                absent.add(
-                    name, _BROKEN if lets_through(row["verdict"], self.project.settings) else WITHHELD, row["reason"]
-                )
-            elif row["split"] not in SPLITS:
-                absent.add(name, "excluded by the split")
-            else:
-                found.add(name)
-        return {name: row["split"] for name, row in by_id.items() if name in found}, absent
 
     def _stage_tars(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
         if labels:

@@ -33,6 +33,7 @@ class EpisodeSpec:
     """A frame whose nearest row by the clock is the one before."""
     shifted_start: int | None = None
     """The start of a clip whose joints come from two frames later: a true misfit."""
+    instructions: tuple[str, ...] = ()
 
     @property
     def time(self) -> datetime:
@@ -94,6 +95,9 @@ class SyntheticEpisode:
         with h5py.File(path, "w") as file:
             file.create_dataset(JOINTS, data=self._joints.astype(np.float64), chunks=(1, 7))
             file.create_dataset(CLOCK, data=self._clock, chunks=(1,))
+            file["action/joint_position"] = self._joints.astype(np.float64)
+            file["action/joint_velocity"] = np.gradient(self._joints.astype(np.float64), axis=0) * 14
+            file["action/gripper_position"] = self._closed.astype(np.float64)
 
     def cameras_file(self) -> bytes:
         document = {

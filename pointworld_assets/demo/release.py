@@ -12,8 +12,10 @@ from typing import Any
 import zstandard
 
 from pointworld_assets.demo.episodes import EpisodeSpec, SyntheticEpisode
+from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name, part_path
+from pointworld_assets.workspace.atomic import write_atomic
 
 
 def write_release(
@@ -69,3 +71,12 @@ def write_package(hub: Path, package: str, files: Iterable[tuple[str, bytes]]) -
         "raw_member_bytes": sum(sizes.values()),
         "parts": [part],
     }
+
+
+def write_annotations(folder: Path, specs: Iterable[EpisodeSpec]) -> None:
+    document = {
+        spec.uuid: {f"language_instruction{number}": text for number, text in enumerate(spec.instructions, 1)}
+        for spec in specs
+        if spec.instructions
+    }
+    write_atomic(folder / FILE, json.dumps(document, indent=1).encode())

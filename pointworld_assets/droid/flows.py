@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
 import h5py
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.recording import read_actions
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.images import decode_image
 
@@ -26,6 +27,16 @@ MOST_ARRAY_BYTES = 100_000_000
 CAMERA_GROUP = re.compile(r"camera_([A-Za-z0-9]+)_ext")
 
 Scalar = TypeVar("Scalar", bound=np.generic)
+
+
+class Records(Protocol):
+    """What is known of clips besides their flows file."""
+
+    def trajectory_rows(self, clip_id: str) -> list[int] | None: ...
+
+    def instructions(self, uuid: str) -> list[str]: ...
+
+    def trajectory_file(self, scene_path: str) -> str: ...
 
 
 class _Group:
@@ -150,9 +161,44 @@ class Clip(_Group):
         groups = filter(None, map(CAMERA_GROUP.fullmatch, self.names))
         return {group[1]: Camera(self._path, self._id, group[0]) for group in groups}
 
+    @property
+    def trajectory_rows(self) -> list[int] | None:
+        """The row of the raw recording for each of the 11 frames. None for an unverified clip."""
+        return self._records.trajectory_rows(self.id)
+
+    @property
+    def instructions(self) -> list[str]:
+        """DROID's language instructions for its episode: none to three."""
+        return self._records.instructions(self.episode.uuid)
+
+    @property
+    def actions(self) -> dict[str, NDArray[np.float64]]:
+        """The commands sent to the robot, for every row from the first frame's to the last frame's."""
+        if (rows := self.trajectory_rows) is None:
+            raise PointWorldError(f"{self.id} is unverified, so its rows in the recording are not known.")
+        return read_actions(self._records.trajectory_file(self.episode.scene_path), rows, self.joint_positions)
+
+    @property
+    def _records(self) -> Records:
+        if not self.episode.records:
+            raise UsageError(f"A flows file does not hold that. Open {self.id} through Dataset.")
+        return self.episode.records
+
+    def __repr__(self) -> str:
+        return f"<Clip {self.id}>"
+
+    def _repr_png_(self) -> bytes:
+        """What Jupyter shows."""
+        from pointworld_assets.droid.fields import field_readers
+        from pointworld_assets.droid.pictures import clip_png
+
+        return clip_png(self.id, {name: read() for name, read in field_readers(self)})
+
 
 class Episode:
     """An open flows file. `hidden` names clips to leave out."""
+
+    records: Records | None = None
 
     def __init__(self, path: Path | str, *, uuid: str | None = None, hidden: Collection[str] = ()) -> None:
         self.path = Path(path)

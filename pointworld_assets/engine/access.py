@@ -1,15 +1,20 @@
 """Clips for a reader: from the clip source, behind the verdict."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache, partial
 
 from pointworld_assets.clips.folders import SUBSET, folders_anywhere
 from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.fields import Fields
+from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import parse_clip_id
+from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split
@@ -26,7 +31,7 @@ def gated_source(project: Project, uuid: str) -> tuple[ClipSource, Verdict]:
 
 
 def usable_fields(project: Project, text: str) -> tuple[str, Fields]:
-    """A usable clip's published id and its fields."""
+    """A usable clip's published id and its fields. It is fetched if it is not on disk."""
     uuid, key = parse_clip_id(text)
     (source, _), clip_id = gated_source(project, uuid), f"{uuid}-{key}"
     row = next((row for row in judged_clips(source.shard, {uuid}, EpisodeSplit(0)) if row["clip_id"] == clip_id), None)
@@ -34,7 +39,38 @@ def usable_fields(project: Project, text: str) -> tuple[str, Fields]:
         raise PointWorldError(f"Cannot find {clip_id}: {source.shard.id} has no such clip.")
     if not row["usable"]:
         raise PointWorldError(f"{clip_id} is not usable: {row['reason']}.")
-    return clip_id, source.fields(clip_id)
+    with Fetcher(project) as fetcher:
+        fetcher.want(source.shard.id, [clip_id])
+        return clip_id, fetcher.source(source.shard.id).fields(clip_id)
+
+
+def open_in_home(project: Project, source: ClipSource, uuid: str, hidden: Collection[str] = ()) -> Episode:
+    episode = source.episode(uuid, hidden)
+    episode.records = HomeRecords(project, project.tables, partial(source.shard.table, GATE))
+    return episode
+
+
+class HomeRecords:
+    """What a home, or a snapshot in it, knows of clips besides their arrays."""
+
+    def __init__(self, project: Project, tables: Tables, alignment: Callable[[], list[Row]]) -> None:
+        self._project = project
+        self._tables = tables
+        self._alignment = cache(alignment)
+
+    def trajectory_rows(self, clip_id: str) -> list[int] | None:
+        return next((row["trajectory_rows"] for row in self._alignment() if row["clip_id"] == clip_id), None)
+
+    def instructions(self, uuid: str) -> list[str]:
+        self._tables.prepare(["instructions"])
+        return list(self._tables.instructions.get(uuid.lower(), ()))
+
+    def trajectory_file(self, scene_path: str) -> str:
+        trajectories, name = self._project.trajectories, trajectory_name(scene_path)
+        if not name or trajectories.disabled:
+            raise PointWorldError(f"No recording is known for {scene_path!r}. Check TRAJECTORIES.")
+        trajectories.fetch("reader", [name])
+        return trajectories.local_path(name)
 
 
 def judged_clips(shard: StoredShard, uuids: Collection[str], split: Split) -> list[Row]:

@@ -106,6 +106,8 @@ def _why_held(status: Status, retry_failed: bool) -> str | None:
     settings = status.shard.settings
     if status.state == "running":
         return "in flight"
+    if status.shard.evicted and (settings.keep != "tables" or status.shard.needs_download):
+        return "evicted (`pointworld-assets run` fetches them again)"
     if status.failure:
         attempt = status.failure.attempt
         if attempt.count >= settings.max_attempts:

@@ -30,6 +30,8 @@ def materialize(project: Project, asset: str, shard_id: str, *, force: bool = Fa
             if step.costs_download:
                 project.home.keep_spare(shard_id, step.name)
             step.finish(shard)
+        for step in project.steps.values():
+            step.settle(shard)
     return Outcome(shard.receipts[asset], reused)
 
 

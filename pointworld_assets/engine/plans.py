@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Any
 
 from pointworld_assets.droid.ids import lab_of
+from pointworld_assets.engine.budget import bytes_to_add, shortfalls
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.shard import Shard
@@ -15,6 +16,7 @@ from pointworld_assets.workspace.text import format_bytes
 class Rank(StrEnum):
     id = "id"
     test_clips = "test-clips"
+    matches = "matches"
 
 
 def plan_rows(
@@ -25,14 +27,23 @@ def plan_rows(
         raise UsageError(f"The rank cannot be {rank!r}. Give {' or '.join(Rank)}.")
     if rank == Rank.test_clips and project.fetch_split().test_clip_count([]) is None:
         raise UsageError("--rank test-clips needs a split that lists clips: paper or a file.")
-    rows = _rows(project, selection.shard_ids(project) if selection else list(project.manifest.entries))
+    if rank == Rank.matches and selection.find is None:
+        raise UsageError("--rank matches needs --find, which says what matches.")
+    if selection.find is None:
+        rows = _rows(project, selection.shard_ids(project) if selection else list(project.manifest.entries))
+    else:
+        found = selection.matches(project)
+        rows = [row | {"matches": len(found[row["shard_id"]])} for row in _rows(project, list(found))]
+    if rank == Rank.matches:  # Shards that need no download come first.
+        rows.sort(key=lambda row: (row["fetch_bytes"] / row["matches"], -row["matches"]))
     if rank == Rank.test_clips:
         rows.sort(key=lambda row: -row["test_clips"])
     return rows[:top]
 
 
 def plan_totals(rows: list[dict[str, Any]]) -> dict[str, int]:
-    return {name: sum(row[name] for row in rows) for name in ("episodes", "fetch_bytes", "keep_bytes")}
+    names = ["episodes", "fetch_bytes", "keep_bytes", *(["matches"] if rows and "matches" in rows[0] else [])]
+    return {name: sum(row[name] for row in rows) for name in names}
 
 
 def describe_plan(rows: list[dict[str, Any]]) -> str:
@@ -41,10 +52,36 @@ def describe_plan(rows: list[dict[str, Any]]) -> str:
     return f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep."
 
 
+def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
+    """What a search saves, and whether the plan fits."""
+    totals, shards = plan_totals(rows), [Shard(project, row["shard_id"]) for row in rows]
+    notes = list(project.tables.notes)
+    if "matches" in totals:
+        kept = sum(
+            s.entry.raw_member_bytes * row["matches"] // row["episodes"] for s, row in zip(shards, rows, strict=True)
+        )
+        notes.append(
+            f"{totals['matches']} of their {totals['episodes']} episodes match. `subset --find` keeps only those, "
+            f"about {format_bytes(kept)}. It still downloads each shard whole, "
+            "so scattered matches save disk and little download."
+        )
+    return notes + [f"Warning: {sentence}" for sentence in shortfalls(project, _peak_bytes(shards), project.home.root)]
+
+
+def _peak_bytes(shards: list[Shard]) -> int:
+    """What running them one by one adds, at the most."""
+    lasting = passing = 0
+    for shard in (shard for shard in shards if shard.todo):
+        dropped = shard.settings.keep != "all" and shard.needs_download
+        flows = shard.project.download.bytes_to_add(shard) if dropped else 0
+        lasting, passing = lasting + bytes_to_add(shard) - flows, max(passing, flows)
+    return lasting + passing
+
+
 def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
     settings, split = project.settings, project.split_on_disk
     # The tars are about as large as the flows files.
-    copies = 1 if settings.keep == "training" or settings.restored else 2
+    copies = {"all": 1 if settings.restored else 2, "training": 1, "tables": 0}[settings.keep]
     rows = []
     for shard_id in shard_ids:
         shard = Shard(project, shard_id)

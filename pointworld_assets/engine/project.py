@@ -10,6 +10,7 @@ from pointworld_assets.droid.pinned import Release, load_release
 from pointworld_assets.droid.source import open_source
 from pointworld_assets.droid.trajectories import Trajectories
 from pointworld_assets.engine.graph import Graph
+from pointworld_assets.tables.reading import HomeTables
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.atomic import Staging
@@ -39,7 +40,7 @@ class Project:
         self.settings = home.settings
         self.trajectories = Trajectories(home)
         self._listener = listener
-        self._run_id = run_id
+        self.run_id = run_id
 
     @cached_property
     def source(self) -> Source:
@@ -64,6 +65,12 @@ class Project:
     @cached_property
     def split_on_disk(self) -> Split | None:
         return split_on_disk(self.home)
+
+    @cached_property
+    def tables(self) -> HomeTables:
+        from pointworld_assets.engine.status import shard_state
+
+        return HomeTables(self.home, partial(shard_state, self))
 
     def fetch_split(self) -> Split:
         self.split_on_disk = self.split_on_disk or load_split(self.home)
@@ -98,7 +105,7 @@ class Project:
         return path if is_new else None
 
     def forget_release(self) -> None:
-        for name in ("pinned", "manifest"):
+        for name in ("pinned", "manifest", "tables"):
             vars(self).pop(name, None)
 
     def progress(self, label: str) -> Callable[[int, int], None]:
@@ -107,4 +114,4 @@ class Project:
     def publish(
         self, scope: str, step: str, staging: Staging, inputs: Inputs, facts: Model | None = None, **options: Any
     ) -> Receipt:
-        return self.home.publish(scope, step, staging, inputs, facts, run_id=self._run_id, **options)
+        return self.home.publish(scope, step, staging, inputs, facts, run_id=self.run_id, **options)

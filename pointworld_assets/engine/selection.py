@@ -7,7 +7,7 @@ from pointworld_assets.droid.ids import lab_of, parse_id
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL
 from pointworld_assets.droid.pinned import Release
 from pointworld_assets.engine.project import Project
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
 
 _RANGE = re.compile(r"(?:shard-)?([0-9]{1,6})(?:-(?:shard-)?([0-9]{1,6}))?", re.IGNORECASE)
@@ -19,7 +19,7 @@ class Wanted(Record):
 
 
 class Selection:
-    """Shards as a person names them. The ways add up."""
+    """Shards as a person names them. The ways add up, and `find` narrows them."""
 
     def __init__(
         self,
@@ -27,18 +27,44 @@ class Selection:
         labs: Sequence[str] = (),
         episodes: Sequence[str] = (),
         everything: bool = False,
+        find: str | None = None,
     ) -> None:
+        self.find = find
         self._ranges = parse_ranges(shards)
         self._labs = labs
         self._episodes = episodes
         self._everything = everything
 
     def __bool__(self) -> bool:
-        return bool(self._ranges or self._labs or self._episodes or self._everything)
+        return self._names_some or self._everything or self.find is not None
+
+    @property
+    def _names_some(self) -> bool:
+        return bool(self._ranges or self._labs or self._episodes)
 
     def shard_ids(self, project: Project) -> list[str]:
+        if self.find is not None:
+            return list(self.matches(project))
+        return self._named(project)
+
+    def matches(self, project: Project) -> dict[str, list[str]]:
+        """The episodes that `find` matches, by shard. There is at least one."""
+        from pointworld_assets.tables.conditions import episodes_where
+
+        assert self.find is not None
+        named = set(self._named(project))
+        found = {
+            shard_id: uuids
+            for shard_id, uuids in episodes_where(project.tables, self.find).items()
+            if shard_id in named
+        }
+        if not found:
+            raise PointWorldError(f"No episode meets {self.find!r}. {' '.join(project.tables.notes)}".strip())
+        return found
+
+    def _named(self, project: Project) -> list[str]:
         named = select_shards(project.release, self._ranges, self._labs, self._episodes)
-        return list(project.manifest.entries) if self._everything else named
+        return named if self._names_some and not self._everything else list(project.manifest.entries) if self else []
 
 
 def parse_ranges(words: Iterable[str]) -> list[range]:

@@ -1,13 +1,16 @@
 """A shard and its steps: the one answer to "is it current?"."""
 
 from functools import cached_property
+from typing import Any
 
-from pointworld_assets.clips.stored import SPOT_CHECK, StoredShard
+from pointworld_assets.clips.stored import EXPORT, SPOT_CHECK, StoredShard
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import F, Step
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.store import Inputs
+
+EVICTED = "only its tables are kept; `pointworld-assets run` fetches its clips again"
 
 
 class Shard(StoredShard):
@@ -62,6 +65,8 @@ class Shard(StoredShard):
         step, receipt = self.project.steps[name], self.receipts.get(name)
         if self.verdict.blocked and (step.is_gate or step.behind_gate):
             return self.verdict.explanation
+        if self.evicted and name == EXPORT:
+            return EVICTED
         if not receipt or self.is_spot_check(name):
             return "its results were removed, and no run has made them again"
         if name not in self.todo:
@@ -76,11 +81,16 @@ class Shard(StoredShard):
         """Blocked, and a run would not change that."""
         return bool(self.verdict.blocked) and not self.why_outdated(self.project.gate.name)
 
+    @property
+    def due(self) -> list[Step[Any]]:
+        """The steps that the settings ask for and the gate allows."""
+        steps = self.project.steps.values()
+        return [step for step in steps if step.is_due(self) and not (step.behind_gate and self.held_by_gate)]
+
     @cached_property
     def todo(self) -> dict[str, str]:
         """The steps that a run would take, with the reasons."""
-        steps = (step for step in self.project.steps.values() if not (step.behind_gate and self.held_by_gate))
-        reasons = {step.name: self.why_build(step.name) or step.why_unfinished(self) for step in steps}
+        reasons = {step.name: self.why_build(step.name) or step.why_unfinished(self) for step in self.due}
         return {name: reason for name, reason in reasons.items() if reason}
 
     @property

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from pointworld_assets.clips.stored import EXPORT, RESTORE
 from pointworld_assets.engine.attempts import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.shard import EVICTED, Shard
 
-State = Literal["missing", "running", "done", "stale", "blocked", "failed"]
+State = Literal["missing", "running", "done", "stale", "blocked", "failed", "evicted"]
 
 
 class Failure(NamedTuple):
@@ -40,8 +41,10 @@ class Status:
             return "failed"
         if not shard.todo:
             return "done"
+        if shard.evicted and EXPORT not in shard.receipts and shard.todo.keys() <= {RESTORE, EXPORT}:
+            return "evicted"
         made = (step for step in shard.todo if step in shard.receipts and not shard.is_spot_check(step))
-        return "stale" if any(made) else "missing"
+        return "stale" if any(made) or shard.evicted or EXPORT in shard.receipts else "missing"
 
     @cached_property
     def notes(self) -> Counter[str]:
@@ -66,8 +69,12 @@ class Status:
         elif self.state == "blocked":
             return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that a subset fetched")
         else:
-            return None
+            return EVICTED if self.state == "evicted" else None
         return f"{shard.project.steps.asset_of(step)}: {reason}"
+
+
+def shard_state(project: Project, shard_id: str) -> str:
+    return Status(Shard(project, shard_id)).state
 
 
 def survey(project: Project) -> list[Status]:

@@ -77,10 +77,11 @@ class Job:
     afresh: bool
     """Trust no cache."""
 
-    def stage_table(self, table: str, rows: list[Row]) -> None:
+    def stage_table(self, table: str | Table, rows: list[Row]) -> None:
         from pointworld_assets.tables.parquet import encode_table
 
-        self.staging.write(table_name(table, self.shard.id), encode_table(table, rows))
+        name = table if isinstance(table, str) else table.name
+        self.staging.write(table_name(name, self.shard.id), encode_table(table, rows))
 
     def progress(self, activity: str) -> Callable[[int, int], None]:
         return self.shard.project.progress(f"{self.shard.id} {activity}")
@@ -129,6 +130,10 @@ class Step(ABC, Generic[F]):
 
     # Most steps need none of the rest.
 
+    def is_due(self, shard: "Shard") -> bool:
+        """Whether the settings ask for it."""
+        return True
+
     def why_changed(self, shard: "Shard", receipt: Receipt) -> str | None:
         """Why the result is outdated although its inputs are the same."""
         return shard.home.why_lost(receipt)
@@ -143,6 +148,10 @@ class Step(ABC, Generic[F]):
 
     def finish(self, shard: "Shard") -> None:
         """Runs whenever the step is taken, once it is current."""
+        return
+
+    def settle(self, shard: "Shard") -> None:
+        """Runs after any of the shard's assets is brought up to date."""
         return
 
     def make_way(self, home: Home, shard_id: str, replaced: bool) -> None:

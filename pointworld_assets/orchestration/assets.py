@@ -15,9 +15,11 @@ from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps import catalog as catalog_step
 from pointworld_assets.steps import confidence as confidence_step
 from pointworld_assets.steps import release as release_step
+from pointworld_assets.steps.annotations import restore_annotations, show_annotations
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import restore_confidence, show_confidence
 from pointworld_assets.steps.release import pin_release, show_release
+from pointworld_assets.tables import instructions
 from pointworld_assets.tables.schemas import TABLES
 
 
@@ -50,6 +52,13 @@ def home_assets(mount: Mount) -> list[dg.AssetsDefinition]:
             outcome = restore_confidence(mount.project(context))
         return result(outcome, as_metadata(show_confidence(outcome.receipt)))
 
+    @asset("annotations", ["release"], "source", "json", code_version=str(instructions.CODE_VERSION))
+    def annotations(context: dg.AssetExecutionContext) -> Result:
+        """The DROID project's language instructions, for the table `inventory`. A search fetches them by itself."""
+        with plain_failures(context):
+            outcome = restore_annotations(mount.project(context))
+        return result(outcome, as_metadata(show_annotations(outcome.receipt)))
+
     @asset(
         "catalog",
         ["clips"],
@@ -75,4 +84,4 @@ def home_assets(mount: Mount) -> list[dg.AssetsDefinition]:
         shown = as_metadata(show_snapshots(project.home)) | counts
         return dg.MaterializeResult(data_version=dg.DataVersion(snapshots_version(project.home)), metadata=shown)
 
-    return [release, confidence, catalog, snapshots]
+    return [release, annotations, confidence, catalog, snapshots]

@@ -9,6 +9,7 @@ from typing import Any
 
 import dagster as dg
 
+from pointworld_assets.engine.evicting import finish_evictions
 from pointworld_assets.engine.launching import choose_launches, launch_key
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -127,6 +128,7 @@ class Automation:
         """Also tidies up after killed runs, and adds the partitions that a launch needs."""
         fail_dead_runs(instance, project.home)
         project.home.sweep()
+        finish_evictions(project)
         self.mount.add_partitions(instance, SHARDS, project.manifest.entries)
         runs = unfinished_runs(instance, project.home)
         return {run.tags.get(PARTITION_TAG, "") for run in runs} & project.manifest.entries.keys()

@@ -12,7 +12,7 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.steps.catalog import CatalogFacts, show_catalog
-from pointworld_assets.tables.schemas import TABLES, Table
+from pointworld_assets.tables.schemas import INVENTORY, TABLES, Table
 from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 
@@ -93,7 +93,7 @@ def catalog_metadata(mount: Mount, receipt: Receipt) -> Metadata:
     tables = (
         f"### {table.name}\n\n{table.description}\n\n"
         + "\n".join(f"- `{c.name}`: {c.explained}" for c in table.columns)
-        for table in TABLES.values()
+        for table in (INVENTORY, *TABLES.values())
     )
     return shown | as_metadata(show_catalog(receipt)) | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
 

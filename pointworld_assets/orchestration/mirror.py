@@ -26,6 +26,7 @@ from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, 
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP
+from pointworld_assets.tables.instructions import ANNOTATIONS_STEP
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.text import for_markdown, for_terminal
@@ -63,7 +64,10 @@ class Mirror:
         # Dagster first and the disk after it, so that work which ends in between is not taken for undone.
         kinds = dict.fromkeys(mount.steps.assets, SHARDS) | {kind: kind for kind in folders}
         seen = {asset: self._seen_by_partition(asset, kind, keys[kind]) for asset, kind in kinds.items()}
-        seen |= {asset: {None: self._seen_whole(asset)} for asset in (RELEASE, CONFIDENCE_STEP, CATALOG, SNAPSHOTS)}
+        seen |= {
+            asset: {None: self._seen_whole(asset)}
+            for asset in (RELEASE, ANNOTATIONS_STEP, CONFIDENCE_STEP, CATALOG, SNAPSHOTS)
+        }
         self._load_checks()
         truths = chain(
             of_home(mount, project),

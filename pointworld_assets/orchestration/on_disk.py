@@ -17,9 +17,11 @@ from pointworld_assets.orchestration.metadata import Metadata, as_metadata, cata
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.snapshots.showing import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
+from pointworld_assets.steps.annotations import show_annotations
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP, show_confidence
 from pointworld_assets.steps.release import show_release
+from pointworld_assets.tables.instructions import ANNOTATIONS_STEP
 from pointworld_assets.workspace.store import Receipt, Store
 from pointworld_assets.workspace.text import some_of
 
@@ -86,6 +88,7 @@ def of_home(mount: Mount, project: Project) -> Iterator[Truth]:
     shown: dict[str, Callable[[Receipt], Metadata]] = {
         RELEASE: lambda receipt: as_metadata(show_release(project)),
         CONFIDENCE_STEP: lambda receipt: as_metadata(show_confidence(receipt)),
+        ANNOTATIONS_STEP: lambda receipt: as_metadata(show_annotations(receipt)),
         CATALOG: partial(catalog_metadata, mount),
     }
     for name, metadata in shown.items():

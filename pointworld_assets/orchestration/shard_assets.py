@@ -70,6 +70,11 @@ def _for_one_shard(
     mount: Mount, context: dg.AssetExecutionContext, step: Step[Any], chosen: set[str], force: bool
 ) -> Iterator[Any]:
     project, shard_id, outcome = mount.project(context), context.partition_key, None
+    if not step.is_due(Shard(project, shard_id)):
+        context.log.warning(
+            f"{step.name} is skipped: the settings do not ask for it (KEEP is {project.settings.keep})."
+        )
+        return
     if context.selected_asset_keys:
         by_hand = _AUTOMATIC_TAGS.isdisjoint(context.run.tags)
         if step.downloads and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):

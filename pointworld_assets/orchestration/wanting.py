@@ -3,11 +3,12 @@
 import dagster as dg
 from pydantic import Field
 
-from pointworld_assets.engine.plans import Rank, describe_plan, plan_rows
+from pointworld_assets.engine.plans import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.engine.selection import Selection, save_wanted
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.orchestration.resources import plain_failures
 from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.text import for_terminal
 
 
 class WantedConfig(dg.Config):
@@ -15,6 +16,7 @@ class WantedConfig(dg.Config):
     labs: list[str] = Field([], description="Shards that hold these labs' episodes.")
     episodes: list[str] = Field([], description="The shards that hold these episodes.")
     all: bool = Field(False, description="Every shard.")
+    find: str | None = Field(None, description="A condition over inventory, such as instructions ILIKE '%drawer%'.")
     rank: str = Field("id", description=f"The order for `top`: {' or '.join(Rank)}.")
     top: int | None = Field(None, ge=1, description="Keep only the first so many shards.")
     forget: bool = Field(False, description="Mark them no longer wanted. No data is deleted.")
@@ -25,12 +27,14 @@ def wanting_job(mount: Mount) -> dg.JobDefinition:
     def choose(context: dg.OpExecutionContext, config: WantedConfig) -> None:
         project = mount.project(context)
         with plain_failures(context):
-            selection = Selection([config.shards], config.labs, config.episodes, config.all)
+            selection = Selection([config.shards], config.labs, config.episodes, config.all, config.find)
             if not (selection or config.top):
-                raise UsageError("Say which shards in the launchpad: shards, labs, episodes, top or all.")
+                raise UsageError("Say which shards in the launchpad: shards, labs, episodes, find, top or all.")
             rows = plan_rows(project, selection, config.rank, config.top)
             wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=not config.forget)
         context.log.info(f"{describe_plan(rows)} {len(wanted)} shards are now wanted.")
+        for note in plan_notes(project, rows):
+            context.log.info(for_terminal(note))
 
     @dg.job(
         name=mount.name("want_shards"),

@@ -23,10 +23,10 @@ from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan, EpisodeScan
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
-from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.tables.sql import clips_where
+from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, TABLES
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import table_name
@@ -56,7 +56,7 @@ def capture(
     chosen: dict[str, set[str]] | None = None
     if where is not None:
         chosen = {}
-        for shard_id, clip_id in clips_where(home.table_files, where, "shard_id", "clip_id"):
+        for shard_id, clip_id in clips_where(project.tables, where, "shard_id", "clip_id"):
             chosen.setdefault(shard_id, set()).add(clip_id)
     version = Version(
         name=name,
@@ -69,12 +69,16 @@ def capture(
         where=where,
         with_data=with_data,
         clips=0,
+        synthetic=release.manifest.synthetic,
         tables={table: {} for table in TABLES},
         shards={},
         licences={path.name: writer.put(path.read_bytes()) for path in release.licences(home)},
     )
     manifest = (home.root / table_name("manifest", RELEASE)).read_bytes()
     version.tables["manifest"][RELEASE] = writer.put(manifest, compress=False)
+    for table in (INVENTORY.name, ANNOTATIONS.name):
+        for path in project.tables.files(table):
+            version.tables[table] = {RELEASE: writer.put(path.read_bytes(), compress=False)}
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
     for done, shard_id in enumerate(shard_ids, 1):
         with home.lock(shard_id):

@@ -12,6 +12,7 @@ from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.calibration import Calibration
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.project import Project
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.workspace.errors import PointWorldError
@@ -21,7 +22,10 @@ def open_episode(project: Project, snapshot: Snapshot, shard_id: str, uuid: str)
     blobs = SnapshotBlobs(snapshot, shard_id) if shard_id in snapshot.version.shards else None
     if not blobs or uuid not in blobs.listing.episodes:
         raise PointWorldError(f"Snapshot {snapshot.version.name} does not hold {uuid}.")
-    return SnapshotSource(snapshot, blobs).episode(uuid, hidden=misfits_since(project, blobs.listing.entry))
+    episode = SnapshotSource(snapshot, blobs).episode(uuid, hidden=misfits_since(project, blobs.listing.entry))
+    alignment = snapshot.version.tables["alignment"][shard_id]
+    episode.records = HomeRecords(project, snapshot, lambda: read_rows(snapshot.blobs.checked_path(alignment)))
+    return episode
 
 
 def misfits_since(project: Project, entry: ShardEntry) -> Collection[str]:

@@ -1,6 +1,7 @@
 """The snapshots of a home, for people."""
 
-from pointworld_assets.clips.snapshot_listings import VERSIONS, list_versions
+from pointworld_assets.clips.snapshot_listings import VERSIONS, Version, list_versions
+from pointworld_assets.droid.citation import describe_data
 from pointworld_assets.engine.step import Rows, Shown
 from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.home import Home
@@ -26,3 +27,18 @@ def show_snapshots(home: Home) -> Shown:
         "details": Rows(["name", "time (UTC)", "clips", "with data", "revision", "where", "message"], rows),
         **latest,
     }
+
+
+def describe_snapshot(version: Version) -> str:
+    facts = {
+        "made": f"{version.time:%Y-%m-%d %H:%M} UTC",
+        "message": version.message or None,
+        "where": version.where,
+        "clips": f"{version.clips} in {len(version.shards)} shards",
+        "with data": "yes" if version.with_data else "no",
+        "tables": ", ".join(name for name, parts in version.tables.items() if parts),
+        "content digest": f"{digest_value([version.shards, version.tables])} (XXH3-128, over its listings and tables)",
+        "source": version.source,
+    }
+    described = describe_data(facts, version.revision, version.settings, list(version.licences), version.synthetic)
+    return f"# Snapshot {version.name} of PointWorld-DROID\n\n{described}"

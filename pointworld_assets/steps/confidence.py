@@ -1,18 +1,25 @@
 """The `confidence` step: the optional file that the paper's filtered metric needs."""
 
+import shutil
+
 from pointworld_assets.droid.manifest import CONFIDENCE
+from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.release import package_parts, unpack_package
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import WDS, Home
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.store import Receipt, Store
 
 CODE_VERSION = 1
 CONFIDENCE_STEP = "confidence"
 _FILE = "expert_confidence-seed=42.h5"
 CONFIDENCE_COPY = f"{WDS}/test/{_FILE}"
+NOT_THE_PAPERS_SPLIT = (
+    "Warning: SPLIT is not the paper's. The confidence file covers only the paper's test clips, "
+    "and NVIDIA's evaluation stops at any other."
+)
 _MOST_BYTES = 200_000_000_000
 
 
@@ -21,21 +28,30 @@ class ConfidenceFacts(Model):
     path: str
 
 
-def restore_confidence(project: Project) -> Outcome:
-    home, release = project.home, project.release
-    with home.staging(CONFIDENCE_STEP) as staging:
-        parts = package_parts(project, release.facts.files, CONFIDENCE)
+def restore_confidence(project: Project, subset: Store | None = None) -> Outcome:
+    """Into the home's `wds/`, or into a subset's folder."""
+    home, store, name = project.home, subset or project.home, f"test/{_FILE}" if subset else CONFIDENCE_COPY
+    with store.staging(CONFIDENCE_STEP) as staging:
+        parts = package_parts(project, project.release.facts.files, CONFIDENCE)
         inputs = {"package": [part.sha256 or part.size for part in parts], "code version": CODE_VERSION}
-        receipt = home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
-        if receipt and not home.why_outdated(receipt, inputs):
+        receipt = store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
+        if receipt and not store.why_outdated(receipt, inputs):
             return Outcome(receipt, reused=True)
-        source, revision = project.pinned_origin()
-        destination = {f"{CONFIDENCE}/{_FILE}": CONFIDENCE_COPY}.get
-        unpack_package(project, revision, parts, CONFIDENCE, staging, _MOST_BYTES, destination)
-        if CONFIDENCE_COPY not in staging.outputs:
-            raise DamagedError(f"{source.describe(CONFIDENCE)} lacks {_FILE}. Check the source.")
-        facts = ConfidenceFacts(revision=revision, path=CONFIDENCE_COPY)
-        return Outcome(project.publish(CONFIDENCE_STEP, CONFIDENCE_STEP, staging, inputs, facts), reused=False)
+        if subset:
+            staging.meter = Budget(project, beside=subset.root).meter("The confidence file")
+        if home.why_outdated(home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), inputs):
+            source, revision = project.pinned_origin()
+            unpack_package(
+                project, revision, parts, CONFIDENCE, staging, _MOST_BYTES, {f"{CONFIDENCE}/{_FILE}": name}.get
+            )
+            if name not in staging.outputs:
+                raise DamagedError(f"{source.describe(CONFIDENCE)} lacks {_FILE}. Check the source.")
+        else:
+            with (home.root / CONFIDENCE_COPY).open("rb") as held, staging.open(name) as copy:
+                shutil.copyfileobj(held, copy)
+        facts = ConfidenceFacts(revision=project.release.revision, path=name)
+        receipt = store.publish(CONFIDENCE_STEP, CONFIDENCE_STEP, staging, inputs, facts, run_id=project.run_id)
+        return Outcome(receipt, reused=False)
 
 
 def show_confidence(receipt: Receipt) -> Shown:

@@ -4,7 +4,7 @@ import time
 
 from pointworld_assets.clips.removal import drop_flows, needs_pruning, prune_retired, retire_export
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, own_flows
+from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, note_eviction, own_flows
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.attempts import was_attempted
 from pointworld_assets.engine.shard import Shard
@@ -73,6 +73,10 @@ class ExportStep(Step[ExportFacts]):
             "files": Rows(["file", "bytes", "xxh3-128"], ([name, *file] for name, file in receipt.outputs.items())),
         }
 
+    def is_due(self, shard: Shard) -> bool:
+        """KEEP=tables makes no tars. Those that exist are kept current until they are evicted."""
+        return shard.settings.keep != "tables" or (self.name in shard.receipts and not shard.evicted)
+
     def why_unfinished(self, shard: Shard) -> str | None:
         if shard.settings.keep != "all" and own_flows(shard.home, shard.receipts[RESTORE]):
             return "its flows files are to be dropped"
@@ -85,6 +89,8 @@ class ExportStep(Step[ExportFacts]):
 
     def make_way(self, home: Home, shard_id: str, replaced: bool) -> None:
         retire_export(home, shard_id, replaced)
+        if replaced:
+            note_eviction(home, shard_id, False)
 
     def needs_download(self, shard: Shard) -> bool:
         if shard.why_outdated(SCAN) or not shard.why_outdated(self.name) or shard.has_all_flows:

@@ -72,6 +72,13 @@ def pin_if_needed(project: Project, warn: Callable[[str], None]) -> None:
         pin_release(project)
 
 
+def pin_unless_pinned(project: Project, warn: Callable[[str], None]) -> None:
+    """A pinned release stays pinned: a subset's chunks on many machines must agree on it."""
+    current = project.pinned and project.pinned.source == project.source.identity and not project.manifest_changed()
+    if not current and project.home.writable:
+        pin_if_needed(project, warn)
+
+
 def pin_release(project: Project) -> Outcome:
     with project.home.lock(RELEASE):
         project.forget_release()

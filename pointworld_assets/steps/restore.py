@@ -4,13 +4,23 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.clips.removal import retire_flows
+from pointworld_assets.clips.removal import drop_flows, retire_flows
 from pointworld_assets.clips.retired import retired_origin
-from pointworld_assets.clips.stored import GATE, RESTORE, AdoptedFile, RestoreFacts, flows_were_dropped, note_flows
+from pointworld_assets.clips.stored import (
+    EXPORT,
+    GATE,
+    RESTORE,
+    AdoptedFile,
+    RestoreFacts,
+    flows_were_dropped,
+    note_eviction,
+    note_flows,
+    own_flows,
+)
 from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.source import restore_shard
-from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.shard import EVICTED, Shard
 from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest import show_entry
@@ -54,6 +64,8 @@ class RestoreStep(Step[RestoreFacts]):
         job.staging.sync()
         retire_flows(shard.home, shard.id, job.staging.outputs, version, listed)
         note_flows(shard.home, shard.id, dropped=bool(earlier), synced=job.staging.durable)
+        if shard.settings.keep != "tables":
+            note_eviction(shard.home, shard.id, False)
         return Built(facts, version, spared=listed)
 
     def show(self, shard: Shard) -> Shown:
@@ -68,14 +80,29 @@ class RestoreStep(Step[RestoreFacts]):
         return next((f"{file.path} changed or is gone" for file in adopted if not file.unchanged), None)
 
     def why_rebuild(self, shard: Shard, receipt: Receipt) -> str | None:
+        if (
+            shard.evicted
+            and shard.settings.keep != "tables"
+            and not shard.held_by_gate
+            and shard.home.why_lost(receipt)
+        ):
+            return EVICTED
         if shard.settings.keep != "all" or not (lost := shard.home.why_lost(receipt)):
             return None
         if not flows_were_dropped(shard.home, shard.id, receipt):
             return lost
         return "its flows files were dropped, and KEEP is now all" if _insists_on_flows(shard) else None
 
+    def why_unfinished(self, shard: Shard) -> str | None:
+        return "its flows files are to be dropped" if _is_spent(shard) else None
+
+    def settle(self, shard: Shard) -> None:
+        if _is_spent(shard):
+            note_eviction(shard.home, shard.id, True)
+            drop_flows(shard)
+
     def needs_download(self, shard: Shard) -> bool:
-        return not _earlier_restore(shard)
+        return bool(shard.why_build(self.name)) and not _earlier_restore(shard)
 
     def bytes_to_add(self, shard: Shard) -> int:
         return 0 if shard.settings.restored else shard.entry.raw_member_bytes
@@ -89,6 +116,17 @@ class RestoreStep(Step[RestoreFacts]):
             return {file.path: (file.size, file.digest) for file in adopted.values()}
         may_lack = home.settings.keep != "all" or flows_were_dropped(home, shard_id, receipt)
         return {name: file for name, file in receipt.outputs.items() if not may_lack or (home.root / name).exists()}
+
+
+def _is_spent(shard: Shard) -> bool:
+    """Whether KEEP=tables has nothing more to learn from its flows files."""
+    if (
+        shard.settings.keep != "tables"
+        or EXPORT in shard.receipts
+        or any(shard.why_outdated(s.name) for s in shard.due)
+    ):
+        return False
+    return not shard.evicted or bool(own_flows(shard.home, shard.receipts[RESTORE]))
 
 
 def _insists_on_flows(shard: Shard) -> bool:

@@ -2,40 +2,54 @@
 
 from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pointworld_assets.tables.schemas import TABLES, Row
+from pointworld_assets.tables.schemas import TABLES, Row, Table
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import FORMAT
 
+_BATCH_ROWS = 100_000
 _TYPES = {
     "VARCHAR": pa.string(),
     "BOOLEAN": pa.bool_(),
     "INTEGER": pa.int32(),
+    "BIGINT": pa.int64(),
+    "FLOAT": pa.float32(),
     "DOUBLE": pa.float64(),
-    "INTEGER[]": pa.list_(pa.int32()),
-    "FLOAT[][]": pa.list_(pa.list_(pa.float32())),
+    "DATE": pa.date32(),
 }
 
 
+def _type(name: str) -> Any:
+    return pa.list_(_type(name.removesuffix("[]"))) if name.endswith("[]") else _TYPES[name]
+
+
 @cache
-def _schema(table: str) -> Any:
+def _schema(table: Table) -> Any:
     fields = [
-        pa.field(column.name, _TYPES[column.type], metadata={"description": column.description, "unit": column.unit})
-        for column in TABLES[table].columns
+        pa.field(column.name, _type(column.type), metadata={"description": column.description, "unit": column.unit})
+        for column in table.columns
     ]
     return pa.schema(fields, metadata={"pointworld_format": str(FORMAT)})
 
 
-def encode_table(table: str, rows: Iterable[Row]) -> bytes:
-    """Equal rows give equal bytes."""
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(list(rows), _schema(table)), sink, compression="zstd")
+def encode_table(table: str | Table, rows: Iterable[Row]) -> bytes:
+    """Equal rows give equal bytes. Only a batch of them is held at a time."""
+    sink, schema, rest = (
+        pa.BufferOutputStream(),
+        _schema(TABLES[table] if isinstance(table, str) else table),
+        iter(rows),
+    )
+    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
+        writer.write_table(pa.Table.from_pylist(list(islice(rest, _BATCH_ROWS)), schema))
+        while batch := list(islice(rest, _BATCH_ROWS)):
+            writer.write_table(pa.Table.from_pylist(batch, schema))
     return bytes(sink.getvalue())
 
 

@@ -22,6 +22,14 @@ class Table(NamedTuple):
     description: str
     columns: tuple[Column, ...]
 
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def key(self) -> str:
+        return self.columns[0].name
+
 
 _SHARD = Column("shard_id", "VARCHAR", "The shard that holds the episode.")
 _EPISODE = Column("episode_uuid", "VARCHAR", "The episode: lab, user id and time, joined by plus signs.")
@@ -118,3 +126,44 @@ TABLES = {
     )
 }
 GATED_TABLES = ("episodes", "clips", "views")
+
+STORED_INVENTORY = Table(
+    "inventory",
+    "One row per episode of the release, fetched or not.",
+    (
+        _EPISODE,
+        _SHARD,
+        _LAB,
+        Column("date", "DATE", "The day of the recording, from the uuid."),
+        _SUCCESS,
+        Column("scene_path", "VARCHAR", "The episode's folder in raw DROID."),
+        Column("episode_path", "VARCHAR", "lab/outcome/date/folder: its name in DROID's RLDS and LeRobot editions."),
+        Column("final_loss", "DOUBLE", "The calibration's loss; lower is better."),
+    ),
+)
+_INSTRUCTIONS = Column("instructions", "VARCHAR", "DROID's language instructions, joined by semicolons, or null.")
+INVENTORY = STORED_INVENTORY._replace(
+    columns=(
+        *STORED_INVENTORY.columns,
+        _INSTRUCTIONS,
+        Column("test_clips", "INTEGER", "How many of its clips the split lists as test; null if it tests them all."),
+        Column("has_test_clips", "BOOLEAN", "Whether the split puts any of its clips in the test set."),
+        Column("state", "VARCHAR", "Its shard's state, as `status` gives it."),
+    )
+)
+ANNOTATIONS = Table(
+    "annotations",
+    "One row per episode of DROID that has an instruction.",
+    (Column("uuid", "VARCHAR", "In lower case."), Column("texts", "VARCHAR[]", "Its distinct instructions.")),
+)
+SUBSET_CLIPS = Table(
+    "clips",
+    "One row per clip of a subset.",
+    (
+        *TABLES["clips"].columns,
+        *(column for column in TABLES["alignment"].columns if column.name in ("stride", "trajectory_rows")),
+        _INSTRUCTIONS,
+        Column("instruction_list", "VARCHAR[]", "The same instructions, one by one."),
+    ),
+)
+INSTRUCTION_SEPARATOR = "; "

@@ -35,6 +35,9 @@ class Split(ABC):
     def test_clip_count(self, episodes: list[str]) -> int | None:
         """None if only the flows files can tell."""
 
+    def tests_all_of(self, episode: str) -> bool:
+        return False
+
 
 class EpisodeSplit(Split):
     """By a hash of the uuid alone, so that adding shards moves no clip."""
@@ -42,14 +45,14 @@ class EpisodeSplit(Split):
     def __init__(self, fraction: float) -> None:
         self._limit = fraction * 2**64
 
-    def _is_test(self, episode: str) -> bool:
+    def tests_all_of(self, episode: str) -> bool:
         return int.from_bytes(hashlib.sha256(episode.encode()).digest()[:8]) < self._limit
 
     def label(self, clip_id: str) -> str:
-        return "test" if self._is_test(episode_of(clip_id)) else "train"
+        return "test" if self.tests_all_of(episode_of(clip_id)) else "train"
 
     def digest(self, episodes: list[str]) -> str:
-        return digest_value([[episode for episode in episodes if self._is_test(episode)], None])
+        return digest_value([[episode for episode in episodes if self.tests_all_of(episode)], None])
 
     def test_clip_count(self, episodes: list[str]) -> None:
         return None
@@ -107,6 +110,11 @@ def load_split(home: Home) -> Split:
 def split_on_disk(home: Home) -> Split | None:
     """As `load_split`, but None instead of a download."""
     return None if home.settings.split == "paper" and not _paper_copy(home) else load_split(home)
+
+
+def is_paper_split(home: Home) -> bool:
+    path = Path(home.settings.split)
+    return path == Path("paper") or (path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == PAPER_SHA256)
 
 
 def overlapping_test_clips(labels: dict[str, str]) -> int:

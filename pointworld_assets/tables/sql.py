@@ -2,48 +2,46 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import duckdb
 
-from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.tables.reading import ALL_OF_THEM, EVERY_COLUMN, Tables
+from pointworld_assets.tables.schemas import (
+    ANNOTATIONS,
+    INSTRUCTION_SEPARATOR,
+    INVENTORY,
+    STORED_INVENTORY,
+    TABLES,
+    Table,
+)
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-TableFiles = Callable[[str], list[Path]]
-"""A table's Parquet files, by its name: those of a home or of a snapshot."""
+Connection = duckdb.DuckDBPyConnection
 
-_LISTINGS = ("show", "information_schema", "duckdb_")
+_LISTING = re.compile(r"\b(show|information_schema|duckdb_\w+)\b")
+_TEXT_OR_COMMENT = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_ALL_COLUMNS = re.compile(
+    r"(\bselect|\bdistinct|[,.])\s*\*|\bcolumns\s*\(|^\s*(from|summarize|table)\b(?!.*\bselect\b)", re.DOTALL
+)
 
 
-def query(files: TableFiles, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
+def query(tables: Tables, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """Column names and rows."""
-    with _connect(files, sql) as connection:
+    with connect(tables, sql) as connection:
         result = _select(connection, sql)
         return [column[0] for column in result.description], result.fetchall()
 
 
-def query_frame(files: TableFiles, sql: str) -> "pd.DataFrame":
-    with _connect(files, sql) as connection:
+def query_frame(tables: Tables, sql: str) -> "pd.DataFrame":
+    with connect(tables, sql) as connection:
         return _select(connection, sql).df()
-
-
-def clips_where(files: TableFiles, condition: str, *columns: str, as_split: str | None = None) -> list[tuple[Any, ...]]:
-    """Columns of the clips that meet a condition, which may read the other tables and nothing else.
-
-    With `as_split`, every clip is taken to be in that split.
-    """
-    with _connect(files, f"clips {condition}", tables_only=True) as connection:
-        if as_split:
-            relabelled = f"SELECT * REPLACE ({_literal(as_split)} AS split) FROM ({_view('clips', files('clips'))})"
-            connection.execute(f"CREATE OR REPLACE VIEW clips AS {relabelled}")
-        clips = connection.view("clips").filter(duckdb.SQLExpression(condition.strip().rstrip(";")))
-        return clips.order("shard_id, episode_uuid, start_frame, end_frame").select(*columns).fetchall()
 
 
 def is_select(sql: str) -> bool:
@@ -52,9 +50,9 @@ def is_select(sql: str) -> bool:
     return bool(tokens and re.match(rb"(select|with|from|values)\b", sql.encode()[tokens[0][0] :], re.IGNORECASE))
 
 
-def selected_ids(files: TableFiles, sql: str) -> list[str]:
+def selected_ids(tables: Tables, sql: str) -> list[str]:
     """The ids that a whole SELECT gives. It may read the tables and nothing else."""
-    with _connect(files, sql, tables_only=True) as connection:
+    with connect(tables, sql, confined=True) as connection:
         result = _select(connection, sql)
         names = [column[0].lower() for column in result.description]
         column = next(
@@ -65,46 +63,106 @@ def selected_ids(files: TableFiles, sql: str) -> list[str]:
         return list(dict.fromkeys(str(row[names.index(column)]) for row in result.fetchall()))
 
 
-def _select(connection: duckdb.DuckDBPyConnection, sql: str) -> duckdb.DuckDBPyConnection:
+def names_in(sql: str) -> set[str]:
+    """Its words outside texts and comments, in lower case, with `EVERY_COLUMN` if it selects them all."""
+    bare = _TEXT_OR_COMMENT.sub(" ", sql.lower())
+    return {*re.findall(r"\w+", bare), *([EVERY_COLUMN] if _ALL_COLUMNS.search(bare) else [])}
+
+
+def declared_tables(tables: Tables) -> dict[str, Table]:
+    return {**TABLES, INVENTORY.name: INVENTORY}
+
+
+def why_empty(tables: Tables, sql: str) -> str | None:
+    """A sentence on the tables that the SQL names and that have no file."""
+    empty = [name for name in declared_tables(tables) if name in names_in(sql) and not tables.files(name)]
+    return f"There are no rows in {' or '.join(empty)}: {tables.emptiness}." if empty else None
+
+
+@contextmanager
+def connect(
+    tables: Tables, sql: str, also: Collection[str] = (), confined: bool = False, extra_files: Collection[Path] = ()
+) -> Iterator[Connection]:
+    """With a view for each table that the SQL names, and those in `also`. If `confined`, no other file can be read."""
+    declared, failures = declared_tables(tables), list[PointWorldError]()
+    words = {*re.findall(r"\w+", sql.lower()), *also}
+    named = [name for name in declared if name in words or _LISTING.search(sql.lower())]
+    if INVENTORY.name in named:
+        tables.prepare(names_in(sql) if INVENTORY.name in {*names_in(sql), *also} else ())
+    paths = {name: tables.files(name) for name in (*named, *([ANNOTATIONS.name] if INVENTORY.name in named else []))}
+    # Installing an extension would contact another host.
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""}) as connection:
+        try:
+            connection.execute("SET enable_progress_bar = false")
+            for name in named:
+                is_inventory = name == INVENTORY.name
+                view = (
+                    _inventory(connection, tables, paths, failures)
+                    if is_inventory
+                    else rows_of(declared[name], paths[name])
+                )
+                connection.execute(f'CREATE VIEW "{name}" AS {view}')
+            if confined:
+                folders = {f"{path.parent}/" for found in (*paths.values(), extra_files) for path in found}
+                folders |= set(map(glob.escape, folders))
+                connection.execute(f"SET allowed_directories = [{', '.join(map(literal, folders))}]")
+                connection.execute("SET enable_external_access = false")
+            yield connection
+        except duckdb.Error as error:
+            raise (failures[0] if failures else _explained(error, sql, declared)) from None
+
+
+def rows_of(table: Table, paths: list[Path]) -> str:
+    """Shards written by other releases may have other columns. One that a file lacks is null."""
+    columns = ", ".join(f'NULL::{column.type} AS "{column.name}"' for column in table.columns)
+    declared = f"SELECT {columns} WHERE false"
+    if not paths:
+        return declared
+    listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
+    stored = f"read_parquet([{listed}], hive_partitioning = false, union_by_name = true)"
+    return f"{declared} UNION ALL BY NAME SELECT * FROM {stored}"
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _select(connection: Connection, sql: str) -> Connection:
     statements = connection.extract_statements(sql)
     if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
         raise UsageError("Give one SQL statement that only reads, such as: SELECT * FROM clips LIMIT 5")
     return connection.execute(statements[0])
 
 
-@contextmanager
-def _connect(files: TableFiles, sql: str, tables_only: bool = False) -> Iterator[duckdb.DuckDBPyConnection]:
-    # Installing an extension would contact another host.
-    with duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""}) as connection:
-        try:
-            connection.execute("SET enable_progress_bar = false")
-            words = sql.lower()
-            listing = any(word in words for word in _LISTINGS)
-            paths = {name: files(name) for name in TABLES if listing or name in words}
-            for name, found in paths.items():
-                connection.execute(f"CREATE VIEW {name} AS {_view(name, found)}")
-            if tables_only:
-                folders = {f"{path.parent}/" for found in paths.values() for path in found}
-                folders |= set(map(glob.escape, folders))
-                connection.execute(f"SET allowed_directories = [{', '.join(map(_literal, folders))}]")
-                connection.execute("SET enable_external_access = false")
-            yield connection
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split("\nLINE")[0].split())
-            if ".parquet" in cause and ".parquet" not in sql:
-                raise DamagedError(f"{cause}. Run `pointworld-assets verify`, then `run`.") from None
-            raise UsageError(f"The SQL failed: {cause} (tables: {', '.join(TABLES)})") from None
+def _inventory(
+    connection: Connection, tables: Tables, paths: dict[str, list[Path]], failures: list[PointWorldError]
+) -> str:
+    """What changes with runs and settings comes from functions, which DuckDB calls only if a query needs them."""
+
+    def define(name: str, function: Callable[[str], object], result: str) -> None:
+        def call(argument: str) -> object:
+            try:
+                return function(argument)
+            except PointWorldError as error:  # DuckDB would bury it in a traceback.
+                failures.append(error)
+                raise
+
+        types: Any = (["VARCHAR"], result)
+        connection.create_function(name, call, *types, null_handling="special")  # type: ignore[call-overload]
+
+    define("state_of", tables.state_of, "VARCHAR")
+    define("test_clips_of", tables.test_clips_of, "INTEGER")
+    return f"""
+        SELECT stored.*, array_to_string(texts, {literal(INSTRUCTION_SEPARATOR)}) AS instructions,
+            nullif(test_clips_of(episode_uuid), {ALL_OF_THEM}) AS test_clips,
+            test_clips_of(episode_uuid) <> 0 AS has_test_clips, state_of(shard_id) AS state
+        FROM ({rows_of(STORED_INVENTORY, paths[INVENTORY.name])}) AS stored
+        LEFT JOIN ({rows_of(ANNOTATIONS, paths[ANNOTATIONS.name])}) ON lower(episode_uuid) = uuid
+    """
 
 
-def _view(name: str, paths: list[Path]) -> str:
-    """Shards written by other releases may have other columns. One that a file lacks is null."""
-    declared = f"SELECT {', '.join(f'NULL::{c.type} AS {c.name}' for c in TABLES[name].columns)} WHERE false"
-    if not paths:
-        return declared
-    listed = ", ".join(_literal(glob.escape(str(path))) for path in paths)
-    stored = f"read_parquet([{listed}], hive_partitioning = false, union_by_name = true)"
-    return f"{declared} UNION ALL BY NAME SELECT * FROM {stored}"
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+def _explained(error: duckdb.Error, sql: str, declared: Collection[str]) -> PointWorldError:
+    cause = " ".join(str(error).split("\nLINE")[0].split())
+    if ".parquet" in cause and ".parquet" not in sql:
+        return DamagedError(f"{cause}. Run `pointworld-assets verify`, then `run`.")
+    return UsageError(f"The SQL failed: {cause} (tables: {', '.join(declared)})")

@@ -41,8 +41,7 @@ class HubSource(Source):
         self._network = Network(settings, _ADVICE, build_hf_headers(library_name="pointworld-assets"))
 
     def latest_revision(self) -> str:
-        if hub.constants.HF_HUB_OFFLINE:
-            raise UnreachableError(f"{self.identity} is out of reach while HF_HUB_OFFLINE is set.")
+        self._require_online()
         with self._expecting_the_hub():
             return str(self._network.get(f"{self._api}/revision/{quote(self._asked, safe='')}").json()["sha"])
 
@@ -64,11 +63,20 @@ class HubSource(Source):
     def describe(self, path: str) -> str:
         return f"{self.identity}/{path}"
 
+    def fetch(self, path: str, revision: str, limit: int) -> bytes:
+        """A small file, with no listing."""
+        self._require_online()
+        return self._network.fetch(self._url(path, revision), limit)
+
     def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
-        url = hub.hf_hub_url(
-            self._repository, file.path, repo_type=self._kind, revision=revision, endpoint=self._endpoint
-        )
-        return self._network.stream(url, file.size)
+        return self._network.stream(self._url(file.path, revision), file.size)
+
+    def _url(self, path: str, revision: str) -> str:
+        return hub.hf_hub_url(self._repository, path, repo_type=self._kind, revision=revision, endpoint=self._endpoint)
+
+    def _require_online(self) -> None:
+        if hub.constants.HF_HUB_OFFLINE:
+            raise UnreachableError(f"{self.identity} is out of reach while HF_HUB_OFFLINE is set.")
 
     def _is_listed(self, path: str) -> bool:
         return any(

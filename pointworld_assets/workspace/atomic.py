@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +19,9 @@ from pointworld_assets.workspace.uncached import UncachedFile
 Outputs = dict[str, tuple[int, str]]
 """Size and digest by path, relative to the root."""
 
+Meter = Callable[[int], None]
+"""Told of bytes as they are written. It raises when there is no room for them."""
+
 _SYNC_THREADS = 4
 _MOST_PENDING_SYNCS = 256
 
@@ -26,13 +29,15 @@ _MOST_PENDING_SYNCS = 256
 class StagedFile:
     """A file being written, hashed as it goes."""
 
-    def __init__(self, path: Path, target: Path, cached: bool) -> None:
+    def __init__(self, path: Path, target: Path, cached: bool, meter: Meter) -> None:
         self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
+        self._meter = meter
         self.digest = xxh3_128()
         self.size = 0
 
     def write(self, content: Bytes) -> None:
+        self._meter(len(content))
         self.digest.update(content)
         try:
             self.size += self._file.write(content)
@@ -58,6 +63,7 @@ class Staging:
         self.outputs: Outputs = {}
         self.durable = True
         """If not, files are published unsynced, and a crash of the machine may leave them wrong."""
+        self.meter: Meter = lambda count: None
         self._staged: dict[str, Path] = {}
         self._syncs: deque[Future[None]] = deque()
         # Each file is synced while the next is produced.
@@ -77,7 +83,7 @@ class Staging:
 
     @contextmanager
     def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
-        file = StagedFile(self._reserve(name), self.root / name, cached)
+        file = StagedFile(self._reserve(name), self.root / name, cached, self.meter)
         try:
             yield file
         finally:
@@ -93,6 +99,7 @@ class Staging:
         """A path to fill, for libraries that open their own files."""
         path = self._reserve(name)
         yield path
+        self.meter(path.stat().st_size)
         self._finish(name, path.stat().st_size, digest_file(path))
 
     def staged(self, name: str) -> Path:
@@ -156,8 +163,13 @@ def boot_id() -> str | None:
     return path.read_text().strip() if path.exists() else None
 
 
+def free_space(folder: Path) -> int:
+    """On the disk that the folder is on, or would be made on."""
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free
+
+
 def require_free_space(folder: Path, needed: int, purpose: str) -> None:
-    free = shutil.disk_usage(folder).free
+    free = free_space(folder)
     if free < needed:
         raise PointWorldError(
             f"Not enough disk space for {purpose}: it needs {format_bytes(needed)} and {format_bytes(free)} "

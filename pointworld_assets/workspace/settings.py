@@ -17,8 +17,9 @@ PREFIX = "POINTWORLD_"
 DEFAULT_HOME = "pointworld-data"
 SHAPING_SETTINGS = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
 """Those that change what the tables and tars hold."""
-_PLACES = ("home", "source", "trajectories", "split", "restored", "history")
-_KEYWORDS = {"trajectories": "none", "split": r"paper|episode\s*:.*"}
+_PLACES = ("home", "source", "trajectories", "split", "restored", "history", "annotations")
+_KEYWORDS = {"trajectories": "none", "annotations": "none", "split": r"paper|episode\s*:.*"}
+_HUB_NAME = re.compile(r"\w[\w-]*/[\w.-]+(?<!\.json)(@\S+)?")
 _MOST_FILE_BYTES = 1_000_000
 
 
@@ -34,9 +35,15 @@ class Settings(BaseModel):
         "https://storage.googleapis.com/gresearch/robotics/droid_raw/1.0.1",
         description="A URL or folder that holds LAB/OUTCOME/..., or none to go without the gate.",
     )
+    annotations: str = Field(
+        "hf://KarlP/droid@bcb840c3b496533e0adf548a54b51f2f00057837",
+        description="A Hub repository, URL or folder that holds droid_language_annotations.json, or none.",
+    )
     split: str = Field("paper", description="paper, a wds_manifest.v1 file, or episode:FRACTION.")
     restored: Path | None = Field(None, description="A flows folder restored earlier, to use in place.")
-    keep: Literal["all", "training"] = Field("all", description="all, or training: drop flows files once exported.")
+    keep: Literal["all", "training", "tables"] = Field(
+        "all", description="all; training: drop flows files once exported; tables: keep no clips."
+    )
     max_stride: int = Field(4, ge=1, le=64, description="The gate measures strides from 1 to this.")
     misfit_share: float = Field(0, ge=0, le=1, description="The share of misfit clips that a shard may pass with.")
     allow_unverified: bool = Field(False, description="true exports clips that have no readable trajectory.")
@@ -68,6 +75,8 @@ class Settings(BaseModel):
 
 
 def load_settings(**flags: object) -> Settings:
+    if unknown := flags.keys() - Settings.model_fields.keys():
+        raise UsageError(f"There is no setting {min(unknown)!r}. The settings are {', '.join(Settings.model_fields)}.")
     given = _given(flags)
     home = _absolute(str(given.get("home", DEFAULT_HOME)), Path.cwd())
     if home.exists() and not home.is_dir():
@@ -107,6 +116,8 @@ def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
             value = str(value).strip()
             if name in _KEYWORDS and re.fullmatch(_KEYWORDS[name], value, re.IGNORECASE):
                 value = value.lower().replace(" ", "")
+            elif name == "annotations" and _HUB_NAME.fullmatch(value) and not (base / value).exists():
+                value = f"hf://{value}"
             elif value and name in _PLACES and "://" not in value:
                 value = str(_absolute(value, base))
         if value not in (None, ""):

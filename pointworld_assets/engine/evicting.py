@@ -1,0 +1,52 @@
+"""Gives back the space of shards, and says what undoing that would cost."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pointworld_assets.clips.removal import empty_retired, evict
+from pointworld_assets.clips.stored import EVICTION, EXPORT
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.workspace.home import RETIRED
+
+
+@dataclass
+class Freed:
+    shard_ids: list[str] = field(default_factory=list)
+    bytes: int = 0
+    download: int = 0
+    """What fetching it again would take."""
+
+
+def evict_shards(project: Project, shard_ids: Iterable[str]) -> Freed:
+    freed = Freed()
+    for shard_id in shard_ids:
+        with project.home.lock(shard_id):
+            shard = Shard(project, shard_id)
+            if size := evict(shard):
+                freed.shard_ids.append(shard_id)
+                freed.bytes += size
+                freed.download += 0 if shard.restored and shard.restored.adopted else shard.entry.packed_bytes
+    return freed
+
+
+def evict_retired(project: Project, shard_ids: list[str] | None) -> Freed:
+    """Of these shards, or of all, also those that have left the manifest."""
+    freed, entries = Freed(), project.manifest.entries
+    for name in sorted(folder.name for folder in project.home.root.glob(f"{RETIRED}/shard-*")):
+        if (shard_ids is None or name in shard_ids) and (size := empty_retired(project.home, name)):
+            freed.shard_ids.append(name)
+            freed.bytes += size
+            freed.download += entries[name].packed_bytes if name in entries else 0
+    return freed
+
+
+def finish_evictions(project: Project) -> None:
+    """One that was killed would leave `wds/` with counts that do not match its tars."""
+    home = project.home
+    for shard_id in (path.parent.name for path in home.receipts.glob(f"*/{EVICTION}.json")):
+        if shard_id in project.manifest.entries and os.path.exists(home.receipt_path(shard_id, EXPORT)):
+            with home.lock_if_free(shard_id) as free:
+                if free and (shard := Shard(project, shard_id)).evicted:
+                    evict(shard)

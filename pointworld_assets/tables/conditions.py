@@ -1,0 +1,85 @@
+"""Conditions over clips (`--where`) and over episodes (`--find`). They can read the tables and no other file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from pointworld_assets.tables.reading import Tables
+from pointworld_assets.tables.schemas import INVENTORY, TABLES, Table
+from pointworld_assets.tables.sql import connect, literal, names_in, rows_of
+from pointworld_assets.workspace.errors import UsageError
+
+_CLIPS = TABLES["clips"]
+
+
+def clips_where(
+    tables: Tables, condition: str, *columns: str, as_split: str | None = None, among: list[Path] | None = None
+) -> list[tuple[Any, ...]]:
+    """Columns of the clips that meet a condition.
+
+    With `as_split`, every clip is taken to be in that split. With `among`, only the clips in those files are tried.
+    """
+    with _widened(tables, _CLIPS, condition, as_split, among) as clips:
+        order = "shard_id, episode_uuid, start_frame, end_frame"
+        return clips.filter(_expression(condition)).order(order).select(*columns).fetchall()
+
+
+def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
+    """The episodes of `inventory` that meet a condition, by shard."""
+    found: dict[str, list[str]] = {}
+    with _widened(tables, INVENTORY, condition) as episodes:
+        for shard_id, uuid in sorted(
+            episodes.filter(_expression(condition)).select("shard_id", "episode_uuid").fetchall()
+        ):
+            found.setdefault(shard_id, []).append(uuid)
+    return found
+
+
+def _expression(condition: str) -> duckdb.Expression:
+    return duckdb.SQLExpression(condition.strip().rstrip(";"))
+
+
+def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[str]]:
+    """The other tables whose columns the condition names, with those columns. The base table's own come first."""
+    unclaimed, found = names_in(condition) - set(base.names), {}
+    for table in (INVENTORY,):
+        if table.key in base.names and (named := [name for name in table.names if name in unclaimed]):
+            found[table] = named
+            unclaimed -= set(named)
+    return found
+
+
+@contextmanager
+def _widened(
+    tables: Tables, base: Table, condition: str, as_split: str | None = None, among: list[Path] | None = None
+) -> Iterator[duckdb.DuckDBPyRelation]:
+    """The base table, with the other tables' columns that the condition names."""
+    joined = _joinable(tables, base, condition)
+    needed = [table.name for table in (*joined, *([base] if among is None else []))]
+    try:
+        with connect(tables, condition, needed, confined=True, extra_files=among or ()) as connection:
+            if as_split:
+                stored = rows_of(base, tables.files(base.name))
+                connection.execute(
+                    f"CREATE OR REPLACE VIEW clips AS SELECT * REPLACE ({literal(as_split)} AS split) FROM ({stored})"
+                )
+            rows = base.name if among is None else f"({rows_of(base, among)})"
+            columns = "".join(f', "{table.name}"."{name}"' for table, names in joined.items() for name in names)
+            joins = "".join(f' LEFT JOIN "{t.name}" ON "{t.name}".{t.key} = _base.{t.key}' for t in joined)
+            yield connection.sql(f"SELECT _base.*{columns} FROM {rows} AS _base{joins}").set_alias(base.name)
+    except UsageError as error:
+        raise UsageError(f"{error}{_hint(base, str(error))}") from None
+
+
+def _hint(base: Table, message: str) -> str:
+    def is_meant(table: str) -> str | None:
+        return next((name for name in TABLES[table].names if f'column "{name}" ' in message.lower()), None)
+
+    if base is INVENTORY and (name := is_meant("clips") or is_meant("views")):
+        return f" {name} is known only once an episode is fetched: use it in `subset --where`."
+    if name := is_meant("views"):
+        return f" {name} has a value per camera. Write: clip_id IN (SELECT clip_id FROM views WHERE {name} ...)"
+    return ""

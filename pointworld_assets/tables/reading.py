@@ -1,0 +1,124 @@
+"""What SQL can read. A home, a snapshot and a subset each have a set of tables."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from functools import cache, cached_property
+from pathlib import Path
+
+from pointworld_assets.tables.instructions import (
+    ANNOTATIONS_COPY,
+    AnnotationsFacts,
+    current_annotations,
+    store_annotations,
+)
+from pointworld_assets.tables.inventory import inventory_file
+from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY
+from pointworld_assets.tables.splits import Split, load_split, split_on_disk
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.store import Store
+
+EVERY_COLUMN = "*"
+ALL_OF_THEM = -1
+"""As a number of test clips: the split takes whole episodes, so only the flows file tells how many."""
+
+
+class Tables(ABC):
+    emptiness = "they were not kept here"
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        """What the reader of an answer should know."""
+
+    @abstractmethod
+    def files(self, table: str) -> list[Path]: ...
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+
+    def prepare(self, columns: Collection[str]) -> None:
+        """Fetch what these columns of `inventory` need."""
+        return
+
+    def state_of(self, shard_id: str) -> str | None:
+        return None
+
+    def test_clips_of(self, uuid: str) -> int | None:
+        return None
+
+    @cached_property
+    def instructions(self) -> dict[str, list[str]]:
+        """By uuid in lower case, as far as they have been fetched."""
+        from pointworld_assets.tables.parquet import read_rows
+
+        return {row["uuid"]: row["texts"] for path in self.files(ANNOTATIONS.name) for row in read_rows(path)}
+
+
+class HomeTables(Tables):
+    emptiness = "no shard has been run yet, or none has passed the gate. `run` fills them; `inventory` needs no run"
+
+    def __init__(self, home: Home, state_of: Callable[[str], str]) -> None:
+        super().__init__()
+        self._home = home
+        self._state_of = cache(state_of)
+
+    def files(self, table: str) -> list[Path]:
+        home = self._home
+        if table == INVENTORY.name:
+            return list(filter(None, [inventory_file(home, self._store)]))
+        if table == ANNOTATIONS.name:
+            return [store.root / ANNOTATIONS_COPY for store in (home, self._store) if current_annotations(home, store)][
+                :1
+            ]
+        return home.table_files(table)
+
+    def prepare(self, columns: Collection[str]) -> None:
+        """A column that is only one of all does not stop the query if it cannot be had."""
+        needs = {
+            "instructions": self._fetch_instructions,
+            "test_clips": self._fetch_split,
+            "has_test_clips": self._fetch_split,
+        }
+        for column, fetch in needs.items() if self._home.receipts.is_dir() else ():
+            if column in columns:
+                fetch()
+            elif EVERY_COLUMN in columns and column != "has_test_clips":
+                try:
+                    fetch()
+                except PointWorldError as error:
+                    self.note(f"The column {column} is empty. {error}")
+
+    def state_of(self, shard_id: str) -> str:
+        return self._state_of(shard_id)
+
+    def test_clips_of(self, uuid: str) -> int | None:
+        if not self._split:
+            return None
+        return ALL_OF_THEM if self._split.tests_all_of(uuid) else self._split.test_clip_count([uuid]) or 0
+
+    def _fetch_instructions(self) -> None:
+        home = self._home
+        if home.settings.annotations == "none":
+            self.note("ANNOTATIONS is none, so no episode has an instruction.")
+            return
+        if not (receipt := current_annotations(home, home) or current_annotations(home, self._store)):
+            receipt = store_annotations(home, self._store)
+            vars(self).pop("instructions", None)
+        self.note(receipt.facts_as(AnnotationsFacts).coverage)
+
+    def _fetch_split(self) -> None:
+        self._split = self._split or load_split(self._home)
+
+    @cached_property
+    def _split(self) -> Split | None:
+        return split_on_disk(self._home)
+
+    @cached_property
+    def _store(self) -> Store:
+        """Where tables that are made on first use go."""
+        if self._home.writable:
+            return self._home
+        self._scratch = tempfile.TemporaryDirectory()
+        return Store(Path(self._scratch.name))
