@@ -1,6 +1,6 @@
 """PointWorld-DROID as verified, searchable, versioned, training-ready data.
 
-The names in `__all__` are the public API. Each is imported on first use, and none needs dagster or torch.
+The names in `__all__` are the public API. Each is imported on first use, and only `build_definitions` needs dagster.
 """
 
 from importlib import import_module
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from pointworld_assets.dataset import Dataset
     from pointworld_assets.droid.calibration import Calibration
     from pointworld_assets.droid.flows import Camera, Clip, Episode
+    from pointworld_assets.orchestration.build import build_definitions
+    from pointworld_assets.tables.measurement import measurement
     from pointworld_assets.training.clip_dataset import ClipDataset
     from pointworld_assets.training.loader import ClipLoader
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -26,12 +28,16 @@ __all__ = [
     "Episode",
     "PointWorldError",
     "UsageError",
+    "build_definitions",
+    "measurement",
 ]
 
 _MODULES = {
     "dataset": ("Dataset",),
     "droid.calibration": ("Calibration",),
     "droid.flows": ("Camera", "Clip", "Episode"),
+    "orchestration.build": ("build_definitions",),
+    "tables.measurement": ("measurement",),
     "training.clip_dataset": ("ClipDataset",),
     "training.loader": ("ClipLoader",),
     "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),

@@ -132,7 +132,7 @@ class Dataset:
         def report(ending: running.Ending) -> None:
             self._progress.say(": ".join(filter(None, [ending.status.shard.id, ending.state, ending.detail])))
 
-        project = self._to_fill()
+        project = self._to_fill(load=True)
         endings, _ = running.run(
             project,
             selection.shard_ids,
@@ -161,7 +161,7 @@ class Dataset:
         """As the command `subset`. `ids` and `exclude` are ids, or a list's file. Returns the report."""
         if format not in ("wds", "h5") or not (out or dry_run):
             raise UsageError("Give out=, the folder to write, and a format of 'wds' or 'h5'.")
-        project = self._to_fill()
+        project = self._to_fill(load=bool(find and where))
         request = make_request(project, ids, find, where, [] if exclude is None else [exclude], self._progress.say)
         if dry_run or not out:
             return price_request(project, request, Path(out) if out else None, confidence=confidence)
@@ -184,8 +184,8 @@ class Dataset:
             row["episode_uuid"]: row["shard_id"] for path in self._tables.files("manifest") for row in read_rows(path)
         }
 
-    def _open(self) -> Project:
-        return open_project(self._home, self._progress)
+    def _open(self, load: bool = False) -> Project:
+        return open_project(self._home, self._progress, load=load)
 
     def _require_home(self) -> None:
         if not self._home.root.is_dir():
@@ -193,10 +193,10 @@ class Dataset:
                 f"{self._home.root} does not exist. Give the home that `run` filled, or call fetch or run."
             )
 
-    def _to_fill(self) -> Project:
+    def _to_fill(self, load: bool = False) -> Project:
         if self._snapshot or self._subset:
             raise UsageError("A snapshot or a subset is only read. To fetch, open the home itself.")
-        self._project = self._open()
+        self._project = self._open(load)
         vars(self).pop("_shards", None)
         return self._project
 

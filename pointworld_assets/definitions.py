@@ -1,5 +1,5 @@
 """The Dagster code location."""
 
-from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.build import standalone_definitions
 
-defs = build_definitions()
+defs = standalone_definitions()

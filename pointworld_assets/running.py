@@ -133,7 +133,7 @@ def run(
         warn(NOT_THE_PAPERS_SPLIT)
     if confidence or confidence_is_damaged(home):
         executor.require("restore_confidence")
-    _repair_curated(project, executor)
+    _renew_curated(project, executor, warn)
     return endings, everything
 
 
@@ -143,10 +143,16 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
     return [name for name in steps.assets if name in todo or (recheck and name in gated)]
 
 
-def _repair_curated(project: Project, executor: Executor) -> None:
+def _renew_curated(project: Project, executor: Executor, warn: Callable[[str], None]) -> None:
     for kind in (SUBSETS, MIXTURES):
         for definition in survey_definitions(project, kind)[0]:
             if definition.harm:
                 executor.rebuild(definition)
+            elif definition.tables_changed:
+                try:
+                    executor.rebuild(definition)
+                    warn(f"{kind}/{definition.name} was chosen again, since a table that it reads has changed.")
+                except PointWorldError as error:
+                    warn(f"{kind}/{definition.name} was chosen by an earlier version of a table, and stays: {error}")
     if harmed := repair_store(project):
         raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")

@@ -47,13 +47,21 @@ def trace_folder(project: Project, folder: Path) -> dict[str, Any]:
 def _how_made(store: Store, kind: str) -> dict[str, Any]:
     if kind == SUBSET:
         report = read_folder(store).report
-        return {"revision": show_subset(report)["revision"], **report.get("chosen_by", {})} if report else {}
+        if not report:
+            return {}
+        chosen_by = report.get("chosen_by", {}) | _tables_read(report.get("tables", {}))
+        return {"revision": show_subset(report)["revision"], **chosen_by}
     if not (receipt := store.receipt(kind, kind)):
         return {}
     if kind == CHECKOUT:
         return {"snapshot": receipt.facts_as(CheckoutFacts).name}
     facts = receipt.facts_as(MixtureFacts)
-    return {"sources": [source["source"] for source in facts.report["sources"]], "made_from": facts.folders}
+    sources = [source["source"] for source in facts.report["sources"]]
+    return {"sources": sources, "made_from": facts.folders, **_tables_read(facts.tables)}
+
+
+def _tables_read(versions: dict[str, str]) -> dict[str, Any]:
+    return {"tables": [{"table": name, "edition": edition} for name, edition in versions.items()]} if versions else {}
 
 
 def _reads(mixture: Store, folder: Path) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from pointworld_assets.clips.folders import MIXTURE, SUBSET, folders_in_home
 from pointworld_assets.clips.stored import SPOT_CHECK
 from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE
-from pointworld_assets.engine.integrity import Damage, check_scope
+from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import WANTED, Wanted
 from pointworld_assets.snapshots.upkeep import check_store
+from pointworld_assets.tables.own import RECORD, OwnTable
 from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
 
 
 def verify_home(project: Project) -> tuple[list[Damage], int]:
@@ -27,10 +29,23 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
         done += count
         project.progress("verify")(done, max(done + 1, total))
 
-    damages = list(_lost_records(project))
+    damages = [*_lost_records(project), *_damaged_own_tables(home)]
     for store, scope in scopes:
         damages += check_scope(project, store, scope, advance)
     return damages + check_store(home, advance), done
+
+
+def _damaged_own_tables(home: Home) -> Iterator[Damage]:
+    """A measurement's rows have receipts. The others cannot be made again from the home."""
+    for path in sorted(home.root.glob(f"tables/*/{RECORD}")):
+        affects, own = (
+            f"the table {path.parent.name}: add it again, or restore it from a backup",
+            OwnTable.load_if_sound(path),
+        )
+        if not own:
+            yield Damage(str(path), "altered", affects)
+        elif own.rows_digest and (cause := fault(rows := own.files(home)[0], own.rows_digest)):
+            yield Damage(str(rows), cause, affects)
 
 
 def _lost_records(project: Project) -> Iterator[Damage]:

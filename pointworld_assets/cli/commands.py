@@ -2,7 +2,17 @@
 
 import typer
 
-from pointworld_assets.cli import auditing, curating, evicting, inspecting, planning, running, serving, snapshotting
+from pointworld_assets.cli import (
+    auditing,
+    curating,
+    evicting,
+    inspecting,
+    planning,
+    running,
+    serving,
+    snapshotting,
+    tabling,
+)
 from pointworld_assets.cli.wrapping import command
 
 app = typer.Typer(
@@ -36,3 +46,9 @@ app.add_typer(snapshot, name="snapshot")
 snapshot.command("list")(command(snapshotting.list_snapshots))
 for action in (snapshotting.create, snapshotting.show, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
     snapshot.command()(command(action))
+
+table = typer.Typer(help="Your own tables, keyed by clip_id or episode_uuid.", no_args_is_help=True)
+app.add_typer(table, name="table")
+table.command()(command(tabling.add))
+table.command("list")(command(tabling.list_tables))
+table.command()(command(tabling.drop))

@@ -44,7 +44,7 @@ def subset(
         say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
 
     with Bars() as bars:
-        project = open_project(listener=bars)
+        project = open_project(listener=bars, load=bool(find and where))
         request = make_request(project, listed, find, where, exclude or (), say)
         if dry_run or not out:
             (print_json if as_json else _print_price)(price_request(project, request, out, share, confidence))

@@ -38,7 +38,7 @@ def plan(
     if (save or forget) and not (selection or top):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find, --top or --all.")
     with Bars() as bars:
-        project = open_project(listener=bars)
+        project = open_project(listener=bars, load=True)
         pin_if_needed(project, say)
     rows = plan_rows(project, selection, rank, top)
     notes = plan_notes(project, rows)

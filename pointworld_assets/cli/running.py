@@ -53,7 +53,7 @@ def run_selection(
         _report(ending)
 
     with Bars() as bars:
-        project = open_project(listener=bars)
+        project = open_project(listener=bars, load=True)
         endings, everything = running.run(
             project,
             select,

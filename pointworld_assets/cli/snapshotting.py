@@ -26,6 +26,7 @@ def create(
     from pointworld_assets.engine.status import describe_search
     from pointworld_assets.snapshots.upkeep import create_snapshot
     from pointworld_assets.steps import open_project
+    from pointworld_assets.tables.conditions import count_gaps, describe_gaps
 
     with Bars() as bars:
         project = open_project(listener=bars)
@@ -36,7 +37,8 @@ def create(
         f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
         f"({format_bytes(counts['bytes_written'])}), {counts['chunks_reused']} reused."
     )
-    say(describe_search(project))
+    for note in (describe_search(project), *describe_gaps(count_gaps(project.tables, where or ""))):
+        say(note)
 
 
 def list_snapshots(as_json: Json = False) -> None:
@@ -47,7 +49,7 @@ def list_snapshots(as_json: Json = False) -> None:
     if as_json:
         print_json(
             [
-                version.model_dump(mode="json", exclude={"tables", "shards", "licences", "plain_indexes"})
+                version.model_dump(mode="json", exclude={"tables", "shards", "licences", "plain_indexes", "own"})
                 for version in versions
             ]
         )

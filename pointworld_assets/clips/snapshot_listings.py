@@ -1,7 +1,7 @@
 """What a snapshot is made of: a manifest, which names a listing per shard, which names one per episode."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from pydantic import Field
 
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.tables.own import OwnTable
 from pointworld_assets.tables.reading import Tables
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
@@ -71,6 +72,7 @@ class Version(Record):
     synthetic: bool = Field(False, exclude_if=lambda synthetic: not synthetic)
     plain_indexes: list[str] = Field(default_factory=list, exclude_if=lambda shards: not shards)
     """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
+    own: dict[str, OwnTable] = Field(default_factory=dict, exclude_if=lambda own: not own)
 
 
 class Snapshot(Tables):
@@ -84,6 +86,10 @@ class Snapshot(Tables):
 
     def files(self, table: str) -> list[Path]:
         return [self.blobs.checked_path(blob) for blob in self.version.tables.get(table, {}).values()]
+
+    @property
+    def own(self) -> Mapping[str, OwnTable]:
+        return self.version.own
 
     def shard(self, shard_id: str) -> ShardListing:
         blob = self.version.shards[shard_id]

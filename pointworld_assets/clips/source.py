@@ -101,6 +101,8 @@ class ClipSource:
             return Episode(path, uuid=uuid, hidden=hidden)
         scan = next(episode for episode in self.shard.scan if episode.uuid == uuid)
         absent = set(self.missing(clip.id for clip in scan.clips))
+        if absent and self._download:
+            return Episode(self._download.files.paths[uuid], uuid=uuid, hidden=hidden)
         if absent and len(absent) == len(scan.clips):
             raise NotOnDiskError(f"{uuid} is not on disk. {self.cost}")
         clips = {

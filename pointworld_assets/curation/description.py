@@ -95,6 +95,7 @@ def _readme(project: Project, report: dict[str, Any], request: Request) -> str:
         )
     if "exclude" in chosen:
         chosen["exclude"] = ", ".join(Path(name).name for name in chosen["exclude"])
+    chosen |= {f"table {name}": edition for name, edition in report["tables"].items()}
     revisions = sorted({shard.get("revision") or report["revision"] for shard in report["shards"]})
     counts = {
         "clips": f"{report['found']}, of which {report['test_clips']} are test clips",

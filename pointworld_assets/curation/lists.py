@@ -7,17 +7,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, Id, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, parse_id
+from pointworld_assets.tables.id_cells import CLIP_COLUMNS, EPISODE_COLUMNS, RESEMBLES_ID, bare_name, clean, id_in
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.saved_tables import COMMENT, csv_rows, json_document, refuse_spreadsheet
+from pointworld_assets.workspace.saved_tables import csv_rows, is_json, json_document, refuse_spreadsheet
 from pointworld_assets.workspace.text import open_text, read_user_file
 
 MOST_LIST_BYTES = 200_000_000
 MOST_ENTRIES = 5_000_000
-_CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "key", "id", "ids"}
-_EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
-_PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
-_RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm")
 _SAMPLE_ROWS = 1000
 
 Cells = list[str]
@@ -35,7 +32,7 @@ def read_list(path: Path, warn: Warn = lambda message: None) -> list[str]:
     )
     entries: dict[str, None] = {}
     for cell in cells:
-        entries[cell if PUBLISHED_CLIP_ID.fullmatch(cell) else str(_parse(cell) or _clean(cell))] = None
+        entries[cell if PUBLISHED_CLIP_ID.fullmatch(cell) else str(id_in(cell) or clean(cell))] = None
         if len(entries) > MOST_ENTRIES:
             raise UsageError(f"{path} has more than the limit of {MOST_ENTRIES:,} entries. Is it the right file?")
     entries.pop("", None)
@@ -46,21 +43,11 @@ def read_list(path: Path, warn: Warn = lambda message: None) -> list[str]:
     return list(entries)
 
 
-def _clean(cell: str) -> str:
-    return cell.strip().strip(_PADDING)
-
-
-def _parse(cell: str) -> Id | None:
-    return parse_id(_clean(cell))
-
-
 def _from_text(content: bytes, path: Path, warn: Warn) -> Iterator[str]:
     text = open_text(content, path)
-    opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
-    text.seek(0)
-    if opening.startswith(("[", "{")):
+    if is_json(text):
         return _from_json(json_document(text, path), path)
-    return _from_rows(csv_rows(text, path, _RESEMBLES_ID, warn), path)
+    return _from_rows(csv_rows(text, path, RESEMBLES_ID, warn), path)
 
 
 def _parquet_rows(content: bytes, path: Path) -> Iterator[Cells]:
@@ -104,16 +91,16 @@ def _from_json(document: Any, path: Path) -> Iterator[str]:
 
 
 def _from_rows(rows: Iterator[Cells], path: Path) -> Iterator[str]:
-    rows = (row for row in rows if any(map(_clean, row)))
+    rows = (row for row in rows if any(map(clean, row)))
     before: deque[Cells] = deque(maxlen=_SAMPLE_ROWS)
     sample = []
     for row in rows:
-        if any(map(_RESEMBLES_ID.search, row)):
+        if any(map(RESEMBLES_ID.search, row)):
             sample = [row, *islice(rows, _SAMPLE_ROWS)]
             break
         before.append(row)
     for above, header in reversed(list(enumerate(before))):
-        names = [re.sub(r"[^a-z]", "", cell.lower()) for cell in header]
+        names = [bare_name(cell) for cell in header]
         if (column := _named_column(names, sample, path)) is not None:
             for row in chain(list(before)[above + 1 :], sample, rows):
                 if row != header:
@@ -126,30 +113,30 @@ def _from_rows(rows: Iterator[Cells], path: Path) -> Iterator[str]:
 
 def _ids_in(row: Cells) -> Cells:
     cells = [part for cell in row for part in re.split(r"[,;\t|]", cell)]
-    if not any(map(_parse, cells)):
+    if not any(map(id_in, cells)):
         cells = [word for cell in cells for word in cell.split()]
-    of_clips = {parsed.episode for parsed in map(_parse, cells) if parsed and parsed.key}
+    of_clips = {parsed.episode for parsed in map(id_in, cells) if parsed and parsed.key}
     # An episode beside one of its clips describes the clip, and does not ask for the whole episode.
-    return [cell for cell in cells if _RESEMBLES_ID.search(cell) and _clean(cell) not in of_clips] or [" ".join(row)]
+    return [cell for cell in cells if RESEMBLES_ID.search(cell) and clean(cell) not in of_clips] or [" ".join(row)]
 
 
 def _cell_at(row: Cells, column: int) -> Cells:
     """No other column stands in for a blank cell. A row that may have meant a clip is kept, to be reported."""
-    if column < len(row) and _clean(row[column]):
+    if column < len(row) and clean(row[column]):
         return [row[column]]
-    return [f"(no id in the row {','.join(row)})"] if any(map(_RESEMBLES_ID.search, row)) else []
+    return [f"(no id in the row {','.join(row)})"] if any(map(RESEMBLES_ID.search, row)) else []
 
 
 def _named_column(names: list[str], body: list[Cells], path: Path) -> int | None:
     def holds_ids(column: int) -> bool:
-        return any(column < len(row) and _parse(row[column]) for row in body)
+        return any(column < len(row) and id_in(row[column]) for row in body)
 
-    for known in (_CLIP_COLUMNS, _EPISODE_COLUMNS):
+    for known in (CLIP_COLUMNS, EPISODE_COLUMNS):
         columns = [n for n, name in enumerate(names) if name in known and holds_ids(n)]
         if not columns:
             continue
         others = [n for n in range(len(names)) if n not in columns and holds_ids(n)]
-        if known is _EPISODE_COLUMNS and (others or set(names) & {"clip", "clipkey", "start", "startframe"}):
+        if known is EPISODE_COLUMNS and (others or set(names) & {"clip", "clipkey", "start", "startframe"}):
             if others:
                 return None
             raise UsageError(

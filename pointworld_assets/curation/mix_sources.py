@@ -18,7 +18,7 @@ from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.tables.conditions import clips_where
+from pointworld_assets.tables.conditions import clips_where, count_gaps, describe_gaps
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import SPLITS, index_name
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
@@ -138,6 +138,7 @@ def _catalog_streams(project: Project, source: SourceSpec, fetcher: Fetcher) -> 
     chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
     splits = SPLITS if chosen_split == "all" else (chosen_split,)
     streams, notes, content = list[Stream](), [describe_search(project), *project.tables.notes], []
+    notes += describe_gaps(count_gaps(project.tables, source.where))
     if not source.split and (left_out := sum(row[2] and row[3] == "test" for row in rows if "test" not in splits)):
         notes.append(f"{left_out} test clips meet {source.where!r} and were left out; `split: all` takes them too.")
     for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):

@@ -75,6 +75,10 @@ class MixSpec(_Strict):
     stop: Literal["first", "all"] = "first"
     count: int | None = Field(None, ge=0, le=MOST_COUNT)
 
+    @property
+    def sql(self) -> str:
+        return "\n".join(source.where or "" for source in self.sources)
+
     @model_validator(mode="after")
     def _some_weight(self) -> Self:
         if not any(source.weight for source in self.sources):

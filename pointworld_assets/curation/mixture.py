@@ -65,6 +65,7 @@ def write_folder(
     sources = digest_value([stream.identity() for stream in mixture.streams])
     inputs = {"spec": mixture.spec.model_dump(mode="json"), "tars": sources, "skip": skip, "TAR_SIZE": tar_size}
     inputs["code version"] = CODE_VERSION
+    tables = versions_read(project, mixture.spec.sql)
     with out.staging(MIXTURE) as staging:
         receipt = out.receipt(MIXTURE, MIXTURE)
         evicted = any(isinstance(stream, ClipStream) for stream in mixture.streams)
@@ -73,6 +74,8 @@ def write_folder(
         if receipt and not out.why_outdated(receipt, inputs):
             facts = receipt.facts_as(MixtureFacts)
             mixture.ask_verdicts_again(facts.clips)
+            if facts.tables != tables:  # Other versions chose the same clips.
+                out.save_record(MIXTURE, MIXTURE, receipt.with_facts(facts.model_copy(update={"tables": tables})))
             return facts.report
         clips = set()
         with TrainingWriter(staging, "", MIXTURE, 0, tar_size) as tars:
@@ -86,7 +89,6 @@ def write_folder(
         for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
             staging.write(licence.name, licence.read_bytes())
         folders = sorted({str(tar.resolve().parent) for tar in mixture.tars})
-        tables = versions_read(project, "\n".join(source.where or "" for source in mixture.spec.sources))
         facts = MixtureFacts(
             report=report, clips=sorted(clips), folders=folders, content=mixture.content, tables=tables
         )

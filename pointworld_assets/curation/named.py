@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pydantic import Field
+
 from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
 from pointworld_assets.curation import mixture, subset_shard
 from pointworld_assets.curation.mix_sources import TarStream, find_streams
@@ -35,6 +37,7 @@ _BUILT_FROM = "definition.json"
 
 class _BuiltFrom(Record):
     digest: str
+    tables: dict[str, str] = Field(default_factory=dict)
 
 
 @dataclass
@@ -58,8 +61,17 @@ class Definition:
     @property
     def edited(self) -> bool:
         """Whether the folder was built from another content of the file."""
-        built = _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
-        return bool(built and built.digest != self.digest)
+        return bool(self._built and self._built.digest != self.digest)
+
+    @property
+    def tables_changed(self) -> bool:
+        """Whether the folder was chosen by another version of one of the user's tables."""
+        then = self._built.tables if self._built else {}
+        return any(self.tables.get(name, edition) != edition for name, edition in then.items())
+
+    @property
+    def _built(self) -> _BuiltFrom | None:
+        return _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
 
     @property
     def whole(self) -> bool:
@@ -92,7 +104,7 @@ class Definition:
         """The versions of the tables that its conditions read."""
         try:
             if self.kind == MIXTURES:
-                return versions_read(self.project, "\n".join(s.where or "" for s in read_spec(self.path).sources))
+                return versions_read(self.project, read_spec(self.path).sql)
             return versions_read(self.project, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
         except UsageError:  # The run will report it.
             return {}
@@ -108,12 +120,12 @@ class Definition:
         return None
 
     def build(self) -> None:
-        digest, folder = self.digest, self.store.root
+        built, folder = _BuiltFrom(digest=self.digest, tables=self.tables), self.store.root
         if self.kind == MIXTURES:
             write_folder(self.project, self._mixture(), folder, defined=True)
         else:
             make_subset(self.project, self._request(), folder, defined=True)
-        _BuiltFrom(digest=digest).save(self.store.bookkeeping / _BUILT_FROM)
+        built.save(self.store.bookkeeping / _BUILT_FROM)
 
     def _mixture(self) -> Mixture:
         return Mixture(self.project, read_spec(self.path), self.path.parent)

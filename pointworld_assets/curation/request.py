@@ -12,7 +12,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.steps.release import pin_unless_pinned
-from pointworld_assets.tables.conditions import clips_where
+from pointworld_assets.tables.conditions import clips_where, count_gaps, describe_gaps
 from pointworld_assets.tables.sql import is_select, selected_ids
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import some_of
@@ -31,6 +31,8 @@ class Request:
     condition: str | None = None
     """Tried on each episode's clips once it has been judged."""
     excluded: set[str] = field(default_factory=set)
+    gaps: dict[str, int] = field(default_factory=dict)
+    """How many clips have no value in the user's tables that it was chosen by."""
 
     @cached_property
     def _names(self) -> set[str]:
@@ -89,9 +91,12 @@ def request_where(project: Project, condition: str) -> Request:
         if left_out := len(rows) - len(entries):
             notes.append(f"{left_out} more clips meet the condition, but are not usable or are excluded by the split.")
     notes += tables.notes
+    gaps = count_gaps(tables, condition)
     if not entries:
-        raise PointWorldError(f"No usable clip in the catalog meets {condition!r}. {' '.join(notes)}")
-    return Request(entries, {"where": condition}, notes)
+        raise PointWorldError(
+            f"No usable clip in the catalog meets {condition!r}. {' '.join([*notes, *describe_gaps(gaps)])}"
+        )
+    return Request(entries, {"where": condition}, notes, gaps=gaps)
 
 
 def _request_found(project: Project, find: str, where: str | None) -> Request:

@@ -23,6 +23,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
+from pointworld_assets.tables.conditions import describe_gaps
 from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.digests import digest_value
@@ -123,7 +124,7 @@ def price_request(
     wanted, unknown = _group(project, request.entries)
     if count := len(unknown.listed) + unknown.unlisted.total():
         request.notes.append(f"{count} ids are not in the release.")
-    request.notes += _confidence_notes(project, confidence)
+    request.notes += describe_gaps(request.gaps) + _confidence_notes(project, confidence)
     own = {shard_id: wanted[shard_id] for shard_id in _own_shards(project, wanted, chunk)}
     return price_subset(project, request, own, folder, confidence)
 
@@ -160,6 +161,7 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
         "expected": len(labels) + len(filled.facts.missing) + sum(filled.facts.unlisted.values()),
         "found": len(labels),
         "passed_over": filled.facts.passed_over,
+        "no_value": filled.facts.no_value,
         "test_clips": sum(label == "test" for label in labels.values()),
         "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
         "missing": filled.facts.missing,
@@ -181,13 +183,15 @@ def _publish_report(
         out.save_record(REPORT, "results.merged", results)
         shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
         summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
+        gaps = sum((Counter(shard.get("no_value")) for shard in shards), Counter(request.gaps))
         report: Report = {
             "format": FORMAT,
             "revision": project.release.revision,
             "output": output,
             "chosen_by": request.chosen_by,
             "tables": versions_read(project, request.sql),
-            "notes": list(request.notes),
+            "no_value": gaps,
+            "notes": [*request.notes, *describe_gaps(gaps)],
             "expected": sum(shard["expected"] for shard in shards)
             + len(results.unknown)
             + sum(results.unlisted.values()),

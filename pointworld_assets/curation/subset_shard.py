@@ -54,6 +54,7 @@ class SubsetFacts(Model):
     revision: str | None = None
     passed_over: int = 0
     """How many clips of its episodes do not meet the condition."""
+    no_value: dict[str, int] = Field(default_factory=dict)
 
 
 class Filled(NamedTuple):
@@ -117,7 +118,7 @@ class SubsetShard:
         condition = self.request.condition
         inputs = {
             "excluded": excluded and digest_value(excluded),
-            "condition": condition and [condition, versions_read(self.project, condition)],
+            "condition": condition and [condition, versions_read(self.project, condition, with_rows=False)],
         }
         return {name: value for name, value in inputs.items() if value}
 
@@ -148,8 +149,8 @@ class SubsetShard:
             download = Download(entry, self._episodes, project.pinned_origin, scratch, project.progress(shard_id))
             restored = project.home.receipt(shard_id, RESTORE)
             shard = judge_episodes(project, shard_id, self._episodes, download, self._keeper)
-            labels, absent, passed_over = choose(shard, self.wanted, self.request, self.most_missing)
             source = ClipSource(shard, subsets=[out], download=download)
+            labels, absent, passed_over, gaps = choose(shard, self.wanted, self.request, self.most_missing, source)
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
             restored_anew = project.home.receipt(shard_id, RESTORE) != restored and not project.settings.restored
             seen = shard.verdict.facts
@@ -163,6 +164,7 @@ class SubsetShard:
                 chunk=self.chunk,
                 revision=shard.revision,
                 passed_over=len(passed_over),
+                no_value=gaps,
             )
             inputs = self._inputs(shard)
             keep_rows(out, shard, labels, afresh=True)

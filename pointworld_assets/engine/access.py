@@ -1,15 +1,16 @@
 """Clips for a reader: from the clip source, behind the verdict."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
+from itertools import groupby
 
 from pointworld_assets.clips.folders import SUBSET, folders_anywhere
-from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.fields import Fields
-from pointworld_assets.droid.flows import Episode
-from pointworld_assets.droid.ids import parse_clip_id
+from pointworld_assets.droid.flows import Clip, Episode
+from pointworld_assets.droid.ids import episode_of, key_of, parse_clip_id
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
@@ -48,6 +49,28 @@ def open_in_home(project: Project, source: ClipSource, uuid: str, hidden: Collec
     episode = source.episode(uuid, hidden)
     episode.records = HomeRecords(project, project.tables, partial(source.shard.table, GATE))
     return episode
+
+
+def open_clips(project: Project, source: ClipSource, clip_ids: Iterable[str]) -> Iterator[Clip]:
+    """An episode's file closes once none of its clips is held any more."""
+    hidden = Verdict(source.shard).misfits
+    for uuid, of_episode in groupby(clip_ids, episode_of):
+        episode = open_in_home(project, source, uuid, hidden)
+        yield from (episode.clip(key_of(clip_id)) for clip_id in of_episode)
+
+
+def usable_clips(project: Project, shard_id: str) -> Iterator[Clip]:
+    """Raises at once unless the shard has passed the gate under the present settings."""
+    shard = Shard(project, shard_id)
+    if shard.verdict.shard_refusal:
+        raise BlockedError(shard.verdict.explanation if shard.verdict.blocked else shard.verdict.shard_refusal)
+    if reason := shard.why_outdated("clips"):
+        raise PointWorldError(f"clips of {shard_id} is not current ({reason}). Materialize that first.")
+    source = ClipSource(shard, subsets=folders_anywhere(project.home, SUBSET))
+    clip_ids = [row["clip_id"] for row in shard.table("clips") if row["usable"]]
+    if absent := source.missing(clip_ids):
+        raise NotOnDiskError(f"{len(absent)} clips of {shard_id} are not on disk. {source.cost} `run` does that.")
+    return open_clips(project, source, clip_ids)
 
 
 class HomeRecords:

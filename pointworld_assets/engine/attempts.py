@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.records import Record
 
 
@@ -51,11 +52,11 @@ def take_back_attempt(shard: Shard, step: str, attempt: Attempt) -> None:
     if attempt.count > 1:
         fail_attempt(shard, step, attempt.model_copy(update={"count": attempt.count - 1}), "an earlier attempt failed")
     else:
-        forget_attempt(shard, step)
+        forget_attempt(shard.home, shard.id, step)
 
 
-def forget_attempt(shard: Shard, step: str) -> None:
-    Path(shard.home.receipt_path(shard.id, _name(step))).unlink(missing_ok=True)
+def forget_attempt(home: Home, shard_id: str, step: str) -> None:
+    Path(home.receipt_path(shard_id, _name(step))).unlink(missing_ok=True)
 
 
 def was_attempted(shard: Shard, step: str) -> bool:

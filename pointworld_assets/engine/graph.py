@@ -20,7 +20,10 @@ class Graph(dict[str, Step[Any]]):
         return next(step.name for step in later if step.asset)
 
     def steps_of(self, asset: str) -> list[Step[Any]]:
-        return [step for step in self.values() if self.asset_of(step.name) == asset]
+        return [step for step in self.values() if step.name == asset or self._is_part(step, asset)]
+
+    def _is_part(self, step: Step[Any], asset: str) -> bool:
+        return not step.is_own and self.asset_of(step.name) == asset
 
     def parents(self, asset: str) -> list[str]:
         steps = self.steps_of(asset)

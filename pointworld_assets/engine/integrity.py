@@ -34,8 +34,8 @@ def check_scope(
             for file, (size, digest) in (
                 step.stored_files(project.home, scope, receipt) if step else receipt.outputs
             ).items():
-                if fault := _fault(store.root / file, digest):
-                    found.append(Damage(str(store.root / file), fault, affects))
+                if cause := fault(store.root / file, digest):
+                    found.append(Damage(str(store.root / file), cause, affects))
                 on_bytes(size)
             if found:
                 store.void(scope, name, f"{os.path.relpath(found[0].path, store.root)} is {found[0].cause}")
@@ -48,7 +48,7 @@ def check_scope(
     return damages
 
 
-def _fault(path: Path, digest: str) -> str | None:
+def fault(path: Path, digest: str) -> str | None:
     try:
         return None if digest_file(path) == digest else "altered"
     except FileNotFoundError:

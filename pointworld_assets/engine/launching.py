@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.engine.allowance import allowance_refusal
-from pointworld_assets.engine.attempts import attempts_at, goal
+from pointworld_assets.engine.attempts import attempts_at, failed_attempt, goal
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
@@ -108,7 +108,7 @@ def _why_held(status: Status, retry_failed: bool) -> str | None:
         return "in flight"
     if status.shard.evicted and (settings.keep != "tables" or status.shard.needs_download):
         return "evicted (`pointworld-assets run` fetches them again)"
-    if status.failure:
+    if status.failure and not _can_go_on(status.shard, status.failure.step):
         attempt = status.failure.attempt
         if attempt.count >= settings.max_attempts:
             return "failed too often (`pointworld-assets run` tries again)"
@@ -119,3 +119,8 @@ def _why_held(status: Status, retry_failed: bool) -> str | None:
     if status.shard.needs_download and not parts_complete(status.shard):
         return "waiting for their parts"
     return None
+
+
+def _can_go_on(shard: Shard, failed: str) -> bool:
+    """A measurement that failed holds back no other step."""
+    return shard.project.steps[failed].is_own and not all(failed_attempt(shard, step) for step in shard.todo)

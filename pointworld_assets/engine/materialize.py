@@ -26,7 +26,7 @@ def materialize(project: Project, asset: str, shard_id: str, *, force: bool = Fa
             reused = not shard.why_build(step.name) and not (force and step.name == asset)
             if not reused:
                 shard = take(shard, step, force)
-            forget_attempt(shard, step.name)
+            forget_attempt(shard.home, shard.id, step.name)
             if step.costs_download:
                 project.home.keep_spare(shard_id, step.name)
             step.finish(shard)
@@ -79,7 +79,7 @@ def _build(shard: Shard, step: Step[Any], force: bool) -> None:
         if built.refused:  # Before the verdict is published, so that no kill leaves a refused clip downstream.
             _withdraw_refused(shard, built)
         step.make_way(shard.home, shard.id, replaced=True)
-        forget_attempt(shard, step.name)
+        forget_attempt(shard.home, shard.id, step.name)
         options = {"owns": step.files(shard.id), "spared": built.spared, "version": built.version}
         shard.project.publish(shard.id, step.name, staging, shard.inputs(step.name), built.facts, **options)
 

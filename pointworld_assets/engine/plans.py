@@ -56,6 +56,12 @@ def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
     """What a search saves, and whether the plan fits."""
     totals, shards = plan_totals(rows), [Shard(project, row["shard_id"]) for row in rows]
     notes = list(project.tables.notes)
+    for step in (step for step in project.steps.values() if step.is_own):
+        if lacking := [shard for shard in shards if step.name in shard.todo and step.needs_download(shard)]:
+            size = format_bytes(sum(shard.entry.packed_bytes for shard in lacking))
+            notes.append(
+                f"{step.name} needs clips of {len(lacking)} shards that are no longer on disk: {size} to download."
+            )
     if "matches" in totals:
         kept = sum(
             s.entry.raw_member_bytes * row["matches"] // row["episodes"] for s, row in zip(shards, rows, strict=True)

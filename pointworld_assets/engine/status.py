@@ -25,7 +25,9 @@ class Status:
 
     @cached_property
     def failure(self) -> Failure | None:
-        tried = ((step, failed_attempt(self.shard, step)) for step in self.shard.todo if step in self.attempts)
+        """The first of our steps that failed, or else of the user's."""
+        steps = sorted(self.shard.todo, key=lambda name: self.shard.project.steps[name].is_own)
+        tried = ((step, failed_attempt(self.shard, step)) for step in steps if step in self.attempts)
         return next((Failure(step, attempt) for step, attempt in tried if attempt), None)
 
     @cached_property

@@ -90,11 +90,11 @@ class Job:
 class Step(ABC, Generic[F]):
     name: str
     facts: type[F]
-    code_version = 1
+    code_version: int | str = 1
     """Raise it when the step's results change: all that it made becomes stale."""
     reads: tuple[str, ...] = ()
     asset: Asset | None = None
-    """Without one, it is taken as a part of the next step's asset."""
+    """Without one, it is taken as a part of the next step's asset, unless it is the user's own."""
     checks: tuple[Check, ...] = ()
 
     downloads = False
@@ -102,6 +102,8 @@ class Step(ABC, Generic[F]):
     reads_clips = False
     is_gate = False
     behind_gate = False
+    is_own = False
+    """It is the user's. Nothing of ours waits for it."""
     costs_download = False
     """Redoing it may take a download, so its receipt is held twice."""
 

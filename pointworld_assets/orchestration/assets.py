@@ -20,7 +20,9 @@ from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import restore_confidence, show_confidence
 from pointworld_assets.steps.release import pin_release, show_release
 from pointworld_assets.tables import instructions
+from pointworld_assets.tables.own import OwnTable
 from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.workspace.text import for_markdown
 
 
 class SnapshotConfig(dg.Config):
@@ -73,7 +75,7 @@ def home_assets(mount: Mount) -> list[dg.AssetsDefinition]:
             outcome = roll_up(mount.project(context))
         return result(outcome, catalog_metadata(mount, outcome.receipt))
 
-    @asset("snapshots", ["catalog"], "versions", "parquet")
+    @asset("snapshots", ["catalog", *mount.own_assets], "versions", "parquet")
     def snapshots(context: dg.AssetExecutionContext, config: SnapshotConfig) -> Result:
         """Named, immutable versions of the catalog. To add one, give its name in the launchpad."""
         project, name = mount.project(context), config.name or time.strftime("%Y%m%d-%H%M%S", time.gmtime())
@@ -85,3 +87,14 @@ def home_assets(mount: Mount) -> list[dg.AssetsDefinition]:
         return dg.MaterializeResult(data_version=dg.DataVersion(snapshots_version(project.home)), metadata=shown)
 
     return [release, annotations, confidence, catalog, snapshots]
+
+
+def table_asset(mount: Mount, own: OwnTable) -> dg.AssetSpec:
+    """It comes from outside, so nothing materializes it: the mirror reports its versions."""
+    return dg.AssetSpec(
+        mount.key(own.name),
+        description=for_markdown(own.table.description),
+        group_name=mount.name("own"),
+        kinds={"parquet"},
+        metadata={"dagster/column_schema": column_schema(own.table)},
+    )

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -77,7 +76,9 @@ class Automation:
         """Runs each wanted shard that is missing or stale, once its parts are complete at the source."""
         in_flight = self._shards_in_flight(context.instance, project)
         room = _QUEUED_PER_DOWNLOAD * project.settings.downloads - len(in_flight)
-        launches = choose_launches(project, in_flight, room, retry_failed=False, spent=partial(_was_run, context))
+        launches = choose_launches(
+            project, in_flight, room, retry_failed=False, spent=lambda key: _was_run(context, self.mount.name(key))
+        )
         if not launches.shards:
             return skip(launches.message)
         context.log.info(launches.message)
@@ -135,7 +136,9 @@ class Automation:
 
     def _shard_run(self, shard: Shard, run_key: str, tags: dict[str, str] | None = None) -> dg.RunRequest:
         assets = list(map(self.mount.key, shard.assets_todo))
-        return dg.RunRequest(run_key=run_key, partition_key=shard.id, asset_selection=assets, tags=tags)
+        return dg.RunRequest(
+            run_key=self.mount.name(run_key), partition_key=shard.id, asset_selection=assets, tags=tags
+        )
 
     def _is_under_way(self, instance: dg.DagsterInstance, project: Project, job: str) -> bool:
         return any(run.job_name == self.mount.name(job) for run in unfinished_runs(instance, project.home))

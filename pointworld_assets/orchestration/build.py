@@ -1,12 +1,15 @@
 """Puts the definitions together."""
 
+import re
 import warnings
+from collections.abc import Sequence
+from pathlib import Path
 
 import dagster as dg
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
-from pointworld_assets.engine.project import Listener, Project
-from pointworld_assets.orchestration.assets import home_assets
+from pointworld_assets.engine.project import Project
+from pointworld_assets.orchestration.assets import home_assets, table_asset
 from pointworld_assets.orchestration.automation import Automation, sensor, skip
 from pointworld_assets.orchestration.curated import folder_asset, folder_tick
 from pointworld_assets.orchestration.mirror import Mirror
@@ -14,16 +17,39 @@ from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import project_resource
 from pointworld_assets.orchestration.shard_assets import shard_asset
 from pointworld_assets.orchestration.wanting import wanting_job
-from pointworld_assets.steps import STEPS
-from pointworld_assets.workspace.settings import load_settings
+from pointworld_assets.steps import graph_with
+from pointworld_assets.steps.measurement import load_steps
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
 
 
-def build_definitions(listener: Listener | None = None) -> dg.Definitions:
-    """Reads the settings and nothing else: it needs no network, no secret and no data."""
-    return definitions_of(Mount(load_settings(), STEPS, listener))
+def build_definitions(
+    *,
+    key_prefix: str | Sequence[str] = (),
+    home: Path | str | None = None,
+    sensors: bool = True,
+    **settings: object,
+) -> dg.Definitions:
+    """One home's definitions, to merge with any others. It needs no network, no secret and no data.
+
+    Every name gets the prefix. `sensors=False` leaves out the sensors and the schedule.
+    Any setting can be given by its name in lower case.
+    """
+    prefix = tuple(key_prefix.split("/") if isinstance(key_prefix, str) and key_prefix else key_prefix or ())
+    if not all(re.fullmatch(r"[A-Za-z0-9_]+", part) for part in prefix):
+        raise UsageError(f"key_prefix cannot be {key_prefix!r}. Use letters, digits and _.")
+    opened = Home.open(home, **settings)
+    steps = graph_with(load_steps(opened).values())
+    return definitions_of(Mount(opened.settings, steps, prefix=prefix, flags=settings, guest=True), sensors)
 
 
-def definitions_of(mount: Mount) -> dg.Definitions:
+def standalone_definitions() -> dg.Definitions:
+    """For a code location that holds nothing else."""
+    home = Home.open()
+    return definitions_of(Mount(home.settings, graph_with(load_steps(home).values())))
+
+
+def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
     # Partitioned checks are a preview API, which is why Dagster is pinned exactly.
     warnings.filterwarnings("ignore", category=dg.PreviewWarning)
     warnings.filterwarnings("ignore", category=dg.BetaWarning)
@@ -53,6 +79,7 @@ def definitions_of(mount: Mount) -> dg.Definitions:
     definitions = dg.Definitions(
         assets=[
             *home_assets(mount),
+            *(table_asset(mount, own) for own in mount.tables),
             *(shard_asset(mount, name) for name in mount.steps.assets),
             *(folder_asset(mount, kind) for kind in (SUBSETS, MIXTURES)),
         ],
@@ -63,9 +90,11 @@ def definitions_of(mount: Mount) -> dg.Definitions:
             sensor(mount, automation.catalog_sensor, jobs["refresh_catalog"]),
             *(sensor(mount, folder_tick(mount, kind), jobs[f"build_{kind}"]) for kind in (SUBSETS, MIXTURES)),
             sensor(mount, mirror_sensor),
-        ],
-        schedules=[automation.backfill_schedule(jobs[SHARDS])],
+        ]
+        if automatic
+        else [],
+        schedules=[automation.backfill_schedule(jobs[SHARDS])] if automatic else [],
         resources={mount.name("project"): project_resource(mount)},
-        executor=dg.in_process_executor,
+        executor=None if mount.guest else dg.in_process_executor,
     )
     return definitions

@@ -54,7 +54,8 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
     spec = dg.AssetSpec(
         key,
         deps=[
-            dg.AssetDep(mount.key(name), partition_mapping=dg.AllPartitionMapping()) for name in (*_READS[kind], EXPORT)
+            dg.AssetDep(mount.key(name), partition_mapping=dg.AllPartitionMapping())
+            for name in (*_READS[kind], EXPORT, *mount.own_assets)
         ],
         description=_DESCRIPTIONS[kind],
         group_name=mount.name("training"),

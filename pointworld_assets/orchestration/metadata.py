@@ -12,7 +12,10 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.steps.catalog import CatalogFacts, show_catalog
-from pointworld_assets.tables.schemas import INVENTORY, TABLES, Table
+from pointworld_assets.tables.own import OwnTable
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row, Table
+from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 
@@ -67,11 +70,19 @@ def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> d
 def shard_metadata(mount: Mount, shard: Shard, step: Step[Any]) -> Metadata:
     shown: Metadata = {"revision": shard.revision}
     if step.asset and (table := step.asset.table):
-        rows, names = shard.table(table.name), [column.name for column in table.columns]
-        shown["dagster/partition_row_count"] = len(rows)
-        shown["dagster/column_schema"] = column_schema(table)
-        shown["sample rows"] = markdown_table(names, (map(row.get, names) for row in rows[:_SAMPLE_ROWS]))
+        rows = shard.table(table.name)
+        shown |= {"dagster/partition_row_count": len(rows), **_table_metadata(table, rows)}
     return shown | as_metadata(step.show(shard)) | neighbours(mount, step.name, shard.id)
+
+
+def own_table_metadata(home: Home, own: OwnTable) -> Metadata:
+    rows = read_rows(own.files(home)[0], own.rows_digest)
+    return {"edition": own.edition, "dagster/row_count": len(rows), **_table_metadata(own.table, rows)}
+
+
+def _table_metadata(table: Table, rows: list[Row]) -> Metadata:
+    sample = markdown_table(table.names, (map(row.get, table.names) for row in rows[:_SAMPLE_ROWS]))
+    return {"dagster/column_schema": column_schema(table), "sample rows": sample}
 
 
 def neighbours(mount: Mount, asset: str, shard_id: str) -> Metadata:

@@ -22,7 +22,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.curated import folders_by_partition
 from pointworld_assets.orchestration.metadata import Metadata, check_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, of_shards, of_snapshots
+from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, of_own_tables, of_shards, of_snapshots
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP
@@ -66,11 +66,23 @@ class Mirror:
         seen = {asset: self._seen_by_partition(asset, kind, keys[kind]) for asset, kind in kinds.items()}
         seen |= {
             asset: {None: self._seen_whole(asset)}
-            for asset in (RELEASE, ANNOTATIONS_STEP, CONFIDENCE_STEP, CATALOG, SNAPSHOTS)
+            for asset in (
+                RELEASE,
+                ANNOTATIONS_STEP,
+                CONFIDENCE_STEP,
+                CATALOG,
+                SNAPSHOTS,
+                *(own.name for own in mount.tables),
+            )
         }
+        if dropped := [
+            own.name for own in mount.tables if own.name not in project.tables.own and seen[own.name][None].version
+        ]:
+            instance.wipe_assets(list(map(mount.key, dropped)))
         self._load_checks()
         truths = chain(
             of_home(mount, project),
+            of_own_tables(mount, project),
             [of_snapshots(project, self._snapshots_shown)],
             *(of_folders(kind, found) for kind, found in folders.items()),
             of_shards(mount, project, keys[SHARDS]),

@@ -1,7 +1,9 @@
 """One home's place in a Dagster project: its steps, and the names that its definitions go by."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +11,8 @@ import dagster as dg
 
 from pointworld_assets.engine.graph import Graph
 from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.steps import open_project
+from pointworld_assets.tables.own import OwnTable, own_tables
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import Settings
 
@@ -22,13 +26,18 @@ class Mount:
     """As they were when the definitions were built."""
     steps: Graph
     listener: Listener | None = None
+    prefix: tuple[str, ...] = ()
+    flags: Mapping[str, object] = field(default_factory=dict)
+    """Settings that were given in Python."""
+    guest: bool = False
+    """The project is a lab's, whose runs may take each step in a process of its own."""
 
     def name(self, name: str) -> str:
         """Of a job, an op, a sensor, a pool, the resource or a set of partitions."""
-        return name
+        return "_".join([*self.prefix, name])
 
     def key(self, asset: str) -> dg.AssetKey:
-        return dg.AssetKey(asset)
+        return dg.AssetKey([*self.prefix, asset])
 
     def partitions(self, kind: str = SHARDS) -> dg.DynamicPartitionsDefinition:
         return dg.DynamicPartitionsDefinition(name=self.name(kind))
@@ -38,9 +47,18 @@ class Mount:
         """They mark a run as this home's."""
         return {HOME_TAG: str(self.settings.home)}
 
-    def open(self) -> Project:
-        """With the settings as they are now."""
-        return Project(Home.open(self.settings.home), self.steps)
+    @cached_property
+    def tables(self) -> list[OwnTable]:
+        """The user's tables that no step makes, as they were when the definitions were built."""
+        return [own for own in own_tables(Home(self.settings)).values() if own.kind != "measurement"]
+
+    @property
+    def own_assets(self) -> list[str]:
+        return [*(name for name in self.steps.assets if self.steps[name].is_own), *(own.name for own in self.tables)]
+
+    def open(self, home: Path | str | None = None) -> Project:
+        """With the settings and the measurements as they are now. A new one waits until the definitions are reloaded."""
+        return open_project(Home.open(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
 
     def project(self, context: dg.AssetExecutionContext | dg.OpExecutionContext) -> Project:
         project: Project = getattr(context.resources, self.name("project"))

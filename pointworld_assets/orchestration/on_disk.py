@@ -13,7 +13,14 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Finding, Step
 from pointworld_assets.orchestration.curated import folder_findings, folder_metadata
-from pointworld_assets.orchestration.metadata import Metadata, as_metadata, catalog_metadata, neighbours, shard_metadata
+from pointworld_assets.orchestration.metadata import (
+    Metadata,
+    as_metadata,
+    catalog_metadata,
+    neighbours,
+    own_table_metadata,
+    shard_metadata,
+)
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.snapshots.showing import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
@@ -47,9 +54,9 @@ class Truth:
 def of_shards(mount: Mount, project: Project, partitions: Collection[str]) -> Iterator[Truth]:
     for shard_id in sorted(partitions):
         shard = Shard(project, shard_id) if shard_id in project.manifest.entries else None
-        for name in mount.steps.assets:
+        for name in (name for name in mount.steps.assets if name in project.steps):
             if shard:
-                yield _of_step(mount, shard, mount.steps[name])
+                yield _of_step(mount, shard, project.steps[name])
             else:
                 yield Truth(name, shard_id, None, f"{shard_id} is no longer in the release's manifest")
 
@@ -98,6 +105,11 @@ def of_home(mount: Mount, project: Project) -> Iterator[Truth]:
         if receipt and not reason:
             truth.version, truth.metadata = receipt.version, partial(metadata, receipt)
         yield truth
+
+
+def of_own_tables(mount: Mount, project: Project) -> Iterator[Truth]:
+    for own in filter(None, (project.tables.own.get(known.name) for known in mount.tables)):
+        yield Truth(own.name, None, own.version, metadata=partial(own_table_metadata, project.home, own))
 
 
 def of_snapshots(project: Project, shown_before: Callable[[], list[str]]) -> Truth:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import dagster as dg
 
+from pointworld_assets.droid.flows import Clip
+from pointworld_assets.engine.access import usable_clips
 from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.engine.project import Listener, Project
-from pointworld_assets.orchestration.mount import Mount
+from pointworld_assets.orchestration.mount import HOME_TAG, Mount
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import for_terminal, format_bytes
 
@@ -18,16 +20,28 @@ _DISK_WAIT_SECONDS = 60
 _MOST_DISK_WAITS = 24 * 60
 
 
-def project_resource(mount: Mount) -> dg.ResourceDefinition:
-    @dg.resource(description="The home folder, with the settings as they are when the run starts.")
-    def project(context: dg.InitResourceContext) -> Iterator[Project]:
-        assert context.run is not None
-        with plain_failures():
-            home = mount.open().home
-        with home.running(context.run.run_id):
-            yield Project(home, mount.steps, mount.listener or _logging_listener(context), context.run.run_id)
+class ProjectResource(Project):
+    """What our assets work on, and what a lab's own assets read clips through."""
 
-    return project
+    def clips(self, shard_id: str) -> Iterator[Clip]:
+        """A shard's usable clips. It fails the step if the gate has not passed the shard."""
+        with plain_failures():
+            return usable_clips(self, shard_id)
+
+
+def project_resource(mount: Mount) -> dg.ResourceDefinition:
+    description = "The home folder, with the settings as they are when the run starts."
+
+    @dg.resource(config_schema={"home": str}, description=description)
+    def project(context: dg.InitResourceContext) -> Iterator[Project]:
+        with plain_failures():
+            opened = mount.open(context.resource_config["home"])
+        run, listener = context.run, mount.listener or _logging_listener(context)
+        in_one_process = run and (not mount.guest or run.tags.get(HOME_TAG) == str(opened.home.root))
+        with opened.home.running(run.run_id) if run and in_one_process else nullcontext():
+            yield ProjectResource(opened.home, opened.steps, listener, run.run_id if run else None)
+
+    return project.configured({"home": str(mount.settings.home)}, description=description)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from pointworld_assets.orchestration.mirror import VERSION_TAG
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG
 from pointworld_assets.running import assets_to_run
-from pointworld_assets.steps import STEPS
+from pointworld_assets.steps import open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 
@@ -155,7 +155,7 @@ def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
             reports.put((label, done, total))
 
     follow_parent(parent)
-    _worker = inherited or Runner(Home.open(), STEPS, report)
+    _worker = inherited or Runner(Home.open(), open_project(load=True).steps, report)
     _worker.listener = report
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from pointworld_assets.clips.folders import make_definition_folders
-from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.orchestration.build import standalone_definitions
 from pointworld_assets.orchestration.instance import history_folder, open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.workspace.errors import UsageError
@@ -25,7 +25,7 @@ def serve_ui(home: Home, port: int) -> NoReturn:
             probe.bind((HOST, port))
         except OSError as error:
             raise UsageError(f"Cannot serve on port {port}: {error.strerror}. Choose another with --port.") from None
-    build_definitions()  # A wrong setting is told here, not as a failed code location.
+    standalone_definitions()  # A wrong setting is told here, not as a failed code location.
     with open_instance(home) as instance:
         fail_dead_runs(instance, home)
     make_definition_folders(home)

@@ -51,12 +51,17 @@ def shard_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
         ],
         can_subset=True,
         pool=mount.name("downloads") if step.downloads else None,
+        op_tags={"dagster/priority": "1"} if step.is_own else None,  # Before the export drops the flows files.
         required_resource_keys={mount.name("project")},
     )
     def take_step(context: dg.AssetExecutionContext, config: ShardConfig) -> Iterator[Any]:
         chosen = {key.name for key in context.selected_asset_check_keys}
         with plain_failures(context):
-            if context.has_partition_key:
+            # A measurement's code may have changed since the definitions were built.
+            step = mount.project(context).steps.get(name)
+            if not step or not step.asset:
+                context.log.warning(f"{name} is skipped: it has left MEASUREMENTS. Reload the definitions.")
+            elif context.has_partition_key:
                 yield from _for_one_shard(mount, context, step, chosen, config.force)
             elif context.selected_asset_keys:
                 raise UsageError(f"Choose the shards to materialize {name} for.")

@@ -53,6 +53,7 @@ def capture(
     project: Project, writer: BlobWriter, name: str, message: str, where: str | None, with_data: bool
 ) -> Version:
     home, release = project.home, project.release
+    own = dict(project.tables.own)
     chosen: dict[str, set[str]] | None = None
     if where is not None:
         chosen = {}
@@ -70,13 +71,14 @@ def capture(
         with_data=with_data,
         clips=0,
         synthetic=release.manifest.synthetic,
-        tables={table: {} for table in TABLES},
+        tables={table: {} for table in (*TABLES, *own)},
+        own=own,
         shards={},
         licences={path.name: writer.put(path.read_bytes()) for path in release.licences(home)},
     )
     manifest = (home.root / table_name("manifest", RELEASE)).read_bytes()
     version.tables["manifest"][RELEASE] = writer.put(manifest, compress=False)
-    for table in (INVENTORY.name, ANNOTATIONS.name):
+    for table in (INVENTORY.name, ANNOTATIONS.name, *(name for name in own if own[name].rows_digest)):
         for path in project.tables.files(table):
             version.tables[table] = {RELEASE: writer.put(path.read_bytes(), compress=False)}
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
@@ -102,9 +104,14 @@ def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: s
         )
     episodes = set(map(episode_of, chosen or ()))
     recorded = {name: digest for r in shard.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
-    for table in TABLES:
-        if (name := table_name(table, shard_id)) not in recorded:
+    for table, declared in (TABLES | {name: own.table for name, own in version.own.items()}).items():
+        if (name := table_name(table, shard_id)) not in recorded or (table in version.own and not has_clips):
             continue
+        if table in version.own and shard.receipts[table].inputs["code version"] != version.own[table].version:
+            raise PointWorldError(
+                f"{table} of {shard_id} is from an earlier version, so a snapshot would misstate its origin. "
+                f"Run `pointworld-assets run {shard_id}` first."
+            )
         content = (home.root / name).read_bytes()
         if digest_bytes(content) != recorded[name]:
             raise DamagedError(f"{home.root / name} is damaged. Run `pointworld-assets verify`, then `run`.")
@@ -115,7 +122,7 @@ def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: s
                 for row in rows
                 if row.get("clip_id") in chosen or ("clip_id" not in row and row["episode_uuid"] in episodes)
             )
-            content = encode_table(table, kept)
+            content = encode_table(declared, kept)
         version.tables[table][shard_id] = writer.put(content, compress=False)  # DuckDB reads it where it is.
     if has_clips:
         rows = [row for row in shard.table("clips") if chosen is None or row["clip_id"] in chosen]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pointworld_assets.clips.snapshot_listings import Snapshot
-from pointworld_assets.droid.ids import clip_order
+from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.training.decode import stem
 
@@ -24,7 +24,13 @@ class Diff:
 def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
     def blobs(snapshot: Snapshot, shard_id: str) -> list[str | None]:
         version = snapshot.version
-        return [version.shards.get(shard_id), *(parts.get(shard_id) for parts in version.tables.values())]
+        whole = (own.rows_digest for own in version.own.values())
+        return [
+            version.shards.get(shard_id),
+            *(parts.get(shard_id) for parts in version.tables.values()),
+            *version.own,
+            *whole,
+        ]
 
     shard_ids = [s for s in {*old.version.shards, *new.version.shards} if blobs(old, s) != blobs(new, s)]
     before, after = _columns(old, shard_ids), _columns(new, shard_ids)
@@ -53,6 +59,11 @@ def _columns(snapshot: Snapshot, shard_ids: Iterable[str]) -> Facts:
             for row in read_rows(snapshot.blobs.checked_path(snapshot.version.tables[table][shard_id])):
                 prefix = ".".join([table, *filter(None, [row.pop("camera_serial", None)])])
                 facts.setdefault(row.pop("clip_id"), {}).update({f"{prefix}.{n}": value for n, value in row.items()})
+    for own in snapshot.own.values():
+        rows = {row.pop(own.key): row for path in snapshot.files(own.name) for row in read_rows(path)}
+        for clip_id, columns in facts.items():
+            row = rows.get(clip_id if own.key == "clip_id" else episode_of(clip_id), {})
+            columns.update({f"{own.name}.{name}": value for name, value in row.items()})
     return facts
 
 

@@ -37,6 +37,7 @@ def describe_snapshot(version: Version) -> str:
         "clips": f"{version.clips} in {len(version.shards)} shards",
         "with data": "yes" if version.with_data else "no",
         "tables": ", ".join(name for name, parts in version.tables.items() if parts),
+        **{f"table {name}": own.edition for name, own in version.own.items()},
         "content digest": f"{digest_value([version.shards, version.tables])} (XXH3-128, over its listings and tables)",
         "source": version.source,
     }

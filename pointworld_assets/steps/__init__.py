@@ -1,11 +1,13 @@
 """A module per step. `release`, `confidence` and `catalog` are for the whole home; the others are taken per shard."""
 
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
 
 from pointworld_assets.engine.graph import Graph
 from pointworld_assets.engine.project import Listener, Project
 from pointworld_assets.engine.step import Step
+from pointworld_assets.steps.measurement import MeasurementStep, declare, declared_steps, load_steps
 from pointworld_assets.workspace.home import Home
 
 
@@ -29,5 +31,22 @@ STEPS = Graph(
 )
 
 
-def open_project(home: Home | None = None, listener: Listener | None = None, run_id: str | None = None) -> Project:
-    return Project(home or Home.open(), STEPS, listener, run_id)
+def graph_with(measurements: Iterable[MeasurementStep]) -> Graph:
+    """Measurements come before the export, which may drop the flows files."""
+    *earlier, export = STEPS.values()
+    return Graph([*earlier, *measurements, export])
+
+
+def open_project(
+    home: Home | None = None,
+    listener: Listener | None = None,
+    run_id: str | None = None,
+    *,
+    load: bool = False,
+    only: Collection[str] | None = None,
+) -> Project:
+    """`load` runs the user's measurement files, as is needed to take their steps: all, or `only` these."""
+    home = home or Home.open()
+    loaded = {name: step for name, step in load_steps(home).items() if only is None or name in only} if load else {}
+    declare(home, loaded.values())
+    return Project(home, graph_with((declared_steps(home, active=not load) | loaded).values()), listener, run_id)

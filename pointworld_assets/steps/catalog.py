@@ -1,6 +1,7 @@
 """The `catalog` step. Queries read each shard's Parquet files where they are, so it rewrites none of them."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import Field
@@ -33,13 +34,23 @@ class CatalogFacts(Model):
 
 def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | None]:
     """The catalog's inputs, and why it is outdated if it is."""
-    shards = [
-        [status.shard.id, status.state, [receipt.version for receipt in status.shard.receipts.values()]]
-        for status in states
-        if GATE in status.shard.receipts or status.state in ("failed", "blocked")
-    ]
-    inputs = {"shards": digest_value(shards), "revision": project.release.revision, "code version": CODE_VERSION}
+    inputs = _inputs(project, states, lambda status: status.state)
     return inputs, project.home.why_outdated(project.home.receipt(CATALOG, CATALOG), inputs)
+
+
+def _inputs(project: Project, states: list[Status], state_of: Callable[[Status], str]) -> Inputs:
+    shards = [
+        [s.shard.id, state_of(s), [r.version for name, r in s.shard.receipts.items() if not project.steps[name].is_own]]
+        for s in states
+        if GATE in s.shard.receipts or s.state in ("failed", "blocked")
+    ]
+    return {"shards": digest_value(shards), "revision": project.release.revision, "code version": CODE_VERSION}
+
+
+def _state_of_our_steps(status: Status) -> str:
+    """The catalog's version goes by this, so that a measurement makes nothing stale that does not read it."""
+    todo, steps = status.shard.todo, status.shard.project.steps
+    return "done" if todo and all(steps[name].is_own for name in todo) else status.state
 
 
 def roll_up(project: Project) -> Outcome:
@@ -48,7 +59,8 @@ def roll_up(project: Project) -> Outcome:
         inputs, reason = catalog_goal(project, states)
         if not reason and (receipt := project.home.receipt(CATALOG, CATALOG)):
             return Outcome(receipt, reused=True)
-        receipt = project.publish(CATALOG, CATALOG, staging, inputs, summarize(states), version=digest_value(inputs))
+        version = digest_value(_inputs(project, states, _state_of_our_steps))
+        receipt = project.publish(CATALOG, CATALOG, staging, inputs, summarize(states), version=version)
         return Outcome(receipt, reused=False)
 
 

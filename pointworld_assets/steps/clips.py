@@ -134,7 +134,15 @@ class ClipsStep(Step[ClipsFacts]):
         return any(row["usable"] and row["clip_id"] in clip_ids for row in rows)
 
 
-def foreseen_labels(shard: Shard) -> dict[str, str]:
+def lacks_clips(shard: Shard, step: str, source: ClipSource) -> bool:
+    """Whether a step that reads the usable clips has work to do on some that are not on disk."""
+    if shard.why_outdated(SCAN) or not shard.why_outdated(step) or shard.has_all_flows:
+        return False
+    absent = source.missing(clip.id for episode in shard.scan for clip in episode.clips)
+    return bool(absent) and not _foreseen_labels(shard).keys().isdisjoint(absent)
+
+
+def _foreseen_labels(shard: Shard) -> dict[str, str]:
     """The clips that will be exported once the steps up to this one are current."""
     if not shard.why_outdated(ClipsStep.name):
         return export_labels(shard.table("clips"))

@@ -4,12 +4,12 @@ import time
 
 from pointworld_assets.clips.removal import drop_flows, needs_pruning, prune_retired, retire_export
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import EXPORT, RESTORE, SCAN, note_eviction, own_flows
+from pointworld_assets.clips.stored import EXPORT, RESTORE, note_eviction, own_flows
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.attempts import was_attempted
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
-from pointworld_assets.steps.clips import ClipsStep, foreseen_labels
+from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
 from pointworld_assets.training.index import TarIndex
@@ -93,10 +93,7 @@ class ExportStep(Step[ExportFacts]):
             note_eviction(home, shard_id, False)
 
     def needs_download(self, shard: Shard) -> bool:
-        if shard.why_outdated(SCAN) or not shard.why_outdated(self.name) or shard.has_all_flows:
-            return False
-        absent = self._source(shard).missing(clip.id for episode in shard.scan for clip in episode.clips)
-        return bool(absent) and not foreseen_labels(shard).keys().isdisjoint(absent)
+        return lacks_clips(shard, self.name, self._source(shard))
 
     def bytes_to_add(self, shard: Shard) -> int:
         """The tars are about as large as the flows files."""

@@ -1,15 +1,16 @@
 """Conditions over clips (`--where`) and over episodes (`--find`). They can read the tables and no other file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
+from pointworld_assets.tables.own import tables_named
 from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Table
-from pointworld_assets.tables.sql import connect, literal, names_in, rows_of
+from pointworld_assets.tables.sql import connect, declared_tables, literal, names_in, rows_of
 from pointworld_assets.workspace.errors import UsageError
 
 _CLIPS = TABLES["clips"]
@@ -38,6 +39,26 @@ def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
     return found
 
 
+def count_gaps(tables: Tables, sql: str, among: list[Path] | None = None) -> dict[str, int]:
+    """For each of the user's tables that the SQL reads, how many usable clips have no value in it."""
+    gaps, words = {}, names_in(sql)
+    for own in tables_named(tables.own, words):
+        filled = "".join(f' AND "{column}" IS NOT NULL' for column in own.columns if column in words)
+        with connect(tables, "", [own.name, "clips"]) as connection:
+            clips = "clips" if among is None else f"({rows_of(_CLIPS, among)})"
+            valued = f'SELECT {own.key} FROM "{own.name}" WHERE true{filled}'
+            [(gaps[own.name],)] = connection.sql(
+                f"SELECT count(*) FROM {clips} ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
+            ).fetchall()
+    return {name: count for name, count in gaps.items() if count}
+
+
+def describe_gaps(gaps: Mapping[str, int]) -> list[str]:
+    return [
+        f"{count} usable clips have no value in {name} yet, which SQL takes as null." for name, count in gaps.items()
+    ]
+
+
 def _expression(condition: str) -> duckdb.Expression:
     return duckdb.SQLExpression(condition.strip().rstrip(";"))
 
@@ -45,7 +66,7 @@ def _expression(condition: str) -> duckdb.Expression:
 def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[str]]:
     """The other tables whose columns the condition names, with those columns. The base table's own come first."""
     unclaimed, found = names_in(condition) - set(base.names), {}
-    for table in (INVENTORY,):
+    for table in (INVENTORY, *(own.table for own in tables.own.values())):
         if table.key in base.names and (named := [name for name in table.names if name in unclaimed]):
             found[table] = named
             unclaimed -= set(named)
@@ -71,15 +92,18 @@ def _widened(
             joins = "".join(f' LEFT JOIN "{t.name}" ON "{t.name}".{t.key} = _base.{t.key}' for t in joined)
             yield connection.sql(f"SELECT _base.*{columns} FROM {rows} AS _base{joins}").set_alias(base.name)
     except UsageError as error:
-        raise UsageError(f"{error}{_hint(base, str(error))}") from None
+        raise UsageError(f"{error}{_hint(declared_tables(tables), base, str(error))}") from None
 
 
-def _hint(base: Table, message: str) -> str:
-    def is_meant(table: str) -> str | None:
-        return next((name for name in TABLES[table].names if f'column "{name}" ' in message.lower()), None)
-
-    if base is INVENTORY and (name := is_meant("clips") or is_meant("views")):
-        return f" {name} is known only once an episode is fetched: use it in `subset --where`."
-    if name := is_meant("views"):
+def _hint(declared: Mapping[str, Table], base: Table, message: str) -> str:
+    meant = {
+        table.name: name
+        for table in declared.values()
+        for name in table.names
+        if table.key == "clip_id" and f'column "{name}" ' in message.lower()
+    }
+    if base is INVENTORY and meant:
+        return f" {min(meant.values())} is known only once an episode is fetched: use it in `subset --where`."
+    if name := meant.get("views"):
         return f" {name} has a value per camera. Write: clip_id IN (SELECT clip_id FROM views WHERE {name} ...)"
     return ""

@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from pointworld_assets.tables.instructions import (
     store_annotations,
 )
 from pointworld_assets.tables.inventory import inventory_file
+from pointworld_assets.tables.own import OwnTable, own_tables
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.store import Receipt, Store
 
 EVERY_COLUMN = "*"
 ALL_OF_THEM = -1
@@ -33,6 +34,10 @@ class Tables(ABC):
 
     @abstractmethod
     def files(self, table: str) -> list[Path]: ...
+
+    @property
+    def own(self) -> Mapping[str, OwnTable]:
+        return {}
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -72,7 +77,24 @@ class HomeTables(Tables):
             return [store.root / ANNOTATIONS_COPY for store in (home, self._store) if current_annotations(home, store)][
                 :1
             ]
+        if table in self.own:
+            self._note_versions(self.own[table])
+            return self.own[table].files(home)
         return home.table_files(table)
+
+    @cached_property
+    def own(self) -> Mapping[str, OwnTable]:
+        return own_tables(self._home)
+
+    def receipts_of(self, own: OwnTable) -> list[Receipt]:
+        """A measurement's, for the shards that have its rows."""
+        if own.kind != "measurement":
+            return []
+        return list(filter(None, (self._home.receipt(path.stem, own.name) for path in own.files(self._home))))
+
+    def _note_versions(self, own: OwnTable) -> None:
+        if old := sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own)):
+            self.note(f"In {old} shards, {own.name} is not of version {own.version} yet. `run` measures them again.")
 
     def prepare(self, columns: Collection[str]) -> None:
         """A column that is only one of all does not stop the query if it cannot be had."""

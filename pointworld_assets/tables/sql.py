@@ -70,7 +70,7 @@ def names_in(sql: str) -> set[str]:
 
 
 def declared_tables(tables: Tables) -> dict[str, Table]:
-    return {**TABLES, INVENTORY.name: INVENTORY}
+    return {**TABLES, INVENTORY.name: INVENTORY, **{name: own.table for name, own in tables.own.items()}}
 
 
 def why_empty(tables: Tables, sql: str) -> str | None:

@@ -25,6 +25,12 @@ def refuse_spreadsheet(content: bytes, path: Path) -> None:
         raise UsageError(f"{path} is a spreadsheet or an archive. Save the list as CSV.")
 
 
+def is_json(text: IO[str]) -> bool:
+    opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
+    text.seek(0)
+    return opening.startswith(("[", "{"))
+
+
 def json_document(text: IO[str], path: Path) -> Any:
     """JSON, or JSON Lines as a list."""
     lines = ["\n" if COMMENT.match(line) else line for line in text]

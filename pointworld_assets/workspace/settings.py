@@ -1,10 +1,12 @@
 """Settings: from a flag, else `POINTWORLD_<NAME>`, else `settings.toml` in the home folder."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,6 +45,9 @@ class Settings(BaseModel):
     restored: Path | None = Field(None, description="A flows folder restored earlier, to use in place.")
     keep: Literal["all", "training", "tables"] = Field(
         "all", description="all; training: drop flows files once exported; tables: keep no clips."
+    )
+    measurements: tuple[str, ...] = Field(
+        (), description="Python files or modules with @measurement functions, separated by commas."
     )
     max_stride: int = Field(4, ge=1, le=64, description="The gate measures strides from 1 to this.")
     misfit_share: float = Field(0, ge=0, le=1, description="The share of misfit clips that a shard may pass with.")
@@ -97,7 +102,7 @@ def load_settings(**flags: object) -> Settings:
 def export_flags(flags: Mapping[str, object]) -> None:
     """Put flags in the environment, where Dagster's processes find them too, and make the paths there absolute."""
     for name, value in _given(flags).items():
-        os.environ[PREFIX + name.upper()] = str(value)
+        os.environ[PREFIX + name.upper()] = json.dumps(value) if isinstance(value, list) else str(value)
 
 
 def _given(flags: Mapping[str, object]) -> dict[str, Any]:
@@ -112,7 +117,9 @@ def _given(flags: Mapping[str, object]) -> dict[str, Any]:
 def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
     tidy: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, str | Path):
+        if name == "measurements":
+            value = _code_places(value, base)
+        elif isinstance(value, str | Path):
             value = str(value).strip()
             if name in _KEYWORDS and re.fullmatch(_KEYWORDS[name], value, re.IGNORECASE):
                 value = value.lower().replace(" ", "")
@@ -123,6 +130,18 @@ def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
         if value not in (None, ""):
             tidy[name] = value
     return tidy
+
+
+def _code_places(value: object, base: Path) -> object:
+    """Files by their absolute paths, and modules by name. In the environment they may be a JSON list."""
+    if isinstance(value, str | Path) and (text := str(value).strip()):
+        value = [] if text.lower() == "none" else text.split(",")
+        with suppress(ValueError):
+            value = json.loads(text) if text.startswith("[") else value
+    if not isinstance(value, list | tuple):
+        return value
+    entries = filter(None, (str(entry).strip() for entry in value))
+    return list(dict.fromkeys(str(_absolute(e, base)) if e.endswith(".py") or "/" in e else e for e in entries))
 
 
 def _absolute(path: str, base: Path) -> Path:

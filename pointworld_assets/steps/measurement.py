@@ -1,0 +1,150 @@
+"""A user's measurement as a step: a table of its name, with a row per usable clip."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.stored import GATE, SCAN
+from pointworld_assets.engine.access import open_clips
+from pointworld_assets.engine.materialize import withdraw
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.steps.clips import ClipsStep, lacks_clips
+from pointworld_assets.tables.measurement import Measurement
+from pointworld_assets.tables.measurement_code import load_measurements, stated_version
+from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, record_path, require_no_clash, short_origin
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs, Receipt
+
+
+class MeasuredFacts(Model):
+    rows: int
+    passed_by: int = 0
+    """Clips that the split excludes and that were no longer on disk."""
+    selection: str = ""
+
+
+class MeasurementStep(Step[MeasuredFacts]):
+    """Without `code` it tells what is stale, and is withdrawn with a blocked shard, but cannot be taken.
+
+    One that is not `active` has left the setting: its rows stay, and no more are due.
+    """
+
+    facts = MeasuredFacts
+    reads = (ClipsStep.name,)
+    reads_clips = True
+    behind_gate = True
+    costs_download = True
+    is_own = True
+
+    def __init__(self, own: OwnTable, code: Measurement | None = None, active: bool = True) -> None:
+        self.name, self.code_version = own.name, own.version
+        self.asset = Asset(own.table.description, "own", "python", own.table) if active else None
+        self.own = own
+        self.code = code
+
+    def inputs(self, shard: Shard) -> Inputs:
+        judged = shard.receipts[ClipsStep.name].inputs
+        shaping = {name: judged[name] for name in (SCAN, GATE, "ALLOW_UNVERIFIED")}
+        return shaping | {"flows files": shard.flows_version, "columns": self.own.columns}
+
+    def build(self, job: Job) -> Built[MeasuredFacts]:
+        shard, source = job.shard, ClipSource(job.shard)
+        usable = {row["clip_id"]: row["split"] for row in shard.table("clips") if row["usable"]}
+        passed_by = set(source.missing(clip_id for clip_id, split in usable.items() if split == "excluded"))
+        rows = self.measure(shard, source, [clip_id for clip_id in usable if clip_id not in passed_by])
+        job.stage_table(self.own.table, rows)
+        selection = shard.facts(ClipsStep()).selection
+        facts = MeasuredFacts(rows=len(rows), passed_by=len(passed_by), selection=selection)
+        return Built(facts, digest_value([self.code_version, job.staging.outputs]))
+
+    def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
+        if not self.code:
+            raise UsageError(f"The code of {self.name} is not loaded. Name {self.own.origin} in MEASUREMENTS.")
+        rows, progress, total = [], shard.project.progress(f"{shard.id} {self.name}"), shard.entry.raw_member_bytes
+        for clip in open_clips(shard.project, source, clip_ids):
+            rows.append(self.code.row(clip))
+            progress(total * len(rows) // len(clip_ids), total)
+        return rows
+
+    def files(self, shard_id: str) -> list[str]:
+        return [table_name(self.name, shard_id)]
+
+    def show(self, shard: Shard) -> Shown:
+        return {"version": shard.receipts[self.name].inputs["code version"], "code": self.own.origin}
+
+    def notes(self, shard: Shard) -> dict[str, int]:
+        return {f"clips that SPLIT excludes were not on disk, and lack {self.name}": shard.facts(self).passed_by}
+
+    def is_due(self, shard: Shard) -> bool:
+        return self.asset is not None
+
+    def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
+        facts = shard.facts(self)
+        if facts.passed_by and facts.selection != shard.facts(ClipsStep()).selection:
+            return "SPLIT changed"
+        return shard.home.why_lost(receipt)
+
+    def settle(self, shard: Shard) -> None:
+        """Rows about other bytes are wrong, and must not stay while it fails or is not due."""
+        receipt = shard.receipts.get(self.name)
+        if receipt and shard.flows_version and receipt.inputs["flows files"] != shard.flows_version:
+            withdraw(shard.home, shard.id, [self])
+
+    def needs_download(self, shard: Shard) -> bool:
+        return lacks_clips(shard, self.name, ClipSource(shard))
+
+    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
+        return shard.has_table(self.name) and any(row["clip_id"] in clip_ids for row in shard.table(self.name))
+
+    def places(self, shard: Shard) -> list[Any]:
+        return [stamp(shard.home.root / self.own.origin)]
+
+
+def load_steps(home: Home) -> dict[str, MeasurementStep]:
+    """Runs the user's code."""
+    steps: dict[str, MeasurementStep] = {}
+    for entry in home.settings.measurements:
+        for code in load_measurements(entry):
+            if code.name in steps:
+                raise UsageError(
+                    f"Two measurements are named {code.name}, in {steps[code.name].own.origin} and {entry}."
+                )
+            own = OwnTable(
+                name=code.name,
+                kind="measurement",
+                columns=code.columns,
+                version=code.version,
+                origin=short_origin(home, entry),
+                description=inspect.getdoc(code.function) or "",
+            )
+            steps[code.name] = MeasurementStep(own, code)
+    others = [own for own in own_tables(home).values() if own.name not in steps or own.kind != "measurement"]
+    for step in steps.values():
+        require_no_clash(step.own, others)
+        others.append(step.own)
+    return steps
+
+
+def declare(home: Home, steps: Iterable[MeasurementStep]) -> None:
+    """Lets the commands that load no code know the tables."""
+    for own in (step.own for step in steps if home.writable):
+        if OwnTable.load_if_sound(record_path(home, own.name)) != own:
+            with home.lock(TABLES_SCOPE):
+                own.save(record_path(home, own.name))
+
+
+def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
+    """Runs none of the user's code. With `active`, those whose file or module is still in the setting are due."""
+    origins = {short_origin(home, entry) for entry in home.settings.measurements if active}
+    steps = {}
+    for own in (own for own in own_tables(home).values() if own.kind == "measurement"):
+        version = stated_version(home.root / own.origin, own.name) if own.origin in origins else None
+        declared = own.model_copy(update={"version": version or own.version})
+        steps[own.name] = MeasurementStep(declared, active=own.origin in origins)
+    return steps

@@ -1,0 +1,126 @@
+"""Adds a table from a file."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of, parse_id
+from pointworld_assets.tables.column_types import Typed, as_text, decimal_marks, from_text, from_values
+from pointworld_assets.tables.id_cells import CLIP_COLUMNS, EPISODE_COLUMNS, bare_name, clean, id_in
+from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, require_no_clash, short_origin, store_table
+from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.reading import Tables
+from pointworld_assets.tables.saved_columns import Columns, read_columns
+from pointworld_assets.tables.sql import query
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.text import read_user_file, some_of
+
+MOST_TABLE_BYTES = 200_000_000
+_ROW_NUMBERS = re.compile(r"|unnamed_[0-9]+|index_level_[0-9]+")
+"""What pandas and R name the column that they add."""
+
+
+class Added(NamedTuple):
+    table: OwnTable
+    rows: int
+    unknown: list[str]
+    """Their rows are kept, and match nothing."""
+
+
+def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[[str], None]) -> Added:
+    """A table of that name that came from a file is replaced."""
+    content = read_user_file(path, MOST_TABLE_BYTES)
+    saved = read_columns(content, path, warn)
+    place = _key_column(saved, path)
+    ids = _ids(saved.values[place], path, warn)
+    columns = _value_columns(saved, place, ids, path, warn)
+    key: Literal["clip_id", "episode_uuid"] = (
+        "clip_id" if any(map(PUBLISHED_CLIP_ID.fullmatch, ids)) else "episode_uuid"
+    )
+    unknown = _unknown(tables, filter(None, ids))
+    rows = [
+        {key: one, **{name: column.values[n] for name, column in columns.items()}} for n, one in enumerate(ids) if one
+    ]
+    if len(unknown) == len(rows):
+        raise UsageError(f"None of the ids in {path} is in the release: {some_of(unknown)}. Is it the right file?")
+    table = OwnTable(
+        name=name.lower(),
+        kind="file",
+        key=key,
+        columns={name: column.type for name, column in columns.items()},
+        version=hashlib.sha256(content).hexdigest(),
+        origin=short_origin(home, str(path.absolute())),
+    )
+    with home.lock(TABLES_SCOPE):
+        require_no_clash(table, own_tables(home).values())
+        return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
+
+
+def _key_column(saved: Columns, path: Path) -> int:
+    names = [bare_name(header) for header in saved.headers]
+    for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, {"", "unnamed", "indexlevel"}):
+        for place, name in enumerate(names):
+            if name in known and any(map(id_in, _texts(saved.values[place]))):
+                return place
+    raise UsageError(
+        f"{path} has no column clip_id or episode_uuid with ids such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16. "
+        f"Its columns are: {some_of(saved.headers, 10) or 'none'}."
+    )
+
+
+def _texts(values: list[Any]) -> Iterator[str]:
+    return (clean(as_text(value)) if value is not None else "" for value in values)
+
+
+def _ids(values: list[Any], path: Path, warn: Callable[[str], None]) -> list[str]:
+    """In their published spelling. Empty for a row that has none."""
+    ids = [str(id_in(text) or text) for text in _texts(values)]
+    if repeated := [one for one, count in Counter(ids).items() if one and count > 1]:
+        raise UsageError(f"{path} repeats {len(repeated)} ids: {some_of(repeated)}. Keep one row for each.")
+    if len({bool(parsed.key) for parsed in map(parse_id, ids) if parsed}) > 1:
+        raise UsageError(f"{path} mixes clip ids and episode uuids in one column. Make a table of each.")
+    if blank := ids.count(""):
+        warn(f"{path}: {blank} rows have no id, and were left out.")
+    return ids
+
+
+def _value_columns(
+    saved: Columns, key: int, ids: list[str], path: Path, warn: Callable[[str], None]
+) -> dict[str, Typed]:
+    # A row of totals or of units has no id, and must not make a column text.
+    kept = [
+        [value if parse_id(one) else None for one, value in zip(ids, values, strict=True)] for values in saved.values
+    ]
+    columns, marks = dict[str, Typed](), set() if saved.typed else decimal_marks(kept)
+    for place, header in enumerate(saved.headers):
+        name = re.sub(r"\W+", "_", unicodedata.normalize("NFC", header).lower()).strip("_")
+        if place == key or (name == "episode_uuid" and bare_name(saved.headers[key]) not in EPISODE_COLUMNS):
+            continue
+        column = from_values(kept[place]) if saved.typed else from_text(name, kept[place], marks, warn)
+        if _ROW_NUMBERS.fullmatch(name) and (column.type == "BIGINT" or all(v is None for v in column.values)):
+            continue
+        if not name or name in columns:
+            cause = f"two columns named {name}" if name else f"no name for column {place + 1}"
+            raise UsageError(f"{path} has {cause}. Give each column a name of its own.")
+        columns[name] = column
+    if not columns:
+        raise UsageError(f"{path} has only ids, and no column of values. For a list of ids, use `subset LIST`.")
+    return columns
+
+
+def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
+    """A clip counts as known until the gate has seen its episode without it."""
+    episodes = {uuid for (uuid,) in query(tables, "SELECT episode_uuid FROM manifest")[1]}
+    clips = {clip_id for (clip_id,) in query(tables, "SELECT clip_id FROM alignment")[1]}
+    judged = set(map(episode_of, clips))
+
+    def is_known(one: str) -> bool:
+        uuid = episode_in(one)
+        return bool(parse_id(one)) and uuid in episodes and (one == uuid or one in clips or uuid not in judged)
+
+    return [one for one in ids if not is_known(one)]
