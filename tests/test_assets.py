@@ -69,6 +69,7 @@ def test_the_graph_is_as_documented():
         "training_shards": (["clips"], True),
         "catalog": (["clips"], False),
         "confidence": (["release"], False),
+        "annotations": (["release"], False),
         "subsets": (["alignment", "catalog", "clips", "shard", "training_shards"], True),
         "mixtures": (["catalog", "clips", "subsets", "training_shards"], True),
         "snapshots": (["catalog"], False),

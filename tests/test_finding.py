@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from pointworld_assets.clips.folders import folder_store
 from pointworld_assets import Dataset
+from pointworld_assets.clips.folders import folder_store
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_annotations, write_package
 from pointworld_assets.droid.annotations import FILE
@@ -48,10 +48,10 @@ def inventory(world, columns):
 
 
 def test_finding_pricing_and_fetching_within_a_tenth_of_the_release(world, hub):
-    specs = [EpisodeSpec("Lab", n, frames=16, tracks=2500) for n in range(60)]
+    specs = [EpisodeSpec("Lab", n, frames=16, tracks=2500) for n in range(72)]
     drawers = {4: 1, 5: 1, 40: 13}
     specs = [replace(spec, instructions=("open the drawer" if spec.number in drawers else "wipe",)) for spec in specs]
-    world.republish([specs[n : n + 3] for n in range(0, 60, 3)])
+    world.republish([specs[n : n + 3] for n in range(0, 72, 3)])
     write_annotations(world.root, specs)
     budget, needed = tree_size(world.hub) // 10, ["shard-000001", "shard-000013"]
     world.set(annotations=world.root, disk_budget=budget, split="episode:0")

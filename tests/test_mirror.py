@@ -203,3 +203,16 @@ def test_only_this_homes_runs_are_closed_as_killed(built, monkeypatch):
     monkeypatch.setattr("pointworld_assets.orchestration.liveness._LONGEST_START_SECONDS", -1)
     daemon.tick("shard_sensor")
     assert [run.run_id for run in daemon.instance.get_runs() if run.is_failure] == [ours.run_id]
+
+
+def test_an_evicted_shard_the_instructions_and_a_search_in_the_ui(built, annotated):
+    shown = Shown().mirror()
+    built.cli("evict", S0)
+    assert shown.mirror().statuses("training_shards")[S0] == RED and shown.statuses("clips")[S0] == GREEN
+    assert "only its tables are kept" in shown.pane("training_shards", S0)["withdrawn"]
+
+    built.cli("plan", "--all", "--forget")
+    config = {"ops": {"choose": {"config": {"find": "instructions ILIKE '%wipe%'"}}}}
+    shown.definitions.resolve_job_def("want_shards").execute_in_process(config, instance=shown.instance)
+    assert wanted_shards(built.project()) == {S1}
+    assert shown.mirror().pane("annotations")["episodes with an instruction"] == 3

@@ -45,7 +45,7 @@ def test_released_names_remain():
         assert now[: len(positional)] == positional, name
         assert all(parameter in now for parameter in parameters), name
         added = [parameter for parameter in now if parameter not in parameters]
-        assert all(default is not None for _, _, default in added), name
+        assert all(default is not None or kind == "VAR_KEYWORD" for _, kind, default in added), name
 
 
 @pytest.mark.parametrize("name", ["all", "training"])

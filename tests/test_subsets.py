@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pointworld_assets.curation.subset import Share
+from pointworld_assets.tables.parquet import read_rows
 from tests.test_export import read_as_the_trainer_does
 from tests.world import (
     BESIDE_SHIFTED,
@@ -139,7 +140,10 @@ def test_chunks_add_up_to_the_whole_in_their_own_folders_or_in_one(world):
     entries = [*CHOSEN, *BESIDE_SHIFTED.clip_ids, "typo"]
     whole = subset(world, entries, out="whole", status=1)
     parts = [subset(world, entries, "--chunk", f"{n}/2", out=f"part{n}", status=int(n == 2)) for n in (1, 2)]
-    assert data("part1") | data("part2") == data("whole")
+    described = {name: data("whole")[name] for name in ("README.md", "clips.parquet")}  # Each describes its own clips.
+    assert data("part1") | data("part2") | described == data("whole")
+    rows = {name: read_rows(Path(name, "clips.parquet")) for name in ("part1", "part2", "whole")}
+    assert sorted(rows["part1"] + rows["part2"], key=lambda row: row["shard_id"]) == rows["whole"]
     assert sorted(tar_keys("part1") + tar_keys("part2")) == sorted(tar_keys("whole"))
     assert all(part["found"] for part in parts)
     shared = [subset(world, entries, "--chunk", f"{n}/2", status=1) for n in (0, 1)][-1]

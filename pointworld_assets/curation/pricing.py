@@ -19,6 +19,8 @@ from pointworld_assets.steps.release import package_parts
 from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.store import Store
 
+_TO_SPARE = 1.05
+"""For the tables, the scans and the estimate's error."""
 _CLIPS_PER_EPISODE = 12
 """The release's average."""
 _BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
@@ -75,6 +77,7 @@ def price_subset(
         held = out.receipt(price.shard_id, SUBSET) if out else None
         added += max(0, price.keep_bytes - (held.size if held else 0))
         peak = max(peak, added + price.passing_bytes)
+    peak = int(peak * _TO_SPARE)
     problems = shortfalls(project, peak, folder or project.home.root)
     return {
         "shards": [price._asdict() for price in prices],

@@ -57,7 +57,7 @@ class Mount:
         return [*(name for name in self.steps.assets if self.steps[name].is_own), *(own.name for own in self.tables)]
 
     def open(self, home: Path | str | None = None) -> Project:
-        """With the settings and the measurements as they are now. A new one waits until the definitions are reloaded."""
+        """With the settings and the measurements as they are now. A new measurement waits for a reload."""
         return open_project(Home.open(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
 
     def project(self, context: dg.AssetExecutionContext | dg.OpExecutionContext) -> Project:

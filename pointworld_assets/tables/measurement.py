@@ -7,6 +7,7 @@ import reprlib
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pointworld_assets.tables.schemas import Row
@@ -115,9 +116,9 @@ def _value(name: str, kind: str, value: Any) -> Any:
     if kind.endswith("[]") and isinstance(value, list | tuple):
         return [_value(name, kind.removesuffix("[]"), item) for item in value]
     if type(value) not in _ACCEPTED.get(kind, ()):
-        raise ValueError(f"it returned {reprlib.repr(value)} for {name}, which is not a {kind}")
+        raise ValueError(f"it returned {reprlib.repr(value)} for {name}, which is no {kind}")
     if kind in _BITS and 2 ** _BITS[kind] <= abs(value) < math.inf:
-        raise ValueError(f"it returned {reprlib.repr(value)} for {name}, which is too large for a {kind}")
+        raise ValueError(f"it returned {reprlib.repr(value)} for {name}, which is too large for {kind}")
     if isinstance(value, str):
         value.encode()  # Half a surrogate pair raises a ValueError here, and not when the table is written.
     return float(value) if float in _ACCEPTED[kind] else value

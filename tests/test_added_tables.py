@@ -1,0 +1,142 @@
+"""Tables from outside, and one way to ask."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import dagster as dg
+import pandas as pd
+import pytest
+
+from pointworld_assets import Dataset
+from pointworld_assets.engine.step import Shown
+from tests.test_automation import settle
+from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S1, flip_byte, tar_keys
+
+A, B, C = PLAIN.clip_ids[:3]
+ROWS = [{"clip_id": A, "score": 0.25, "label": "café, 007"}, {"clip_id": B, "score": 1.5, "label": None}]
+CLEAN = f'clip_id,score,label\n{A},0.25,"café, 007"\n{B},1.5,\n'
+
+
+def add(world, content, name="mine", status=0):
+    Path("file").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return world.cli("table", "add", name, "file", status=status).stderr
+
+
+def chosen(world, condition):
+    return world.json("subset", "--where", condition, "--out", "out", "--json") and sorted(tar_keys("out"))
+
+
+def test_a_table_reads_the_same_however_it_was_saved(built):
+    frame = pd.DataFrame(ROWS)
+    for content in (
+        CLEAN,
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        f"sep=;\nClip ID;SCORE;Label;\n{A};0,25;café, 007;\n{B};1,5;;\n;;;\nTotal;1,75\n".encode("utf-8-sig"),
+        f"My scores\n\nlabel\tclip_id\tscore\ncafé, 007\t {A.replace('s-', 's_flows-')} \t2.5E-1\n\t{B}\t+1.50",
+        CLEAN + "clip_id,score,label\n# checked\n",
+        frame.to_csv(),
+        frame.set_index("clip_id").rename_axis(None).to_csv(),
+        frame.to_json(orient="records", lines=True),
+        frame.astype({"score": "float32"}).set_axis([7, 3]).to_parquet(),
+        frame.assign(episode_uuid=PLAIN.uuid).set_index("clip_id").to_parquet(),
+    ):
+        add(built, content)
+        assert built.rows("FROM mine") == ROWS, content
+    assert len(list(built.home.glob("tables/mine/*.parquet"))) <= 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["TRUE", "false"], [True, False]),
+        (["NA", "3"], [None, 3]),
+        (["NA", "EU"], ["NA", "EU"]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["1.234", "2.000"], [1.234, 2.0]),
+        (["−1", "nan"], [-1, None]),
+        (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
+    ],
+)
+def test_values(built, cells, values):
+    add(built, f"clip_id;value\n{A};{cells[0]}\n{B};{cells[1]}\n")
+    assert repr(built.column("SELECT value FROM mine")) == repr(values)
+
+
+def test_what_is_wrong_is_refused_and_the_table_stays(built):
+    add(built, CLEAN)
+    for content, said in {
+        f"clip_id,score\n{A},1\n{A.replace('s-', 's_flows-')},2": "repeats 1 ids",
+        f"clip_id,score\n{A},0,5": "more cells than its header",
+        f"clip_id;score\n{A};1,234\n{B};2": "thousands separator",
+        f"clip_id;score\n{A};1.234,5": "thousands separator",
+        f"clip_id;score\n{A};1.234\n{B};0,5": "thousands separator",
+        f"clip_id,score\n{A},1\n{HOSTILE.uuid},2": "mixes clip ids and episode uuids",
+        f"{A},1\n{B},2": "no header",
+        f"clip_id,score,Score\n{A},1,2": "two columns named score",
+        f"clip_id,task\n{A},x": "cannot have the column task",
+        f"clip_id\n{A}": "only ids",
+        f"clip_id,score\n{A.replace('Alpha', 'Omega')},1": "None of the ids",
+        "clip_id" + ",x" * 2000 + f"\n{A}": "limit",
+        "": "no header",
+        "PAR1 and no more": "not readable Parquet",
+    }.items():
+        assert said in add(built, content, status=2), content
+    assert "in the table mine" in add(built, CLEAN, "other", status=2)
+    for name in ("clips", "reviews", "../x", 'a"b'):
+        assert "another name" in add(built, CLEAN, name, status=2)
+    assert built.rows("FROM mine") == ROWS
+
+
+def test_unknown_ids_and_words_among_numbers_are_reported(built):
+    said = add(built, f"clip_id,score\n{A},1\n{B},2\n{C},high\n{PLAIN.uuid}-1:2,1\ntypo,3\n,4")
+    assert f"2 ids are unknown, and match no clip: {PLAIN.uuid}-1:2, typo" in said
+    assert "score is text and not numbers, because of 'high'" in said and "1 rows have no id" in said
+
+
+def test_every_condition_can_name_the_columns(built, annotated):
+    add(built, CLEAN)
+    add(built, f"episode_uuid,operator\n{PLAIN.uuid},left\n{JITTERY.uuid},right", "people")
+    assert chosen(built, f"score > 0.5 AND operator = 'left' AND {DRAWER}") == [B]
+    assert chosen(built, "clip_id IN (SELECT clip_id FROM mine WHERE label IS NOT NULL)") == [A]
+    report = json.loads(Path("out/report.json").read_text())
+    assert report["no_value"] == {"mine": len(EXPORTED) - 1}
+    assert hashlib.sha256(CLEAN.encode()).hexdigest() in built.cli("lineage", "out").stdout
+    assert [row["shard_id"] for row in built.json("plan", "--find", "operator = 'right'", "--json")["shards"]] == [S1]
+    assert "subset --where" in built.cli("plan", "--find", "score > 0", status=2).stderr
+    assert (
+        "SELECT clip_id FROM views" in built.cli("subset", "--where", "track_count > 0", "--dry-run", status=2).stderr
+    )
+
+    Path("mix.yaml").write_text("sources: [{where: score < 1, split: all}]")
+    assert "have no value in mine" in built.cli("mix", "mix.yaml", "-o", "mixed").stderr
+    assert tar_keys("mixed") == [A] and "table=mine" in built.cli("lineage", "mixed").stdout
+
+
+def test_snapshots_keep_it_and_a_defined_subset_and_the_ui_follow_it(built):
+    add(built, CLEAN)
+    built.cli("snapshot", "create", "one")
+    settle(built.home / "subsets/good.sql", "score > 1")
+    shown = Shown().mirror()
+    assert shown.follow("subsets") == ["good"] and not shown.tick("subsets_sensor")
+    assert dg.AssetKey("mine") in {
+        dep.asset_key for dep in shown.definitions.resolve_assets_def("subsets").get_asset_spec().deps
+    }
+
+    add(built, changed := CLEAN.replace("0.25", "2"))
+    assert shown.follow("subsets") == ["good"] and sorted(tar_keys(built.home / "subsets/good")) == sorted([A, B])
+    event = shown.mirror().instance.get_latest_materialization_event(dg.AssetKey("mine"))
+    assert event.asset_materialization.tags["dagster/data_version"] == hashlib.sha256(changed.encode()).hexdigest()
+    built.cli("snapshot", "create", "two")
+    assert built.json("snapshot", "diff", "one", "two", "--json")["changed"] == [A]
+
+    flip_byte(built.project().tables.files("mine")[0])
+    assert "the table mine" in built.cli("verify", status=1).stdout
+    built.cli("table", "drop", "mine")
+    assert not shown.mirror().instance.get_latest_materialization_event(dg.AssetKey("mine"))
+    assert (
+        built.json("table", "list", "--json") == []
+        and "no table" in built.cli("table", "drop", "mine", status=1).stderr
+    )
+    assert list(Dataset(at="one").table("mine").score) == [0.25, 1.5]

@@ -1,0 +1,232 @@
+"""A user's measurement, as a step like ours."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pointworld_assets import Dataset, UsageError, measurement
+from pointworld_assets.droid.ids import clip_order
+from pointworld_assets.engine.step import Shown
+from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps.catalog import roll_up
+from pointworld_assets.tables.own import OwnTable, require_no_clash
+from tests.test_automation import Daemon, settle
+from tests.test_mirror import GREEN, RED
+from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, tar_keys, tree
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CODE = """\
+from pathlib import Path
+from pointworld_assets import measurement
+
+Path(__file__).with_suffix(".loaded").touch()
+
+@measurement(columns={columns}, version={version})
+def {name}(clip):
+    return {body}
+"""
+
+
+def measure(world, body='{"begins": clip.start}', version=1, name="opening", columns=None):
+    path = world.root / "mine.py"
+    path.write_text(CODE.format(body=body, version=version, name=name, columns=columns or {"begins": "INTEGER"}))
+    world.set(measurements=path)
+    return path
+
+
+def run(*shards):
+    return Dataset().run(shards, all=not shards)
+
+
+def test_the_example_is_an_asset_and_a_table_that_conditions_can_name(world):
+    world.set(measurements=EXAMPLES / "travel.py")
+    world.cli("run", "--all", status=1)
+    rows = world.rows("SELECT * FROM travel")
+    assert sorted(row["clip_id"] for row in rows) == EXPORTED
+    assert all((row["travel_m"] > 0.01) == bool(row["moved_points"]) for row in rows)
+    middle = sorted(row["travel_m"] for row in rows)[len(rows) // 2]
+    world.cli("subset", "--where", f"travel_m >= {middle} AND lab <> 'x'", "--out", "far")
+    assert sorted(tar_keys("far")) == sorted(row["clip_id"] for row in rows if row["travel_m"] >= middle) != EXPORTED
+    assert "version 1 of travel.py" in world.cli("lineage", "far").stdout
+    shown = Shown().mirror()
+    assert shown.statuses("travel") == {S0: GREEN, S1: GREEN, S2: RED}
+    pane = shown.pane("travel", S0)
+    assert [column.name for column in pane["dagster/column_schema"].columns] == ["clip_id", "travel_m", "moved_points"]
+    assert pane["dagster/partition_row_count"] == 6 and "sample rows" in pane
+
+
+def test_examples_are_short():
+    assert all(len(path.read_text().splitlines()) < 60 for path in EXAMPLES.glob("*.py"))
+
+
+def test_raising_the_version_redoes_the_table_and_the_subset_that_used_it_and_nothing_else(built):
+    measure(built)
+    run()
+    settle(built.home / "subsets/late.sql", "begins > 0")
+    settle(built.home / "subsets/alpha.sql", "lab = 'Alpha'")
+    shown = Shown()
+    assert shown.follow("subsets") == ["alpha", "late"] and not shown.tick("subsets_sensor")
+    before, alpha = built.receipt_times(), tree(built.home / "subsets/alpha")
+
+    measure(built, '{"begins": clip.start - 5}', version=2)
+    assert built.json("status", "--json")["shards"][0]["todo"] == ["opening"]
+    assert shown.tick("shard_sensor") == [S0, S1]
+    assert {key.path[-1] for request in shown.last.run_requests for key in request.asset_selection} == {"opening"}
+    shown.launch("shards")
+    roll_up(built.project())
+    assert shown.follow("subsets") == ["late"]
+    assert built.redone_since(before) == {(S0, "opening"), (S1, "opening")}
+    assert tree(built.home / "subsets/alpha") == alpha
+    late = built.home / "subsets/late"
+    assert sorted(tar_keys(late)) == [c for c in EXPORTED if clip_order(c)[1] > 5]
+    assert "version 2 of mine.py" in built.cli("lineage", late).stdout
+
+    measure(built, version=3)
+    run()  # With no daemon.
+    assert sorted(tar_keys(late)) == [c for c in EXPORTED if clip_order(c)[1] > 0]
+    assert tree(built.home / "subsets/alpha") == alpha
+
+
+@pytest.mark.parametrize("keep", ["training", "tables"])
+def test_it_runs_before_the_clips_are_dropped_and_plan_prices_a_new_one(world, hub, keep):
+    body = '{"begins": int(clip.joint_velocities.size + sum(c.scene_flows.size for c in clip.cameras.values()))}'
+    world.set(keep=keep)
+    measure(world, body)
+    run(0)
+    first = world.rows("SELECT * FROM opening")
+    assert len(first) == 6 and len(hub.asked_for(S0)) == 1 and not world.flows(PLAIN).exists()
+
+    measure(world, body, version=2)
+    plan = world.json("plan", "0", "--json")
+    needs_download = keep == "tables"
+    assert bool(plan["fetch_bytes"]) == any("opening needs clips" in note for note in plan["notes"]) == needs_download
+    assert run(0) == {S0: "done"}
+    assert world.rows("SELECT * FROM opening") == first
+    assert len(hub.asked_for(S0)) == 1 + needs_download and not world.flows(PLAIN).exists()
+
+
+@pytest.mark.parametrize("still_set", [True, False])
+def test_a_blocked_shard_loses_its_rows(built, still_set):
+    measure(built)
+    run()
+    built.set(**{} if still_set else {"measurements": "none"})
+    built.spoil_trajectory(PLAIN)
+    assert run(0) == {S0: "blocked"}
+    assert sorted(built.column("SELECT clip_id FROM opening")) == sorted(JITTERY.clip_ids + SHORT.clip_ids)
+    assert not (built.home / f"tables/opening/{S0}.parquet").exists()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "said"),
+    [
+        ("1 / 0", "line 8): ZeroDivisionError"),
+        ("__import__('sys').exit(0)", "line 8): SystemExit"),
+        ("None", "line 6): it returned None, not a dict"),
+        ("{'other': 1}", "the keys ['other'], not ['begins']"),
+        ("{'begins': 1.5}", "1.5 for begins, which is no INTEGER"),
+        ("{'begins': True}", "True for begins"),
+        ("{'begins': clip.gripper_positions}", "for begins"),
+        ("{'begins': 2**40}", "too large"),
+    ],
+)
+def test_a_fault_fails_that_partition_alone_and_names_its_place(world, wrong, said):
+    path = measure(world, f"({wrong}) if clip.id == {PLAIN.clip_ids[1]!r} else {{'begins': 0}}")
+    assert run(0, 1) == {S0: "failed", S1: "done"}
+    detail = world.json("status", "--json")["shards"][0]["detail"]
+    assert f"opening failed on {PLAIN.clip_ids[1]} ({path}" in detail and said in detail
+    assert world.exported() == EXPORTED
+
+
+def test_under_dagster_too_the_export_does_not_wait_for_it(world):
+    measure(world, "1 / 0")
+    assert "ZeroDivisionError" in world.cli("run", "0", status=1).stderr
+    assert world.exported() == sorted(PLAIN.clip_ids + HOSTILE.clip_ids)
+    daemon = Daemon()
+    assert S0 not in daemon.tick("shard_sensor")
+    world.set(tar_size="2MB")
+    assert S0 in daemon.tick("shard_sensor")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"name": "clips"}, "needs another name"),
+        ({"name": "context"}, "needs another name"),
+        ({"columns": {"lab": "VARCHAR"}}, "cannot have the column lab"),
+        ({"columns": {"final_loss": "DOUBLE"}}, "cannot have the column final_loss"),
+        ({"columns": {"a": "DOUBLE); DROP"}}, "cannot be of type"),
+        ({"body": "("}, "SyntaxError"),
+    ],
+)
+def test_a_wrong_declaration_is_refused_before_any_work(world, changes, said):
+    measure(world, **changes)
+    assert said in world.cli("run", "0", status=2).stderr
+    assert not (world.home / "droid").exists()
+
+
+def test_no_name_of_a_definition_can_be_taken(world):
+    definitions = build_definitions()
+    names = {spec.key.path[-1] for spec in definitions.resolve_all_asset_specs()} | {
+        job.name for job in definitions.jobs
+    }
+    for name in names | STEPS.keys():
+        with pytest.raises(UsageError, match="another name"):
+            require_no_clash(OwnTable(name=name, kind="file", columns={}, version="", origin=""), [])
+    with pytest.raises(UsageError, match="must name its columns"):
+        measurement(len)
+
+
+def test_commands_that_only_read_load_no_code(built):
+    loaded = measure(built).with_suffix(".loaded")
+    run()
+    loaded.unlink()
+    for arguments in (["status"], ["query", "FROM opening"], ["subset", "--where", "begins = 0", "--out", "out"]):
+        subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
+    assert not loaded.exists()
+
+
+def test_clips_with_no_value_are_counted_and_a_search_measures_what_it_fetches(world):
+    measure(world)
+    run(0)
+    report = world.json("subset", "--find", "lab = 'Alpha'", "--where", "begins = 0", "--out", "found", "--json")
+    assert sorted(tar_keys("found")) == [PLAIN.clip_ids[0], JITTERY.clip_ids[0]] and not report["no_value"]
+    world.set(measurements="none")
+    assert run(1) == {S1: "done"}
+    report = world.json("subset", "--where", "begins = 0", "--out", "out", "--json")
+    assert report["no_value"] == {"opening": len(JITTERY.clip_ids + SHORT.clip_ids)}
+
+
+def test_a_module_a_list_in_the_settings_file_and_dropping(built, monkeypatch):
+    monkeypatch.syspath_prepend(measure(built).parent)
+    del os.environ["POINTWORLD_MEASUREMENTS"]
+    shutil.copy(EXAMPLES / "travel.py", built.home / "a,b.py")
+    (built.home / "settings.toml").write_text('measurements = ["mine", "a,b.py"]')
+    run()
+    assert {t["name"]: t["rows"] for t in built.json("table", "list", "--json")} == dict.fromkeys(
+        ["opening", "travel"], len(EXPORTED)
+    )
+    assert "out of MEASUREMENTS" in built.cli("table", "drop", "travel", status=2).stderr
+    built.cli("table", "drop", "travel", "--measurements", "mine")
+    assert not list(built.home.rglob("travel*")) and built.states() == SETTLED
+    built.cli("verify")
+
+
+def test_snapshots_keep_it_and_diff_sees_it(built):
+    measure(built)
+    run()
+    built.cli("snapshot", "create", "one")
+    measure(built, f'{{"begins": clip.start + (clip.id == {PLAIN.clip_ids[0]!r})}}', version=2)
+    run(0)
+    assert "earlier version" in built.cli("snapshot", "create", "two", status=1).stderr
+    run(1)
+    built.cli("snapshot", "create", "two")
+    assert built.cli("snapshot", "diff", "one", "two").stdout.splitlines()[:-1] == [
+        f"~ {PLAIN.clip_ids[0]}: opening.begins"
+    ]
+    built.cli("snapshot", "create", "few", "--where", "begins = 1")
+    assert Dataset(at="few").table("opening").values.tolist() == [[PLAIN.clip_ids[0], 1]]
+    assert 1 not in set(Dataset(at="one").table("opening").begins)
