@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from pointworld_assets import Dataset
-from pointworld_assets.engine.step import Shown
 from tests.test_automation import settle
+from tests.test_mirror import Shown
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S1, flip_byte, tar_keys
 
 A, B, C = PLAIN.clip_ids[:3]

@@ -48,7 +48,7 @@ def inventory(world, columns):
 
 
 def test_finding_pricing_and_fetching_within_a_tenth_of_the_release(world, hub):
-    specs = [EpisodeSpec("Lab", n, frames=16, tracks=2500) for n in range(72)]
+    specs = [EpisodeSpec("Lab", n, frames=11, tracks=7000) for n in range(72)]
     drawers = {4: 1, 5: 1, 40: 13}
     specs = [replace(spec, instructions=("open the drawer" if spec.number in drawers else "wipe",)) for spec in specs]
     world.republish([specs[n : n + 3] for n in range(0, 72, 3)])

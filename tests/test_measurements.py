@@ -9,13 +9,12 @@ import pytest
 
 from pointworld_assets import Dataset, UsageError, measurement
 from pointworld_assets.droid.ids import clip_order
-from pointworld_assets.engine.step import Shown
 from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.tables.own import OwnTable, require_no_clash
 from tests.test_automation import Daemon, settle
-from tests.test_mirror import GREEN, RED
+from tests.test_mirror import GREEN, RED, Shown
 from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, tar_keys, tree
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

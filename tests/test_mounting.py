@@ -7,6 +7,8 @@ import dagster as dg
 import pytest
 
 from pointworld_assets import UsageError, build_definitions
+from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.workspace.home import Home
 from tests.test_assets import failure, materialized, shown
 from tests.test_measurements import EXAMPLES
 from tests.world import S0, S1, S2, tar_keys
@@ -66,14 +68,14 @@ def test_two_homes_side_by_side(world):
         build_definitions(key_prefix=["lab", name], home=home, misfit_share=0.5 * (name == "b"))
         for name, home in homes.items()
     ]
-    both, instance = dg.Definitions.merge(*parts), dg.DagsterInstance.ephemeral()
+    both, instance = dg.Definitions.merge(*parts), open_instance(Home.open(world.root / "history"))
     dg.Definitions.validate_loadable(both)
     named = [*parts[0].jobs, *parts[0].sensors, *parts[0].schedules]
     pools = {asset.op.pool for asset in parts[0].assets} - {None}
     assert all(name.startswith("lab_a_") for name in [*(d.name for d in named), *parts[0].resources, *pools])
     for name in homes:
         both.resolve_job_def(f"lab_{name}_pin_release").execute_in_process(instance=instance)
-        context = dg.build_sensor_context(instance=instance, definitions=both)
+        context = dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=both)
         request = both.resolve_sensor_def(f"lab_{name}_shard_sensor").evaluate_tick(context).run_requests[-1]
         result = both.resolve_job_def(f"lab_{name}_shards").execute_in_process(
             instance=instance, partition_key=S2, tags={"dagster/run_key": request.run_key}, raise_on_error=False
