@@ -16,19 +16,23 @@ install: .venv/installed
 	touch $@
 
 # `make demo DEMO=--no-ui` stops after the run.
-demo: .venv/installed
+demo: .venv/installed-view
 	$(BIN)/pointworld-assets demo $(DEMO)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m "not slow"
+
+# A real S3 server, for the tests and the benchmark of buckets.
+.venv/seaweedfs: | .venv/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 # What tests/test_installed.py installs from, so that no test needs a network.
 .venv/wheels: .venv/installed
 	$(BIN)/python -m pip wheel --quiet --constraint constraints.txt --wheel-dir $@ . setuptools
 	rm $@/pointworld_assets-*.whl
 
-# Also needs Chromium, Postgres, Redis and torch: .ci/run shows how to install them.
-test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels
+# Also needs Chromium, Postgres, Redis, micromamba and torch: .ci/run shows how to install them.
+test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/seaweedfs
 	$(BIN)/pytest -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster
@@ -38,6 +42,6 @@ lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/lint-imports
 
 # Needs zstd, aria2, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
-BENCH ?= chain network loader snapshots scale
-bench: .venv/installed-bench
+BENCH ?= chain network loader bucket snapshots scale
+bench: .venv/installed-bench .venv/installed-dev .venv/seaweedfs
 	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit 1; done

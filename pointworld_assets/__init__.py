@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pointworld_assets.droid.flows import Camera, Clip, Episode
     from pointworld_assets.orchestration.build import build_definitions
     from pointworld_assets.tables.measurement import measurement
+    from pointworld_assets.training.batches import SamplePoints, stack
     from pointworld_assets.training.clip_dataset import ClipDataset
     from pointworld_assets.training.loader import ClipLoader
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -27,9 +28,11 @@ __all__ = [
     "Dataset",
     "Episode",
     "PointWorldError",
+    "SamplePoints",
     "UsageError",
     "build_definitions",
     "measurement",
+    "stack",
 ]
 
 _MODULES = {
@@ -38,6 +41,7 @@ _MODULES = {
     "droid.flows": ("Camera", "Clip", "Episode"),
     "orchestration.build": ("build_definitions",),
     "tables.measurement": ("measurement",),
+    "training.batches": ("SamplePoints", "stack"),
     "training.clip_dataset": ("ClipDataset",),
     "training.loader": ("ClipLoader",),
     "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),

@@ -28,6 +28,7 @@ from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.schemas import INVENTORY
 from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
+from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.progress_line import ProgressLine
@@ -162,10 +163,11 @@ class Dataset:
         if format not in ("wds", "h5") or not (out or dry_run):
             raise UsageError("Give out=, the folder to write, and a format of 'wds' or 'h5'.")
         project = self._to_fill(load=bool(find and where))
+        folder = place_at(out, project.settings) if out else None
         request = make_request(project, ids, find, where, [] if exclude is None else [exclude], self._progress.say)
-        if dry_run or not out:
-            return price_request(project, request, Path(out) if out else None, confidence=confidence)
-        report = make_subset(project, request, Path(out), format, confidence=confidence)
+        if dry_run or not folder:
+            return price_request(project, request, folder, confidence=confidence)
+        report = make_subset(project, request, folder, format, confidence=confidence)
         for note in [f"Found {report['found']} of {report['expected']} clips.", *report["notes"]]:
             self._progress.say(note)
         if report["missing"]:

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from pointworld_assets.demo.release import write_annotations
 from pointworld_assets.droid.annotations import FILE
+from tests.s3 import NO_CLOUD, Proxy, s3_server
 from tests.servers import Server
 from tests.world import SHARDS, World
 
@@ -17,18 +18,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_CALLERS = ("POINTWORLD_", "HF_", "DAGSTER_", "AWS_", "GOOGLE_", "FSSPEC_")
 SHARED = Path(__file__).parents[2] / "shared"
 
 
 @pytest.fixture(autouse=True)
 def own_environment(tmp_path, monkeypatch):
-    """No test sees the caller's settings or token, or can reach the real Hub."""
+    """No test sees the caller's settings or token, or can reach the real Hub, a cloud or its metadata address."""
     monkeypatch.chdir(tmp_path)
-    kept = {
-        name: value for name, value in os.environ.items() if not name.startswith(("POINTWORLD_", "HF_", "DAGSTER_"))
-    }
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_CALLERS)}
     own = {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
-    with mock.patch.dict(os.environ, kept | own, clear=True):
+    with mock.patch.dict(os.environ, kept | own | NO_CLOUD, clear=True):
         yield
 
 
@@ -36,7 +36,7 @@ def own_environment(tmp_path, monkeypatch):
 def template(tmp_path_factory):
     world = World(tmp_path_factory.mktemp("template"))
     world.republish()
-    with mock.patch.dict(os.environ, clear=True):
+    with mock.patch.dict(os.environ, NO_CLOUD, clear=True):
         world.activate().build()
     return world
 
@@ -93,3 +93,17 @@ def replica(tmp_path):
     world.hub, world.raw = SHARED / "sample/hub", SHARED / "sample/droid_raw"
     world.set(source=world.hub, trajectories=world.raw, split=SHARED / "droid_paper_split_manifest.json")
     return world
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("seaweed")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(seaweed):
+    """A new prefix on a real S3 server, reached through a proxy."""
+    with Proxy(seaweed) as proxy:
+        os.environ["AWS_ENDPOINT_URL"] = proxy.url
+        yield proxy

@@ -22,8 +22,8 @@ class Server(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, folder, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commit = "a" * 40

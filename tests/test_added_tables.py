@@ -93,6 +93,8 @@ def test_unknown_ids_and_words_among_numbers_are_reported(built):
     said = add(built, f"clip_id,score\n{A},1\n{B},2\n{C},high\n{PLAIN.uuid}-1:2,1\ntypo,3\n,4")
     assert f"2 ids are unknown, and match no clip: {PLAIN.uuid}-1:2, typo" in said
     assert "score is text and not numbers, because of 'high'" in said and "1 rows have no id" in said
+    assert "score is text and not numbers, because of '50%'" in add(built, f"clip_id,score\n{A},50%")
+    assert "1.234 is read as a decimal point" in add(built, f"clip_id;score\n{A};1.234")
 
 
 def test_every_condition_can_name_the_columns(built, annotated):

@@ -53,7 +53,7 @@ def test_a_wrong_settings_file_is_named(tmp_path, text, cause):
         (["run", "0", "--split", "episode:2"], "from 0 to 1"),
         (["run", "0", "--split", "absent.json"], "not a file"),
         (["run", "0", "--trajectories", "absent"], "not a folder"),
-        (["run", "0", "--trajectories", "gs://bucket"], "https://"),
+        (["run", "0", "--trajectories", "ftp://bucket"], "https://"),
         (["--source", "absent", "plan"], "not a folder"),
         (["plan", "--source", "hf://models/a/b"], "hf://datasets/OWNER/NAME"),
         (["plan", "--save"], "Say which shards"),

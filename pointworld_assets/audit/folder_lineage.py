@@ -1,10 +1,19 @@
 """What an output folder was made from, and what was made from it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, clips_in, folder_store, folders_anywhere
+from pointworld_assets.clips.folders import (
+    CHECKOUT,
+    MIXTURE,
+    SUBSET,
+    clips_in,
+    folder_store,
+    folders_anywhere,
+    noted_folders,
+)
 from pointworld_assets.clips.places import Tars
 from pointworld_assets.curation.mixture import MixtureFacts
 from pointworld_assets.curation.written import read_folder, show_subset
@@ -14,19 +23,19 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.snapshots.checkout import CheckoutFacts
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import WDS
+from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.store import Store
 
 
-def trace_folder(project: Project, folder: Path) -> dict[str, Any]:
-    folder, home = folder.resolve(), project.home
-    kind = next((kind for kind in (SUBSET, MIXTURE, CHECKOUT) if folder_store(folder, kind).bookkeeping.is_dir()), None)
-    if kind:
-        store = folder_store(folder, kind)
+def trace_folder(project: Project, place: str) -> dict[str, Any]:
+    folder, home = place.rstrip("/") if scheme_of(place) else str(Path(place).resolve()), project.home
+    kind, store = next(_stores_at(home, folder), (None, None))
+    if kind and store:
         clip_ids = {c for scope in store.scopes() if scope != CHECKOUT for c in clips_in(store.receipt(scope, kind))}
         origin = _how_made(store, kind)
-    elif folder == (home.root / WDS).resolve():
-        clip_ids, origin = set(Tars(sorted(folder.glob("*/*.tar"))).samples), {}
+    elif Path(folder) == (home.root / WDS).resolve():
+        clip_ids, origin = set(Tars(sorted(Path(folder).glob("*/*.tar"))).samples), {}
     else:
         raise UsageError(f"{folder} is not the home's wds/, nor the folder of a subset, a mixture or a checkout.")
     by_shard = defaultdict(list)
@@ -34,14 +43,20 @@ def trace_folder(project: Project, folder: Path) -> dict[str, Any]:
         by_shard[project.manifest.shard_by_episode.get(episode_of(clip_id), "")].append(clip_id)
     shards = [(Shard(project, shard_id), held) for shard_id, held in sorted(by_shard.items()) if shard_id]
     return {
-        "folder": str(folder),
+        "folder": folder,
         "kind": kind or "export",
         "clips": len(clip_ids),
         **origin,
         "shards": [{"shard_id": shard.id, "state": Status(shard).state, "clips": len(held)} for shard, held in shards],
         "refused_since": [clip_id for shard, held in shards for clip_id in held if shard.verdict.refusal(clip_id)],
-        "mixtures": [str(store.root) for store in folders_anywhere(home, MIXTURE) if _reads(store, folder)],
+        "mixtures": [store.address for store in folders_anywhere(home, MIXTURE) if _reads(store, folder)],
     }
+
+
+def _stores_at(home: Home, address: str) -> Iterator[tuple[str, Store]]:
+    for kind in (SUBSET, MIXTURE, CHECKOUT):
+        stores = noted_folders(home, kind) if scheme_of(address) else [folder_store(Path(address), kind)]
+        yield from ((kind, store) for store in stores if store.address == address and store.bookkeeping.is_dir())
 
 
 def _how_made(store: Store, kind: str) -> dict[str, Any]:
@@ -64,6 +79,8 @@ def _tables_read(versions: dict[str, str]) -> dict[str, Any]:
     return {"tables": [{"table": name, "edition": edition} for name, edition in versions.items()]} if versions else {}
 
 
-def _reads(mixture: Store, folder: Path) -> bool:
+def _reads(mixture: Store, folder: str) -> bool:
     receipt = mixture.receipt(MIXTURE, MIXTURE)
-    return bool(receipt and any(Path(source).parent == folder for source in receipt.facts_as(MixtureFacts).folders))
+    return bool(
+        receipt and any(source.rpartition("/")[0] == folder for source in receipt.facts_as(MixtureFacts).folders)
+    )

@@ -24,6 +24,7 @@ from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.layout import part_tars
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.settings import scheme_of
 
 
 def trace(project: Project, text: str) -> dict[str, Any]:
@@ -41,8 +42,8 @@ def trace(project: Project, text: str) -> dict[str, Any]:
             **_judged(shard),
             **made,
         }
-    if Path(text).is_dir():
-        return trace_folder(project, Path(text))
+    if Path(text).is_dir() or scheme_of(text):
+        return trace_folder(project, text)
     raise UsageError(f"{text!r} is not a clip id, an episode uuid, a shard or a folder.")
 
 
@@ -124,7 +125,7 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
         return any(one == clip_id if clip_id else episode_of(one) in uuids for one in clip_ids)
 
     def folders(kind: str, scope: str) -> list[str]:
-        return [str(s.root) for s in folders_anywhere(shard.home, kind) if holds(clips_in(s.receipt(scope, kind)))]
+        return [s.address for s in folders_anywhere(shard.home, kind) if holds(clips_in(s.receipt(scope, kind)))]
 
     def files(paths: list[Path]) -> list[str]:
         return [str(path) for path in paths if holds(clips_in_file(path))]

@@ -17,7 +17,7 @@ def subset(
         Path | None,
         typer.Argument(metavar="[LIST]", readable=False, help="Clip ids or episode uuids: text, CSV, Parquet or JSON."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
     find: Find = None,
     where: Where = None,
     exclude: Annotated[
@@ -35,10 +35,11 @@ def subset(
     from pointworld_assets.curation.subset import Share, make_subset, price_request
     from pointworld_assets.curation.written import count_reasons
     from pointworld_assets.steps import open_project
+    from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
         raise UsageError("Give --out, the folder to write, or --dry-run.")
-    share = Share.parse(chunk)
+    share, folder = Share.parse(chunk), place_at(out) if out else None
 
     def on_shard(shard: dict[str, Any]) -> None:
         say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
@@ -46,10 +47,10 @@ def subset(
     with Bars() as bars:
         project = open_project(listener=bars, load=bool(find and where))
         request = make_request(project, listed, find, where, exclude or (), say)
-        if dry_run or not out:
-            (print_json if as_json else _print_price)(price_request(project, request, out, share, confidence))
+        if dry_run or not folder:
+            (print_json if as_json else _print_price)(price_request(project, request, folder, share, confidence))
             return
-        report = make_subset(project, request, out, layout, share, on_shard, confidence=confidence)
+        report = make_subset(project, request, folder, layout, share, on_shard, confidence=confidence)
     if as_json:
         print_json(report)
     say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
@@ -58,7 +59,7 @@ def subset(
     if report["missing"]:
         for item in report["missing"][:5]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {out / 'report.json'} lists them.")
+        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {folder / 'report.json'} lists them.")
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
 
@@ -82,7 +83,7 @@ def _print_price(price: dict[str, Any]) -> None:
 def mix(
     spec_file: Annotated[Path, typer.Argument(metavar="SPEC", help="A tarmix YAML file.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", help="A .tar file, a folder, or - for standard output.")
+        str, typer.Option("--output", "-o", help="A .tar file or a folder, also in a bucket, or - for standard output.")
     ] = "-",
     count: Annotated[
         int | None, typer.Option("--count", "-c", min=0, max=10**15, help="Stop after writing so many samples.")
@@ -100,6 +101,7 @@ def mix(
     from pointworld_assets.curation.mixing import Mixture
     from pointworld_assets.curation.mixture import write_folder, write_stream, write_tar
     from pointworld_assets.steps import open_project
+    from pointworld_assets.transfer.buckets import place_at
 
     if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
         raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
@@ -115,10 +117,9 @@ def mix(
         if output == "-":
             report = write_stream(mixture, sys.stdout.buffer.write, skip, on_sample)
         elif output.lower().endswith(".tar"):
-            project.home.refuse_as_output(Path(output))
-            report = write_tar(mixture, Path(output), skip, on_sample)
+            report = write_tar(project, mixture, place_at(output), skip, on_sample)
         else:
-            report = write_folder(project, mixture, Path(output), skip, on_sample)
+            report = write_folder(project, mixture, place_at(output), skip, on_sample)
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]

@@ -1,6 +1,5 @@
 """The `snapshot` commands."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -106,7 +105,7 @@ def diff(
 
 def checkout(
     name: Name,
-    out: Annotated[Path, typer.Option(metavar="DIR", help=OUT_HELP)],
+    out: Annotated[str, typer.Option(metavar="DIR", help=OUT_HELP)],
     layout: LayoutOption = "wds",
     with_misfits: Annotated[
         bool, typer.Option("--with-misfits", help="Also write clips found to misfit since, to redo a result.")
@@ -117,11 +116,12 @@ def checkout(
     from pointworld_assets.clips.snapshot_listings import open_snapshot
     from pointworld_assets.snapshots.checkout import check_out, refused_since
     from pointworld_assets.steps import open_project
+    from pointworld_assets.transfer.buckets import place_at
 
     with Bars() as bars:
         project = open_project(listener=bars)
         snapshot = open_snapshot(project.home, name)
-        written = check_out(project, snapshot, out, layout, with_misfits)
+        written = check_out(project, snapshot, place_at(out, project.settings), layout, with_misfits)
     say(f"Checked out the {written.clips} usable clips of {snapshot.version.name} to {out}.")
     if refused := refused_since(project, snapshot):
         say(f"Warning: the snapshot holds clips of {some_of(refused)} that the gate has since refused.")

@@ -1,15 +1,19 @@
 """Output folders: of subsets, mixtures and checkouts. Each belongs to the kind of command that first wrote into it."""
 
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from pointworld_assets.clips.bucket_folder import BucketFolder, Mirrored
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.training.layout import part_globs, part_tars
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.home import UPLOADS, Home
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.store import Receipt, Store
 
@@ -33,8 +37,14 @@ class _Elsewhere(Record):
     kind: str
 
 
-def claim_folder(home: Home, folder: Path, kind: str, defined: bool = False) -> Store:
-    """`defined` says that a file beside it in the home defines it."""
+def claim_folder(home: Home, folder: Path | BucketPath, kind: str, defined: bool = False, chunk: int = 0) -> Store:
+    """`defined` says that a file beside it in the home defines it. Call `finish_folder` once it is whole."""
+    if isinstance(folder, BucketPath):
+        mirrors = home.root / UPLOADS if home.writable else Path(tempfile.gettempdir(), f"pointworld-{os.getuid()}")
+        remote = BucketFolder(mirrors / f"{digest_value(str(folder))[:16]}-{chunk}", kind, folder)
+        remote.claim()
+        remote.sweep()
+        return remote
     folder = folder.absolute()
     store = folder_store(folder, kind)
     # One listing, since another machine's chunk may be claiming the folder at this moment.
@@ -46,15 +56,24 @@ def claim_folder(home: Home, folder: Path, kind: str, defined: bool = False) -> 
     home.refuse_as_output(folder)
     store.bookkeeping.mkdir(parents=True, exist_ok=True)
     store.sweep()
+    _note_folder(home, store, kind, defined)
+    return store
+
+
+def finish_folder(home: Home, store: Store, kind: str) -> None:
+    if isinstance(store, BucketFolder):
+        store.seal()
+        _note_folder(home, store, kind)
+
+
+def _note_folder(home: Home, store: Store, kind: str, defined: bool = False) -> None:
     if home.receipts.is_dir() and home.writable:
-        name = str(folder.relative_to(home.root) if folder.is_relative_to(home.root) else folder)
-        note = home.root / _ELSEWHERE / f"{digest_value(name)}.json"
+        note = home.root / _ELSEWHERE / f"{digest_value(store.address.removeprefix(f'{home.root}/'))}.json"
         with home.lock(_ELSEWHERE):
             if defined:
                 note.unlink(missing_ok=True)
             else:
-                _Elsewhere(folder=name, kind=kind).save(note)
-    return store
+                _Elsewhere(folder=str(store.root).removeprefix(f"{home.root}/"), kind=kind).save(note)
 
 
 def make_definition_folders(home: Home) -> None:
@@ -75,7 +94,8 @@ def noted_folders(home: Home, kind: str) -> Iterator[Store]:
     """Those that commands wrote. They may have been deleted since."""
     for path in sorted(home.root.glob(f"{_ELSEWHERE}/*.json")):
         if (noted := _Elsewhere.load_if_sound(path)) and noted.kind == kind:
-            yield folder_store(home.root / noted.folder, kind)
+            store = folder_store(home.root / noted.folder, kind)
+            yield Mirrored(store.root, store.bookkeeping) if noted.folder.startswith(f"{UPLOADS}/") else store
 
 
 def keeper_of(home: Home, subset: Store) -> Home:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pointworld_assets.clips.bucket_folder import BucketFolder
 from pointworld_assets.clips.folders import (
     MIXTURE,
     REPORT,
@@ -101,6 +102,8 @@ def replacing_in_subset(
     retired = []
     if not earlier or any(map(listed, clips_in(earlier) - replaced)):
         edition = earlier.inputs["manifest entry"] if earlier else inputs.get("manifest entry", "unknown")
+        if earlier and isinstance(subset, BucketFolder):
+            subset.bring_back(earlier)
         retired = retire(home, shard_id, edition, subset_files(subset, shard_id), owner)
     yield
     prune(home, shard_id, retired, lambda clip_id: clip_id in replaced or not listed(clip_id))

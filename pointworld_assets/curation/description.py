@@ -61,7 +61,7 @@ def stage_description(project: Project, out: Store, staging: Staging, report: di
         README: _readme(project, report, request).encode(),
     }
     for name, content in contents.items():
-        if name in ours or not (out.root / name).exists():
+        if name in ours or not out.holds(name):
             staging.write(name, content)
         else:
             report["notes"].append(f"{name} is somebody else's file, and is left as it is.")

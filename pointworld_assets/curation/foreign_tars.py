@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import tarfile
@@ -23,10 +24,12 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _BLOCK = 1 << 20
 
 
-def foreign_samples(tar: Path) -> Iterator[tuple[str, Callable[[], list[Payload]]]]:
+def foreign_samples(
+    tar: Path | str, remote: "io.BufferedReader[Any] | None" = None
+) -> Iterator[tuple[str, Callable[[], list[Payload]]]]:
     """By WebDataset's rule, except that a field that comes again starts a new sample and is no error."""
     key, fields = "", dict[str, bytes | tuple[int, int]]()
-    for name, content in _members(tar):
+    for name, content in _members(tar, remote):
         folder, slash, base = name.rpartition("/")
         stem, _, field = base.partition(".")
         if not stem or not field or (name.startswith("__") and name.split("/")[0].endswith("__")):
@@ -39,10 +42,10 @@ def foreign_samples(tar: Path) -> Iterator[tuple[str, Callable[[], list[Payload]
         yield key, partial(_read_foreign, tar, key, fields)
 
 
-def _members(tar: Path) -> Iterator[tuple[str, bytes | tuple[int, int]]]:
+def _members(tar: Path | str, remote: "io.BufferedReader[Any] | None") -> Iterator[tuple[str, bytes | tuple[int, int]]]:
     """Each file's name, with its offset and size, or with its bytes where the tar cannot seek."""
     try:
-        with tar.open("rb") as raw:
+        with remote or open(tar, "rb") as raw:
             opening = raw.peek(tarfile.BLOCKSIZE)
             decompress = next((d for magic, d in _DECOMPRESSORS.items() if opening.startswith(magic)), None)
             compressed = decompress and opening[257:262] != b"ustar"
@@ -58,7 +61,7 @@ def _members(tar: Path) -> Iterator[tuple[str, bytes | tuple[int, int]]]:
                         raise tarfile.TarError(f"{member.name!r} is over the limit of {MOST_MEMBER_BYTES:,} bytes")
                     if not member.isreg():
                         continue
-                    if (compressed or member.issparse()) and (content := archive.extractfile(member)):
+                    if (compressed or remote or member.issparse()) and (content := archive.extractfile(member)):
                         yield member.name, content.read()
                     else:
                         yield member.name, (member.offset_data, member.size)
@@ -77,9 +80,11 @@ def _require_end(file: IO[bytes], offset: int) -> None:
             raise tarfile.TarError(f"more follows its end at byte {offset}. If `cat` joined tars, list them one by one")
 
 
-def _read_foreign(tar: Path, key: str, fields: dict[str, bytes | tuple[int, int]]) -> list[Payload]:
+def _read_foreign(tar: Path | str, key: str, fields: dict[str, bytes | tuple[int, int]]) -> list[Payload]:
+    if all(isinstance(place, bytes) for place in fields.values()):
+        return [Payload(field, [content]) for field, content in fields.items() if isinstance(content, bytes)]
     payloads = []
-    with tar.open("rb", buffering=0) as file:
+    with open(tar, "rb", buffering=0) as file:
         for field, place in fields.items():
             content = place if isinstance(place, bytes) else os.pread(file.fileno(), place[1], place[0])
             if not isinstance(place, bytes) and len(content) != place[1]:

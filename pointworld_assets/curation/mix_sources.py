@@ -1,10 +1,7 @@
-"""Where a mixture's samples come from. A sample is a reference until it is written, except in a compressed tar."""
+"""Finds the tars or the clips that a mixture's source names."""
 
 import glob
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -12,87 +9,18 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from pointworld_assets.clips.stored import EXPORT
-from pointworld_assets.curation.foreign_tars import foreign_samples
+from pointworld_assets.curation.mix_remote import remote_streams
 from pointworld_assets.curation.mix_spec import SourceSpec
+from pointworld_assets.curation.mix_streams import ClipStream, Stream, TarStream
 from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.tables.conditions import clips_where, count_gaps, describe_gaps
 from pointworld_assets.training.index import TarIndex
-from pointworld_assets.training.layout import SPLITS, index_name
-from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
-from pointworld_assets.workspace.digests import stamp
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-
-
-class SampleRef(NamedTuple):
-    key: str
-    split: str
-    read: Callable[[], list[Payload]]
-
-
-@dataclass(frozen=True)
-class TarStream:
-    """One tar's samples, or the chosen ones of them."""
-
-    tar: Path
-    chosen: frozenset[str] | None = None
-
-    def count(self) -> int | None:
-        """None if only reading it would tell."""
-        if self.chosen is not None:
-            return len(self.chosen)
-        return len(TarIndex(self.tar)) if self._indexed else None
-
-    def identity(self) -> object:
-        content = TarIndex(self.tar).digest if self._indexed else stamp(self.tar)
-        return [self.tar.name, content, sorted(self.chosen or ())]
-
-    @property
-    def _indexed(self) -> bool:
-        return os.path.exists(index_name(self.tar))
-
-    def __iter__(self) -> Iterator[SampleRef]:
-        split = "test" if self.tar.parent.name == "test" else "train"
-        if not self._indexed:
-            yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
-            return
-        index = TarIndex(self.tar)
-        last = index[len(index) - 1].members[-1]
-        if self.tar.stat().st_size > max(LEAST_TAR_BYTES, last.offset + last.size + 2048):
-            raise DamagedError(
-                f"{self.tar} holds more than its index lists. If `cat` joined tars, list them one by one."
-            )
-        for number in range(len(index)):
-            key = index[number].key
-            if self.chosen is None or key in self.chosen:
-                yield SampleRef(key, split, partial(_read_indexed, index, number))
-
-
-@dataclass(frozen=True)
-class ClipStream:
-    """Clips of a shard that has no tars in `wds/`. The shard is fetched if one of them is read and is not on disk."""
-
-    fetcher: Fetcher
-    shard_id: str
-    split: str
-    chosen: tuple[str, ...]
-
-    def count(self) -> int:
-        return len(self.chosen)
-
-    def identity(self) -> object:
-        return [self.shard_id, self.split, self.chosen]
-
-    def __iter__(self) -> Iterator[SampleRef]:
-        return (SampleRef(clip_id, self.split, partial(self._read, clip_id)) for clip_id in self.chosen)
-
-    def _read(self, clip_id: str) -> list[Payload]:
-        return self.fetcher.source(self.shard_id).read(clip_id)
-
-
-Stream = TarStream | ClipStream
+from pointworld_assets.training.layout import SPLITS
+from pointworld_assets.workspace.errors import PointWorldError, UsageError, without_secrets
+from pointworld_assets.workspace.settings import scheme_of
 
 
 class Found(NamedTuple):
@@ -109,14 +37,21 @@ def find_streams(project: Project, source: SourceSpec, base: Path, fetcher: Fetc
         return _catalog_streams(project, source, fetcher)
     streams, absent = list[Stream](), []
     for pattern in source.shards or ():
-        if pattern.startswith("pipe:") or "://" in pattern:
+        if pattern.startswith("pipe:"):
             raise UsageError(
-                f"shards cannot be {pattern!r}: no command is run and nothing is fetched. Give local paths."
+                f"shards cannot be {pattern!r}: no command is run. Give paths, or s3://, gs:// or https://."
             )
         try:
             names = list(braceexpand(pattern, escape=False))
         except ValueError:
             raise UsageError(f"shards {pattern!r} has a brace that is not matched.") from None
+        if scheme_of(pattern):
+            for name, found in zip(names, remote_streams(names, project.settings), strict=True):
+                if not found and not source.allow_missing:
+                    raise PointWorldError(f"{name} does not exist. Fix shards, or set allow_missing: true.")
+                streams += found
+                absent += [] if found else [without_secrets(name)]
+            continue
         for name in map(os.path.expanduser, names):
             # Beside the spec; else from the working folder, as tarmix has it.
             if tar := next(filter(Path.is_file, (base / name, Path(name).absolute())), None):
@@ -172,7 +107,3 @@ def _asks_for_test(project: Project, condition: str) -> bool:
         for split in ("test", "train", "excluded")
     )
     return not test <= train & excluded
-
-
-def _read_indexed(index: TarIndex, number: int) -> list[Payload]:
-    return stored_payloads(index[number])

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
-from pointworld_assets.workspace.errors import UsageError, explain
+from pointworld_assets.workspace.errors import UsageError, explain, without_secrets
 from pointworld_assets.workspace.text import read_user_file
 
 MOST_SPEC_BYTES = 1_000_000
@@ -65,7 +65,7 @@ class SourceSpec(_Strict):
 
     @property
     def name(self) -> str:
-        return self.where or ", ".join(self.shards or ())
+        return self.where or ", ".join(map(without_secrets, self.shards or ()))
 
 
 class MixSpec(_Strict):
@@ -74,6 +74,12 @@ class MixSpec(_Strict):
     seed: int = 0
     stop: Literal["first", "all"] = "first"
     count: int | None = Field(None, ge=0, le=MOST_COUNT)
+
+    def recorded(self) -> dict[str, Any]:
+        spec = self.model_dump(mode="json")
+        for source in spec["sources"]:
+            source["shards"] = source["shards"] and list(map(without_secrets, source["shards"]))
+        return spec
 
     @property
     def sql(self) -> str:

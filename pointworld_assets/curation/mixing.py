@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.curation.mix_sources import Found, SampleRef, Stream, TarStream, find_streams
+from pointworld_assets.curation.mix_sources import Found, find_streams
 from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
+from pointworld_assets.curation.mix_streams import RemoteStream, SampleRef, Stream, TarStream
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
@@ -75,8 +76,9 @@ class Mixture:
         return [stream for source in self._sources for stream in source.streams]
 
     @property
-    def tars(self) -> list[Path]:
-        return [stream.tar for stream in self.streams if isinstance(stream, TarStream)]
+    def tars(self) -> list[str]:
+        """Where they are."""
+        return [stream.address for stream in self.streams if isinstance(stream, TarStream | RemoteStream)]
 
     @property
     def content(self) -> str:

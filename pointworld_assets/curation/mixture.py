@@ -7,14 +7,15 @@ from typing import Any
 
 from pydantic import Field
 
-from pointworld_assets.clips.folders import MIXTURE, claim_folder
-from pointworld_assets.curation.mix_sources import ClipStream
+from pointworld_assets.clips.folders import MIXTURE, claim_folder, finish_folder
+from pointworld_assets.curation.mix_streams import ClipStream
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.training.layout import part_globs
 from pointworld_assets.training.tars import TarWriter, TrainingWriter
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.atomic import staging_beside
 from pointworld_assets.workspace.digests import Bytes, digest_value
 from pointworld_assets.workspace.errors import UsageError
@@ -43,19 +44,31 @@ def write_stream(mixture: Mixture, write: Callable[[Bytes], object], skip: int, 
     return mixture.report()
 
 
-def write_tar(mixture: Mixture, path: Path, skip: int, on_sample: OnSample) -> dict[str, Any]:
-    _refuse_own_source(mixture, path)
-    with staging_beside(path.absolute()) as staging:
-        with staging.open(path.name) as file:
+def write_tar(
+    project: Project, mixture: Mixture, place: Path | BucketPath, skip: int, on_sample: OnSample
+) -> dict[str, Any]:
+    _refuse_own_source(mixture, place)
+    if isinstance(place, Path):
+        project.home.refuse_as_output(place)
+    staged = (
+        staging_beside(place.absolute())
+        if isinstance(place, Path)
+        else project.home.staging(f"upload-{digest_value(str(place))[:8]}")
+    )
+    with staged as staging:
+        with staging.open(place.name) as file:
             report = write_stream(mixture, file.write, skip, on_sample)
-        staging.publish()
+        if isinstance(place, Path):
+            staging.publish()
+        else:
+            place.upload(staging.staged(place.name))
     return report
 
 
 def write_folder(
     project: Project,
     mixture: Mixture,
-    folder: Path,
+    folder: Path | BucketPath,
     skip: int = 0,
     on_sample: OnSample = lambda key: None,
     defined: bool = False,
@@ -63,7 +76,7 @@ def write_folder(
     _refuse_own_source(mixture, folder)
     out, tar_size = claim_folder(project.home, folder, MIXTURE, defined), int(project.settings.tar_size)
     sources = digest_value([stream.identity() for stream in mixture.streams])
-    inputs = {"spec": mixture.spec.model_dump(mode="json"), "tars": sources, "skip": skip, "TAR_SIZE": tar_size}
+    inputs = {"spec": mixture.spec.recorded(), "tars": sources, "skip": skip, "TAR_SIZE": tar_size}
     inputs["code version"] = CODE_VERSION
     tables = versions_read(project, mixture.spec.sql)
     with out.staging(MIXTURE) as staging:
@@ -76,6 +89,7 @@ def write_folder(
             mixture.ask_verdicts_again(facts.clips)
             if facts.tables != tables:  # Other versions chose the same clips.
                 out.save_record(MIXTURE, MIXTURE, receipt.with_facts(facts.model_copy(update={"tables": tables})))
+            finish_folder(project.home, out, MIXTURE)
             return facts.report
         clips = set()
         with TrainingWriter(staging, "", MIXTURE, 0, tar_size) as tars:
@@ -88,15 +102,17 @@ def write_folder(
         staging.write("report.json", json.dumps(report, indent=1).encode())
         for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
             staging.write(licence.name, licence.read_bytes())
-        folders = sorted({str(tar.resolve().parent) for tar in mixture.tars})
+        folders = sorted({tar.rpartition("/")[0] for tar in mixture.tars})
         facts = MixtureFacts(
             report=report, clips=sorted(clips), folders=folders, content=mixture.content, tables=tables
         )
         mixture.ask_verdicts_again(clips)  # Writing may have taken hours.
         out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
+    finish_folder(project.home, out, MIXTURE)
     return report
 
 
-def _refuse_own_source(mixture: Mixture, target: Path) -> None:
-    if any(tar.resolve().is_relative_to(target.resolve()) for tar in mixture.tars):
+def _refuse_own_source(mixture: Mixture, target: Path | BucketPath) -> None:
+    address = target.resolve() if isinstance(target, Path) else target
+    if any(f"{tar}/".startswith(f"{address}/") for tar in mixture.tars):
         raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

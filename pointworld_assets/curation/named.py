@@ -10,8 +10,9 @@ from pydantic import Field
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
 from pointworld_assets.curation import mixture, subset_shard
-from pointworld_assets.curation.mix_sources import TarStream, find_streams
+from pointworld_assets.curation.mix_sources import find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
+from pointworld_assets.curation.mix_streams import TarStream
 from pointworld_assets.curation.mixing import Mixture
 from pointworld_assets.curation.mixture import write_folder
 from pointworld_assets.curation.request import Request, request_list, request_where
@@ -139,7 +140,7 @@ class Definition:
         try:
             sources = [source for source in read_spec(self.path).sources if source.shards]
             found = (find_streams(self.project, source, self.path.parent, Fetcher(self.project)) for source in sources)
-            return [stamp(s.tar) for one in found for s in one.streams if isinstance(s, TarStream)]
+            return [stamp(s.tar) if isinstance(s, TarStream) else s.identity() for one in found for s in one.streams]
         except PointWorldError as error:  # The run will report it.
             return str(error)
 

@@ -17,6 +17,7 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP
 from pointworld_assets.steps.release import package_parts
 from pointworld_assets.training.tars import LEAST_TAR_BYTES
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.store import Store
 
 _TO_SPARE = 1.05
@@ -63,9 +64,10 @@ def price_shard(shard: Shard, wanted: list[str], request: Request, out: Store | 
 
 
 def price_subset(
-    project: Project, request: Request, wanted: dict[str, list[str]], folder: Path | None, confidence: bool
+    project: Project, request: Request, wanted: dict[str, list[str]], place: Path | BucketPath | None, confidence: bool
 ) -> dict[str, Any]:
     """The report of a dry run."""
+    folder = place if isinstance(place, Path) else None
     out = folder_store(folder.absolute(), SUBSET) if folder else None
     prices = [price_shard(Shard(project, shard_id), names, request, out) for shard_id, names in sorted(wanted.items())]
     if confidence:
@@ -76,7 +78,8 @@ def price_subset(
     for price in prices:
         held = out.receipt(price.shard_id, SUBSET) if out else None
         added += max(0, price.keep_bytes - (held.size if held else 0))
-        peak = max(peak, added + price.passing_bytes)
+        on_disk = price.keep_bytes if isinstance(place, BucketPath) else added
+        peak = max(peak, on_disk + price.passing_bytes)
     peak = int(peak * _TO_SPARE)
     problems = shortfalls(project, peak, folder or project.home.root)
     return {

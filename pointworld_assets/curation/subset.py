@@ -1,5 +1,6 @@
 """A subset: chosen clips as a training folder or as flows files, with a report."""
 
+import os
 import re
 import time
 from collections import Counter, defaultdict
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 from pydantic import Field
 from pydantic_core import to_json
 
-from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, keeper_of
+from pointworld_assets.clips.bucket_folder import BucketFolder
+from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, finish_folder, keeper_of
 from pointworld_assets.clips.removal import withdraw_from_subset
-from pointworld_assets.curation.choice import Absences, Missing
+from pointworld_assets.curation.choice import FAILED, Absences, Missing
 from pointworld_assets.curation.description import fetch_instructions, stage_description
 from pointworld_assets.curation.pricing import price_subset
 from pointworld_assets.curation.request import Request
@@ -26,6 +28,7 @@ from pointworld_assets.steps.release import package_parts
 from pointworld_assets.tables.conditions import describe_gaps
 from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
 from pointworld_assets.training.layout import SPLITS
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, Record
@@ -63,7 +66,7 @@ WHOLE = Share()
 
 
 class _Results(Record):
-    """What the runs for one request have found so far. Chunks that share a folder add to it."""
+    """What one chunk found. Those of the chunks that share a folder add up to its report."""
 
     request: str
     shards: dict[str, Report]
@@ -74,7 +77,7 @@ class _Results(Record):
 def make_subset(
     project: Project,
     request: Request,
-    folder: Path,
+    folder: Path | BucketPath,
     output: Layout = "wds",
     chunk: Share = WHOLE,
     on_shard: Callable[[Report], None] = lambda report: None,
@@ -85,7 +88,7 @@ def make_subset(
     wanted, unknown = _group(project, entries)
     project.trajectories.validate()
     project.fetch_split()
-    out = claim_folder(project.home, folder, SUBSET, defined)
+    out = claim_folder(project.home, folder, SUBSET, defined, chunk.number)
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
     own = _own_shards(project, wanted, chunk)
@@ -97,6 +100,7 @@ def make_subset(
     request.notes += fetch_instructions(project) + _confidence_notes(project, confidence)
     # A report of an earlier request must not outlive the files that it describes.
     out.withdraw(REPORT, REPORT)
+    out.delete(os.path.relpath(out.receipt_path(REPORT, f"results.{chunk.number}"), out.root))
     for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in own):
         with project.home.lock(shard_id), out.lock(shard_id):
             receipt = out.receipt(shard_id, SUBSET)
@@ -112,14 +116,26 @@ def make_subset(
         room -= len(filled.facts.missing)
         results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
         on_shard(results.shards[shard_id])
-    report = _publish_report(project, out, results, wanted, output, request)
+    out.save_record(REPORT, f"results.{chunk.number}", results)
+    if isinstance(out, BucketFolder) and chunk.of > 1:
+        out.refresh()
+    with out.lock(REPORT):
+        results = _with_other_chunks(out, results, wanted)
+        report = _report(project, results, output, request)
+        if isinstance(out, BucketFolder) and (pending := len(wanted) - len(results.shards)):
+            # No lock reaches across machines there, so only the chunk that ends last writes the report.
+            report["notes"].append(f"{out.address} is whole once the other chunks have written their {pending} shards.")
+            return report
+        _publish_report(project, out, report, results.request, request)
     if confidence:
         restore_confidence(project, out)
+    if not any(item["reason"] == FAILED for item in report["missing"]):
+        finish_folder(project.home, out, SUBSET)
     return report
 
 
 def price_request(
-    project: Project, request: Request, folder: Path | None, chunk: Share = WHOLE, confidence: bool = False
+    project: Project, request: Request, folder: Path | BucketPath | None, chunk: Share = WHOLE, confidence: bool = False
 ) -> Report:
     wanted, unknown = _group(project, request.entries)
     if count := len(unknown.listed) + unknown.unlisted.total():
@@ -171,42 +187,46 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
     }
 
 
-def _publish_report(
-    project: Project, out: Store, results: _Results, wanted: Collection[str], output: Layout, request: Request
-) -> Report:
+def _with_other_chunks(out: Store, own: _Results, wanted: Collection[str]) -> _Results:
+    merged = _Results(request=own.request, shards={}, unknown=[])
+    # Format 1 began with one record for all, `results.merged`, which the chunks' own overrule.
+    paths = sorted((out.receipts / REPORT).glob("results.*.json"), reverse=True)
+    for results in (*map(_Results.load_if_sound, paths), own):
+        if results and results.request == own.request:
+            merged.shards |= {name: shard for name, shard in results.shards.items() if name in wanted}
+            merged.unknown, merged.unlisted = results.unknown or merged.unknown, results.unlisted or merged.unlisted
+    return merged
+
+
+def _report(project: Project, results: _Results, output: Layout, request: Request) -> Report:
+    shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
+    summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
+    gaps = sum((Counter(shard.get("no_value")) for shard in shards), Counter(request.gaps))
+    notes = [*request.notes, *describe_gaps(gaps)]
+    if passed_over := sum(shard.get("passed_over", 0) for shard in shards):
+        notes.append(f"{passed_over} of their clips do not meet {request.condition!r}.")
+    return {
+        "format": FORMAT,
+        "revision": project.release.revision,
+        "output": output,
+        "chosen_by": request.chosen_by,
+        "tables": versions_read(project, request.sql),
+        "no_value": gaps,
+        "notes": notes,
+        "expected": sum(shard["expected"] for shard in shards) + len(results.unknown) + sum(results.unlisted.values()),
+        **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
+        "missing": results.unknown + [item for shard in shards for item in shard["missing"]],
+        "missing_unlisted": sum(
+            (Counter(shard.get("missing_unlisted")) for shard in shards), Counter(results.unlisted)
+        ),
+        "shards": shards,
+    }
+
+
+def _publish_report(project: Project, out: Store, report: Report, digest: str, request: Request) -> None:
     with out.staging(REPORT) as staging:
-        earlier = _Results.load_if_sound(out.receipt_path(REPORT, "results.merged"))
-        if earlier and earlier.request == results.request:
-            results.shards, results.unknown = earlier.shards | results.shards, results.unknown or earlier.unknown
-            results.unlisted = results.unlisted or earlier.unlisted
-        results.shards = {name: shard for name, shard in results.shards.items() if name in wanted}
-        out.save_record(REPORT, "results.merged", results)
-        shards = [results.shards[shard_id] for shard_id in sorted(results.shards)]
-        summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
-        gaps = sum((Counter(shard.get("no_value")) for shard in shards), Counter(request.gaps))
-        report: Report = {
-            "format": FORMAT,
-            "revision": project.release.revision,
-            "output": output,
-            "chosen_by": request.chosen_by,
-            "tables": versions_read(project, request.sql),
-            "no_value": gaps,
-            "notes": [*request.notes, *describe_gaps(gaps)],
-            "expected": sum(shard["expected"] for shard in shards)
-            + len(results.unknown)
-            + sum(results.unlisted.values()),
-            **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
-            "missing": results.unknown + [item for shard in shards for item in shard["missing"]],
-            "missing_unlisted": sum(
-                (Counter(shard.get("missing_unlisted")) for shard in shards), Counter(results.unlisted)
-            ),
-            "shards": shards,
-        }
-        if passed_over := sum(shard.get("passed_over", 0) for shard in shards):
-            report["notes"].append(f"{passed_over} of their clips do not meet {request.condition!r}.")
         stage_description(project, out, staging, report, request)
         for licence in project.release.licences(project.home):
             staging.write(licence.name, licence.read_bytes())
         staging.write("report.json", to_json(report, indent=1))
-        out.publish(REPORT, REPORT, staging, {"request": results.request})
-    return report
+        out.publish(REPORT, REPORT, staging, {"request": digest})

@@ -15,11 +15,14 @@ from pointworld_assets.droid.manifest import (
     flows_name,
     is_depth,
 )
+from pointworld_assets.transfer.bucket_clients import EXTRAS
+from pointworld_assets.transfer.bucket_source import BucketSource
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.packages import Progress, unpack, verified_blocks
 from pointworld_assets.transfer.sources import FolderSource, Repository, Source
 from pointworld_assets.workspace.atomic import Staging, require_free_space
 from pointworld_assets.workspace.errors import DamagedError, UsageError
-from pointworld_assets.workspace.settings import Settings
+from pointworld_assets.workspace.settings import Settings, scheme_of
 from pointworld_assets.workspace.text import some_of
 
 _PARTS = "package.tar.zst.part-[0-9][0-9][0-9][0-9]"
@@ -36,12 +39,17 @@ _RELEASE = Repository(MANIFEST_PATH, _SMALL_FILES, (*_SMALL_FILES, f"{CONFIDENCE
 
 
 def open_source(address: str, settings: Settings) -> Source:
-    _refuse_depth(address if "://" in address else Path(address).name)
-    if "://" not in address:
+    scheme = scheme_of(address)
+    _refuse_depth(address if scheme else Path(address).name)
+    if not scheme:
         return FolderSource(Path(address), _RELEASE)
+    if scheme in EXTRAS:
+        return BucketSource(BucketPath.parse(address, settings), _RELEASE, settings.connections)
     match = _HUB.fullmatch(address)
     if not match:
-        raise UsageError(f"SOURCE cannot be {address!r}. Give hf://datasets/OWNER/NAME[@REVISION] or a folder.")
+        raise UsageError(
+            f"SOURCE cannot be {address!r}. Give hf://datasets/OWNER/NAME[@REVISION], s3://, gs:// or a folder."
+        )
     from pointworld_assets.transfer.hub import HubSource
 
     return HubSource(match[1], match[2], settings, _RELEASE)

@@ -1,20 +1,20 @@
-"""Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL and then cached."""
+"""Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL or in a bucket and then cached."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
+from pointworld_assets.transfer.bucket_clients import EXTRAS
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.background import start_all
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
-from pointworld_assets.workspace.errors import NotFoundError, UsageError
+from pointworld_assets.workspace.errors import NotFoundError, UsageError, without_secrets
 from pointworld_assets.workspace.home import Home
-
-if TYPE_CHECKING:
-    from pointworld_assets.transfer.network import Network
+from pointworld_assets.workspace.settings import scheme_of
 
 MOST_TRAJECTORY_BYTES = 500_000_000
 _FETCH_THREADS = 8
@@ -38,21 +38,24 @@ class SeenFile(NamedTuple):
 class Trajectories:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self.address = home.settings.trajectories.rstrip("/")
+        self._url = home.settings.trajectories.rstrip("/")
+        self.address = without_secrets(self._url)
+        self._on_web = scheme_of(self._url) in ("http", "https")
         self.disabled = self.address == "none"
-        self.remote = "://" in self.address
+        self.remote = bool(scheme_of(self._url))
         self.identity = self.address if self.remote or self.disabled else "folder"
-        self._cache = f"trajectories/{digest_value(self.address)[:8]}"
+        self._cache = f"trajectories/{digest_value(self._url)[:8]}"
         self._begun: dict[str, Future[None]] = {}
         self.touched: dict[str, SeenFile] = {}
         """Those that `first_replaced` found with a new time and the same content."""
 
     def validate(self) -> None:
-        if self.remote and not self.address.startswith(("http://", "https://")):
-            raise UsageError(
-                f"TRAJECTORIES cannot be {self.address}. Give an https:// URL, a folder or none; "
-                "gs://BUCKET/PATH is https://storage.googleapis.com/BUCKET/PATH."
-            )
+        if self.remote and not self._on_web:
+            if scheme_of(self._url) not in EXTRAS:
+                raise UsageError(
+                    f"TRAJECTORIES cannot be {self.address}. Give https://, s3://, gs://, a folder or none."
+                )
+            BucketPath.parse(self._url, self._home.settings)
         if self.remote or self.disabled:
             return
         folder = Path(self.address)
@@ -64,9 +67,6 @@ class Trajectories:
                 f"TRAJECTORIES is {folder}, which holds the RLDS edition of DROID (*.tfrecord). That edition has no "
                 "trajectory.h5. Give a copy of raw DROID, or unset TRAJECTORIES to use the public bucket."
             )
-
-    def describe(self, name: str) -> str:
-        return f"{self.address}/{quote(name)}" if self.remote else self.local_path(name)
 
     def cache_name(self, name: str) -> str:
         return f"{self._cache}/{name}"
@@ -109,7 +109,7 @@ class Trajectories:
         if not self.remote:
             return
         needed = [n for n in names if n not in self._begun and (refresh or not os.path.exists(self.local_path(n)))]
-        jobs = [partial(self._download, self._network, scope, name) for name in needed]
+        jobs = [partial(self._download, self._fetcher, scope, name) for name in needed]
         self._begun.update(zip(needed, start_all(jobs, _FETCH_THREADS), strict=True))
 
     def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
@@ -124,16 +124,20 @@ class Trajectories:
                 future.cancel()
 
     @cached_property
-    def _network(self) -> "Network":
+    def _fetcher(self) -> Callable[[str], bytes]:
+        if not self._on_web:
+            bucket = BucketPath.parse(self._url, self._home.settings)
+            return lambda name: (bucket / name).fetch(MOST_TRAJECTORY_BYTES)
         from pointworld_assets.transfer.network import Network
 
-        return Network(
+        network = Network(
             self._home.settings, "Check TRAJECTORIES: it must be readable without signing in. Or give a local copy."
         )
+        return lambda name: network.fetch(f"{self._url}/{quote(name)}", MOST_TRAJECTORY_BYTES)
 
-    def _download(self, network: "Network", scope: str, name: str) -> None:
+    def _download(self, fetcher: Callable[[str], bytes], scope: str, name: str) -> None:
         try:
-            content = network.fetch(self.describe(name), MOST_TRAJECTORY_BYTES)
+            content = fetcher(name)
         except NotFoundError:
             Path(self.local_path(name)).unlink(missing_ok=True)
             return

@@ -1,11 +1,9 @@
 """Decides which shards the sensor and the nightly schedule launch."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path
 
 from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.engine.allowance import allowance_refusal
@@ -15,12 +13,9 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
-from pointworld_assets.transfer.packages import is_lfs_pointer
-from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.transfer.sources import abilities_of
+from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError
-
-# Some copiers give a file its full size first and its content after.
-SETTLE_SECONDS = 2
 
 
 @dataclass
@@ -88,18 +83,9 @@ def parts_complete(shard: Shard) -> bool:
             find_restored(settings.restored, shard.entry)
         except PointWorldError:
             return False
-    elif "://" not in settings.source:  # A commit on the Hub is whole.
-        for file in shard.entry.files:
-            path = f"{settings.source}/{file.path}"
-            # A Git LFS pointer never grows, and its run says what to do.
-            if not has_settled(path, file.size) and not is_lfs_pointer(path):
-                return False
+    elif abilities_of(settings.source).own_copy:
+        return all(map(shard.project.source.has_arrived, shard.entry.files))
     return True
-
-
-def has_settled(path: Path | str, least_bytes: int = 0) -> bool:
-    size, modified = stamp(path) or (-1, 0)
-    return size >= least_bytes and abs(time.time() - modified / 1e9) >= SETTLE_SECONDS
 
 
 def _why_held(status: Status, retry_failed: bool) -> str | None:

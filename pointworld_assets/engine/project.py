@@ -12,7 +12,7 @@ from pointworld_assets.droid.trajectories import Trajectories
 from pointworld_assets.engine.graph import Graph
 from pointworld_assets.tables.reading import HomeTables
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
-from pointworld_assets.transfer.sources import Source
+from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
@@ -98,7 +98,7 @@ class Project:
         """A folder source's manifest, if it is not the pinned one."""
         path = Path(self.settings.source, MANIFEST_PATH)
         is_new = (
-            "://" not in self.settings.source
+            abilities_of(self.settings.source).on_disk
             and path.is_file()
             and not (self.pinned and self.pinned.has_manifest(path))
         )

@@ -7,6 +7,7 @@ from pointworld_assets.droid.ids import lab_of, parse_id
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL
 from pointworld_assets.droid.pinned import Release
 from pointworld_assets.engine.project import Project
+from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
 
@@ -107,11 +108,11 @@ def select_shards(release: Release, ranges: list[range], labs: Sequence[str], ep
 
 
 def wanted_shards(project: Project) -> set[str]:
-    """Those saved by `plan --save`. Before that, all of a folder and none of the Hub."""
+    """Those saved by `plan --save`. Before that, all of a folder or a bucket, and none of the Hub."""
     saved = Wanted.load(project.home.root / WANTED)
     if saved:
         return set(saved.shards)
-    return set() if "://" in project.settings.source else set(project.manifest.entries)
+    return set(project.manifest.entries) if abilities_of(project.settings.source).own_copy else set()
 
 
 def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True) -> set[str]:

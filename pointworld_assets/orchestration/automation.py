@@ -17,6 +17,7 @@ from pointworld_assets.orchestration.liveness import PARTITION_TAG, fail_dead_ru
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.release import release_goal
+from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import for_terminal
@@ -63,7 +64,7 @@ class Automation:
             self.mount.add_partitions(context.instance, SHARDS, project.manifest.entries)
         if self._is_under_way(context.instance, project, "pin_release"):
             return skip("The release is being fetched.")
-        if "://" in project.settings.source:
+        if abilities_of(project.settings.source).rate_limited:
             if time.time() - float(context.cursor or 0) < _HUB_TICKS * project.settings.sensor_seconds:
                 return skip("The Hub was asked a moment ago.")
             context.update_cursor(str(time.time()))

@@ -13,7 +13,6 @@ from pointworld_assets.clips.folders import MIXTURES, SUBSETS, folders_in_home, 
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.named import Definition, survey_definitions, was_defined
 from pointworld_assets.curation.written import COMPLETE, Written, read_folder, show_mixture, show_subset, subset_finding
-from pointworld_assets.engine.launching import has_settled
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import Finding
 from pointworld_assets.orchestration.automation import Tick, skip
@@ -21,6 +20,7 @@ from pointworld_assets.orchestration.liveness import PARTITION_TAG, unfinished_r
 from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, overall_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import plain_failures
+from pointworld_assets.transfer.sources import has_settled
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.store import Store
@@ -42,7 +42,7 @@ def partition_of(name: str) -> str:
 
 def folder_metadata(kind: str, store: Store, written: Written) -> Metadata:
     shown = show_subset(written.report) if kind == SUBSETS else show_mixture(written.report)
-    return {"folder": dg.MetadataValue.path(store.root), **as_metadata(shown)}
+    return {"folder": dg.MetadataValue.path(store.address), **as_metadata(shown)}
 
 
 def folder_findings(kind: str, written: Written) -> list[Finding]:
@@ -99,8 +99,7 @@ def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Store, 
     home, one = project.home, kind.removesuffix("s")
     by_hand = [*noted_folders(home, one), *(store for store in folders_in_home(home, one) if not was_defined(store))]
     found: dict[str, tuple[Store, Definition | None]] = {
-        store.root.name if store.root.parent == home.root / kind else str(store.root): (store, None)
-        for store in by_hand
+        store.root.name if store.root.parent == home.root / kind else store.address: (store, None) for store in by_hand
     }
     found |= {definition.name: (definition.store, definition) for definition in survey_definitions(project, kind)[0]}
     return {partition_of(name): folder for name, folder in found.items()}
@@ -164,7 +163,7 @@ def _definition(project: Project, kind: str, key: str) -> Definition:
     store, definition = folders_by_partition(project, kind).get(key, (None, None))
     if not definition:
         advice = (
-            f"A command wrote {store.root}: run that again."
+            f"A command wrote {store.address}: run that again."
             if store
             else " ".join(survey_definitions(project, kind)[1])
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import h5py
 
-from pointworld_assets.clips.folders import CHECKOUT, FolderFacts, Layout, claim_folder, clips_in
+from pointworld_assets.clips.folders import CHECKOUT, FolderFacts, Layout, claim_folder, clips_in, finish_folder
 from pointworld_assets.clips.places import Download, SnapshotBlobs
 from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot, Version
 from pointworld_assets.clips.source import ClipSource, SnapshotSource
@@ -21,7 +21,8 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.snapshots.reading import misfits_since
 from pointworld_assets.training.tars import TrainingWriter
-from pointworld_assets.transfer.sources import Source
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
@@ -40,7 +41,7 @@ class CheckedOut(NamedTuple):
 
 
 def check_out(
-    project: Project, snapshot: Snapshot, folder: Path, layout: Layout = "wds", with_misfits: bool = False
+    project: Project, snapshot: Snapshot, folder: Path | BucketPath, layout: Layout = "wds", with_misfits: bool = False
 ) -> CheckedOut:
     """A rerun skips finished shards."""
     version, out = snapshot.version, claim_folder(project.home, folder, CHECKOUT)
@@ -77,6 +78,7 @@ def check_out(
         count += len(clips_in(receipt))
         left_out += misfits
         project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(version.shards))
+    finish_folder(project.home, out, CHECKOUT)
     return CheckedOut(count, left_out)
 
 
@@ -93,7 +95,7 @@ def refused_since(project: Project, snapshot: Snapshot) -> list[str]:
 def _origin(project: Project, version: Version) -> tuple[Source, str]:
     # A folder may have moved to where SOURCE points now; the checksums will tell.
     now = project.settings.source
-    moved = "://" not in version.source and not Path(version.source).is_dir() and "://" not in now
+    moved = abilities_of(version.source).on_disk and not Path(version.source).is_dir() and abilities_of(now).own_copy
     return open_source(now if moved else version.source, project.settings), version.revision
 
 

@@ -16,6 +16,7 @@ _NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"}
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]{0,17})([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' \u00a0\u202f][0-9]{3})+([.,][0-9]+)?")
+_WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
 
 
 class Typed(NamedTuple):
@@ -42,11 +43,16 @@ def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str
         return Typed("BIGINT", [int(cell) if cell else None for cell in cells])
     if _are_numbers(cells):
         _require_unambiguous(name, filled, marks)
+        if not marks and (doubtful := next(filter(_GROUPED.fullmatch, filled), None)):
+            warn(f"In the column {name}, the point in {doubtful} is read as a decimal point.")
         return Typed("DOUBLE", [float(cell.replace(",", ".")) if cell else None for cell in cells])
-    words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
-    if len(words) <= len(filled) / 2:
+    words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]  # Digits with a zero in front are among them.
+    if sum(bool(_WITH_UNIT.fullmatch(cell)) for cell in filled) >= len(filled) / 2:
         warn(f"The column {name} is text and not numbers, because of {some_of(list(map(repr, dict.fromkeys(words))))}.")
-    return Typed("VARCHAR", [None if value is None else as_text(value).strip() or None for value in values])
+    return Typed(
+        "VARCHAR",
+        [None if value is None else as_text(value).replace("\u00a0", " ").strip() or None for value in values],
+    )
 
 
 def from_values(values: list[Any]) -> Typed:

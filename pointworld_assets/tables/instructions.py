@@ -3,7 +3,7 @@
 from pointworld_assets.droid.annotations import fetch_annotations, local_file, parse_annotations
 from pointworld_assets.tables.schemas import ANNOTATIONS
 from pointworld_assets.workspace.digests import digest_value, stamp
-from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain, without_secrets
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt, Store
@@ -58,7 +58,9 @@ def store_annotations(home: Home, store: Store, run_id: str | None = None) -> Re
         staging.write(ANNOTATIONS_COPY, encode_table(ANNOTATIONS, rows))
         episodes = release.manifest.shard_by_episode if (release := load_release(home)) else {}
         instructed = sum(uuid.lower() in found for uuid in episodes)
-        facts = AnnotationsFacts(source=address, revision=revision, episodes=len(episodes), instructed=instructed)
+        facts = AnnotationsFacts(
+            source=without_secrets(address), revision=revision, episodes=len(episodes), instructed=instructed
+        )
         return store.publish(ANNOTATIONS_STEP, ANNOTATIONS_STEP, staging, inputs, facts, run_id=run_id)
 
 

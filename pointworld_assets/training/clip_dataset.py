@@ -1,16 +1,21 @@
 """Random access to the samples of a training folder."""
 
+import hashlib
+import inspect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pointworld_assets.training.choosing import choose_samples, published_keys
 from pointworld_assets.training.decode import decode_field, stem
-from pointworld_assets.training.index import Member, StoredSample, TarIndex
-from pointworld_assets.training.layout import SPLITS, stated_count
+from pointworld_assets.training.folder import open_split
+from pointworld_assets.training.index import Member, StoredSample
+from pointworld_assets.training.layout import SPLITS
+from pointworld_assets.transfer.buckets import BucketPath, place_at, side_by_side
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 
@@ -18,10 +23,12 @@ Sample = dict[str, Any]
 
 
 class ClipDataset:
-    """A map-style dataset over `wds/`, a subset or a mixture.
+    """A map-style dataset over `wds/`, a subset or a mixture, on disk or in a bucket.
 
     A sample is a dict of `__key__` and the decoded fields, named without their extensions. `fields` takes names or
     patterns such as `*_scene_flows`; no other field is read. It holds no file open, so it can be forked or pickled.
+    `holdout` sets that share of the train episodes aside, as the split `val`. `keys` restricts it to those clips.
+    A `transform` with a parameter `rng` gets a generator that follows from the seed, the epoch and the key.
     """
 
     def __init__(
@@ -30,42 +37,63 @@ class ClipDataset:
         *,
         split: str,
         fields: Iterable[str] | None = None,
-        transform: Callable[[Sample], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
+        holdout: float = 0,
+        keys: Iterable[str] | None = None,
+        seed: int = 0,
     ) -> None:
-        folder = Path(folder).absolute()
-        if split not in SPLITS:
-            raise UsageError(f"split must be 'train' or 'test', not {split!r}.")
-        if not (folder / split).is_dir():
-            raise UsageError(
-                f"{folder} is not a training folder: it has no {split}/. Give wds/, a subset or a mixture."
-            )
+        if not 0 <= holdout < 1:
+            raise UsageError(f"holdout must be a share from 0 to below 1, such as 0.05, not {holdout!r}.")
+        if split not in SPLITS and not (split == "val" and holdout):
+            raise UsageError(f"split must be 'train' or 'test', or 'val' with a holdout, not {split!r}.")
+        place = place_at(folder)
+        self.is_remote = isinstance(place, BucketPath)
         self._fields = [fields] if isinstance(fields, str) else None if fields is None else list(fields)
+        if needed := getattr(transform, "reads_fields", None):
+            self._fields = [*needed, *(self._fields or ())]
         self._transform = transform
-        self._indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
+        self._gives_rng = transform is not None and _asks_for_rng(transform)
+        self._seed, self._epoch = int(seed), 0
+        self._indexes = open_split(
+            place.absolute() if isinstance(place, Path) else place, split.replace("val", "train")
+        )
         self._starts = np.cumsum([0, *map(len, self._indexes)])
-        if (stated := stated_count(folder, split)) != len(self):
-            raise DamagedError(
-                f"{folder} should have {stated} {split} samples, but its tars hold {len(self)}. "
-                "A file is missing, or the folder is being written."
-            )
         self.fingerprint = digest_value([index.digest for index in self._indexes])
         """Equal for equal keys and bytes in equal tars, wherever the folder is."""
+        listed = None if keys is None else published_keys(keys)
+        self.narrowing = {
+            "holdout": f"{split} at {float(holdout)}" if holdout and split != "test" else None,
+            "keys": None if listed is None else digest_value(sorted(listed)),
+        }
+        """What else decides which samples it has."""
+        self._numbers = np.arange(self._starts[-1])
+        if any(self.narrowing.values()):
+            read = side_by_side if self.is_remote else map
+            stored = [key for of_tar in read(lambda index: index.keys(), self._indexes) for key in of_tar]
+            self._numbers = choose_samples(stored, split, holdout, listed)
 
     def had_fingerprint(self, fingerprint: str) -> bool:
         """Whether this data, exported when indexes listed SHA-256, had it. That takes reading the tars."""
         return fingerprint == digest_value([index.digest_with_sha256() for index in self._indexes])
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return len(self._numbers)
 
     def __getitem__(self, number: int) -> Any:
         return self.load(number)
 
+    def set_epoch(self, epoch: int) -> None:
+        """For the transform's generator. A `ClipLoader` does not need it."""
+        self._epoch = int(epoch)
+
     def load(self, number: int, **marks: object) -> Any:
         """`marks` are added to the sample before the transform sees it."""
+        return self.load_in_epoch(self._epoch, number, marks)
+
+    def load_in_epoch(self, epoch: int, number: int, marks: Mapping[str, object]) -> Any:
         if not -len(self) <= operator.index(number) < len(self):
             raise IndexError(f"sample {number} of {len(self)}")
-        number %= len(self)
+        number = int(self._numbers[number])
         tar = int(np.searchsorted(self._starts, number, "right")) - 1
         stored = self._indexes[tar][int(number - self._starts[tar])]
         sample: Sample = {"__key__": stored.key, **marks}
@@ -75,6 +103,9 @@ class ClipDataset:
                 sample[stem(field) if stems.count(stem(field)) == 1 else field] = decode_field(field, content)
             except (ValueError, EOFError, DamagedError) as error:
                 raise DamagedError(f"{stored.tar}: field {field} of {stored.key} does not decode ({error}).") from error
+        if self._transform and self._gives_rng:
+            entropy = hashlib.sha256(ascii([self._seed, epoch, stored.key]).encode()).digest()
+            return self._transform(sample, rng=np.random.Generator(np.random.PCG64(int.from_bytes(entropy))))
         return self._transform(sample) if self._transform else sample
 
     def _chosen(self, stored: StoredSample) -> list[Member]:
@@ -90,3 +121,12 @@ class ClipDataset:
                 raise UsageError(f"{stored.key} has no field {pattern!r}. It has {known}.")
             chosen.update(dict.fromkeys(matching))
         return list(chosen)
+
+
+def _asks_for_rng(transform: Callable[..., Any]) -> bool:
+    """One that has a generator of its own keeps it."""
+    try:
+        parameter = inspect.signature(transform).parameters.get("rng")
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return False
+    return parameter is not None and (parameter.default is None or parameter.default is parameter.empty)

@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredSample:
-    tar: Path
+    tar: Path | str
     key: str
     members: list[Member]
 
@@ -48,12 +48,15 @@ class StoredSample:
                 for member in self.members if members is None else members:
                     content = np.empty(member.size, np.uint8)
                     count = os.preadv(file.fileno(), [content.data], member.offset)
-                    if count != member.size or xxh3_64_hexdigest(content.data) != member.xxh3:
-                        raise DamagedError(f"{self.tar} is damaged in {self.key}, field {member.field}. {_WAY_OUT}")
-                    contents[member.field] = content
+                    contents[member.field] = self._checked(member, content[:count])
         except OSError as error:
             raise DamagedError(f"Cannot read {self.key} from {self.tar}: {error.strerror}. {_WAY_OUT}") from error
         return contents
+
+    def _checked(self, member: Member, content: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if len(content) != member.size or xxh3_64_hexdigest(content.data) != member.xxh3:
+            raise DamagedError(f"{self.tar} is damaged in {self.key}, field {member.field}. {_WAY_OUT}")
+        return content
 
 
 class _Header(Record):
@@ -79,16 +82,18 @@ def _lines(samples: Iterable[tuple[str, list[Member]]]) -> list[bytes]:
 
 class TarIndex:
     def __init__(self, tar: Path) -> None:
-        self.tar = tar
+        self.tar: Path | str = tar
         self._path = index_name(tar)
         try:
             with open(self._path, "rb") as file:
-                line = file.readline()
+                self._take_header(file.readline())
         except FileNotFoundError:
             raise DamagedError(f"{tar} has no index at {self._path}. {_WAY_OUT}") from None
+
+    def _take_header(self, line: bytes) -> None:
         header = _Header.from_bytes(line, self._path)
         self.digest = header.digest
-        self._header = line[:64]
+        self._opening = line[:64]
         self._bounds = np.array([0, *header.line_ends], np.int64) + len(line)
 
     def __len__(self) -> int:
@@ -98,18 +103,32 @@ class TarIndex:
         start, end = self._bounds[number : number + 2].tolist()
         try:
             with open(self._path, "rb", buffering=0) as file:
-                unchanged = file.read(len(self._header)) == self._header
+                unchanged = file.read(len(self._opening)) == self._opening
                 line = os.pread(file.fileno(), end - start, start)
         except FileNotFoundError:
             unchanged = False
         if not unchanged:
-            raise DamagedError(f"{self.tar} was withdrawn or replaced after it was opened. Open the folder again.")
-        if line[:_SEAL_LENGTH] != _seal(line[_SEAL_LENGTH:]):
+            raise self._replaced()
+        return StoredSample(self.tar, *self._parsed(number, line))
+
+    def keys(self) -> list[str]:
+        return self._keys_in(Path(self._path).read_bytes())
+
+    def _keys_in(self, content: bytes) -> list[str]:
+        """Each line begins with its key, so the members need no parsing."""
+        if digest_bytes(memoryview(content)[self._bounds[0] :]) != self.digest:
+            raise DamagedError(f"{self._path} is damaged or was replaced. {_WAY_OUT}")
+        starts = (start + SEAL_LENGTH + len(b'"key":') for start in self._bounds[:-1].tolist())
+        return [json.loads(content[start : content.index(b',"members":[', start)]) for start in starts]
+
+    def _parsed(self, number: int, line: bytes) -> tuple[str, list[Member]]:
+        if line[:SEAL_LENGTH] != _seal(line[SEAL_LENGTH:]):
             raise DamagedError(f"{self._path} is damaged at sample {number} of {self.tar}. {_WAY_OUT}")
         entry = json.loads(line)
-        return StoredSample(
-            self.tar, entry["key"], [Member(**{"sha256": None} | member) for member in entry["members"]]
-        )
+        return entry["key"], [Member(**{"sha256": None} | member) for member in entry["members"]]
+
+    def _replaced(self) -> DamagedError:
+        return DamagedError(f"{self.tar} was withdrawn or replaced after it was opened. Open the folder again.")
 
     def digest_with_sha256(self) -> str:
         """The digest that this index would have had when every member's SHA-256 was listed. It may read the tar."""
@@ -131,4 +150,4 @@ def _seal(body: bytes) -> bytes:
     return b'{"checksum":"%s",' % xxh3_64_hexdigest(body).encode()
 
 
-_SEAL_LENGTH = len(_seal(b""))
+SEAL_LENGTH = len(_seal(b""))

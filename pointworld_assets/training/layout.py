@@ -1,11 +1,13 @@
 """The names in a training folder. A folder is made of parts, such as shards, that are written independently."""
 
 import json
+import operator
 from pathlib import Path
 
 from pointworld_assets.workspace.errors import DamagedError
 
 SPLITS = ("train", "test")
+METADATA_GLOB = "metadata_rank*.json"
 
 
 def tar_name(folder: str, split: str, part: str, number: int) -> str:
@@ -35,12 +37,9 @@ def _tar_globs(folder: str, part: str) -> list[str]:
     return [str(Path(folder, split, f"{part}-{split}-{'[0-9]' * 5}.tar")) for split in SPLITS]
 
 
-def stated_count(folder: Path, split: str) -> int:
-    """The samples in a split as NVIDIA's trainer counts them."""
-    total = 0
-    for path in folder.glob("metadata_rank*.json"):
-        try:
-            total += json.loads(path.read_bytes())[split]["processed_count"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{path} is damaged: it has no processed_count for {split}.") from error
-    return total
+def stated_count(metadata: bytes, split: str, origin: object) -> int:
+    """A part's samples in a split, as NVIDIA's trainer counts them."""
+    try:
+        return operator.index(json.loads(metadata)[split]["processed_count"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{origin} is damaged: it has no processed_count for {split}.") from error

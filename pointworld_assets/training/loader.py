@@ -11,11 +11,13 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, get_args
 
-from pointworld_assets.training.clip_dataset import ClipDataset, Sample
+from pointworld_assets.training.clip_dataset import ClipDataset
 from pointworld_assets.training.order import Remainder, Schedule, Turn
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, require_known_format
 
+_REMOTE_WORKERS = 16
+"""They mostly wait for the network."""
 _INDEX = "index"
 """A state without this key may be of the same clips in tars whose indexes listed SHA-256."""
 
@@ -46,19 +48,23 @@ class ClipLoader:
         endless: bool = False,
         restart: bool = False,
         fields: Iterable[str] | None = None,
-        transform: Callable[[Sample], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
+        holdout: float = 0,
+        keys: Iterable[str] | None = None,
     ) -> None:
         self._rank, self._world_size = rank, world_size
         if batch_size < 1 or workers < 0 or prefetch < 0:
             raise UsageError("batch_size must be at least 1, and workers and prefetch at least 0.")
         if remainder not in get_args(Remainder):
             raise UsageError(f"remainder must be 'drop', 'pad' or 'uneven', not {remainder!r}.")
-        self.dataset = ClipDataset(folder, split=split, fields=fields, transform=transform)
+        self.dataset = ClipDataset(
+            folder, split=split, fields=fields, transform=transform, holdout=holdout, keys=keys, seed=seed
+        )
         self._alone = Schedule(len(self.dataset), batch_size, 0, 1, int(seed), bool(shuffle), remainder)
         self._split = split
-        self._workers = workers
-        self._ahead = max(prefetch, -(-workers // batch_size))
+        self._workers = max(workers, _REMOTE_WORKERS) if workers and self.dataset.is_remote else workers
+        self._ahead = max(prefetch, -(-self._workers // batch_size))
         self._endless = endless
         self._restart = restart
         self._collate = collate
@@ -95,7 +101,12 @@ class ClipLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
-        state = self._identity() | {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
+        narrowing = {name: value for name, value in self.dataset.narrowing.items() if value}
+        state = (
+            self._identity()
+            | narrowing
+            | {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
+        )
         return state | ({"just_ended": True} if self._just_ended else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -103,13 +114,13 @@ class ClipLoader:
         epoch, position = state.get("epoch"), state.get("position")
         if not isinstance(epoch, int) or not isinstance(position, int) or not state.keys() >= self._identity().keys():
             raise UsageError("This is not a ClipLoader's state. Pass what state_dict() returned.")
-        for name, own in self._identity().items():
-            if state[name] != own and not (
+        for name, own in (self.dataset.narrowing | self._identity()).items():
+            if state.get(name) != own and not (
                 name == "data" and _INDEX not in state and self.dataset.had_fingerprint(state[name])
             ):
                 raise UsageError(
-                    f"The state is from other data or another order: it has {name} {state[name]!r}, and this loader "
-                    f"has {own!r}. Resume with the same content, split, seed and shuffle."
+                    f"The state is from other data or another order: it has {name} {state.get(name)!r}, and this loader "
+                    f"has {own!r}. Resume with the same content, split, holdout, keys, seed and shuffle."
                 )
         if not 0 <= position <= len(self.dataset):
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
@@ -136,7 +147,7 @@ class ClipLoader:
 
     def _read(self, turns: Iterator[Turn]) -> Iterator[tuple[Turn, list[Any]]]:
         if not self._workers:
-            yield from ((turn, [self._load(*sample) for sample in turn.samples]) for turn in turns)
+            yield from ((turn, [self._load(turn.epoch, *sample) for sample in turn.samples]) for turn in turns)
             return
         # Threads: reading, checking and decoding release the GIL, and nothing outlives a killed job.
         pool = ThreadPoolExecutor(self._workers)
@@ -144,16 +155,16 @@ class ClipLoader:
         try:
             for turn in chain(turns, [None]):
                 if turn:
-                    pending.append((turn, [pool.submit(self._load, *sample) for sample in turn.samples]))
+                    pending.append((turn, [pool.submit(self._load, turn.epoch, *sample) for sample in turn.samples]))
                 while len(pending) > (self._ahead if turn else 0):
                     ready, futures = pending.popleft()
                     yield ready, [future.result() for future in futures]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, number: int, padding: bool) -> Any:
+    def _load(self, epoch: int, number: int, padding: bool) -> Any:
         marks = {"__padding__": padding} if self._alone.remainder == "pad" else {}
-        return self.dataset.load(number, **marks)
+        return self.dataset.load_in_epoch(epoch, number, marks)
 
     def _identity(self) -> dict[str, Any]:
         schedule = self._alone

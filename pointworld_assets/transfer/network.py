@@ -1,19 +1,19 @@
 """HTTP: the one retry policy, signed addresses, and what a refusal is told as."""
 
-import base64
-import hashlib
 import os
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 import httpx2
 import socksio
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
 
+from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.transfer.ranges import fetch_ranges
+from pointworld_assets.transfer.remote import Stat, matches_hashes
+from pointworld_assets.transfer.retrying import with_retries
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     NotFoundError,
@@ -25,8 +25,6 @@ from pointworld_assets.workspace.settings import Settings
 
 T = TypeVar("T")
 
-ATTEMPTS = 6
-_LONGEST_WAIT = 330  # The Hub's rate limit window is five minutes.
 _TRANSIENT_STATUSES = {408, 425, 429}
 _MOST_REDIRECTS = 10
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy")
@@ -53,20 +51,31 @@ class Network:
 
     def retry(self, url: str, call: Callable[[], T]) -> T:
         try:
-            return Retrying(
-                retry=retry_if_exception(_is_transient),
-                stop=stop_after_attempt(ATTEMPTS),
-                wait=self._wait,
-                reraise=True,
-            )(call)
+            return with_retries(call, self.settings.retry_seconds, _is_transient, _asked_wait)
         except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
-            raise self._describe(error, url) from error
+            raise self._describe(error, url) from None  # The cause would quote a signature.
 
     def get(self, url: str) -> httpx2.Response:
         """For an API's small answers."""
         return self.retry(
             url, lambda: self.client.get(url, headers=self.headers, follow_redirects=True).raise_for_status()
         )
+
+    def stat(self, url: str) -> Stat | None:
+        """By a GET, since a signed address may allow no HEAD."""
+
+        def ask() -> Stat:
+            with self.client.stream(
+                "GET", url, headers={"Accept-Encoding": "identity"}, follow_redirects=True
+            ) as answer:
+                if not answer.is_success:
+                    answer.read()
+                said = answer.raise_for_status().headers
+                return Stat(int(said.get("Content-Length", 0)), said.get("ETag") or said.get("Last-Modified", ""))
+
+        with suppress(NotFoundError):
+            return self.retry(url, ask)
+        return None
 
     def stream(self, url: str, size: int) -> Generator[bytes, None, None]:
         """A file whose size is known, over several connections."""
@@ -83,22 +92,11 @@ class Network:
                 content += block
                 if len(content) > limit:
                     raise PointWorldError(f"{url} is larger than the limit of {limit:,} bytes. Is it the right file?")
-            if not _matches(address.stated_hashes, bytes(content)):
+            if not matches_hashes(address.stated_hashes, bytes(content)):
                 raise httpx2.ReadError("it was damaged in transit: it does not match x-goog-hash")
             return bytes(content)
 
         return self.retry(url, whole)
-
-    def _wait(self, state: RetryCallState) -> float:
-        first = self.settings.retry_seconds
-        backoff = wait_exponential_jitter(multiplier=first, max=_LONGEST_WAIT, jitter=first)(state)
-        response = _response(state.outcome.exception() if state.outcome else None)
-        if response is None:
-            return backoff
-        asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
-        if not asked and response.status_code == 429:
-            asked = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
-        return max(backoff, min(int(asked[1]), _LONGEST_WAIT)) if asked else backoff
 
     def _describe(self, error: Exception, url: str) -> PointWorldError:
         response = _response(error)
@@ -218,14 +216,13 @@ class Address:
         return (url.scheme, url.netloc) == (own.scheme, own.netloc)
 
 
-def _matches(stated: str, content: bytes) -> bool:
-    import google_crc32c
-
-    hashes: dict[str, str] = dict(re.findall(r"(crc32c|md5)=([A-Za-z0-9+/=]+)", stated))
-    if "md5" in hashes:
-        return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode() == hashes["md5"]
-    crc: int = google_crc32c.value(content)
-    return not hashes or base64.b64encode(crc.to_bytes(4)).decode() == hashes["crc32c"]
+def _asked_wait(error: BaseException | None) -> float:
+    if (response := _response(error)) is None:
+        return 0
+    asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+    if not asked and response.status_code == 429:
+        asked = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
 
 
 def _explanation(response: httpx2.Response) -> str:

@@ -3,12 +3,12 @@
 import hashlib
 import tarfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, cast
 
 import zstandard
 
-from pointworld_assets.transfer.sources import RemoteFile, Source
+from pointworld_assets.transfer.sources import LFS_POINTER, RemoteFile, Source
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.background import read_ahead
 from pointworld_assets.workspace.errors import DamagedError
@@ -16,7 +16,6 @@ from pointworld_assets.workspace.errors import DamagedError
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""
 
-_LFS_POINTER = b"version https://git-lfs"
 _BLOCK = 1 << 20
 _MOST_HEADER_BYTES = 1 << 16
 _MOST_FOLDER_MEMBERS = 100
@@ -33,7 +32,7 @@ def verified_blocks(
         digest, size = hashlib.sha256(), 0
         with closing(source.stream(file, revision)) as blocks:
             for block in blocks:
-                if not size and block.startswith(_LFS_POINTER):
+                if not size and block.startswith(LFS_POINTER):
                     raise DamagedError(
                         f"{source.describe(file.path)} is a Git LFS pointer, not the file. Run `git lfs pull` there."
                     )
@@ -52,12 +51,6 @@ def verified_blocks(
         else:
             continue
         raise DamagedError(f"{source.describe(file.path)} is damaged: {cause}. Fetch it anew and run again.")
-
-
-def is_lfs_pointer(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    return False
 
 
 def unpack(

@@ -1,14 +1,17 @@
-"""Where a release comes from: the Hub at one commit, or a folder laid out like the repository."""
+"""Where a release comes from: the Hub at one commit, or a folder or a bucket laid out like the repository."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from pointworld_assets.workspace.digests import digest_file, digest_value
+from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UsageError
+from pointworld_assets.workspace.settings import scheme_of
 
 
 class RemoteFile(BaseModel):
@@ -28,6 +31,33 @@ class Repository(NamedTuple):
     listed_files: tuple[str, ...]
     require_allowed: Callable[[str], None]
     """Raises for a path that must never be fetched."""
+
+
+class Abilities(NamedTuple):
+    """What a kind of source can do. It is known without opening one, which may take a network."""
+
+    on_disk: bool = False
+    """Its files can be looked at for nothing."""
+    own_copy: bool = False
+    """Somebody put there what they want, and parts may still be arriving."""
+    rate_limited: bool = False
+
+
+FOLDER = Abilities(on_disk=True, own_copy=True)
+BUCKET = Abilities(own_copy=True)
+HUB = Abilities(rate_limited=True)
+# Some copiers give a file its full size first and its content after.
+SETTLE_SECONDS = 2
+LFS_POINTER = b"version https://git-lfs"
+
+
+def abilities_of(address: str) -> Abilities:
+    return {None: FOLDER, "hf": HUB}.get(scheme_of(address), BUCKET)
+
+
+def has_settled(path: Path | str, least_bytes: int = 0) -> bool:
+    size, modified = stamp(path) or (-1, 0)
+    return size >= least_bytes and abs(time.time() - modified / 1e9) >= SETTLE_SECONDS
 
 
 class AbsentFolderError(UsageError):
@@ -51,6 +81,10 @@ class Source(ABC):
 
     @abstractmethod
     def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]: ...
+
+    def has_arrived(self, file: RemoteFile) -> bool:
+        """Whether a part is there in full. A commit on the Hub is whole."""
+        return True
 
     def stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
         self.expected.require_allowed(file.path)
@@ -81,6 +115,14 @@ class FolderSource(Source):
 
     def describe(self, path: str) -> str:
         return str(self.folder / path)
+
+    def has_arrived(self, file: RemoteFile) -> bool:
+        if has_settled(self.folder / file.path, file.size):
+            return True
+        # A Git LFS pointer never grows, and its run says what to do.
+        with suppress(OSError), (self.folder / file.path).open("rb") as opened:
+            return opened.read(len(LFS_POINTER)) == LFS_POINTER
+        return False
 
     def _matching(self, patterns: tuple[str, ...]) -> list[RemoteFile]:
         return [

@@ -1,6 +1,7 @@
 """Errors whose text is meant for the user: the file, the cause and the way out."""
 
 import errno
+import re
 
 from pydantic import ValidationError
 
@@ -9,6 +10,9 @@ class PointWorldError(Exception):
     """Something failed, was blocked or was not found."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class UsageError(PointWorldError):
@@ -39,6 +43,13 @@ class NotFoundError(PointWorldError):
 
 class NewerFormatError(PointWorldError):
     """A stored file comes from a later release of this package."""
+
+
+def without_secrets(text: str) -> str:
+    """Less the password and the signature of any address in it."""
+    return re.sub(
+        r"(https?://[^\s?]+)\?[^\s'\"]*[^\s'\".,)]", r"\1?...", re.sub(r"(?<!hf:)//[^\s/@:]+(:[^\s@]*)?@", "//", text)
+    )
 
 
 def explain(error: BaseException) -> str:

@@ -8,7 +8,8 @@ from pointworld_assets.workspace.store import Store
 
 WDS = "wds"
 RETIRED = "retired"
-DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", RETIRED)
+UPLOADS = "uploads"
+DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", RETIRED, UPLOADS)
 _OWN_FOLDERS = (*DATA_FOLDERS, "release", "receipts", "elsewhere", "staging", "locks", "dagster")
 
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_serializer, field_validator
 
-from pointworld_assets.workspace.errors import UsageError, explain
+from pointworld_assets.workspace.errors import UsageError, explain, without_secrets
 from pointworld_assets.workspace.text import read_text
 
 PREFIX = "POINTWORLD_"
@@ -31,11 +31,11 @@ class Settings(BaseModel):
     home: Path = Field(Path(DEFAULT_HOME), description="The folder that holds everything.")
     source: str = Field(
         "hf://datasets/nvidia/PointWorld-DROID",
-        description="hf://datasets/OWNER/NAME[@REVISION], or a folder laid out like the repository.",
+        description="hf://datasets/OWNER/NAME[@REVISION], or a folder or bucket laid out like the repository.",
     )
     trajectories: str = Field(
         "https://storage.googleapis.com/gresearch/robotics/droid_raw/1.0.1",
-        description="A URL or folder that holds LAB/OUTCOME/..., or none to go without the gate.",
+        description="A URL, bucket or folder that holds LAB/OUTCOME/..., or none to go without the gate.",
     )
     annotations: str = Field(
         "hf://KarlP/droid@bcb840c3b496533e0adf548a54b51f2f00057837",
@@ -73,6 +73,10 @@ class Settings(BaseModel):
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.lower() if isinstance(value, str) else value
+
+    @field_serializer("source", "trajectories", "annotations")
+    def _as_recorded(self, address: str) -> str:
+        return without_secrets(address)
 
     def was_given(self, name: str) -> bool:
         """As opposed to left at its default."""
@@ -125,6 +129,8 @@ def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
                 value = value.lower().replace(" ", "")
             elif name == "annotations" and _HUB_NAME.fullmatch(value) and not (base / value).exists():
                 value = f"hf://{value}"
+            elif name in ("home", "restored", "history") and scheme_of(value):
+                raise UsageError(f"{name.upper()} cannot be {value}: it must be a folder on a filesystem.")
             elif value and name in _PLACES and "://" not in value:
                 value = str(_absolute(value, base))
         if value not in (None, ""):
@@ -142,6 +148,12 @@ def _code_places(value: object, base: Path) -> object:
         return value
     entries = filter(None, (str(entry).strip() for entry in value))
     return list(dict.fromkeys(str(_absolute(e, base)) if e.endswith(".py") or "/" in e else e for e in entries))
+
+
+def scheme_of(place: object) -> str | None:
+    """Such as `s3`, also where `Path` has made one slash of the two. None for a plain path."""
+    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", str(place))
+    return match[1].lower() if match else None
 
 
 def _absolute(path: str, base: Path) -> Path:

@@ -57,6 +57,14 @@ class Store:
     def writable(self) -> bool:
         return os.access(self.bookkeeping, os.W_OK, effective_ids=True) or not self.bookkeeping.exists()
 
+    @property
+    def address(self) -> str:
+        """Where people find it."""
+        return str(self.root)
+
+    def holds(self, name: str) -> bool:
+        return (self.root / name).exists()
+
     def lock_path(self, scope: str) -> Path:
         return self.bookkeeping / "locks" / scope
 
@@ -106,8 +114,11 @@ class Store:
 
     @contextmanager
     def staging(self, scope: str, purpose: str = "outputs") -> Iterator[Staging]:
-        with self.lock(scope), Staging(self.root, self.bookkeeping / "staging" / f"{scope}.{purpose}") as staging:
+        with self.lock(scope), self._staging(self.bookkeeping / "staging" / f"{scope}.{purpose}") as staging:
             yield staging
+
+    def _staging(self, folder: Path) -> Staging:
+        return Staging(self.root, folder)
 
     def sweep(self) -> None:
         """Remove what killed processes left."""
@@ -201,7 +212,10 @@ class Store:
             self.void(scope, step, "its withdrawal was interrupted")
             self._remove(scope, step, owns, keep=set())
             self._spare_path(scope, step).unlink(missing_ok=True)
-            Path(self.receipt_path(scope, step)).unlink(missing_ok=True)
+            self.delete(os.path.relpath(self.receipt_path(scope, step), self.root))
+
+    def delete(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
 
     def why_lost(self, receipt: Receipt) -> str | None:
         """Names an output that is gone or has another size. Only `verify` reads their bytes."""
@@ -227,6 +241,9 @@ class Store:
     def _remove(self, scope: str, step: str, owns: Iterable[str], keep: set[str]) -> None:
         previous = self.receipt(scope, step)
         names = set(previous.outputs if previous else ())
-        names.update(str(path.relative_to(self.root)) for pattern in owns for path in self.root.glob(pattern))
+        names.update(name for pattern in owns for name in self._matching(pattern))
         for name in sorted(names - keep):
-            (self.root / name).unlink(missing_ok=True)
+            self.delete(name)
+
+    def _matching(self, pattern: str) -> list[str]:
+        return [str(path.relative_to(self.root)) for path in self.root.glob(pattern)]

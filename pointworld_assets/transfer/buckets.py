@@ -1,0 +1,157 @@
+"""An object, or a folder of objects, in an object store."""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pointworld_assets.transfer.bucket_clients import (
+    EXTRAS,
+    MOST_REQUESTS,
+    client,
+    describe,
+    is_transient,
+    require_extra,
+)
+from pointworld_assets.transfer.remote import Stat, matches_hashes
+from pointworld_assets.transfer.retrying import with_retries
+from pointworld_assets.workspace.background import start_all
+from pointworld_assets.workspace.errors import DamagedError, NotFoundError, PointWorldError, UsageError
+from pointworld_assets.workspace.settings import Settings, load_settings, scheme_of
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PIECE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class BucketPath:
+    """It holds no connection, so it can be forked and pickled."""
+
+    scheme: str
+    path: str
+    """The bucket's name and the key."""
+    retry_seconds: float
+    timeout_seconds: float
+
+    @classmethod
+    def parse(cls, address: str, settings: Settings) -> Self:
+        scheme, path = scheme_of(address) or "", address.partition(":")[2].strip("/")
+        if scheme not in EXTRAS or not path:
+            raise UsageError(
+                f"{address} is not a bucket address that is known here. Give s3://BUCKET/... or gs://BUCKET/..."
+            )
+        if re.match(r"[^/]*[@:]", path):
+            raise UsageError(f"A {scheme}:// address cannot hold credentials or a port. Put them in the environment.")
+        require_extra(scheme, address)
+        return cls(scheme, path, settings.retry_seconds, settings.timeout_seconds)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.path}"
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=f"{self.path}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=self.path.rpartition("/")[0] or self.path)
+
+    def stat(self) -> Stat | None:
+        with suppress(NotFoundError):
+            info = self._call(lambda store: store.info(self.path))
+            return _stat(info) if info["type"] == "file" else None
+        return None
+
+    def listing(self, deep: bool = True) -> dict[str, Stat]:
+        """The objects in this folder, and if `deep` in those below, by their names from here."""
+
+        def ask(store: Any) -> list[dict[str, Any]]:
+            return list(store.find(f"{self.path}/", detail=True).values() if deep else store.ls(self.path, detail=True))
+
+        with suppress(NotFoundError):
+            files = (info for info in self._call(ask) if info["type"] == "file" and not info["name"].endswith("/"))
+            named = {info["name"].removeprefix(f"{self.path}/"): info for info in files if info["name"] != self.path}
+            return {name: _stat(named[name]) for name in sorted(named)}
+        return {}
+
+    def read(self, start: int | None = None, end: int | None = None, check: Callable[[bytes], T] = bytes) -> T:  # type: ignore[assignment]
+        """`check` turns the bytes into the result. If it finds damage they are fetched again, a few times."""
+
+        def checked() -> T:
+            # One request: s3fs would first ask for the size of a whole object.
+            single = {"max_concurrency": 1} if self.scheme == "s3" else {}
+            return check(self._call(lambda store: store.cat_file(self.path, start=start, end=end, **single)))
+
+        return with_retries(checked, 0, lambda error: isinstance(error, DamagedError))
+
+    def fetch(self, limit: int) -> bytes:
+        """A whole object, checked against the hash that the store has for it."""
+        if not (stat := self.stat()):
+            raise NotFoundError(f"{self} does not exist. Check the address.")
+        if stat.size > limit:
+            raise PointWorldError(f"{self} is larger than the limit of {limit:,} bytes. Is it the right file?")
+
+        def check(content: bytes) -> bytes:
+            if not matches_hashes(stat.hashes, content):
+                raise DamagedError(f"{self} was damaged in transit. Run again later.")
+            return content
+
+        return self.read(check=check)
+
+    def blocks(self, start: int, end: int) -> Generator[bytes, None, None]:
+        return (self.read(first, min(first + _PIECE_BYTES, end)) for first in range(start, end, _PIECE_BYTES))
+
+    def write(self, content: bytes) -> None:
+        self._call(lambda store: store.pipe_file(self.path, content))
+
+    def upload(self, file: Path) -> None:
+        """It appears whole or not at all."""
+        self._call(lambda store: store.put_file(str(file), self.path))
+
+    def copy_to(self, target: "BucketPath") -> None:
+        self._call(lambda store: store.cp_file(self.path, target.path))
+
+    def delete(self) -> None:
+        with suppress(NotFoundError):
+            self._call(lambda store: store.rm_file(self.path))
+
+    def _call(self, request: Callable[[Any], T]) -> T:
+        try:
+            return with_retries(
+                lambda: request(client(self.scheme, self.timeout_seconds)), self.retry_seconds, is_transient
+            )
+        except Exception as error:
+            raise describe(error, self.scheme, str(self)) from None
+
+
+def place_at(place: Path | str, settings: Settings | None = None) -> Path | BucketPath:
+    """A folder that a person names: on disk, or in a bucket."""
+    return BucketPath.parse(str(place), settings or load_settings()) if scheme_of(place) else Path(place)
+
+
+def side_by_side(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    jobs = [partial(request, item) for item in items]
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    futures = start_all(jobs, MOST_REQUESTS)
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    stated = {"md5": info.get("md5Hash"), "crc32c": info.get("crc32c")}
+    hashes = (
+        "" if info.get("contentEncoding") else ",".join(f"{kind}={value}" for kind, value in stated.items() if value)
+    )
+    return Stat(int(info["size"]), str(info.get("ETag") or hashes or info.get("generation")), hashes)
