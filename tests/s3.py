@@ -35,9 +35,9 @@ BUCKET = "data"
 _WEED = Path(__file__).parents[1] / ".venv/seaweedfs/bin/weed"
 
 
-def direct(port):
-    """A client that does not go through the proxy."""
-    options = {"client_kwargs": {"region_name": "us-east-1"}, "use_listings_cache": False}
+def direct(port, **options):
+    """A client of the tests' own."""
+    options |= {"client_kwargs": {"region_name": "us-east-1"}, "use_listings_cache": False}
     return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{port}", **options)
 
 

@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader
 from tests.folders import numbered_folder
+from tests.test_measurements import EXAMPLES
 from tests.world import wait_until
 
 pytestmark = pytest.mark.slow
@@ -126,3 +128,23 @@ def test_lightning_with_two_ranks_sees_every_batch_once_and_resumes(tmp_path):
     assert fit() == {"train": expected, "val": [list(range(n, n + 4)) for n in range(0, 16, 4)] * 3}
     for step in (6, 4):  # Within an epoch, and with its last batch.
         assert fit(f"saved/step={step}.ckpt")["train"] == expected[step:]
+
+
+def test_the_training_example_gets_the_same_losses_when_it_is_killed_and_resumed(world):
+    world.cli("demo", "--no-ui", "--home", "demo")
+
+    def train(checkpoint, killed_after=None):
+        command = [sys.executable, EXAMPLES / "train.py", "demo/wds", checkpoint]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            lines = list(islice(process.stdout, killed_after))
+            if killed_after:
+                process.kill()
+                lines += process.stdout
+        assert process.returncode == (-9 if killed_after else 0)
+        return [tuple(line.split(": loss ")) for line in lines]
+
+    whole, pieces = train("whole.pt"), [train("cut.pt", 5), train("cut.pt", 17), train("cut.pt")]
+    assert list(dict.fromkeys(line for piece in pieces for line in piece)) == whole
+    assert pieces[-1] and whole[0] not in pieces[1]
+    validation = [float(loss) for name, loss in whole if "validation" in name]
+    assert len(validation) == 12 and validation[-1] < validation[0]

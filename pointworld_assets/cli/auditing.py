@@ -9,6 +9,7 @@ from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.atomic import write_atomic
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.text import format_bytes
 
 ClipId = Annotated[str, typer.Argument(metavar="CLIP_ID")]
@@ -44,6 +45,8 @@ def preview(
     from pointworld_assets.steps import open_project
 
     draw = {".png": clip_png, ".gif": clip_gif}.get(output.suffix.lower())
+    if scheme_of(output):
+        raise UsageError("A preview must be written on a filesystem.")
     if not draw:
         raise UsageError(f"{output} must end in .png or .gif.")
     with Bars() as bars:

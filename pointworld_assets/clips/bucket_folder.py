@@ -13,7 +13,7 @@ from typing import Any
 
 import zstandard
 
-from pointworld_assets.training.bucket_index import Digest
+from pointworld_assets.training.bucket_index import IndexSummary
 from pointworld_assets.training.folder import CLAIM, WHOLE, Whole
 from pointworld_assets.training.layout import METADATA_GLOB
 from pointworld_assets.transfer.buckets import BucketPath, side_by_side
@@ -86,7 +86,7 @@ class BucketFolder(Store):
         files = {name: digest for r in receipts if r for name, (_, digest) in r.outputs.items()}
         small = [name for name in files if not name.endswith(_LARGE)]
         side_by_side(lambda name: self._bring(name, files[name]), small)
-        tars = {name: Digest.of(self.root / name) for name in sorted(files) if name.endswith(".tar")}
+        tars = {name: IndexSummary.of(self.root / name) for name in sorted(files) if name.endswith(".tar")}
         side_by_side(self._delete_object, [name for name in self._sizes if name.startswith(self._waiting(""))])
         for pattern in _MARKS_OF_WHOLENESS:
             side_by_side(

@@ -20,7 +20,7 @@ _HEADER_BYTES = 4096
 _MARK_LENGTH = 8
 
 
-class Digest(Model):
+class IndexSummary(Model):
     """What a reader needs of an index before it reads a sample."""
 
     header: str
@@ -57,9 +57,9 @@ class _BucketSample(StoredSample):
 
 
 class BucketIndex(TarIndex):
-    """With a `Digest`, opening it takes no request."""
+    """With a `IndexSummary`, opening it takes no request."""
 
-    def __init__(self, tar: BucketPath, known: Digest | None = None) -> None:
+    def __init__(self, tar: BucketPath, known: IndexSummary | None = None) -> None:
         self.tar, self._place, self._known = str(tar), tar, known
         self._index = tar.parent.parent / index_name(tar.name)
         self._path = str(self._index)

@@ -10,7 +10,7 @@ from typing import Any
 
 import zstandard
 
-from pointworld_assets.training.bucket_index import BucketIndex, Digest
+from pointworld_assets.training.bucket_index import BucketIndex, IndexSummary
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import METADATA_GLOB, stated_count
 from pointworld_assets.transfer.buckets import BucketPath, side_by_side
@@ -24,7 +24,7 @@ WHOLE = ".pointworld-whole.json.zst"
 
 
 class Whole(Record):
-    tars: dict[str, Digest]
+    tars: dict[str, IndexSummary]
     """By name, so that a reader starts with one request."""
 
 

@@ -119,8 +119,8 @@ class ClipLoader:
                 name == "data" and _INDEX not in state and self.dataset.had_fingerprint(state[name])
             ):
                 raise UsageError(
-                    f"The state is from other data or another order: it has {name} {state.get(name)!r}, and this loader "
-                    f"has {own!r}. Resume with the same content, split, holdout, keys, seed and shuffle."
+                    f"The state is from other data or another order: it has {name} {state.get(name)!r}, and this "
+                    f"loader has {own!r}. Resume with the same content, split, holdout, keys, seed and shuffle."
                 )
         if not 0 <= position <= len(self.dataset):
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")

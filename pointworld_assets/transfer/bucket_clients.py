@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from pointworld_assets.transfer.network import ATTEMPTS
+from pointworld_assets.transfer.retrying import ATTEMPTS
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UnreachableError, UsageError
 
 EXTRAS = {"s3": "s3", "gs": "gcs"}
@@ -16,7 +16,7 @@ MOST_REQUESTS = 64
 _MODULES = {"s3": "s3fs", "gs": "gcsfs"}
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _ADVICE = {
-    "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; and AWS_ENDPOINT_URL unless it is on AWS.",
+    "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; and AWS_ENDPOINT_URL outside AWS.",
     "gs": "Check GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`.",
 }
 _LASTING = re.compile(r"Credential|Profile|Region|ParamValidation|RefreshError|InvalidConfig")

@@ -10,10 +10,9 @@ from typing import TypeVar
 import httpx2
 import socksio
 
-from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.transfer.ranges import fetch_ranges
 from pointworld_assets.transfer.remote import Stat, matches_hashes
-from pointworld_assets.transfer.retrying import with_retries
+from pointworld_assets.transfer.retrying import ATTEMPTS, with_retries
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     NotFoundError,

@@ -47,9 +47,8 @@ class NewerFormatError(PointWorldError):
 
 def without_secrets(text: str) -> str:
     """Less the password and the signature of any address in it."""
-    return re.sub(
-        r"(https?://[^\s?]+)\?[^\s'\"]*[^\s'\".,)]", r"\1?...", re.sub(r"(?<!hf:)//[^\s/@:]+(:[^\s@]*)?@", "//", text)
-    )
+        unsigned = re.sub(r"""(https?://[^\s?]+)\?[^\s'"]*[^\s'".,)]""", r"\1?...", text)
+    return re.sub(r"://[^\s/]+@", "://", unsigned)
 
 
 def explain(error: BaseException) -> str:
