@@ -104,8 +104,9 @@ def main():
             proxy.requests.clear()
             counts, seconds, megabytes = zip(*(in_new_process(*call) for _ in range(ROUNDS)), strict=True)
             read = sum(request.size for request in proxy.requests) / sum(counts) / 1e6
+            rate = counts[0] / statistics.median(seconds)
             print(
-                f"{name}: {counts[0]} clips in {spread(seconds)}, {counts[0] / statistics.median(seconds):.1f} clips/s; "
+                f"{name}: {counts[0]} clips in {spread(seconds)}, {rate:.1f} clips/s; "
                 f"{read:.2f} MB a clip; {len(proxy.requests) // ROUNDS} requests; {max(megabytes):.0f} MB of memory",
                 flush=True,
             )

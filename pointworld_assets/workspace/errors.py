@@ -47,7 +47,7 @@ class NewerFormatError(PointWorldError):
 
 def without_secrets(text: str) -> str:
     """Less the password and the signature of any address in it."""
-        unsigned = re.sub(r"""(https?://[^\s?]+)\?[^\s'"]*[^\s'".,)]""", r"\1?...", text)
+    unsigned = re.sub(r"""(https?://[^\s?]+)\?[^\s'"]*[^\s'".,)]""", r"\1?...", text)
     return re.sub(r"://[^\s/]+@", "://", unsigned)
 
 
