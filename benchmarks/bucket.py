@@ -90,7 +90,7 @@ def main():
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
         fill(direct(port), Path(scratch))
         os.environ["AWS_ENDPOINT_URL"], proxy.delay = proxy.url, DELAY
-        signer = direct(proxy.server_port, config_kwargs={"signature_version": "s3v4"})
+        signer = direct(proxy.server_port)
         urls = [f"pipe:curl -sf '{signer.sign(tar, 3600)}'" for tar in direct(port).glob(f"{BUCKET}/clips/train/*.tar")]
         contenders = {
             "ClipLoader, all fields": (with_ours, "clips"),

@@ -7,6 +7,7 @@ import os
 import shutil
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -35,9 +36,10 @@ BUCKET = "data"
 _WEED = Path(__file__).parents[1] / ".venv/seaweedfs/bin/weed"
 
 
-def direct(port, **options):
+@cache  # Were a forked child to collect it, the parent would lose its connections.
+def direct(port):
     """A client of the tests' own."""
-    options |= {"client_kwargs": {"region_name": "us-east-1"}, "use_listings_cache": False}
+    options = {"config_kwargs": {"region_name": "us-east-1", "signature_version": "s3v4"}, "use_listings_cache": False}
     return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{port}", **options)
 
 

@@ -144,11 +144,11 @@ def test_checkouts_and_mixtures_equal_local_ones_and_few_tars_are_on_disk(built,
     built.cli("snapshot", "checkout", "one", "--format", "h5", "--out", s3.address("flows"))
     assert f"{PLAIN.uuid}_flows.h5" in s3.tree("flows")
 
-    names = f"train/{S1}-train-0000{{0..1}}.tar"
+    names = "train/shard-00000{0..1}-train-00000.tar"
     plain = s3.upload("copy/train", "plain/tars") + names.removeprefix("train")
     mixed = {}
     for number, shards in enumerate(
-        [f"copy/{names}", f"{s3.address('copy')}/{names}", f"{s3.address('copy')}/train/{S1}*", plain]
+        [f"copy/{names}", f"{s3.address('copy')}/{names}", f"{s3.address('copy')}/train/*.tar", plain]
     ):
         Path("mix.yaml").write_text(json.dumps({"sources": [{"shards": shards, "shuffle": 3}]}))
         built.cli("mix", "mix.yaml", "-o", s3.address(f"mixed{number}"))
@@ -180,6 +180,7 @@ def test_the_loader_reads_by_ranges_side_by_side_and_checks_and_retries(world, s
     assert s3.requests[-1].size == len("text")
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert [sample["__key__"] for sample in pool.map_async(dataset.load, [0, 1]).get(120)] == ["k7", "k9"]
+    assert dataset[0]["__key__"] == "k7"
 
     tar = next(local.glob("train/*.tar"))
     flip_byte(tar, TarIndex(tar)[0].members[0].offset + 130)

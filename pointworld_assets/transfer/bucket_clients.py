@@ -85,9 +85,9 @@ def describe(error: Exception, scheme: str, address: str) -> PointWorldError:
 
 
 def _status(error: BaseException) -> int | None:
-    for one in (error, error.__cause__):
-        answer = getattr(one, "response", None)
-        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(answer, dict) else None
-        if isinstance(status := status or getattr(one, "code", None), int):
-            return status
+    if type(error).__module__.startswith("gcsfs"):
+        return getattr(error, "code", None)
+    answer = getattr(error.__cause__ or error, "response", None)
+    if isinstance(answer, dict):
+        return int(answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
     return 403 if str(error).startswith("Forbidden") else None
