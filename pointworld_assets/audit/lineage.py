@@ -1,6 +1,5 @@
 """Where a clip, an episode or a shard came from, and all that was made from it."""
 
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.access import judged_clips
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.selection import Selection
+from pointworld_assets.engine.selection import Selection, names_a_shard
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.tables.parquet import read_rows
@@ -32,7 +31,7 @@ def trace(project: Project, text: str) -> dict[str, Any]:
     if parsed := parse_id(text):
         shard = Shard(project, project.release.shard_of(parsed.episode))
         return _of_clip(shard, str(parsed)) if parsed.key else _of_episode(shard, parsed.episode)
-    if re.fullmatch(r"(shard-)?[0-9]{1,6}", text):
+    if names_a_shard(text):
         [shard_id] = Selection([text]).shard_ids(project)
         shard = Shard(project, shard_id)
         made = _made_from(shard, set(shard.entry.episodes))

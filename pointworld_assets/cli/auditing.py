@@ -1,18 +1,13 @@
-"""`lineage`, `preview` and `verify`."""
+"""`lineage` and `verify`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
-from pointworld_assets.workspace.atomic import write_atomic
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.settings import scheme_of
+from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.text import format_bytes
-
-ClipId = Annotated[str, typer.Argument(metavar="CLIP_ID")]
 
 
 def lineage(
@@ -33,25 +28,6 @@ def lineage(
             text = "  ".join(f"{key}={part}" for key, part in item.items()) if isinstance(item, dict) else item
             lines += [] if text is None else [[name, text]]
     print_table(lines[0], lines[1:])
-
-
-def preview(
-    clip_id: ClipId, output: Annotated[Path, typer.Option("--output", "-o", help="A .png, or a .gif for motion.")]
-) -> None:
-    """Draw a clip's first frames with the moving tracks on them."""
-    from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.droid.pictures import clip_gif, clip_png
-    from pointworld_assets.engine.access import usable_fields
-    from pointworld_assets.steps import open_project
-
-    draw = {".png": clip_png, ".gif": clip_gif}.get(output.suffix.lower())
-    if scheme_of(output):
-        raise UsageError("A preview must be written on a filesystem.")
-    if not draw:
-        raise UsageError(f"{output} must end in .png or .gif.")
-    with Bars() as bars:
-        write_atomic(output.absolute(), draw(*usable_fields(open_project(listener=bars), clip_id)))
-    say(f"Wrote {output}.")
 
 
 def verify() -> None:

@@ -12,6 +12,7 @@ from pointworld_assets.cli import (
     serving,
     snapshotting,
     tabling,
+    viewing,
 )
 from pointworld_assets.cli.wrapping import command
 
@@ -34,7 +35,8 @@ for function in (
     inspecting.status,
     inspecting.query,
     auditing.lineage,
-    auditing.preview,
+    viewing.view,
+    viewing.preview,
     auditing.verify,
     curating.subset,
     curating.mix,

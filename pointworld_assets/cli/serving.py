@@ -50,5 +50,6 @@ def demo(
         raise PointWorldError(f"The demo did not go as meant. Delete {folder} and run it again.")
     say(f"As meant: {BLOCKED_SHARD} holds a shifted clip, so the gate blocked it. Now try:")
     say(f"  pointworld-assets --home {folder} query \"SELECT clip_id, reason FROM alignment WHERE verdict <> 'fits'\"")
+    say(f"  pointworld-assets --home {folder} view")
     if serve:
         ui(port)

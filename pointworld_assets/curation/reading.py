@@ -29,7 +29,7 @@ class SubsetFolder(Tables):
             raise UsageError(
                 f"{folder} is a subset with no {CLIPS_FILE}. Run its `subset` command again, which adds it."
             )
-        self._rows = {row["clip_id"]: row for row in read_rows(folder / CLIPS_FILE)}
+        self.rows = {row["clip_id"]: row for row in read_rows(folder / CLIPS_FILE)}
         self._scratch = tempfile.TemporaryDirectory()
 
     @staticmethod
@@ -42,14 +42,14 @@ class SubsetFolder(Tables):
             return [self._folder / CLIPS_FILE]
         if table not in ("manifest", "episodes", "alignment"):
             return []
-        key, counts = "clip_id" if table == "alignment" else "episode_uuid", Counter(map(episode_of, self._rows))
-        rows = {row[key]: row | {"clip_count": counts[row["episode_uuid"]]} for row in self._rows.values()}
+        key, counts = "clip_id" if table == "alignment" else "episode_uuid", Counter(map(episode_of, self.rows))
+        rows = {row[key]: row | {"clip_count": counts[row["episode_uuid"]]} for row in self.rows.values()}
         path = Path(self._scratch.name, table)
         path.write_bytes(encode_table(table, rows.values()))
         return [path]
 
     def episode(self, uuid: str) -> Episode:
-        rows = [row for row in self._rows.values() if row["episode_uuid"] == uuid]
+        rows = [row for row in self.rows.values() if row["episode_uuid"] == uuid]
         if (flows := self._folder / f"{uuid}{FLOWS_SUFFIX}").exists():
             episode = Episode(flows)
         else:
@@ -62,20 +62,20 @@ class SubsetFolder(Tables):
             episode = StoredEpisode(
                 uuid, {"current_task": rows[0]["task"] or "", "success": rows[0]["success"]}, clips, tars.read
             )
-        episode.records = _FolderRecords(self._rows)
+        episode.records = _FolderRecords(self.rows)
         return episode
 
 
 class _FolderRecords:
     def __init__(self, rows: dict[str, Row]) -> None:
-        self._rows = rows
+        self.rows = rows
 
     def trajectory_rows(self, clip_id: str) -> list[int] | None:
-        rows: list[int] | None = self._rows[clip_id]["trajectory_rows"]
+        rows: list[int] | None = self.rows[clip_id]["trajectory_rows"]
         return rows
 
     def instructions(self, uuid: str) -> list[str]:
-        return next(list(row["instruction_list"]) for row in self._rows.values() if row["episode_uuid"] == uuid)
+        return next(list(row["instruction_list"]) for row in self.rows.values() if row["episode_uuid"] == uuid)
 
     def trajectory_file(self, scene_path: str) -> str:
         raise UsageError("A subset's folder holds no recordings. For actions, open the clip through its home.")

@@ -30,6 +30,10 @@ def field_readers(clip: Clip) -> Iterator[tuple[str, Callable[[], NDArray[Any] |
         yield name, partial(clip.read, name)
 
 
+def read_fields(clip: Clip) -> Fields:
+    return {name: read() for name, read in field_readers(clip)}
+
+
 def field_names(serials: Iterable[str]) -> list[str]:
     """The tar members of a clip with these cameras."""
     arrays = [f"{array.name}.npy" for array in declared_arrays(Camera)]

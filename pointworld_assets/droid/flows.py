@@ -189,10 +189,10 @@ class Clip(_Group):
 
     def _repr_png_(self) -> bytes:
         """What Jupyter shows."""
-        from pointworld_assets.droid.fields import field_readers
+        from pointworld_assets.droid.fields import read_fields
         from pointworld_assets.droid.pictures import clip_png
 
-        return clip_png(self.id, {name: read() for name, read in field_readers(self)})
+        return clip_png(self.id, read_fields(self))
 
 
 class Episode:

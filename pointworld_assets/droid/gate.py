@@ -42,6 +42,15 @@ def judge_episode(
     return [episode.judge(clip, stride, doubt) for clip in clips]
 
 
+def expected_rows(
+    clip: ClipJoints, clips: Sequence[ClipJoints], timestamps: Sequence[int], recording: Recording, max_stride: int
+) -> list[int]:
+    """Where the measured stride of an episode's `clips` puts the frames of one, whether it fits or not."""
+    sound = [one for one in clips if not _malformed(one)]
+    stride, _ = _Episode(timestamps, recording).measure_stride(sound, max_stride)
+    return [stride * min(clip.start + t, clip.end - 1) for t in range(FRAMES)]
+
+
 def _malformed(clip: ClipJoints) -> str | None:
     if clip.joints is None or clip.joints.shape != (FRAMES, 7):
         return "joint_positions is missing or is not 11 x 7 numbers"

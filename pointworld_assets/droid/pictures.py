@@ -25,12 +25,15 @@ def clip_png(clip_id: str, fields: Fields) -> bytes:
     return _encode(_grid(tiles, len(tiles)), "PNG")
 
 
-def clip_gif(clip_id: str, fields: Fields) -> bytes:
-    """The tracks growing frame by frame, with the points moving along."""
-    views = by_camera(fields).values()
-    frames = [
-        _grid([_tile(view, f"{clip_id}  frame {t}", 2, until=t) for view in views], len(views)) for t in range(FRAMES)
-    ]
+def clips_gif(clips: Iterable[tuple[str, Fields]]) -> bytes:
+    """The tracks growing frame by frame, with the points moving along: one clip after another."""
+    frames: list[Image.Image] = []
+    for caption, fields in clips:
+        views = by_camera(fields).values()
+        frames += (
+            _grid([_tile(view, f"{caption}  frame {t}", 2, until=t) for view in views], len(views))
+            for t in range(FRAMES)
+        )
     return _encode(frames[0], "GIF", save_all=True, append_images=frames[1:], duration=140, loop=0)
 
 

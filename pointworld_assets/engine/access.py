@@ -8,17 +8,15 @@ from pointworld_assets.clips.folders import SUBSET, folders_anywhere
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.flows import Clip, Episode
-from pointworld_assets.droid.ids import episode_of, key_of, parse_clip_id
+from pointworld_assets.droid.ids import episode_of, key_of
 from pointworld_assets.droid.trajectories import trajectory_name
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.splits import EpisodeSplit, Split
+from pointworld_assets.tables.splits import Split
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 
 
@@ -29,20 +27,6 @@ def gated_source(project: Project, uuid: str) -> tuple[ClipSource, Verdict]:
     if not shard.verdict.covers_scan or (shard.is_spot_check(SCAN) and all(e.uuid != uuid for e in shard.scan)):
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")
     return ClipSource(shard, subsets=folders_anywhere(project.home, SUBSET)), shard.verdict
-
-
-def usable_fields(project: Project, text: str) -> tuple[str, Fields]:
-    """A usable clip's published id and its fields. It is fetched if it is not on disk."""
-    uuid, key = parse_clip_id(text)
-    (source, _), clip_id = gated_source(project, uuid), f"{uuid}-{key}"
-    row = next((row for row in judged_clips(source.shard, {uuid}, EpisodeSplit(0)) if row["clip_id"] == clip_id), None)
-    if not row:
-        raise PointWorldError(f"Cannot find {clip_id}: {source.shard.id} has no such clip.")
-    if not row["usable"]:
-        raise PointWorldError(f"{clip_id} is not usable: {row['reason']}.")
-    with Fetcher(project) as fetcher:
-        fetcher.want(source.shard.id, [clip_id])
-        return clip_id, fetcher.source(source.shard.id).fields(clip_id)
 
 
 def open_in_home(project: Project, source: ClipSource, uuid: str, hidden: Collection[str] = ()) -> Episode:

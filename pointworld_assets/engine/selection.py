@@ -68,6 +68,10 @@ class Selection:
         return named if self._names_some and not self._everything else list(project.manifest.entries) if self else []
 
 
+def names_a_shard(text: str) -> bool:
+    return bool(re.fullmatch(r"(shard-)?[0-9]{1,6}", text))
+
+
 def parse_ranges(words: Iterable[str]) -> list[range]:
     """`shard-000007`, `7` and `0-9`, apart or joined by commas."""
     ranges = []

@@ -12,19 +12,13 @@ from pointworld_assets.orchestration.instance import history_folder, open_instan
 from pointworld_assets.orchestration.liveness import fail_dead_runs
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.ports import HOST, require_free_port
 from pointworld_assets.workspace.settings import export_flags
-
-HOST = "127.0.0.1"
 
 
 def serve_ui(home: Home, port: int) -> NoReturn:
     """Become `dagster dev`, so that signals reach it directly."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, port))
-        except OSError as error:
-            raise UsageError(f"Cannot serve on port {port}: {error.strerror}. Choose another with --port.") from None
+    require_free_port(port)
     standalone_definitions()  # A wrong setting is told here, not as a failed code location.
     with open_instance(home) as instance:
         fail_dead_runs(instance, home)

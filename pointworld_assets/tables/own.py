@@ -18,7 +18,6 @@ from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import some_of
 
 REVIEWS = "reviews"
-REVIEW_COLUMNS = {"review": "VARCHAR", "note": "VARCHAR"}
 RECORD = "table.json"
 TABLES_SCOPE = "own-tables"
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")

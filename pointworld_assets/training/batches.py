@@ -6,13 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import by_camera
+from pointworld_assets.droid.cloud import CLOUD_ARRAYS, joined_cloud
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import some_of
-
-_PER_POINT = ("scene_flows", "scene_colors", "scene_normals")
-_MASKS = ("scene_visibility", "scene_depth_valid_mask")
 
 
 class SamplePoints:
@@ -22,7 +19,7 @@ class SamplePoints:
     Tracks that are valid in all frames come first, then those valid in the first, then in any. Padding is zero.
     """
 
-    reads_fields = tuple(f"camera_*_ext_{name}" for name in (*_PER_POINT, *_MASKS))
+    reads_fields = tuple(f"camera_*_ext_{name}" for name in CLOUD_ARRAYS)
 
     def __init__(self, n: int) -> None:
         if not isinstance(n, int | np.integer) or n < 1:
@@ -30,23 +27,21 @@ class SamplePoints:
         self.n = int(n)
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        views = [view for _, view in sorted(by_camera(sample).items())]
-        if not views or any(name not in view for view in views for name in (*_PER_POINT, *_MASKS)):
-            raise UsageError(
-                f"SamplePoints needs the fields {', '.join(self.reads_fields)}; {sample['__key__']} lacks some."
-            )
-        valid = np.concatenate([view["scene_visibility"] & view["scene_depth_valid_mask"] for view in views], axis=1)
-        worth = valid.all(axis=0).astype(np.int8) + valid[0] + valid.any(axis=0)
-        # Raw bits, which NumPy keeps the same in every version. The rank by validity goes in the top two.
-        order = (rng.bit_generator.random_raw(len(worth)) >> np.uint64(2)) | (
-            (3 - worth).astype(np.uint64) << np.uint64(62)
-        )
-        chosen = np.argsort(order)[: self.n]
+        try:
+            cloud = joined_cloud(sample)
+        except (KeyError, ValueError):
+            needed = ", ".join(self.reads_fields)
+            raise UsageError(f"SamplePoints needs the fields {needed}, and {sample['__key__']} lacks some.") from None
+        rank = 3 - (cloud.valid.all(axis=0).astype(np.uint64) + cloud.valid[0] + cloud.valid.any(axis=0))
+        # Raw bits, which NumPy keeps the same in every version, with the rank in the top two.
+        chosen = np.argsort(rank << 62 | rng.bit_generator.random_raw(len(rank)) >> 2)[: self.n]
         drawn = {
-            name: np.concatenate([view[name] for view in views], axis=1).take(chosen, axis=1) for name in _PER_POINT
+            "scene_flows": cloud.positions.take(chosen, axis=1).astype(np.float32),
+            "scene_colors": cloud.colours.take(chosen, axis=1),
+            "scene_normals": cloud.normals.take(chosen, axis=1),
+            "valid": cloud.valid.take(chosen, axis=1),
         }
-        drawn |= {"scene_flows": drawn["scene_flows"].astype(np.float32), "valid": valid.take(chosen, axis=1)}
-        others = {name: value for name, value in sample.items() if not name.endswith((*_PER_POINT, *_MASKS))}
+        others = {name: value for name, value in sample.items() if not name.endswith(CLOUD_ARRAYS)}
         return others | {name: self._padded(array) for name, array in drawn.items()}
 
     def _padded(self, array: NDArray[Any]) -> NDArray[Any]:
