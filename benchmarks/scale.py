@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import dagster as dg
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_package
+from pointworld_assets.demo.release import write_annotations, write_package
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
 from pointworld_assets.engine.shard import Shard
@@ -31,6 +32,7 @@ from pointworld_assets.workspace.store import Receipt
 
 SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
 QUERY = "SELECT lab, count(*), avg(gripper_path_m) FROM clips WHERE grasps > 0 AND task LIKE '%7%' GROUP BY lab"
+SEARCH = "SELECT shard_id, count(*) FROM inventory WHERE instructions ILIKE '%drawer%' GROUP BY shard_id"
 
 
 def put(path, content=b""):
@@ -58,6 +60,14 @@ def write_source(folder, times):
         json.dumps({"schema": "pointworld_droid_flow_shards_v1", "shards": entries}).encode(),
     )
     write_package(folder / "hub", CAMERAS, ((cameras_name(spec.uuid), b"{}") for spec in specs))
+    said = ("Open the top drawer", "Put the marker in the cup", "Wipe the table with the cloth", "Fold the towel")
+    write_annotations(
+        folder,
+        (
+            replace(s, instructions=tuple(f"{said[s.number % 4]} {s.number}, wording {n}" for n in range(3)))
+            for s in specs
+        ),
+    )
     tests = [clip for spec in specs for clip in spec.clip_ids][::10]
     put(folder / "split.json", json.dumps({"schema_version": "wds_manifest.v1", "test_clip_keys": tests}).encode())
     return shards
@@ -112,7 +122,7 @@ def pretend_done(project, shard_id, specs):
 
 def bench(times):
     folder = DATA / f"scale-{times}"
-    os.environ.update(environment(folder, folder / "home", split=folder / "split.json"))
+    os.environ.update(environment(folder, folder / "home", split=folder / "split.json", annotations=folder))
     project = open_project()
     if not (folder / "home/dagster").exists():  # It takes minutes to write, so it is kept.
         clear(folder)
@@ -123,8 +133,14 @@ def bench(times):
     assert {state.state for state in survey(project)} == {"done"}
     os.sync()
     print(f"{SHARDS * times:,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
-    for command in (["status"], ["plan"], ["query", QUERY]):
-        print(f"  {command[0]}: {spread([measure([*COMMAND, *command]).seconds for _ in range(5)])}", flush=True)
+    print(f"  the first search, which builds inventory: {measure([*COMMAND, 'query', SEARCH]).seconds:.2f} s")
+    for name, command in {
+        "status": ["status"],
+        "plan": ["plan"],
+        "query": ["query", QUERY],
+        "search": ["query", SEARCH],
+    }.items():
+        print(f"  {name}: {spread([measure([*COMMAND, *command]).seconds for _ in range(5)])}", flush=True)
     definitions, instance = build_definitions(), open_instance(project.home)
     instance.add_dynamic_partitions("shards", list(project.manifest.entries))
     for name in ("release_sensor", "shard_sensor", "catalog_sensor", "mirror_sensor"):

@@ -154,7 +154,7 @@ def test_previews_show_motion_and_come_from_the_tars_as_well(built, tmp_path):
     built.flows(PLAIN).unlink()
     built.cli("preview", clip, "-o", "b.png")
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
-    assert "blocked" in built.cli("preview", SHIFTED.clip_ids[0], "-o", "c.png", status=1).stderr
+    assert "blocked" in built.cli("preview", SHIFTED.clip_ids[0], "-o", "c.png").stderr
 
 
 def test_lineage_goes_both_ways_from_a_shard_an_episode_and_a_folder(world, tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.droid.gate import ClipJoints, Grade, Judgement, judge_episode
+from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.droid.recording import Recording, read_recording
 from pointworld_assets.droid.scan import EpisodeScan
@@ -69,7 +69,7 @@ def align(
             unread += [name] if name else []
             verdicts = [_without_recording(str(error), known_misfits.get(clip.id)) for clip in episode.clips]
         else:
-            clips = [ClipJoints(clip.start, clip.end, clip.joint_array("joint_positions")) for clip in episode.clips]
+            clips = [clip.for_gate() for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)
         for clip, verdict in zip(episode.clips, verdicts, strict=True):
             # Joints that cannot be read are no evidence against the shard. The clip is not usable in any case.

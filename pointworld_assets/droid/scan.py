@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.flows import FRAMES, Camera, Clip, Episode
+from pointworld_assets.droid.gate import ClipJoints
 from pointworld_assets.droid.measure import ContractError, check_jpeg, measure_gripper, measure_view, read_checked
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Model, Record
@@ -37,6 +38,9 @@ class ClipScan(Model):
         """What the measurements alone can tell is judged here, so that it needs no new scan."""
         empty = (f"camera {view.serial}: it has no tracks" for view in self.views if not view.measures["track_count"])
         return self.problem or next(empty, None)
+
+    def for_gate(self) -> ClipJoints:
+        return ClipJoints(self.start, self.end, self.joint_array("joint_positions"))
 
     def joint_array(self, name: str) -> NDArray[np.float32] | None:
         return np.frombuffer(self.joints[name], "<f4").reshape(FRAMES, 7) if name in self.joints else None

@@ -65,12 +65,14 @@ def _plot(fit: Fit) -> str:
             for row, y, on_line in zip(fit.rows, heights[len(recorded) :], fits[:, joint], strict=True)
         )
     caption = f"The 7 joints over rows {first} to {last}. The line is the recording; a frame that is off it is red."
-    return f'<svg viewBox="0 0 {_WIDTH} {_LANE * 7}" role="img">{"".join(shapes)}</svg><div style="color:{_GREY}">{caption}</div>'
+    drawing = f'<svg viewBox="0 0 {_WIDTH} {_LANE * 7}" role="img">{"".join(shapes)}</svg>'
+    return f'{drawing}<div style="color:{_GREY}">{caption}</div>'
 
 
 def _table(values: Mapping[str, object]) -> str:
+    label = f'<td style="color:{_GREY};white-space:nowrap;vertical-align:top">'
     rows = (
-        f'<tr><td style="color:{_GREY};white-space:nowrap;vertical-align:top">{_text(name)}</td><td>{_text(value)}</td></tr>'
+        f"<tr>{label}{_text(name)}</td><td>{_text(value)}</td></tr>"
         for name, value in values.items()
         if value is not None
     )

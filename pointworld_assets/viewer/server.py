@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import NoReturn
 
 import viser

@@ -128,13 +128,13 @@ def _own_values(tables: Tables, clip_id: str) -> dict[str, object]:
 
 def _fit(shard: Shard, episode: EpisodeScan, clip: ClipScan, rows: list[int] | None) -> Fit | None:
     """None if the recording is not at hand."""
-    trajectories, name, own = shard.project.trajectories, trajectory_name(episode.scene_path), clip_joints(clip)
+    trajectories, name, own = shard.project.trajectories, trajectory_name(episode.scene_path), clip.for_gate()
     if not name or trajectories.disabled or own.joints is None:
         return None
     try:
         recording = read_recording(trajectories.local_path(name))
     except DamagedError:
         return None
-    every = list(map(clip_joints, episode.clips))
+    every = [one.for_gate() for one in episode.clips]
     rows = rows or expected_rows(own, every, episode.timestamps, recording, shard.settings.max_stride)
     return Fit(recording.joints, rows, own.joints)
