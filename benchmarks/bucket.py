@@ -1,5 +1,6 @@
 """ClipLoader against webdataset on one bucket, with 30 ms of delay a request."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -100,7 +101,11 @@ def main():
             f"first batch at {MANY_TARS} tars": (first_batch, "many"),
             f"first batch at {MANY_TARS} tars that another program copied": (first_batch, "copied"),
         }
-        for name, call in contenders.items():
+        # The server takes more of the cores than either reader, which a store on other machines would not.
+        for remembered, (name, call) in itertools.product((False, True), contenders.items()):
+            if remembered:
+                name, proxy.memory = f"{name}, answered from the proxy's memory", {}
+                in_new_process(*call)
             proxy.requests.clear()
             counts, seconds, megabytes = zip(*(in_new_process(*call) for _ in range(ROUNDS)), strict=True)
             read = sum(request.size for request in proxy.requests) / sum(counts) / 1e6

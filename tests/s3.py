@@ -95,6 +95,8 @@ class Proxy(Server):
         self.on_request = lambda method, path: None
         self.in_flight = set()
         self.most_in_flight = 0
+        self.memory = None
+        """Given a dict, it answers repeated requests from there."""
 
     def address(self, name):
         return f"s3://{self.prefix}/{name}"
@@ -131,10 +133,12 @@ class _Forward(Handler):
         server.in_flight.add(self)
         server.most_in_flight = max(server.most_in_flight, len(server.in_flight))
         time.sleep(server.delay)
-        self.connection_up = self.connection_up or http.client.HTTPConnection("127.0.0.1", server.upstream)
-        self.connection_up.request(self.command, self.path, body, dict(self.headers))
-        answer = self.connection_up.getresponse()
-        content = answer.read()
+        memory, request = {} if server.memory is None else server.memory, (self.command, path, self.headers["Range"])
+        if request not in memory:
+            self.connection_up = self.connection_up or http.client.HTTPConnection("127.0.0.1", server.upstream)
+            self.connection_up.request(self.command, self.path, body, dict(self.headers))
+            memory[request] = (answer := self.connection_up.getresponse()), answer.read()
+        answer, content = memory[request]
         server.in_flight.discard(self)
         server.requests.append(Asked(self.command, path, len(body) + len(content)))
         if fault == "garble":

@@ -11,9 +11,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from pointworld_assets.orchestration.mount import SHARDS
 from tests.services import accepts, browser, free_port, running
-from tests.world import COMMAND, HOSTILE, PLAIN, S1, SHIFTED, SHORT, tar_keys, wait_until
+from tests.world import COMMAND, HOSTILE, PLAIN, S1, SHARDS, SHIFTED, SHORT, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
 FULL_SIZE = replace(PLAIN, frames=16, tracks=26_600)
