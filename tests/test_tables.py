@@ -14,7 +14,7 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.metadata import check_result
 from pointworld_assets.steps import STEPS
-from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.tables.schemas import INVENTORY, TABLES
 from tests.world import (
     EMPTY,
     EXPORTED,
@@ -85,6 +85,7 @@ def test_each_table_has_its_rows_its_declared_columns_and_its_docs(built):
         assert [(row["column_name"], row["column_type"]) for row in built.rows(f"DESCRIBE {name}")] == declared
         for column in table.columns:
             assert f"| `{column.name}` | {column.type} | {column.unit} | {column.description} |" in docs
+    assert all(f"| `{c.name}` | {c.type} | {c.unit} | {c.description} |" in docs for c in INVENTORY.columns)
     assert pq.read_schema(built.home / f"tables/clips/{S0}.parquet").field("gripper_path_m").metadata[b"unit"] == b"m"
     assert built.column(f"SELECT clip_count FROM episodes WHERE episode_uuid = '{EMPTY.uuid}'") == [0]
 
