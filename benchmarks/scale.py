@@ -100,7 +100,8 @@ def pretend_done(project, shard_id, specs):
         "shard": {"source": "folder", "revision": "", "parts": [], "seconds": 1},
         "alignment": {"blocked": None, "by_lab": {}, "verdicts": counts, "strides": {}, "worst": []}
         | {"trajectories_at": "", "trajectories": seen, "unread": []},
-        "clips": {"rows": {}, "usable": len(rows), "selection": "", "contract": sound, "calibration": sound},
+        "clips": {"rows": {}, "usable": len(rows), "selection": "", "contract": sound, "calibration": sound}
+        | {"contract_version": 2},
         "training_shards": {"counts": {"train": len(rows), "test": 0}, "overlapping": 0, "seconds": 1},
     }
     for step in STEPS:

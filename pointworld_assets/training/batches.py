@@ -35,7 +35,7 @@ class SamplePoints:
         rank = 3 - (cloud.valid.all(axis=0).astype(np.uint64) + cloud.valid[0] + cloud.valid.any(axis=0))
         # Raw bits, which NumPy keeps the same in every version, with the rank in the top two.
         chosen = np.argsort(rank << 62 | rng.bit_generator.random_raw(len(rank)) >> 2)[: self.n]
-        drawn = {
+        drawn: dict[str, NDArray[Any]] = {
             "scene_flows": cloud.positions.take(chosen, axis=1).astype(np.float32),
             "scene_colors": cloud.colours.take(chosen, axis=1),
             "scene_normals": cloud.normals.take(chosen, axis=1),

@@ -15,8 +15,8 @@ from pointworld_assets.workspace.images import decode_image
 
 COLOURINGS = ("image", "camera", "motion")
 _CAMERA_COLOURS = np.array([(76, 155, 232), (232, 179, 57), (63, 185, 132), (139, 107, 184)], np.uint8)
-_STILL, _FASTEST, _GRIPPER = np.array((70, 80, 110)), np.array((255, 220, 40)), (255, 70, 200)
-_MOST_TRAILS = 150
+_STILL, _FASTEST, _GRIPPER = np.array((70, 80, 110)), np.array((255, 220, 40)), (0, 230, 255)
+_MOST_TRAILS = 50
 
 
 class Scene:

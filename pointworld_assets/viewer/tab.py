@@ -54,18 +54,24 @@ class Tab:
 
     def follow(self, review: Row) -> None:
         """Another tab saved it."""
-        self._tasks.put(lambda: review["clip_id"] == self._sight.id and self._show_review(review))
+
+        def show() -> None:
+            if review["clip_id"] == self._sight.id:
+                self._show_review(review)
+
+        self._tasks.put(show)
 
     def _add_controls(self, gui: viser.GuiApi) -> None:
+        # Those typed as Any are set from here, and mypy takes viser's `value` to be read-only.
         self._heading = gui.add_html("")
         self._fetch_button = gui.add_button("Fetch this episode", visible=False)
         moves = gui.add_button_group("Clip", ("Previous", "Next"))
-        self._frame = gui.add_slider("Frame", 0, FRAMES - 1, 1, 0)
-        self._playing = gui.add_checkbox("Play", True)
+        self._frame: Any = gui.add_slider("Frame", 0, FRAMES - 1, 1, 0)
+        self._playing: Any = gui.add_checkbox("Play", True)
         self._colouring = gui.add_dropdown("Colour by", COLOURINGS)
         self._hide_invalid = gui.add_checkbox("Hide invalid", True)
         verdicts = gui.add_button_group("Review", ("Keep", "Reject", "Clear"), visible=self._home.writable)
-        self._note = gui.add_text("Note", "", disabled=not self._home.writable)
+        self._note: Any = gui.add_text("Note", "", disabled=not self._home.writable)
         self._status = gui.add_html("")
         self._facts = gui.add_html("")
 
