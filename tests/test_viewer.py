@@ -96,6 +96,8 @@ def test_a_clip_plays_is_rejected_and_stays_out_of_a_subset(world, annotated):
         with viewer(SHIFTED.clip_ids[1]) as url:
             page.goto(url)
             expect(page.get_by_text("BLOCKED", exact=True)).to_be_visible()
+            page.get_by_role("checkbox").first.uncheck()
+            assert changed(first, picture(page))
             page.screenshot(path="blocked.png")
     assert asked and not [url for url in asked if not re.match(r"(blob:)?(http|ws)://127\.0\.0\.1:|data:", url)]
     world.cli("subset", "--where", "review IS DISTINCT FROM 'reject' AND shard_id LIKE '%0'", "--out", "kept")
