@@ -15,13 +15,13 @@ from pathlib import Path
 import dagster as dg
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
+from pointworld_assets import build_definitions
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_annotations, write_package
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
-from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.steps.release import pin_release

@@ -1,6 +1,6 @@
 """PointWorld-DROID as verified, searchable, versioned, training-ready data.
 
-The names in `__all__` are the public API. Each is imported on first use, and only `build_definitions` needs dagster.
+The names in `__all__` are the public API. Each is imported on first use, and only a call of `build_definitions` loads dagster.
 """
 
 from importlib import import_module
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pointworld_assets.dataset import Dataset
     from pointworld_assets.droid.calibration import Calibration
     from pointworld_assets.droid.flows import Camera, Clip, Episode
-    from pointworld_assets.orchestration.build import build_definitions
+    from pointworld_assets.orchestration.guest import build_definitions
     from pointworld_assets.tables.measurement import measurement
     from pointworld_assets.training.batches import SamplePoints, stack
     from pointworld_assets.training.clip_dataset import ClipDataset
@@ -39,7 +39,7 @@ _MODULES = {
     "dataset": ("Dataset",),
     "droid.calibration": ("Calibration",),
     "droid.flows": ("Camera", "Clip", "Episode"),
-    "orchestration.build": ("build_definitions",),
+    "orchestration.guest": ("build_definitions",),
     "tables.measurement": ("measurement",),
     "training.batches": ("SamplePoints", "stack"),
     "training.clip_dataset": ("ClipDataset",),

@@ -8,7 +8,7 @@ from pathlib import Path
 import dagster as dg
 import pytest
 
-from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.world import COMMAND, EMPTY, EXPORTED, HOSTILE, PLAIN, S0, S1, S2, SETTLED, SHIFTED, UNRECORDED

@@ -6,8 +6,7 @@ import time
 import dagster as dg
 import pytest
 
-from pointworld_assets import PointWorldError
-from pointworld_assets.orchestration.build import build_definitions
+from pointworld_assets import PointWorldError, build_definitions
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.workspace.home import Home

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pointworld_assets import Dataset, UsageError, measurement
+from pointworld_assets import Dataset, UsageError, build_definitions, measurement
 from pointworld_assets.droid.ids import clip_order
-from pointworld_assets.orchestration.build import build_definitions
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.tables.own import OwnTable, require_no_clash

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pointworld_assets import BlockedError, PointWorldError, UsageError
-from pointworld_assets import Dataset
+from pointworld_assets import BlockedError, Dataset, PointWorldError, UsageError
 from pointworld_assets.droid.flows import Episode
 from tests.test_finding import parts
 from tests.world import DRAWER, JITTERY, PLAIN, S1, S2, SETTLED, SHIFTED, UNRECORDED, folder_samples, python, tar_keys

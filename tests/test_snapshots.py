@@ -8,10 +8,9 @@ import h5py
 import numpy as np
 import pytest
 
-from pointworld_assets import Dataset, Episode, PointWorldError
+from pointworld_assets import Dataset, Episode, PointWorldError, build_definitions
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.flows import Camera, Clip, declared_arrays
-from pointworld_assets.orchestration.build import build_definitions
 from tests.killing import killed
 from tests.world import COMMAND, HOSTILE, JITTERY, PLAIN, S0, SHARDS, SHORT, flip_byte, tar_keys, tree, wait_until
 
