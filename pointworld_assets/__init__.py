@@ -1,6 +1,6 @@
 """PointWorld-DROID as verified, searchable, versioned, training-ready data.
 
-The names in `__all__` are the public API. Each is imported on first use, and only a call of `build_definitions` loads dagster.
+The names in `__all__` are the public API. Each is imported on first use, and none loads dagster until it is called.
 """
 
 from importlib import import_module
