@@ -65,7 +65,8 @@ def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(wo
     world.cli("run", "--all", status=1)
     with open("said.txt", "w") as said, served(stderr=said) as ui, browser() as page:
         page.goto(re.search(r"http://\S+", Path("said.txt").read_text())[0])
-        expect(visible(page, f"{S2} is blocked by the gate: 1 of 4 clips misfit")).to_be_in_viewport()
+        # The table of all blocked shards, further down, repeats the sentence.
+        expect(page.get_by_text(f"{S2} is blocked by the gate: 1 of 4 clips misfit").first).to_be_in_viewport()
         page.screenshot(path="catalog.png")
         wait_until(lambda: any(run["jobName"] == "checks_skipped" for run in ui.runs()))
         page.goto(ui.url + page.locator(f"a[href*='partition={S2}']").first.get_attribute("href"))
