@@ -1,5 +1,6 @@
 """Two Celery workers with Postgres and Redis, all on loopback."""
 
+import json
 import os
 import shutil
 import signal
@@ -73,7 +74,11 @@ def test_a_backfill_survives_a_worker_killed_mid_shard(world, hub, postgres, red
         runs = [run for run in ui.runs() if run["tags"].get("dagster/partition") == S1]
         assert [run["status"] for run in runs] == ["SUCCESS", "FAILURE"]
         assert all("dagster-celery/task_id" in run["tags"] for run in runs)
-    assert world.outputs() == template.outputs()
+    outputs = world.outputs()
+    del outputs["wanted.json"]
+    assert outputs == template.outputs()
+    # A download that is launched by hand makes its shard wanted.
+    assert json.loads((world.home / "wanted.json").read_text())["shards"] == [S0, S1, S2]
     assert not list(world.home.glob("dagster/**/*.db"))
 
 
