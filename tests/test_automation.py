@@ -1,10 +1,20 @@
 """Sensor and schedule ticks, on a real instance."""
 
 import os
+import threading
 import time
 
 import dagster as dg
 import pytest
+from dagster._core.definitions.run_request import InstigatorType
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
+from dagster._core.scheduler.instigation import (
+    InstigatorState,
+    InstigatorStatus,
+    ScheduleInstigatorData,
+    TickData,
+    TickStatus,
+)
 
 from pointworld_assets import PointWorldError, build_definitions
 from pointworld_assets.orchestration.instance import open_instance
@@ -48,6 +58,18 @@ class Daemon:
                 raise_on_error=succeeds,
             )
             assert result.success == succeeds
+
+    def begin_tick(self, name, kind, age=0):
+        """Record a tick as started, as Dagster's daemon does before it evaluates one."""
+        origin = RemoteRepositoryOrigin(RegisteredCodeLocationOrigin("here"), "repository").get_instigator_origin(name)
+        cron = ScheduleInstigatorData("0 2 * * *") if kind == InstigatorType.SCHEDULE else None
+        state = InstigatorState(origin, kind, InstigatorStatus.RUNNING, cron)
+        if not self.instance.get_instigator_state(state.instigator_origin_id, state.selector_id):
+            self.instance.add_instigator_state(state)
+        started = TickData(
+            state.instigator_origin_id, name, kind, TickStatus.STARTED, time.time() - age, selector_id=state.selector_id
+        )
+        return self.instance.create_tick(started)
 
     def queue(self, shard_id, **options):
         job = self.definitions.resolve_job_def("shards")
@@ -142,6 +164,24 @@ def test_a_cancelled_run_is_not_launched_again_by_the_sensor_but_by_the_schedule
     daemon.tick("shard_sensor")
     daemon.queue(S0, status=dg.DagsterRunStatus.CANCELED, tags={"dagster/run_key": daemon.last.run_requests[0].run_key})
     assert (daemon.tick("shard_sensor"), daemon.tick("nightly_backfill")) == ([S1, S2], [S0, S1, S2])
+
+
+def test_the_sensor_and_the_schedule_take_turns_so_that_no_shard_is_launched_twice(world):
+    world.cli("plan")
+    daemon = Daemon()
+    daemon.begin_tick("nightly_backfill", InstigatorType.SCHEDULE, age=3600)  # Left by a killed daemon.
+    assert daemon.tick("shard_sensor") == [S0, S1, S2]
+    daemon.begin_tick("nightly_backfill", InstigatorType.SCHEDULE)
+    assert daemon.tick("shard_sensor") == []
+
+    sensors_tick = daemon.begin_tick("shard_sensor", InstigatorType.SENSOR)
+
+    def end_sensors_tick():
+        daemon.queue(S0)
+        daemon.instance.update_tick(sensors_tick.with_status(TickStatus.SUCCESS))
+
+    threading.Timer(1, end_sensors_tick).start()
+    assert daemon.tick("nightly_backfill") == [S1, S2]
 
 
 def test_failures_back_off_up_to_a_limit_and_count_anew_after_a_change(world, hub):

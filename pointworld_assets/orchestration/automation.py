@@ -15,6 +15,7 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.liveness import PARTITION_TAG, fail_dead_runs, unfinished_runs
 from pointworld_assets.orchestration.mount import SHARDS, Mount
+from pointworld_assets.orchestration.ticks import is_ticking, wait_for_tick
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.release import release_goal
 from pointworld_assets.transfer.sources import abilities_of
@@ -29,6 +30,7 @@ _HUB_TICKS = 6
 _RETRY_SECONDS = 300
 _QUEUED_PER_DOWNLOAD = 3
 _NIGHT_TAG = "pointworld/night"
+_SCHEDULE = "nightly_backfill"
 
 
 def sensor(mount: Mount, tick: Tick, job: Any = None) -> dg.SensorDefinition:
@@ -75,6 +77,8 @@ class Automation:
 
     def shard_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
         """Runs each wanted shard that is missing or stale, once its parts are complete at the source."""
+        if is_ticking(context.instance, self.mount.name(_SCHEDULE)):
+            return skip("The backfill schedule is launching shards.")
         in_flight = self._shards_in_flight(context.instance, project)
         room = _QUEUED_PER_DOWNLOAD * project.settings.downloads - len(in_flight)
         launches = choose_launches(
@@ -98,6 +102,7 @@ class Automation:
 
     def backfill_schedule(self, job: Any) -> dg.ScheduleDefinition:
         def evaluate(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
+            wait_for_tick(context.instance, self.mount.name(self.shard_sensor.__name__))
             try:
                 project = self.mount.open()
                 in_flight = self._shards_in_flight(context.instance, project)
@@ -115,7 +120,7 @@ class Automation:
         cron = self.mount.settings.backfill_cron
         try:
             return dg.ScheduleDefinition(
-                name=self.mount.name("nightly_backfill"),
+                name=self.mount.name(_SCHEDULE),
                 description="Launches wanted shards that are missing, stale or failed, with back-off and up to a cap.",
                 cron_schedule=cron,
                 execution_timezone="UTC",
