@@ -53,7 +53,7 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
         dialog.get_by_role("button", name="Close").click()
         page.get_by_role("row", name="contact sheet").get_by_text("[Show Markdown]").click()
         expect(dialog.locator("img[alt=picture]")).to_have_js_property("naturalWidth", 960)
-        page.screenshot(path="contact-sheet.png")
+        page.screenshot(path="contact-sheet.png", animations="disabled")
 
         [run] = [run for run in ui.runs() if run["tags"].get("dagster/partition") == S0]
         page.goto(f"{ui.url}/runs/{run['id']}")
