@@ -55,9 +55,10 @@ def test_the_example_merges_and_a_blocked_shard_stops_the_labs_asset(lab, world)
 def test_our_steps_run_under_the_labs_executor(lab, world):
     world.set(home=world.home)
     world.build(S0)
+    job = dg.build_reconstructable_job(__name__, "lab_job", reconstructor_working_directory=str(EXAMPLES.parent))
     with dg.instance_for_test(overrides={"telemetry": {"enabled": False}}) as instance:
         instance.add_dynamic_partitions("pw_shards", [S0])
-        with dg.execute_job(dg.reconstructable(lab_job), instance, tags={"dagster/partition": S0}) as result:
+        with dg.execute_job(job, instance, tags={"dagster/partition": S0}) as result:
             assert result.success and {"pw/alignment", "open_gripper"} <= materialized(result)
     assert not world.project().home.run_locks()
 
