@@ -1,6 +1,5 @@
 """Two Celery workers with Postgres and Redis, all on loopback."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from pointworld_assets.engine.selection import wanted_shards
 from tests.services import accepts, free_port, running, served
 from tests.world import ASSETS, COMMAND, S0, S1, S2, SETTLED, wait_until
 
@@ -78,7 +78,7 @@ def test_a_backfill_survives_a_worker_killed_mid_shard(world, hub, postgres, red
     del outputs["wanted.json"]
     assert outputs == template.outputs()
     # A download that is launched by hand makes its shard wanted.
-    assert json.loads((world.home / "wanted.json").read_text())["shards"] == [S0, S1, S2]
+    assert wanted_shards(world.project()) == {S0, S1, S2}
     assert not list(world.home.glob("dagster/**/*.db"))
 
 
