@@ -1,6 +1,7 @@
 """Subsets and mixtures that a file in the home defines: `subsets/NAME.csv` is built in `subsets/NAME/`."""
 
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,7 @@ from pointworld_assets.curation.request import Request, request_list, request_wh
 from pointworld_assets.curation.subset import make_subset
 from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.curation.written import read_folder
+from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.table_versions import versions_read
@@ -27,13 +29,20 @@ from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.settings import SHAPING_SETTINGS
+from pointworld_assets.workspace.settings import SHAPING_SETTINGS, scheme_of
 from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import read_text
 
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
 _BUILT_FROM = "definition.json"
+_REMOTE_SECONDS = 900
+
+
+class _RemoteTars(Record):
+    definition: str
+    found: str
+    time: float
 
 
 class _BuiltFrom(Record):
@@ -113,7 +122,7 @@ class Definition:
     def missing_input(self) -> str | None:
         """What a build would lack now that running shards may bring."""
         try:
-            self._mixture() if self.kind == MIXTURES else self._request()
+            self._find_tars(remote=False, with_catalog=True) if self.kind == MIXTURES else self._request()
         except UsageError:
             return None  # Its run will say what is wrong with the file.
         except PointWorldError as error:
@@ -138,11 +147,34 @@ class Definition:
 
     def _source_tars(self) -> object:
         try:
-            sources = [source for source in read_spec(self.path).sources if source.shards]
-            found = (find_streams(self.project, source, self.path.parent, Fetcher(self.project)) for source in sources)
-            return [stamp(s.tar) if isinstance(s, TarStream) else s.identity() for one in found for s in one.streams]
+            return [self._find_tars(remote=False), self._remote_tars()]
         except PointWorldError as error:  # The run will report it.
             return str(error)
+
+    def _remote_tars(self) -> str | None:
+        """Looking costs a request for each tar, and a sensor ticks every few seconds."""
+        if not any(scheme_of(name) for source in read_spec(self.path).sources for name in source.shards or ()):
+            return None
+        path = Path(self.project.home.receipt_path(RELEASE, f"remote-tars.{digest_value(self.name)}"))
+        seen = _RemoteTars.load_if_sound(path)
+        if not seen or seen.definition != self.digest or abs(time.time() - seen.time) > _REMOTE_SECONDS:
+            try:
+                found = digest_value(self._find_tars(remote=True))
+            except PointWorldError as error:
+                found = str(error)
+            seen = _RemoteTars(definition=self.digest, found=found, time=time.time())
+            seen.save(path)
+        return seen.found
+
+    def _find_tars(self, remote: bool, with_catalog: bool = False) -> list[object]:
+        """What tells whether the mixture's local tars, or its remote ones, have changed."""
+        streams = []
+        for source in read_spec(self.path).sources:
+            names = [name for name in source.shards or () if bool(scheme_of(name)) == remote]
+            if names or (source.where and with_catalog):
+                chosen = source.model_copy(update={"shards": names})
+                streams += find_streams(self.project, chosen, self.path.parent, Fetcher(self.project)).streams
+        return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
 
     def _replaced_trajectory(self) -> object:
         receipts = filter(None, (self.store.receipt(scope, SUBSET) for scope in self.store.scopes()))
