@@ -1,11 +1,11 @@
-"""One shard from a loopback server that gives each connection 10 MB/s after 50 ms, beside `aria2c -x8`."""
+"""One shard from a strict stand-in for the Hub, at 10 MB/s a connection after 50 ms, beside `aria2c -x8`."""
 
 import re
 import sys
 
 from benchmarks.chain import PROCESSORS
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, release
-from tests.servers import Server
+from tests.servers import Cdn, Server
 
 OUT = DATA / "out"
 # It notes its own peak: what wait4 tells of a child includes that of this process, which plays the server.
@@ -23,7 +23,7 @@ def main():
     source = release("large-shard", 1, 10)
     [part] = source.glob("hub/droid/flows-fs-optimized/*/package*")
     megabytes = part.stat().st_size / 1e6
-    with Server(source / "hub") as hub, Server(source / "hub") as cdn:
+    with Server(source / "hub") as hub, Cdn(source / "hub") as cdn:
         hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, 10e6
 
         def restore(connections, **variables):
@@ -39,7 +39,8 @@ def main():
         for processor, variables in PROCESSORS.items():
             seconds, peak = restore(8, **variables)
             print(f"on eight, {processor}: {seconds:.1f} s, {one / seconds:.1f} x; {peak:.0f} MB")
-        url = f"{cdn.url}/{part.relative_to(source / 'hub')}"
+        assert not cdn.refused
+        url = cdn.sign(str(part.relative_to(source / "hub")), None)
         seconds = measure(["aria2c", "-x8", "-s8", "--no-conf", "--no-proxy=127.0.0.1", "-d", OUT, url]).seconds
         print(f"aria2c -x8, which only saves the archive: {seconds:.1f} s, {one / seconds:.1f} x")
     clear(OUT)

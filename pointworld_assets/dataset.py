@@ -31,7 +31,7 @@ from pointworld_assets.tables.sql import declared_tables, names_in, query_frame,
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.progress_line import ProgressLine
+from pointworld_assets.workspace.progress import ProgressLine
 
 if TYPE_CHECKING:
     import pandas as pd

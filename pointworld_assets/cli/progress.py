@@ -15,11 +15,14 @@ from rich.progress import (
     TransferSpeedColumn,
 )
 
+from pointworld_assets.cli.output import say
+from pointworld_assets.workspace.progress import Listener
+
 _REFRESH_SECONDS = 0.1
 _LOG_SECONDS = 30
 
 
-class Bars:
+class Bars(Listener):
     """Drawn by the caller's thread, so that the process can fork. Without a terminal, they are logged now and then."""
 
     def __init__(self) -> None:
@@ -37,6 +40,7 @@ class Bars:
             disable=not console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
+        self._said: set[str] = set()
         self._drawn = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -46,19 +50,25 @@ class Bars:
     def __exit__(self, *_: object) -> None:
         self._progress.stop()
 
-    def __call__(self, label: str, done: int, total: int) -> None:
+    def progress(self, label: str, done: int, total: int) -> None:
         if label not in self._tasks:
             self._tasks[label] = self._progress.add_task(label, total=total)
         self._progress.update(self._tasks[label], completed=done)
         if done >= total:
             self.remove(label)
-        self.draw()
+        self.refresh()
+
+    def say(self, message: str) -> None:
+        """Several workers may have the same thing to say."""
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
 
     def remove(self, prefix: str) -> None:
         for label in [label for label in self._tasks if label.startswith(prefix)]:
             self._progress.remove_task(self._tasks.pop(label))
 
-    def draw(self) -> None:
+    def refresh(self) -> None:
         logging = self._progress.disable
         if self._tasks and time.monotonic() - self._drawn > (_LOG_SECONDS if logging else _REFRESH_SECONDS):
             self._drawn = time.monotonic()

@@ -57,7 +57,7 @@ def run_selection(
         endings, everything = running.run(
             project,
             select,
-            DagsterExecutor(project, bars, bars.draw),
+            DagsterExecutor(project),
             workers=workers or running.DEFAULT_WORKERS,
             recheck=recheck,
             confidence=confidence,

@@ -25,7 +25,7 @@ def view(
     """See clips in 3D in the browser, and keep or reject them."""
     from pointworld_assets.steps import open_project
     from pointworld_assets.viewer.playlist import open_gallery
-    from pointworld_assets.workspace.progress_line import ProgressLine
+    from pointworld_assets.workspace.progress import ProgressLine
 
     if not find_spec("viser"):
         raise UsageError('The viewer needs the view extra. In the checkout: pip install ".[view]"')

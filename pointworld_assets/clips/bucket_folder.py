@@ -16,8 +16,9 @@ import zstandard
 from pointworld_assets.training.bucket_index import IndexSummary
 from pointworld_assets.training.folder import CLAIM, WHOLE, Whole
 from pointworld_assets.training.layout import METADATA_GLOB
-from pointworld_assets.transfer.buckets import BucketPath, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.digests import digest_file
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.records import Record

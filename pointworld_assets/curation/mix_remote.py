@@ -8,7 +8,8 @@ from pointworld_assets.curation.mix_streams import RemoteStream
 from pointworld_assets.training.bucket_index import BucketIndex
 from pointworld_assets.training.folder import require_whole
 from pointworld_assets.training.layout import SPLITS
-from pointworld_assets.transfer.buckets import BucketPath, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.errors import without_secrets
 from pointworld_assets.workspace.settings import Settings, scheme_of
 

@@ -2,7 +2,7 @@
 
 import re
 import tarfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from pointworld_assets.droid.manifest import (
@@ -38,7 +38,7 @@ def _refuse_depth(path: str) -> None:
 _RELEASE = Repository(MANIFEST_PATH, _SMALL_FILES, (*_SMALL_FILES, f"{CONFIDENCE}/{_PARTS}"), _refuse_depth)
 
 
-def open_source(address: str, settings: Settings) -> Source:
+def open_source(address: str, settings: Settings, warn: Callable[[str], None]) -> Source:
     scheme = scheme_of(address)
     _refuse_depth(address if scheme else Path(address).name)
     if not scheme:
@@ -52,7 +52,7 @@ def open_source(address: str, settings: Settings) -> Source:
         )
     from pointworld_assets.transfer.hub import HubSource
 
-    return HubSource(match[1], match[2], settings, _RELEASE)
+    return HubSource(match[1], match[2], settings, _RELEASE, warn=warn)
 
 
 def restore_shard(

@@ -16,12 +16,10 @@ from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.progress import Listener
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt
 from pointworld_assets.workspace.text import read_user_file
-
-Listener = Callable[[str, int, int], None]
-"""Told what is being moved, the bytes done and the bytes in all."""
 
 
 class Outcome(NamedTuple):
@@ -39,12 +37,12 @@ class Project:
         self.download = next(step for step in steps.values() if step.downloads)
         self.settings = home.settings
         self.trajectories = Trajectories(home)
-        self._listener = listener
+        self.listener = listener or Listener()
         self.run_id = run_id
 
     @cached_property
     def source(self) -> Source:
-        return open_source(self.settings.source, self.settings)
+        return open_source(self.settings.source, self.settings, self.listener.say)
 
     @cached_property
     def pinned(self) -> Release | None:
@@ -84,7 +82,7 @@ class Project:
 
     def beside(self, home: Home) -> "Project":
         """The same release and split, with another home."""
-        other = Project(home, self.steps, self._listener)
+        other = Project(home, self.steps, self.listener)
         other.pinned, other.split_on_disk = self.pinned, self.split_on_disk
         return other
 
@@ -109,7 +107,7 @@ class Project:
             vars(self).pop(name, None)
 
     def progress(self, label: str) -> Callable[[int, int], None]:
-        return partial(self._listener, label) if self._listener else lambda done, total: None
+        return partial(self.listener.progress, label)
 
     def publish(
         self, scope: str, step: str, staging: Staging, inputs: Inputs, facts: Model | None = None, **options: Any

@@ -1,13 +1,13 @@
 """Carries out a command's run through Dagster, which takes seconds to import and so is only imported when needed."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pointworld_assets.curation.named import Definition
 from pointworld_assets.engine.allowance import allowance_refusal
-from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.queueing import Ended
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.head_start import start_download
@@ -17,16 +17,14 @@ if TYPE_CHECKING:
 
 
 class DagsterExecutor:
-    def __init__(self, project: Project, listener: Listener, tick: Callable[[], None]) -> None:
+    def __init__(self, project: Project) -> None:
         self._project = project
-        self._listener = listener
-        self._tick = tick
 
     @cached_property
     def _runner(self) -> "Runner":
         from pointworld_assets.orchestration.runner import Runner
 
-        return Runner(self._project.home, self._project.steps, self._listener, self._tick)
+        return Runner(self._project.home, self._project.steps, self._project.listener)
 
     def close_killed_runs(self) -> None:
         self._runner.close_killed_runs()

@@ -10,10 +10,11 @@ from urllib.parse import quote
 import dagster as dg
 
 from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.project import Project
 from pointworld_assets.steps import open_project
 from pointworld_assets.tables.own import OwnTable, own_tables
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.progress import Listener
 from pointworld_assets.workspace.settings import Settings
 
 HOME_TAG = "pointworld/home"

@@ -9,9 +9,10 @@ import dagster as dg
 from pointworld_assets.droid.flows import Clip
 from pointworld_assets.engine.access import usable_clips
 from pointworld_assets.engine.budget import OverBudgetError
-from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.mount import HOME_TAG, Mount
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.progress import Listener
 from pointworld_assets.workspace.text import for_terminal, format_bytes
 
 ATTENDED_TAG = "pointworld/attended"
@@ -36,7 +37,7 @@ def project_resource(mount: Mount) -> dg.ResourceDefinition:
     def project(context: dg.InitResourceContext) -> Iterator[Project]:
         with plain_failures():
             opened = mount.open(context.resource_config["home"])
-        run, listener = context.run, mount.listener or _logging_listener(context)
+        run, listener = context.run, mount.listener or _RunLog(context)
         in_one_process = run and (not mount.guest or run.tags.get(HOME_TAG) == str(opened.home.root))
         with opened.home.running(run.run_id) if run and in_one_process else nullcontext():
             yield ProjectResource(opened.home, opened.steps, listener, run.run_id if run else None)
@@ -58,13 +59,16 @@ def plain_failures(context: dg.AssetExecutionContext | dg.OpExecutionContext | N
         raise dg.Failure(message, {"wrong setting": isinstance(error, UsageError)}, allow_retries=False) from None
 
 
-def _logging_listener(context: dg.InitResourceContext) -> Listener:
-    last = time.monotonic()
+class _RunLog(Listener):
+    def __init__(self, context: dg.InitResourceContext) -> None:
+        assert context.log
+        self._log = context.log
+        self._logged = time.monotonic()
 
-    def log(label: str, done: int, total: int) -> None:
-        nonlocal last
-        if context.log and time.monotonic() - last > _LOG_SECONDS:
-            last = time.monotonic()
-            context.log.info(f"{label}: {format_bytes(done)} of {format_bytes(total)}")
+    def progress(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._log.info(f"{label}: {format_bytes(done)} of {format_bytes(total)}")
 
-    return log
+    def say(self, message: str) -> None:
+        self._log.warning(for_terminal(message))

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr
@@ -15,7 +15,7 @@ from typing import Any
 import dagster as dg
 
 from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.queueing import Ended, ShardQueue
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.orchestration.build import definitions_of
@@ -30,19 +30,42 @@ from pointworld_assets.running import assets_to_run
 from pointworld_assets.steps import open_project
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.progress import Listener
 
 _TAGS = {ATTENDED_TAG: "true", "dagster/max_retries": "0"}
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _REPORT_SECONDS = 0.1
 
 
+class _Relay(Listener):
+    """Passes reports on to the command's listener: directly, or from a worker process through a queue."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.queue: Any = None
+        self._sent = 0.0
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if done >= total or time.monotonic() - self._sent > _REPORT_SECONDS:
+            self._sent = time.monotonic()
+            self._send("progress", label, done, total)
+
+    def say(self, message: str) -> None:
+        self._send("say", message)
+
+    def deliver(self, method: str, *arguments: object) -> None:
+        getattr(self.listener, method)(*arguments)
+
+    def _send(self, *report: Any) -> None:
+        self.queue.put(report) if self.queue else self.deliver(*report)
+
+
 class Runner:
-    def __init__(self, home: Home, steps: Graph, listener: Listener, tick: Callable[[], None] = lambda: None) -> None:
-        self._tick = tick
+    def __init__(self, home: Home, steps: Graph, listener: Listener) -> None:
         self.home = home
         self.steps = steps
-        self.listener = listener
-        self._mount = Mount(home.settings, steps, lambda *progress: self.listener(*progress))
+        self.relay = _Relay(listener)
+        self._mount = Mount(home.settings, steps, self.relay)
         self._definitions = definitions_of(self._mount)
         self.instance = open_instance(home)
         self.close_killed_runs()
@@ -122,8 +145,8 @@ class Runner:
                     while running and not done:
                         done = wait(running, _REPORT_SECONDS, FIRST_COMPLETED).done
                         while not reports.empty():
-                            self.listener(*reports.get())
-                        self._tick()
+                            self.relay.deliver(*reports.get())
+                        self.relay.listener.refresh()
                     for future in done:
                         error = future.result()
                         yield queue.ended(running.pop(future), error)
@@ -146,17 +169,9 @@ _worker: Runner
 
 def _start_worker(inherited: Runner | None, reports: Any, parent: int) -> None:
     global _worker
-    last = 0.0
-
-    def report(label: str, done: int, total: int) -> None:
-        nonlocal last
-        if done >= total or time.monotonic() - last > _REPORT_SECONDS:
-            last = time.monotonic()
-            reports.put((label, done, total))
-
     follow_parent(parent)
-    _worker = inherited or Runner(Home.open(), open_project(load=True).steps, report)
-    _worker.listener = report
+    _worker = inherited or Runner(Home.open(), open_project(load=True).steps, Listener())
+    _worker.relay.queue = reports
 
 
 def _run_shard(shard_id: str, recheck: bool, run_id: str | None) -> str | None:

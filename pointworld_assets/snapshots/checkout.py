@@ -96,7 +96,7 @@ def _origin(project: Project, version: Version) -> tuple[Source, str]:
     # A folder may have moved to where SOURCE points now; the checksums will tell.
     now = project.settings.source
     moved = abilities_of(version.source).on_disk and not Path(version.source).is_dir() and abilities_of(now).own_copy
-    return open_source(now if moved else version.source, project.settings), version.revision
+    return open_source(now if moved else version.source, project.settings, project.listener.say), version.revision
 
 
 def _stage_tars(source: ClipSource, clips: dict[str, ClipListing], staging: Staging, tar_size: int) -> None:

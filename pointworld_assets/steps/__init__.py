@@ -5,10 +5,11 @@ from importlib import import_module
 from typing import Any
 
 from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Listener, Project
+from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import Step
 from pointworld_assets.steps.measurement import MeasurementStep, declare, declared_steps, load_steps
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.progress import Listener
 
 
 def _load(name: str) -> Step[Any]:

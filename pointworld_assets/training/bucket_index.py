@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from pointworld_assets.training.index import Member, StoredSample, TarIndex
 from pointworld_assets.training.layout import index_name
-from pointworld_assets.transfer.buckets import BucketPath, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import NotFoundError
 from pointworld_assets.workspace.records import Model

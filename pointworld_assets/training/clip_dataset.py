@@ -15,7 +15,8 @@ from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.folder import open_split
 from pointworld_assets.training.index import Member, StoredSample
 from pointworld_assets.training.layout import SPLITS
-from pointworld_assets.transfer.buckets import BucketPath, place_at, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath, place_at
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 

@@ -13,7 +13,8 @@ import zstandard
 from pointworld_assets.training.bucket_index import BucketIndex, IndexSummary
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import METADATA_GLOB, stated_count
-from pointworld_assets.transfer.buckets import BucketPath, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.records import Record
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Generator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from pointworld_assets.transfer.buckets import BucketPath, side_by_side
+from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.ranges import fetch_ranges
 from pointworld_assets.transfer.remote import Stat
 from pointworld_assets.transfer.sources import RemoteFile, Repository, Source
+from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError
 

@@ -1,16 +1,14 @@
 """An object, or a folder of objects, in an object store."""
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pointworld_assets.transfer.bucket_clients import (
     EXTRAS,
-    MOST_REQUESTS,
     client,
     describe,
     is_transient,
@@ -18,12 +16,11 @@ from pointworld_assets.transfer.bucket_clients import (
 )
 from pointworld_assets.transfer.remote import Stat, matches_hashes
 from pointworld_assets.transfer.retrying import with_retries
-from pointworld_assets.workspace.background import start_all
+from pointworld_assets.transfer.uploads import upload
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, PointWorldError, UsageError
 from pointworld_assets.workspace.settings import Settings, load_settings, scheme_of
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _PIECE_BYTES = 8 << 20
 
@@ -113,8 +110,8 @@ class BucketPath:
         self._call(lambda store: store.pipe_file(self.path, content))
 
     def upload(self, file: Path) -> None:
-        """It appears whole or not at all."""
-        self._call(lambda store: store.put_file(str(file), self.path))
+        """It appears whole or not at all. A large file goes in parts, and each part is retried by itself."""
+        upload(self._call, self.scheme, self.path, file)
 
     def copy_to(self, target: "BucketPath") -> None:
         self._call(lambda store: store.cp_file(self.path, target.path))
@@ -135,18 +132,6 @@ class BucketPath:
 def place_at(place: Path | str, settings: Settings | None = None) -> Path | BucketPath:
     """A folder that a person names: on disk, or in a bucket."""
     return BucketPath.parse(str(place), settings or load_settings()) if scheme_of(place) else Path(place)
-
-
-def side_by_side(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    jobs = [partial(request, item) for item in items]
-    if len(jobs) == 1:
-        return [jobs[0]()]
-    futures = start_all(jobs, MOST_REQUESTS)
-    try:
-        return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
 
 
 def _stat(info: dict[str, Any]) -> Stat:

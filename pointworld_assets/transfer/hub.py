@@ -4,7 +4,7 @@ Its client supplies the token and the addresses. The requests are ours, since so
 """
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from urllib.parse import quote
@@ -25,7 +25,13 @@ _ADVICE = (
 
 class HubSource(Source):
     def __init__(
-        self, repository: str, revision: str | None, settings: Settings, expected: Repository, kind: str = "dataset"
+        self,
+        repository: str,
+        revision: str | None,
+        settings: Settings,
+        expected: Repository,
+        kind: str = "dataset",
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.expected = expected
         self.identity = f"hf://{kind}s/{repository}"
@@ -38,7 +44,7 @@ class HubSource(Source):
         self._asked = revision or "main"
         self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hub.constants.ENDPOINT
         self._api = f"{self._endpoint}/api/{kind}s/{repository}"
-        self._network = Network(settings, _ADVICE, build_hf_headers(library_name="pointworld-assets"))
+        self._network = Network(settings, _ADVICE, build_hf_headers(library_name="pointworld-assets"), warn)
 
     def latest_revision(self) -> str:
         self._require_online()

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
+from functools import cache
 from typing import TypeVar
 
 import httpx2
@@ -25,18 +26,32 @@ from pointworld_assets.workspace.settings import Settings
 T = TypeVar("T")
 
 _TRANSIENT_STATUSES = {408, 425, 429}
+_REFUSALS = {400, 401, 403, 416}
+_NO_HEAD = {405, 501}
+_MOST_REFUSED_ADDRESSES = 3
 _MOST_REDIRECTS = 10
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy")
 
 
-class _SignatureRefusedError(httpx2.HTTPStatusError):
-    """A signed address has expired, which is worth asking for a new one."""
+class _AddressRefusedError(httpx2.HTTPStatusError):
+    """A signed address or a range was refused. The address may have expired, so a new one is worth asking for."""
+
+
+class _RangesRefusedError(Exception):
+    """Fresh addresses did not help."""
 
 
 class Network:
     """`advice` is for a server that refuses access."""
 
-    def __init__(self, settings: Settings, advice: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        advice: str,
+        headers: Mapping[str, str] | None = None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self._warn = cache(warn)  # Each message is said once.
         self.settings = settings
         self.headers = dict(headers or {})
         self._advice = advice
@@ -77,10 +92,21 @@ class Network:
         return None
 
     def stream(self, url: str, size: int) -> Generator[bytes, None, None]:
-        """A file whose size is known, over several connections."""
+        """A file whose size is known, over several connections, or over one if the server keeps refusing ranges."""
         if self._exhausted:
             raise self._exhausted
-        return fetch_ranges(Address(self, url).read, size, self.settings.connections)
+        address, position = Address(self, url), 0
+        try:
+            with closing(fetch_ranges(address.read, size, self.settings.connections)) as blocks:
+                for block in blocks:
+                    position += len(block)
+                    yield block
+        except _RangesRefusedError:
+            self._warn(
+                f"Downloads from {httpx2.URL(url).host} keep having their ranges refused, "
+                "so they go on over one connection each. That is slower."
+            )
+            yield from fetch_ranges(address.read, size, 1, position)
 
     def fetch(self, url: str, limit: int) -> bytes:
         """A whole file, checked against the hash that a bucket sends with it."""
@@ -113,7 +139,7 @@ class Network:
                 f"The download allowance is used up ({cause}). Run again once it is renewed."
             )
             return self._exhausted
-        if isinstance(error, _SignatureRefusedError):
+        if isinstance(error, _AddressRefusedError):
             return UnreachableError(
                 f"{response.url.host} refused {ATTEMPTS} fresh addresses for {url} ({cause}). Run again later."
             )
@@ -125,13 +151,20 @@ class Network:
 
 
 class Address:
-    """One file. If its server redirects to another host, that address is used until it is refused."""
+    """One file. Its final address is asked for once, and used until it is refused.
+
+    The Hub binds a signed address to the `Range` that asked for it, so a `Range` goes only to the final address.
+    """
 
     def __init__(self, network: Network, url: str) -> None:
         self.stated_hashes = ""
         self._network = network
         self._url = url
-        self._resolved: httpx2.URL | None = None
+        self._final: httpx2.URL | None = None
+        self._answers = 0
+        """How many requests the final address has served."""
+        self._refused = 0
+        """How many addresses refused a range while they were too new to have expired."""
         self._asking = threading.Lock()
 
     def read(self, start: int, end: int | None, on_answer: Callable[[bool], None]) -> Generator[bytes, None, None]:
@@ -156,9 +189,13 @@ class Address:
 
     def _read_once(self, start: int, end: int | None, on_answer: Callable[[bool], None]) -> Iterator[bytes]:
         end = end if end and start < end else None
-        asked = {"Range": f"bytes={start}-{end - 1 if end else ''}"} if start or end else {}
-        with closing(self._open(asked | {"Accept-Encoding": "identity"})) as response:
-            if start and response.status_code == 416:
+        if end and self._refused >= _MOST_REFUSED_ADDRESSES:
+            raise _RangesRefusedError
+        # The single connection tries once to resume by a range. After that it reads past what we already have.
+        ranged = (start or end) and self._refused <= _MOST_REFUSED_ADDRESSES
+        asked = {"Range": f"bytes={start}-{end - 1 if end else ''}"} if ranged else {}
+        with closing(self._open(asked, start)) as response:
+            if response.status_code == 416:
                 return  # The cut came after the last byte.
             served = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
             on_answer(response.status_code == 206)
@@ -173,46 +210,61 @@ class Address:
                     yield block[surplus:]
                 surplus = max(0, surplus - len(block))
 
-    def _open(self, headers: dict[str, str]) -> httpx2.Response:
+    def _open(self, asked: dict[str, str], start: int) -> httpx2.Response:
         with self._asking:  # One asks, however many ranges are waiting.
-            response = None if self._resolved else self._resolve(headers)
-            url = self._resolved
+            response = None if self._final else self._resolve("HEAD" if asked else "GET")
+            url = self._final
         if response is None:
             assert url
-            response = self._send(url, headers, follow=True)
-        if response.is_success or response.status_code == 416:
+            response = self._send("GET", url, asked, follow=True)
+        if response.is_success or _is_past_the_end(response, start):
+            self._answers += 1
             return response
         with closing(response):
             response.read()
-        if url and not self._is_own(url) and response.status_code in (401, 403):
-            self._resolved = None if self._resolved is url else self._resolved
-            raise _SignatureRefusedError("refused", request=response.request, response=response)
+        if url and response.status_code in _REFUSALS and (asked or not self._is_own(url)):
+            self._forget(url, ranged=bool(asked))
+            raise _AddressRefusedError("refused", request=response.request, response=response)
         return response.raise_for_status()
 
-    def _resolve(self, headers: dict[str, str]) -> httpx2.Response | None:
-        """Follow redirects as far as another host. Returns the answer, if it came before that."""
-        url = httpx2.URL(self._url)
+    def _resolve(self, method: str) -> httpx2.Response | None:
+        """Follow redirects as far as another host. Returns the answer, if it is an error or the file itself."""
+        url, self._answers = httpx2.URL(self._url), 0
         for _ in range(_MOST_REDIRECTS):
             if not self._is_own(url):
-                self._resolved = url
+                self._final = url
                 return None
-            response = self._send(url, headers, follow=False)
+            response = self._send(method, url, {}, follow=False)
+            if method == "HEAD" and (response.is_success or response.status_code in _NO_HEAD):
+                response.read()
+                self._final = url  # A mirror that serves the file itself.
+                return None
             if not response.next_request:
-                self._resolved = url if response.is_success else None
+                self._final = url if response.is_success else None
                 return response
             response.close()
             url = response.next_request.url
         raise httpx2.TooManyRedirects("it redirects in a circle")
 
-    def _send(self, url: httpx2.URL, headers: dict[str, str], follow: bool) -> httpx2.Response:
+    def _forget(self, url: httpx2.URL, ranged: bool) -> None:
+        with self._asking:
+            if self._final is url:  # Else another range has met the same refusal.
+                self._final = None
+                self._refused += ranged and self._answers <= self._network.settings.connections
+
+    def _send(self, method: str, url: httpx2.URL, asked: dict[str, str], follow: bool) -> httpx2.Response:
         client, token = self._network.client, self._network.headers if self._is_own(url) else {}
-        return client.send(
-            client.build_request("GET", url, headers=headers | token), stream=True, follow_redirects=follow
-        )
+        request = client.build_request(method, url, headers={"Accept-Encoding": "identity"} | asked | token)
+        return client.send(request, stream=True, follow_redirects=follow)
 
     def _is_own(self, url: httpx2.URL) -> bool:
         own = httpx2.URL(self._url)
         return (url.scheme, url.netloc) == (own.scheme, own.netloc)
+
+
+def _is_past_the_end(response: httpx2.Response, start: int) -> bool:
+    size = re.fullmatch(r"bytes \*/(\d+)", response.headers.get("Content-Range", ""))
+    return response.status_code == 416 and bool(size and int(size[1]) <= start)
 
 
 def _asked_wait(error: BaseException | None) -> float:
@@ -239,7 +291,7 @@ def _response(error: BaseException | None) -> httpx2.Response | None:
 
 
 def _is_transient(error: BaseException) -> bool:
-    if isinstance(error, _SignatureRefusedError):
+    if isinstance(error, _AddressRefusedError):
         return True
     if (response := _response(error)) is not None:
         return response.status_code in _TRANSIENT_STATUSES or response.status_code >= 500

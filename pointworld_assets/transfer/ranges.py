@@ -38,11 +38,11 @@ class _Range:
     begun: float = 0
 
 
-def fetch_ranges(read: Read, size: int, connections: int) -> Generator[bytes, None, None]:
-    """While it waits it gives empty blocks, so that its reader can stop."""
+def fetch_ranges(read: Read, size: int, connections: int, first: int = 0) -> Generator[bytes, None, None]:
+    """The bytes from `first` on. While it waits it gives empty blocks, so that its reader can stop."""
     length = max(_LEAST_RANGE_BYTES, min(_RANGE_BYTES, _WINDOW_BYTES // (2 * connections), -(-size // connections)))
-    starts = range(0, size, length) if connections > 1 and size else range(1)
-    ranges = [_Range(first, None if first == starts[-1] else first + length) for first in starts]
+    starts = range(first, size, length) if connections > 1 and size else [first]
+    ranges = [_Range(at, None if at == starts[-1] else at + length) for at in starts]
     fetch = _Fetch(read, ranges, connections, _WINDOW_BYTES // length)
     try:
         while (block := fetch.next_block()) is not None:

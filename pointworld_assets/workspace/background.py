@@ -2,13 +2,16 @@
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+MOST_THREADS = 64
 _LOOK_SECONDS = 0.1
 
 
@@ -32,6 +35,19 @@ def start_all(jobs: Sequence[Callable[[], T]], threads: int) -> list[Future[T]]:
     for _ in range(min(threads, len(jobs))):
         start(work)
     return futures
+
+
+def side_by_side(request: Callable[[T], R], items: Iterable[T], threads: int = MOST_THREADS) -> list[R]:
+    """The results in order. After a failure, the requests that have not begun are dropped."""
+    jobs = [partial(request, item) for item in items]
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    futures = start_all(jobs, threads)
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def read_ahead(blocks: Generator[bytes, None, None], depth: int = 4) -> Generator[bytes, None, None]:
