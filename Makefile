@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests are shuffled, and pytest prints the seed. `make test SEED=7` repeats an order.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal --random-order-bucket=global $(if $(SEED),--random-order-seed=$(SEED))
 
 .PHONY: install demo test test-slow lint bench
 
@@ -20,7 +22,7 @@ demo: .venv/installed-view
 	$(BIN)/pointworld-assets demo $(DEMO)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # A real S3 server, for the tests and the benchmark of buckets.
 .venv/seaweedfs: | .venv/installed
@@ -33,7 +35,7 @@ test: .venv/installed-dev
 
 # Also needs Chromium, Postgres, Redis, micromamba and torch: .ci/run shows how to install them.
 test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/seaweedfs
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/ruff check .

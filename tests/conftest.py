@@ -1,16 +1,21 @@
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from dagster._core.storage.defs_state.base import DefsStateStorage
 from hypothesis import HealthCheck, settings
 
 from pointworld_assets.demo.release import write_annotations
 from pointworld_assets.droid.annotations import FILE
+from pointworld_assets.orchestration import executor, mirror, ticks
+from pointworld_assets.running import DirectExecutor
 from tests.s3 import NO_CLOUD, Proxy, s3_server
-from tests.servers import Server
+from tests.servers import Cdn, Server
+from tests.shortcuts import take_shortcuts
 from tests.world import SHARDS, World
 
 settings.register_profile(
@@ -30,6 +35,29 @@ def own_environment(tmp_path, monkeypatch):
     own = {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
     with mock.patch.dict(os.environ, kept | own | NO_CLOUD, clear=True):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        take_shortcuts(patch, tmp_path_factory.mktemp("shortcuts"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def dagster_apart(request, monkeypatch):
+    """`run` goes through Dagster only in tests marked `dagster`, and Dagster leaves no trace for the next test."""
+    if not request.node.get_closest_marker("dagster"):
+        monkeypatch.setattr(executor, "DagsterExecutor", DirectExecutor)
+    # On a busy machine, a tick would give up part of the way.
+    monkeypatch.setattr(mirror, "_MOST_SECONDS", 3600)
+    monkeypatch.setattr(ticks, "_LONGEST_WAIT_SECONDS", 3600)
+    terminate = signal.getsignal(signal.SIGTERM)
+    yield
+    # A run gives SIGTERM the handler of SIGINT, which a background job ignores. Forked children would inherit that.
+    signal.signal(signal.SIGTERM, terminate)
+    # The collector would close it at any moment, and could leave Dagster pointing at an instance that is gone.
+    assert DefsStateStorage.get() is None, "an instance or a sensor's context was left open: use `with`"
 
 
 @pytest.fixture(scope="session")
@@ -66,12 +94,18 @@ def annotated(world):
 @pytest.fixture
 def serve():
     with ExitStack() as stack:
-        yield lambda folder: stack.enter_context(Server(folder))
+        yield lambda folder, kind=Server: stack.enter_context(kind(folder))
 
 
 @pytest.fixture
 def hub(world, serve):
+    """Its parts come from `hub.cdn`."""
+    return as_hub(world, serve)
+
+
+def as_hub(world, serve):
     server = serve(world.hub)
+    server.cdn = serve(world.hub, Cdn)
     os.environ["HF_ENDPOINT"] = server.url
     world.set(source="hf://datasets/acme/replica")
     return server

@@ -4,11 +4,12 @@ import gzip
 import hashlib
 import json
 import re
+import secrets
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 PAGE = 3
 
@@ -16,6 +17,7 @@ PAGE = 3
 class Request(NamedTuple):
     path: str
     headers: dict
+    method: str
 
 
 class Server(ThreadingHTTPServer):
@@ -31,12 +33,17 @@ class Server(ThreadingHTTPServer):
         self.faults = {}
         self.honours_range = True
         self.cdn = None
-        """Another server, to which parts are redirected with a signature."""
+        """A `Cdn`, to which parts are redirected."""
+        self.answers_head = True
+        self.refused = []
+        """Why it refused each request that no fault was set for."""
         self.sends_hash = None
         self.delay = 0
         self.rate = None
         """Bytes a second for each connection."""
         self.released = threading.Event()
+        self.gave_up = 0
+        """How often a silence ended before the test did."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -54,11 +61,45 @@ class Server(ThreadingHTTPServer):
         """
         self.faults[needle] = list(faults)
 
+    def keep_silent(self):
+        self.gave_up += not self.released.wait(300)
+
     def asked_for(self, needle):
         return [request for request in self.requests if needle in request.path]
 
     def handle_error(self, request, address):
         pass  # Clients hang up on purpose.
+
+    def why_refused(self, target, asked_range):
+        return None
+
+
+class Cdn(Server):
+    """Serves a signed address for an hour, with its query as it was given.
+
+    An address that was asked for with a `Range` serves only that range.
+    """
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.grants = {}
+        self.clock = time.time
+        self.allows = lambda asked_range: True
+
+    def sign(self, name, asked_range):
+        # Sorting this query or encoding it anew would change it.
+        query = f"Signature={secrets.token_urlsafe()}~_&disposition=inline%3B+filename*%3DUTF-8%27%27a%2fb&Expires=1"
+        target = f"/{quote(name)}?{query}"
+        self.grants[target] = (asked_range, self.clock() + 3600)
+        return self.url + target
+
+    def why_refused(self, target, asked_range):
+        if target not in self.grants:
+            return "invalid signature"
+        bound_range, expiry = self.grants[target]
+        if self.clock() > expiry:
+            return "expired"
+        return None if bound_range in (None, asked_range) and self.allows(asked_range) else "invalid range"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -68,16 +109,29 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_HEAD(self):
+        return self.do_GET() if self.server.answers_head else self.reply(405, b"")
+
+    def take_fault(self, path):
+        """Faults that spoil a body wait for a request that gets one."""
+        for needle, faults in self.server.faults.items():
+            if needle in path and faults and not (self.command == "HEAD" and faults[0] in ("cut", "garble", "stall")):
+                return faults.pop(0)
+        return None
+
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
-        path = unquote(url.path)
-        server.requests.append(Request(path, {name.lower(): value for name, value in self.headers.items()}))
-        fault = next((faults.pop(0) for needle, faults in server.faults.items() if needle in path and faults), None)
+        path, headers = unquote(url.path), {name.lower(): value for name, value in self.headers.items()}
+        server.requests.append(Request(path, headers, self.command))
+        if cause := server.why_refused(self.path, headers.get("range")):
+            server.refused.append(cause)
+            return self.reply(403, f"Auth failed: {cause}".encode())
+        fault = self.take_fault(path)
         if isinstance(fault, int):
             return self.reply(fault, b"no", {"Retry-After": "0"})
         if isinstance(fault, tuple):
             return self.reply(*fault)
-        server.released.wait(300 if fault == "silence" else server.delay)
+        server.keep_silent() if fault == "silence" else server.released.wait(server.delay)
         if "/revision/" in path:
             return self.reply(200, json.dumps({"id": "acme/replica", "sha": server.commit}).encode())
         if "/tree/" in path:
@@ -86,14 +140,19 @@ class Handler(BaseHTTPRequestHandler):
         if not file.is_file():
             return self.reply(404, b"no such file")
         if server.cdn and "/resolve/" in path:
-            signed = f"{server.cdn.url}/{file.relative_to(server.folder)}?signature=s{len(server.requests)}"
-            moved = (302, signed) if ".part-" in path else (307, url.path.replace("/resolve/", "/cached/"))
-            return self.reply(moved[0], b"", {"Location": moved[1]})
+            if ".part-" not in path:
+                return self.reply(307, b"", {"Location": url.path.replace("/resolve/", "/cached/")})
+            signed = server.cdn.sign(str(file.relative_to(server.folder)), headers.get("range"))
+            return self.reply(302, b"", {"Location": signed})
         size, status, headers = file.stat().st_size, 200, {}
         first, last = 0, size - 1
         if server.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             first, last, status = int(asked[1]), min(int(asked[2] or last), last), 206
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"
+            if first >= size:
+                return self.reply(416, b"", {"Content-Range": f"bytes */{size}"})
+        if self.command == "HEAD":
+            return self.reply(status, b"", {"Content-Length": size})
         with file.open("rb") as opened:
             opened.seek(first)
             content = opened.read(max(0, last + 1 - first))
@@ -124,9 +183,10 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         broken = fault in ("cut", "stall")
-        self.send(memoryview(content)[: len(content) // 3 if broken else None])
+        if self.command != "HEAD":
+            self.send(memoryview(content)[: len(content) // 3 if broken else None])
         if fault == "stall":
-            self.server.released.wait(300)
+            self.server.keep_silent()
         self.close_connection = broken
 
     def send(self, content):

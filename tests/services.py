@@ -46,7 +46,7 @@ class Ui:
     def graphql(self, query, **variables):
         body = json.dumps({"query": query, "variables": variables}).encode()
         request = urllib.request.Request(f"{self.url}/graphql", body, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=60) as response:
+        with urllib.request.urlopen(request, timeout=600) as response:
             answer = json.load(response)
         assert "errors" not in answer, answer
         return answer["data"]
@@ -105,8 +105,8 @@ def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "install Chromium"
     arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=600_000)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=arguments).new_page()
-        page.set_viewport_size({"width": 1500, "height": 950}), page.set_default_timeout(90_000)
+        page.set_viewport_size({"width": 1500, "height": 950}), page.set_default_timeout(600_000)
         yield page

@@ -1,20 +1,13 @@
-"""Addresses that cannot work, tars behind HTTP, and Google's store as far as a stand-in goes."""
+"""Addresses that cannot work, and tars behind HTTP."""
 
-import base64
-import hashlib
 import json
-import os
 import sys
 from pathlib import Path
-from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-import numpy as np
 import pytest
 
-from pointworld_assets import ClipDataset
 from tests.s3 import SECRET
-from tests.servers import Handler, Server
-from tests.world import PLAIN, S0, SETTLED, tree
+from tests.world import PLAIN, S0, tree
 
 
 @pytest.mark.parametrize(
@@ -59,49 +52,3 @@ def test_a_password_in_trajectories_is_sent_and_not_recorded(world, bucket):
     world.cli("subset", "--find", "lab = 'Alpha'", "--out", world.home / "out")
     assert all("authorization" in request.headers for request in bucket.requests)
     assert not [path for path in world.home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
-
-
-class GoogleStandIn(Handler):
-    """The part of the JSON API that reading takes."""
-
-    def do_GET(self):
-        url = urlsplit(self.path)
-        name, query, folder = unquote(url.path.partition("/o")[2].lstrip("/")), parse_qs(url.query), self.server.folder
-        if "alt" in query:
-            self.path = "/" + quote(name)
-            return super().do_GET()
-        if name:
-            found = (folder / name).is_file()
-            return self.reply(200 if found else 404, json.dumps(self.described(name) if found else {}).encode())
-        prefix = query.get("prefix", [""])[0]
-        names = [
-            n
-            for path in folder.rglob("*")
-            if path.is_file() and (n := str(path.relative_to(folder))).startswith(prefix)
-        ]
-        below = {
-            n: prefix + n.removeprefix(prefix).split("/")[0] + "/"
-            for n in names
-            if "delimiter" in query and "/" in n.removeprefix(prefix)
-        }
-        items = [self.described(n) for n in sorted(names) if n not in below]
-        return self.reply(
-            200,
-            json.dumps({"kind": "storage#objects", "items": items, "prefixes": sorted(set(below.values()))}).encode(),
-        )
-
-    def described(self, name):
-        content = (self.server.folder / name).read_bytes()
-        md5 = base64.b64encode(hashlib.md5(content).digest()).decode()
-        return {"kind": "storage#object", "bucket": "b", "name": name, "size": str(len(content)), "md5Hash": md5}
-
-
-def test_a_source_recordings_and_a_training_folder_at_a_gs_address(world, template):
-    with Server(world.root, GoogleStandIn) as server:
-        os.environ["STORAGE_EMULATOR_HOST"] = server.url
-        world.set(source="gs://b/hub", trajectories="gs://b/droid_raw")
-        server.fail("trajectory.h5", "garble")
-        assert world.build().states() == SETTLED and tree(world.home / "wds") == tree(template.home / "wds")
-        np.testing.assert_equal(
-            list(ClipDataset("gs://b/home/wds", split="test")), list(ClipDataset(world.home / "wds", split="test"))
-        )

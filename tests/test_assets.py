@@ -13,6 +13,8 @@ from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.world import COMMAND, EMPTY, EXPORTED, HOSTILE, PLAIN, S0, S1, S2, SETTLED, SHIFTED, UNRECORDED
 
+pytestmark = pytest.mark.dagster
+
 
 class Dagster:
     def __init__(self):

@@ -60,7 +60,7 @@ def holds_open(group, folder):
 
 def test_a_backfill_survives_a_worker_killed_mid_shard(world, hub, postgres, redis, template):
     world.set(postgres_url=postgres, redis_url=redis, sensor_seconds=3, timeout_seconds=300)
-    hub.fail(f"{S1}/package", "stall")
+    hub.cdn.fail(f"{S1}/package", "stall")
     with ExitStack() as stack:
         ui = stack.enter_context(served())
         workers = [stack.enter_context(running([*COMMAND, "worker"])) for _ in range(2)]
@@ -69,8 +69,8 @@ def test_a_backfill_survives_a_worker_killed_mid_shard(world, hub, postgres, red
         wait_until(lambda: hub.asked_for(f"{S1}/package"))
         [victim] = [worker for worker in workers if holds_open(worker.pid, world.home / "locks" / S1)]
         os.killpg(victim.pid, signal.SIGKILL)
-        wait_until(lambda: world.states() == SETTLED, 300)
-        wait_until(lambda: ui.backfill_ended(backfill), 300)
+        wait_until(lambda: world.states() == SETTLED)
+        wait_until(lambda: ui.backfill_ended(backfill))
         runs = [run for run in ui.runs() if run["tags"].get("dagster/partition") == S1]
         assert [run["status"] for run in runs] == ["SUCCESS", "FAILURE"]
         assert all("dagster-celery/task_id" in run["tags"] for run in runs)

@@ -114,6 +114,7 @@ def test_query_keeps_text_as_text_in_every_format(built):
     assert r"\x1b[31m[red]café" in built.cli("query", sql).stdout
 
 
+@pytest.mark.dagster
 def test_a_home_with_an_awkward_name_works(world, tmp_path):
     world.set(home=tmp_path / "it's [a] *home* ?/lab=x")
     assert "Set HISTORY" in world.cli("run", "0", status=2).stderr
@@ -121,6 +122,7 @@ def test_a_home_with_an_awkward_name_works(world, tmp_path):
     assert world.column("SELECT DISTINCT lab FROM clips ORDER BY 1") == ["Alpha", "Beta"]
 
 
+@pytest.mark.dagster
 def test_the_demo_runs_as_meant_in_its_own_home_and_ignores_real_settings(tmp_path):
     world = World(tmp_path)
     world.set(source="hf://datasets/acme/real", split="paper")

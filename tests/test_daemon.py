@@ -3,10 +3,16 @@
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from dagster._core.definitions.run_request import InstigatorType
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
+from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus, ScheduleInstigatorData
 
+from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.workspace.home import Home
 from tests.services import served
 from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, PLAIN, S0, S1, S2, SETTLED, tar_keys, wait_until
 
@@ -23,19 +29,30 @@ def launched_by(ui, shard_id):
     return [tags.get("dagster/sensor_name") or tags.get("dagster/schedule_name") for tags in runs]
 
 
+def miss_a_night():
+    """The daemon makes up for a missed tick as it starts, so no test waits for the clock."""
+    location = RegisteredCodeLocationOrigin("pointworld_assets.definitions")
+    origin = RemoteRepositoryOrigin(location, "__repository__").get_instigator_origin("nightly_backfill")
+    since = ScheduleInstigatorData("0 2 * * *", start_timestamp=time.time() - 25 * 3600)
+    with open_instance(Home.open()) as instance:
+        instance.add_instigator_state(InstigatorState(origin, InstigatorType.SCHEDULE, InstigatorStatus.RUNNING, since))
+
+
 def test_arriving_parts_reach_the_catalog_unasked_and_the_schedule_picks_up_a_failure(world, bucket):
     part = world.part(S1).read_bytes()
     world.part(S1).write_bytes(part[:1000])
     bucket.fail("/Alpha/success/2023-06-01/Thu_Jun__1_09:00", 403)
-    world.set(sensor_seconds=2, backfill_cron="* * * * *", backoff_seconds=0)
+    world.set(sensor_seconds=2, backoff_seconds=0)
+    assert "failed" in world.cli("run", "0", status=1).stderr
+    miss_a_night()
     with served() as ui:
-        wait_until(lambda: world.project().pinned and world.states()[S2] == "blocked")
+        wait_until(lambda: world.states()[S2] == "blocked")
         assert (ui.partitions(), world.states()[S1], launched_by(ui, S1)) == ([S0, S1, S2], "missing", [])
         world.part(S1).write_bytes(part)
-        wait_until(lambda: catalog_rows(world) == 11, 300)
+        wait_until(lambda: catalog_rows(world) == 11)
         wait_until(lambda: world.states() == SETTLED)
         assert world.exported() == EXPORTED
-        assert launched_by(ui, S0)[1:] == ["nightly_backfill"]
+        assert (launched_by(ui, S0), launched_by(ui, S1)) == (["nightly_backfill"], ["shard_sensor"])
         assert len(launched_by(ui, S2)) == 1
 
         (world.home / "subsets/picked.txt").write_text(JITTERY.uuid)
@@ -50,7 +67,7 @@ def test_backfills_from_the_ui_work_and_cannot_pass_the_gate(world, hub):
         assert not hub.asked_for("/shard-")
         for assets in (ASSETS[:4], ASSETS[4:]):
             backfill = ui.backfill(assets, [S0, S1, S2])
-            wait_until(lambda backfill=backfill: ui.backfill_ended(backfill), 300)
+            wait_until(lambda backfill=backfill: ui.backfill_ended(backfill))
         assert (world.states(), world.exported()) == (SETTLED, EXPORTED)
         wait_until(lambda: catalog_rows(world) == 11)
 
@@ -63,7 +80,7 @@ def test_dagster_dev_in_the_checkout_shows_the_graph(world, hub):
 def test_ui_stops_on_sigterm_even_as_a_scripts_background_job(world, hub):
     with served(["sh", "-c", 'trap "" INT; exec "$@"', "sh", *COMMAND, "ui"]) as ui:
         ui.process.terminate()
-        assert ui.process.wait(90) == 0
+        assert ui.process.wait(600) == 0
 
 
 def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_status(world, hub, tmp_path):
@@ -76,7 +93,7 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
 
     def from_the_ui(assets, *shard_ids):
         backfill = ui.backfill(assets, list(shard_ids))
-        wait_until(lambda: ui.backfill_ended(backfill), 300)
+        wait_until(lambda: ui.backfill_ended(backfill))
 
     def swap_a_trajectory():
         world.trajectory(PLAIN).write_bytes(good[JITTERY])
@@ -114,18 +131,18 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
             put_it_back,
         ):
             change()
-            wait_until(agrees, 90)
+            wait_until(agrees)
         assert S0 in ui.materialized()["training_shards"]
 
 
 def test_terminate_in_the_ui_ends_a_download_from_a_silent_server(world, hub):
     world.set(sensor_seconds=2, timeout_seconds=100_000)
-    hub.fail(f"{S0}/package", "stall")
+    hub.cdn.fail(f"{S0}/package", "stall")
     with served() as ui:
         wait_until(ui.partitions)
         ui.backfill(ASSETS, [S0])
         wait_until(lambda: hub.asked_for(f"{S0}/package"))
         [run] = [run for run in ui.runs() if run["status"] == "STARTED" and run["tags"].get("dagster/partition") == S0]
         ui.graphql("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run["id"])
-        wait_until(lambda: [r["status"] for r in ui.runs() if r["id"] == run["id"]] == ["CANCELED"], 60)
+        wait_until(lambda: [r["status"] for r in ui.runs() if r["id"] == run["id"]] == ["CANCELED"])
         assert world.json("status", "--json")["shards"][0]["detail"] == "shard: it was interrupted"

@@ -11,7 +11,7 @@ from pointworld_assets.engine.launching import choose_launches
 from pointworld_assets.training.clip_dataset import ClipDataset
 from pointworld_assets.workspace.digests import tree_size
 from pointworld_assets.workspace.text import format_bytes
-from tests.killing import killed
+from tests.processes import killed
 from tests.test_finding import parts
 from tests.world import EXPORTED, JITTERY, PLAIN, S0, S1, SETTLED, SHORT, folder_samples, tree
 
@@ -28,6 +28,7 @@ def loaded(world):
     return sorted(s["__key__"] for split in ("train", "test") for s in ClipDataset(world.home / "wds", split=split))
 
 
+@pytest.mark.dagster
 def test_keep_tables_catalogs_everything_and_keeps_no_clip(world, hub, template):
     world.set(keep="tables")
     assert world.json("plan", "--json")["keep_bytes"] == 0

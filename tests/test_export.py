@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import h5py
 import numpy as np
+import pytest
 import webdataset
 from xxhash import xxh3_64_hexdigest
 
@@ -102,6 +103,7 @@ def test_test_clips_that_share_frames_with_train_clips_are_counted(built, tmp_pa
     assert (tar_keys(built.home / "wds", "test"), built.exported()) == (PLAIN.clip_ids[:3], EXPORTED)
 
 
+@pytest.mark.dagster
 def test_the_confidence_file_is_optional_and_goes_where_the_evaluation_looks(built):
     assert "confidence/package.tar.zst.part-0000 is missing" in built.cli("run", "--confidence", status=1).stderr
     write_package(built.hub, "droid/confidence", [("droid/confidence/expert_confidence-seed=42.h5", b"scores")])

@@ -47,6 +47,7 @@ def inventory(world, columns):
     return {row.pop("episode_uuid"): row for row in rows}
 
 
+@pytest.mark.slow
 def test_finding_pricing_and_fetching_within_a_tenth_of_the_release(world, hub):
     specs = [EpisodeSpec("Lab", n, frames=11, tracks=7000) for n in range(72)]
     drawers = {4: 1, 5: 1, 40: 13}

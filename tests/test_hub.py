@@ -7,13 +7,13 @@ import select
 import signal
 import socket
 import socketserver
-import subprocess
 import threading
-from functools import partial
+import time
 from itertools import islice
 from pathlib import Path
 
 import google_crc32c
+import httpx2
 import pytest
 
 from pointworld_assets.orchestration.instance import open_instance
@@ -22,20 +22,20 @@ from pointworld_assets.transfer import ranges
 from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
-from tests.services import free_port, running
+from tests.processes import Command
+from tests.services import free_port
 from tests.test_automation import Daemon
-from tests.world import COMMAND, PLAIN, S0, S1, S2, SETTLED, wait_until
+from tests.world import PLAIN, S0, S1, S2, SETTLED, tree, wait_until
 
 PART = f"{S0}/package"
 
 
 @pytest.fixture
-def cdn(world, hub, serve, monkeypatch):
+def cdn(world, hub, monkeypatch):
     """Shard 0 takes about 40 ranges."""
     monkeypatch.setattr(ranges, "_LEAST_RANGE_BYTES", 1)
     monkeypatch.setattr(ranges, "_RANGE_BYTES", world.part(S0).stat().st_size // 40)
     os.environ["HF_TOKEN"] = "hf_synthetic"
-    hub.cdn = serve(world.hub)
     return hub.cdn
 
 
@@ -45,8 +45,65 @@ def restored(world, template):
 
 def test_ranges_share_one_signed_address_and_the_token_stays_with_the_hub(world, hub, cdn, template):
     assert restored(world, template)
-    assert len(hub.asked_for(PART)) == 1 and len(cdn.asked_for(PART)) >= 40
-    assert not any("authorization" in request.headers for request in cdn.requests)
+    [asked] = hub.asked_for(PART)
+    assert (asked.method, asked.headers.get("range"), cdn.refused) == ("HEAD", None, [])
+    assert len(cdn.asked_for(PART)) >= 40 and not any("authorization" in request.headers for request in cdn.requests)
+
+
+def test_the_stand_in_refuses_what_the_real_cdn_does(world, hub):
+    part = f"{hub.url}/datasets/acme/replica/resolve/{hub.commit}/{world.part(S0).relative_to(world.hub)}"
+    bound, free = (httpx2.head(part, headers=asked).headers["Location"] for asked in ({"Range": "bytes=0-9"}, {}))
+    place, _, query = free.partition("?")
+
+    def status(url, asked="bytes=10-19"):
+        return httpx2.get(url, headers={"Range": asked}).status_code
+
+    assert (status(bound, "bytes=0-9"), status(free)) == (206, 206)
+    assert (status(bound), status(f"{place}?{'&'.join(reversed(query.split('&')))}")) == (403, 403)
+    hub.cdn.clock = lambda: time.time() + 3601
+    assert status(free) == 403 and hub.cdn.refused == ["invalid range", "invalid signature", "expired"]
+
+
+@pytest.mark.parametrize("answers_head", [True, False])
+def test_a_mirror_that_answers_directly_serves_ranges(world, hub, cdn, template, answers_head):
+    hub.cdn, hub.answers_head = None, answers_head
+    assert restored(world, template)
+    ranged = [request for request in hub.asked_for(PART) if "range" in request.headers]
+    assert len(ranged) >= 40 and all("authorization" in request.headers for request in ranged)
+
+
+def test_addresses_that_expire_on_the_way_are_renewed_and_the_connections_stay(world, hub, cdn, template):
+    world.set(connections=2)
+    cdn.clock = lambda: 3601 * (len(cdn.asked_for(PART)) // 8)
+    assert "one connection" not in world.cli("run", "0").stderr and restored(world, template)
+    assert set(cdn.refused) == {"expired"} and len(hub.asked_for(PART)) > 4
+
+
+@pytest.mark.parametrize("still_served", ["open ranges", "no range"])
+def test_when_ranges_keep_being_refused_one_connection_goes_on_from_the_same_byte(
+    world, hub, cdn, template, still_served
+):
+    half = world.part(S0).stat().st_size // 2
+
+    def allows(asked):
+        first, last = asked.removeprefix("bytes=").split("-") if asked else (0, "")
+        return int(first) < half or (not last and still_served == "open ranges")
+
+    world.set(connections=2)
+    cdn.allows = allows
+    assert world.cli("run", "0").stderr.count("over one connection") == 1 and restored(world, template)
+    last = cdn.asked_for(PART)[-1].headers.get("range")
+    assert last is None if still_served == "no range" else half * 0.8 < int(last[6:-1]) < half * 1.1
+    assert len(hub.asked_for(PART)) <= 7 and not any(
+        "range" in request.headers for request in hub.asked_for("/resolve/")
+    )
+
+
+@pytest.mark.dagster
+def test_workers_whose_ranges_are_all_refused_say_so_once(world, cdn, template):
+    cdn.allows = lambda asked: asked is None
+    assert world.cli("run", "--all", status=1).stderr.count("over one connection") == 1
+    assert tree(world.home / "wds") == tree(template.home / "wds")
 
 
 def test_ranges_are_in_flight_together_up_to_the_setting(world, cdn):
@@ -63,7 +120,7 @@ def test_a_cut_or_slow_range_is_asked_for_again_without_waiting_for_the_time_out
     world.set(timeout_seconds=100_000)
     cdn.fail(PART, *faults)
     assert restored(world, template)
-    assert not cdn.released.is_set() and len(cdn.asked_for(PART)) > 41
+    assert not cdn.gave_up and len(cdn.asked_for(PART)) > 41
 
 
 @pytest.mark.parametrize("faults", [[], ["cut", "cut"]])
@@ -87,6 +144,7 @@ def test_a_cdn_that_keeps_refusing_is_named_without_its_signature(world, cdn):
     assert "fresh addresses" in said and "HF_TOKEN" not in said and "signature=" not in said
 
 
+@pytest.mark.dagster
 def test_a_used_up_allowance_stops_launches_and_costs_no_attempts(world, hub):
     refusal = (402, b"", {"X-Error-Code": "EgressLimitReached", "X-Error-Message": "30-day limit reached"})
     world.cli("plan", "--all", "--save")
@@ -170,13 +228,12 @@ def test_trajectories_are_asked_for_during_the_download_and_ctrl_c_ends_both_whi
 ):
     world.set(timeout_seconds=100_000)
     Path("list.txt").write_text(PLAIN.uuid)
-    hub.fail(PART, "stall"), bucket.fail(PLAIN.folder, "silence")
-    default = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    with running([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=default) as process:
+    hub.cdn.fail(PART, "stall"), bucket.fail(PLAIN.folder, "silence")
+    with Command(*arguments) as process:
         wait_until(lambda: hub.asked_for(PART) and bucket.asked_for(PLAIN.folder))
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(60) == 130  # The servers would answer after 300 seconds.
-        assert "Traceback" not in process.stderr.read()
+        assert process.wait() == 130 and not hub.cdn.gave_up + bucket.gave_up
+        assert "Traceback" not in process.stderr
     if arguments[0] == "run":
         assert world.json("status", "--json")["shards"][0]["detail"] == "shard: it was interrupted"
         assert unfinished_runs(open_instance(Home.open())) == []

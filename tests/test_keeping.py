@@ -15,7 +15,7 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import STEPS
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
-from tests.killing import killed
+from tests.processes import killed
 from tests.test_snapshots import assert_same_clip
 from tests.test_subsets import reasons, subset
 from tests.world import (
@@ -168,6 +168,7 @@ def test_files_that_the_user_put_in_the_home_are_left_alone(built):
     assert {(built.home / name).read_text() for name in names} == {"mine"}
 
 
+@pytest.mark.dagster
 @pytest.mark.parametrize("name", ["dagster/dagster.yaml", "wds/metadata_rank0.json"])
 def test_the_users_file_under_one_of_our_names_is_kept_and_named(world, name):
     (world.home / name).parent.mkdir(parents=True)

@@ -40,6 +40,7 @@ def run(*shards):
     return Dataset().run(shards, all=not shards)
 
 
+@pytest.mark.dagster
 def test_the_example_is_an_asset_and_a_table_that_conditions_can_name(world):
     world.set(measurements=EXAMPLES / "travel.py")
     world.cli("run", "--all", status=1)
@@ -139,6 +140,7 @@ def test_a_fault_fails_that_partition_alone_and_names_its_place(world, wrong, sa
     assert world.exported() == EXPORTED
 
 
+@pytest.mark.dagster
 def test_under_dagster_too_the_export_does_not_wait_for_it(world):
     measure(world, "1 / 0")
     assert "ZeroDivisionError" in world.cli("run", "0", status=1).stderr

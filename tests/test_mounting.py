@@ -76,13 +76,13 @@ def test_two_homes_side_by_side(world):
     assert all(name.startswith("lab_a_") for name in [*(d.name for d in named), *parts[0].resources, *pools])
     for name in homes:
         both.resolve_job_def(f"lab_{name}_pin_release").execute_in_process(instance=instance)
-        context = dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=both)
-        request = both.resolve_sensor_def(f"lab_{name}_shard_sensor").evaluate_tick(context).run_requests[-1]
-        result = both.resolve_job_def(f"lab_{name}_shards").execute_in_process(
-            instance=instance, partition_key=S2, tags={"dagster/run_key": request.run_key}, raise_on_error=False
-        )
-        assert request.partition_key == S2 and result.success == (name == "b")
-        both.resolve_sensor_def(f"lab_{name}_mirror_sensor").evaluate_tick(context)
+        with dg.build_sensor_context(instance_ref=instance.get_ref(), definitions=both) as context:
+            request = both.resolve_sensor_def(f"lab_{name}_shard_sensor").evaluate_tick(context).run_requests[-1]
+            result = both.resolve_job_def(f"lab_{name}_shards").execute_in_process(
+                instance=instance, partition_key=S2, tags={"dagster/run_key": request.run_key}, raise_on_error=False
+            )
+            assert request.partition_key == S2 and result.success == (name == "b")
+            both.resolve_sensor_def(f"lab_{name}_mirror_sensor").evaluate_tick(context)
     assert tar_keys(homes["b"] / "wds") and not tar_keys(homes["a"] / "wds") and not world.home.exists()
 
 

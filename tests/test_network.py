@@ -18,6 +18,14 @@ from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, spli
 PART = f"{S0}/package"
 
 
+@pytest.fixture
+def mirror(hub):
+    """It serves parts itself."""
+    hub.cdn = None
+    return hub
+
+
+@pytest.mark.dagster
 def test_the_hub_gives_what_the_folder_gives_from_one_commit_with_the_token(world, hub, bucket, template):
     os.environ["HF_TOKEN"] = "hf_synthetic"
     world.cli("run", "--all", status=1)
@@ -33,25 +41,25 @@ def test_the_hub_gives_what_the_folder_gives_from_one_commit_with_the_token(worl
 
 
 @pytest.mark.parametrize("honours_range", [True, False])
-def test_cut_connections_and_busy_answers_resume(world, hub, template, honours_range):
-    hub.honours_range = honours_range
-    hub.fail("/revision/", 503, 429)
-    hub.fail("/tree/", 503)
-    hub.fail("_shards_manifest", "cut")
-    hub.fail(PART, "cut", 429, 503, "cut")
+def test_cut_connections_and_busy_answers_resume(world, mirror, template, honours_range):
+    mirror.honours_range = honours_range
+    mirror.fail("/revision/", 503, 429)
+    mirror.fail("/tree/", 503)
+    mirror.fail("_shards_manifest", "cut")
+    mirror.fail(PART, "cut", 429, 503, "cut")
     world.build(S0)
     assert world.flows(PLAIN).read_bytes() == template.flows(PLAIN).read_bytes()
-    assert hub.asked_for(PART)[1].headers["range"] == f"bytes={world.part(S0).stat().st_size // 3}-"
+    assert mirror.asked_for(PART)[1].headers["range"] == f"bytes={world.part(S0).stat().st_size // 3}-"
 
 
-def test_progress_between_cuts_never_uses_up_the_attempts(world, hub):
-    hub.fail(PART, *["cut"] * (2 * ATTEMPTS))
+def test_progress_between_cuts_never_uses_up_the_attempts(world, mirror):
+    mirror.fail(PART, *["cut"] * (2 * ATTEMPTS))
     assert world.build(S0).states()[S0] == "done"
 
 
-def test_a_silent_server_times_out_and_the_download_resumes(world, hub):
+def test_a_silent_server_times_out_and_the_download_resumes(world, mirror):
     world.set(timeout_seconds=1)
-    hub.fail(PART, "stall")
+    mirror.fail(PART, "stall")
     assert world.build(S0).states()[S0] == "done"
 
 
@@ -59,17 +67,17 @@ def test_a_silent_server_times_out_and_the_download_resumes(world, hub):
     ("faults", "cause"),
     [([404], "does not exist"), ([401], "HF_TOKEN"), (["garble"], "sha256"), ([503] * ATTEMPTS, "HTTP 503")],
 )
-def test_a_failed_download_publishes_nothing_and_the_next_succeeds(world, hub, faults, cause):
-    hub.fail(PART, *faults)
+def test_a_failed_download_publishes_nothing_and_the_next_succeeds(world, mirror, faults, cause):
+    mirror.fail(PART, *faults)
     with pytest.raises(PointWorldError, match=cause):
         world.build(S0)
-    assert len(hub.asked_for(PART)) == len(faults)
+    assert len(mirror.asked_for(PART)) == len(faults)
     assert not [name for name in world.outputs() if name.endswith((".h5", ".partial"))]
     assert world.build(S0).states()[S0] == "done"
 
 
-def test_a_wrong_camera_package_from_the_hub_fails_its_checksum(world, hub):
-    hub.fail("cameras/package", "garble")
+def test_a_wrong_camera_package_from_the_hub_fails_its_checksum(world, mirror):
+    mirror.fail("cameras/package", "garble")
     assert "sha256" in world.cli("plan", status=1).stderr
 
 

@@ -39,6 +39,7 @@ def test_fetching_one_episode_into_a_new_home(world, hub, bucket, annotated):
         assert dataset.table("clips").empty
 
 
+@pytest.mark.dagster
 def test_run_and_subset_give_what_the_commands_give_without_dagster(world, template, annotated):
     code = f"""if True:
         import sys

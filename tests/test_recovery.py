@@ -2,8 +2,7 @@
 
 import random
 import shutil
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import dagster as dg
@@ -15,8 +14,8 @@ from pointworld_assets import DamagedError
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.orchestration.liveness import fail_dead_runs, unfinished_runs
 from pointworld_assets.workspace.home import Home
-from tests.killing import killed
-from tests.world import COMMAND, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHIFTED, flip_byte, wait_until
+from tests.processes import Command, die_at_the_catalogs_last_event, killed
+from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHIFTED, flip_byte, wait_until
 
 
 def debris(world):
@@ -24,6 +23,7 @@ def debris(world):
 
 
 @pytest.mark.slow
+@pytest.mark.dagster
 def test_a_run_killed_at_any_of_20_points_recovers_to_the_outputs_of_a_clean_one(world, template):
     arguments = ("run", "--all", "--workers", "1")
     changes = killed(0, *arguments)
@@ -37,48 +37,35 @@ def test_a_run_killed_at_any_of_20_points_recovers_to_the_outputs_of_a_clean_one
         assert unfinished_runs(open_instance(Home.open())) == []
 
 
+@pytest.mark.dagster
 def test_a_kill_mid_download_shows_as_failed_and_takes_the_workers_along(world, hub, template):
-    hub.fail(f"{S0}/package", "stall")
-    with subprocess.Popen([*COMMAND, "run", "0"]) as process:
+    hub.cdn.fail(f"{S0}/package", "stall")
+    with Command("run", "0") as process:
         wait_until(lambda: hub.asked_for(f"{S0}/package"))
         assert world.states()[S0] == "running"
         instance = open_instance(Home.open())
         fail_dead_runs(instance, Home.open())
         [run] = unfinished_runs(instance)
         process.kill()
-    wait_until(lambda: world.states()[S0] == "failed")
+        wait_until(lambda: world.states()[S0] == "failed")
     world.cli("run", "--all", status=1)
     assert instance.get_run_by_id(run.run_id).status == dg.DagsterRunStatus.FAILURE
     assert (world.outputs(), debris(world)) == (template.outputs(), [])
 
 
-DIE_AT_THE_END = """
-import os, sys, dagster as dg
-from pointworld_assets import cli
-store, stored = dg.DagsterInstance.handle_new_event, sys.argv.pop(1) == "SUCCESS"
-def dying(instance, event, **options):
-    last = event.job_name == "refresh_catalog" and event.dagster_event_type == dg.DagsterEventType.RUN_SUCCESS
-    if stored or not last:
-        store(instance, event, **options)
-    if last:
-        os._exit(9)
-dg.DagsterInstance.handle_new_event = dying
-cli.main()
-"""
-
-
 @pytest.mark.parametrize("status", ["FAILURE", "SUCCESS"])
+@pytest.mark.dagster
 def test_a_run_that_died_with_its_work_done_is_closed_by_a_command_with_nothing_to_do(world, status):
-    assert subprocess.run([sys.executable, "-c", DIE_AT_THE_END, status, "run", S0]).returncode == 9
+    assert Command("run", S0, prepare=partial(die_at_the_catalogs_last_event, status == "SUCCESS")).wait() == 9
     world.cli("run", S0)
     runs = open_instance(Home.open()).get_runs(dg.RunsFilter(job_name="refresh_catalog"))
     assert ([run.status.value for run in runs], Home.open().run_locks()) == ([status], {})
 
 
 def test_two_processes_on_the_same_shards_fetch_each_once_and_corrupt_nothing(world, hub, template):
-    processes = [subprocess.Popen([*COMMAND, "run", "--all"], stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    processes = [Command("run", "--all") for _ in range(2)]
     for process in processes:
-        assert "1 blocked, 2 done" in process.communicate()[1]
+        assert "1 blocked, 2 done" in process.stderr
     assert (world.outputs(), debris(world)) == (template.outputs(), [])
     assert len(hub.asked_for("/shard-")) == 3
 
@@ -116,6 +103,7 @@ def test_joints_changed_after_the_gate_are_never_exported(built):
     assert built.build().states() == SETTLED
 
 
+@pytest.mark.dagster
 def test_lineage_reaches_from_the_package_to_everything_derived(world, tmp_path):
     world.cli("run", "1-2", status=1)
     clip = JITTERY.clip_ids[1]

@@ -49,6 +49,7 @@ def test_released_names_remain():
 
 
 @pytest.mark.parametrize("name", ["all", "training"])
+@pytest.mark.dagster
 def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expected, name):
     world = opened(name)
     files, times = world.outputs(), world.receipt_times()

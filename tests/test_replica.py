@@ -2,33 +2,58 @@
 
 import hashlib
 import json
-import os
 
 import pytest
 
 from pointworld_assets.tables.splits import PAPER_SHA256
-from tests.conftest import SHARED
+from pointworld_assets.transfer import ranges
+from tests.conftest import SHARED, as_hub
 from tests.world import SETTLED, folder_samples, tar_keys
 
 
-@pytest.mark.parametrize("over_http", [False, True])
-def test_alignment_and_export_equal_the_known_answers(replica, serve, over_http):
-    if over_http:
-        os.environ["HF_ENDPOINT"] = serve(replica.hub).url
-        replica.set(source="hf://datasets/nvidia/PointWorld-DROID", trajectories=serve(replica.raw).url)
-    replica.cli("run", "--all", status=1)
-    assert replica.states() == SETTLED
+def assert_as_converted(folder, clip_ids):
+    converted = json.loads((SHARED / "sample/expected_training_samples.json").read_text())
+    samples = {sample.pop("__key__"): sample for sample in folder_samples(folder)}
+    digests = {
+        key: {f: hashlib.sha256(b).hexdigest()[:16] for f, b in fields.items()} for key, fields in samples.items()
+    }
+    assert digests == {clip: converted[clip] for clip in clip_ids}
+
+
+def passing_clips():
+    alignment = json.loads((SHARED / "sample/expected_alignment.json").read_text())
+    return [c for c, a in alignment.items() if SETTLED[a["shard_id"]] == "done" and a["verdict"] != "unverified"]
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"), [(["run", "--all"], "home/wds"), (["subset", "--find", "true", "--out", "out"], "out")]
+)
+def test_through_the_hub_each_part_takes_one_request_and_no_range_is_refused(
+    replica, serve, monkeypatch, command, folder
+):
+    monkeypatch.setattr(ranges, "_LEAST_RANGE_BYTES", 1 << 14)
+    hub = as_hub(replica, serve)
+    replica.set(trajectories=serve(replica.raw).url, annotations="none")
+    replica.cli(*command, status=1)
+    assert_as_converted(folder, passing_clips())
+    assert_alignment_is_as_known(replica)
+    parts = [path.relative_to(replica.hub) for path in replica.hub.glob("*/*/shard-*/*")]
+    assert [len(hub.asked_for(str(part))) for part in parts] == [1] * 5 and hub.cdn.refused == []
+    assert len(hub.cdn.asked_for("/shard-")) > 20
+
+
+def assert_alignment_is_as_known(replica):
     rows = replica.rows("SELECT clip_id, shard_id, verdict, stride, trajectory_rows FROM alignment")
     alignment = json.loads((SHARED / "sample/expected_alignment.json").read_text())
     assert {row.pop("clip_id"): row for row in rows} == alignment
 
-    converted = json.loads((SHARED / "sample/expected_training_samples.json").read_text())
-    passing = [c for c, a in alignment.items() if SETTLED[a["shard_id"]] == "done" and a["verdict"] != "unverified"]
-    samples = {sample.pop("__key__"): sample for sample in folder_samples(replica.home / "wds")}
-    digests = {
-        key: {f: hashlib.sha256(b).hexdigest()[:16] for f, b in fields.items()} for key, fields in samples.items()
-    }
-    assert digests == {clip: converted[clip] for clip in passing}
+
+@pytest.mark.dagster
+def test_alignment_and_export_equal_the_known_answers(replica):
+    replica.cli("run", "--all", status=1)
+    assert replica.states() == SETTLED
+    assert_alignment_is_as_known(replica)
+    assert_as_converted(replica.home / "wds", passing := passing_clips())
 
     paper = (SHARED / "droid_paper_split_manifest.json").read_bytes()
     assert hashlib.sha256(paper).hexdigest() == PAPER_SHA256

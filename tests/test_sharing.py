@@ -11,6 +11,7 @@ import pytest
 
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
+from tests.processes import Command
 from tests.world import COMMAND, EXPORTED, JITTERY, PLAIN, S0, SHIFTED, tar_keys, tree
 
 GROUP = 54320
@@ -59,8 +60,9 @@ def test_a_user_who_may_only_read_writes_subsets_and_checkouts_to_their_own_fold
 
 
 @pytest.mark.parametrize("database", ["event_log.db", "history/runs.db"])
+@pytest.mark.dagster
 def test_a_damaged_history_is_one_line_with_the_way_out(world, database):
-    subprocess.run([*COMMAND, "run", "0"], check=True)
+    assert Command("run", "0").wait() == 0
     for path in world.home.glob(f"dagster/{database}*"):
         path.write_bytes(b"not a database" * 1000)
     [line] = world.cli("run", "1", status=1).stderr.splitlines()
@@ -71,8 +73,6 @@ def test_a_damaged_history_is_one_line_with_the_way_out(world, database):
 def test_a_history_that_cannot_grow_gives_no_traceback(built):
     open_instance(Home.open()).dispose()
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (60_000, 60_000))
-    result = subprocess.run(
-        [*COMMAND, "run", "0", "--max-stride", "5"], preexec_fn=limit, capture_output=True, text=True
-    )
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
-    assert "If its disk is full" in result.stderr
+    command = Command("run", "0", "--max-stride", "5", prepare=limit)
+    assert (command.wait(), command.stderr.count("\n")) == (1, 1), command.stderr
+    assert "If its disk is full" in command.stderr

@@ -11,7 +11,7 @@ import pytest
 from pointworld_assets import Dataset, Episode, PointWorldError, build_definitions
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.flows import Camera, Clip, declared_arrays
-from tests.killing import killed
+from tests.processes import killed
 from tests.world import COMMAND, HOSTILE, JITTERY, PLAIN, S0, SHARDS, SHORT, flip_byte, tar_keys, tree, wait_until
 
 COLOURS = "camera_20000001_ext/scene_colors"
@@ -50,6 +50,7 @@ def assert_same_clip(found, expected):
             np.testing.assert_array_equal(getattr(one, name), getattr(other, name), strict=True)
 
 
+@pytest.mark.slow
 def test_unchanged_clips_add_under_1_percent_and_1_percent_changed_under_3(world):
     shards = [
         [replace(PLAIN, number=100 + 4 * shard + n, frames=131, cameras=1, tracks=400) for n in range(4)]

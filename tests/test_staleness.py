@@ -138,6 +138,7 @@ def test_a_receipt_of_a_newer_format_is_refused(built):
         built.states()
 
 
+@pytest.mark.dagster
 def test_the_home_can_be_moved(world):
     world.cli("run", "0")
     before, world.home = world.receipt_times(), world.home.rename(world.root / "moved")
@@ -147,6 +148,7 @@ def test_the_home_can_be_moved(world):
     assert not (world.root / "home").exists()
 
 
+@pytest.mark.dagster
 def test_shards_past_the_disk_budget_wait_and_say_so(world):
     world.cli("plan")
     sizes = [entry.raw_member_bytes for entry in world.project().manifest.shards]

@@ -47,7 +47,7 @@ def reasons(report):
 
 
 def test_only_the_needed_shards_are_fetched_and_nothing_else_is_kept(world, hub, bucket, template):
-    hub.fail(f"{S0}/package", 503, "cut")
+    hub.cdn.fail(f"{S0}/package", 503, "cut")
     report = subset(world, [PLAIN.clip_ids[1], HOSTILE.uuid])
     assert read_as_the_trainer_does(Path("out")) == {"train": HOSTILE.clip_ids, "test": PLAIN.clip_ids[1:2]}
     assert folder_samples("out") == [s for s in folder_samples(template.home / "wds") if s["__key__"] in CHOSEN[:3]]
@@ -163,7 +163,7 @@ def test_chunks_are_disjoint_complete_and_balanced(sizes, count):
 
 def test_a_killed_subset_resumes(world, hub):
     subset(world, CHOSEN, out="clean"), hub.requests.clear()
-    hub.fail(f"{S1}/package", "stall")
+    hub.cdn.fail(f"{S1}/package", "stall")
     with subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out"]) as process:
         wait_until(lambda: hub.asked_for(S1))
         process.kill()

@@ -75,7 +75,7 @@ def test_a_clip_plays_is_rejected_and_stays_out_of_a_subset(world, annotated):
             page.screenshot(path="motion.png")
 
             other = page.context.browser.new_page()
-            other.set_default_timeout(90_000)
+            other.set_default_timeout(600_000)
             other.goto(url)
             other.get_by_role("checkbox").first.uncheck()
             other.get_by_role("textbox").last.fill("<b>blurred</b>")

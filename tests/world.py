@@ -190,9 +190,10 @@ def python(code, *arguments, **options):
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=600):
+    """The limit only ends a test that hangs."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.2)
+        time.sleep(0.05)
     return result

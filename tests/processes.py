@@ -1,0 +1,92 @@
+"""Commands in processes of their own. They are forked from one that has the imports done, which saves seconds."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+
+from pointworld_assets import cli
+from pointworld_assets.workspace.atomic import StagedFile
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["pointworld_assets.cli.commands", "pointworld_assets.orchestration.runner"])
+
+
+class Command:
+    """It leads a process group, which ends with the block. `prepare` is called in that process first."""
+
+    def __init__(self, *arguments, prepare=None):
+        self._stderr = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 - it is read after the block
+        self._process = _processes.Process(target=_run, args=(dict(os.environ), self._stderr.name, prepare, arguments))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+    def wait(self):
+        """Returns the exit status."""
+        self._process.join()
+        return self._process.exitcode
+
+    @property
+    def stderr(self):
+        self.wait(), self._stderr.seek(0)
+        return self._stderr.read()
+
+
+def killed(point, *arguments):
+    """Sends SIGKILL at the n-th change to files, or at 0 never. Returns how many changes the command got to."""
+    with tempfile.NamedTemporaryFile() as counter:
+        with Command(*arguments, prepare=partial(_kill_at, point, counter.name)) as command:
+            assert (command.wait() == -signal.SIGKILL) == bool(point), command.stderr
+        return os.path.getsize(counter.name)
+
+
+def _run(environment, stderr, prepare, arguments):
+    os.setsid(), os.environ.clear(), os.environ.update(environment)
+    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv[1:] = map(str, arguments)
+    if prepare:
+        prepare()
+    cli.main()
+
+
+def _kill_at(point, counter_name):
+    counter = os.open(counter_name, os.O_WRONLY | os.O_APPEND)
+
+    def counted(function):
+        def wrapper(*arguments, **options):
+            os.write(counter, b".")
+            if 0 < point <= os.fstat(counter).st_size:
+                os.killpg(0, signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return wrapper
+
+    for owner, name in ((os, "replace"), (os, "rename"), (os, "unlink"), (StagedFile, "close")):
+        setattr(owner, name, counted(getattr(owner, name)))
+
+
+def die_at_the_catalogs_last_event(stored):
+    import dagster as dg
+
+    store = dg.DagsterInstance.handle_new_event
+
+    def dying(instance, event, **options):
+        last = event.job_name == "refresh_catalog" and event.dagster_event_type == dg.DagsterEventType.RUN_SUCCESS
+        if stored or not last:
+            store(instance, event, **options)
+        if last:
+            os._exit(9)
+
+    dg.DagsterInstance.handle_new_event = dying
