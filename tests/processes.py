@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from pointworld_assets import cli
 from pointworld_assets.workspace.atomic import StagedFile
@@ -19,8 +20,8 @@ class Command:
     """It leads a process group, which ends with the block. `prepare` is called in that process first."""
 
     def __init__(self, *arguments, prepare=None):
-        self._stderr = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 - it is read after the block
-        self._process = _processes.Process(target=_run, args=(dict(os.environ), self._stderr.name, prepare, arguments))
+        self._stderr = Path(tempfile.mkdtemp(dir="."), "stderr").absolute()
+        self._process = _processes.Process(target=_run, args=(dict(os.environ), self._stderr, prepare, arguments))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -39,8 +40,8 @@ class Command:
 
     @property
     def stderr(self):
-        self.wait(), self._stderr.seek(0)
-        return self._stderr.read()
+        self.wait()
+        return self._stderr.read_text()
 
 
 def killed(point, *arguments):
@@ -53,7 +54,7 @@ def killed(point, *arguments):
 
 def _run(environment, stderr, prepare, arguments):
     os.setsid(), os.environ.clear(), os.environ.update(environment)
-    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
+    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv[1:] = map(str, arguments)
     if prepare:
