@@ -35,13 +35,14 @@ def opened(name):
     return world
 
 
-def test_released_names_remain():
-    released, present = json.loads((RELEASED / "names.json").read_text()), names()
+@pytest.mark.parametrize("file", ["names.json", "7058630.json"])
+def test_released_names_remain(file):
+    released, present = json.loads((RELEASED / file).read_text()), names()
     for kind in ("commands", "settings", "dagster"):
         assert set(released[kind]) <= set(present[kind])
     for name, parameters in released["exports"].items():
         now = present["exports"][name]
-        positional = [parameter for parameter in parameters if parameter[1] != "KEYWORD_ONLY"]
+        positional = [parameter for parameter in parameters if "POSITIONAL" in parameter[1]]
         assert now[: len(positional)] == positional, name
         assert all(parameter in now for parameter in parameters), name
         added = [parameter for parameter in now if parameter not in parameters]
