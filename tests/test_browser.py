@@ -60,6 +60,7 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
         expect(page.get_by_text("RUN_SUCCESS")).to_be_visible()
 
 
+@pytest.mark.dagster
 def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(world, hub):
     world.set(sensor_seconds=2)
     world.cli("run", "--all", status=1)
