@@ -12,7 +12,7 @@ from pointworld_assets.clips.snapshot_listings import open_snapshot
 from pointworld_assets.curation.fetched import fetch_episode
 from pointworld_assets.curation.reading import SubsetFolder
 from pointworld_assets.curation.request import Listed, make_request
-from pointworld_assets.curation.subset import make_subset, price_request
+from pointworld_assets.curation.subset import make_subset, plan_subset
 from pointworld_assets.curation.written import count_reasons
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
@@ -138,6 +138,7 @@ class Dataset:
             project,
             selection.shard_ids,
             running.DirectExecutor(project),
+            workers=1,
             recheck=recheck,
             confidence=confidence,
             warn=self._progress.say,
@@ -166,7 +167,7 @@ class Dataset:
         folder = place_at(out, project.settings) if out else None
         request = make_request(project, ids, find, where, [] if exclude is None else [exclude], self._progress.say)
         if dry_run or not folder:
-            return price_request(project, request, folder, confidence=confidence)
+            return plan_subset(project, request, folder, format, confidence=confidence).as_report()
         report = make_subset(project, request, folder, format, confidence=confidence)
         for note in [f"Found {report['found']} of {report['expected']} clips.", *report["notes"]]:
             self._progress.say(note)

@@ -8,9 +8,10 @@ from pointworld_assets.curation.named import Definition, survey_definitions
 from pointworld_assets.engine.evicting import finish_evictions
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.queueing import Ended, ShardQueue
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, survey
+from pointworld_assets.fetching.prices import plan_run
+from pointworld_assets.fetching.queue import Ended, RunQueue
 from pointworld_assets.snapshots.upkeep import repair_store
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.catalog import catalog_goal, roll_up
@@ -19,9 +20,7 @@ from pointworld_assets.steps.release import keep_release_spare, needs_pinning, p
 from pointworld_assets.tables.splits import is_paper_split
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import for_terminal
-
-# More than a small machine has cores: a worker also waits for the network and the disk.
-DEFAULT_WORKERS = 4
+from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 
 
 class Executor(Protocol):
@@ -52,12 +51,8 @@ class DirectExecutor:
         definition.build()
 
     def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
-        queue = ShardQueue(self._project, shard_ids)
-        while queue:
-            shard_id = queue.next(running=())
-            yield from queue.held_back()
-            if shard_id:
-                yield queue.ended(shard_id, self._run_shard(shard_id, shard_id in recheck))
+        queue = RunQueue(self._project, shard_ids)
+        return queue.run(lambda shard_id, _: self._run_shard(shard_id, shard_id in recheck), workers=0)
 
     def _run_shard(self, shard_id: str, recheck: bool) -> str | None:
         """A step that fails stops those that read it, which refuse by themselves, and no other."""
@@ -75,7 +70,7 @@ class DirectExecutor:
 class Ending(NamedTuple):
     status: Status
     state: str
-    """The shard's state, or `waiting` if the disk budget or the download allowance held it back."""
+    """The shard's state, or `waiting` if it lacked room or downloads had stopped."""
     detail: str | None
     was_run: bool
 
@@ -119,6 +114,7 @@ def run(
         shard.mend_receipts()
         if shard.id not in todo:
             end(shard)
+    plan_run(project, (shard for shard in shards if shard.id in todo), workers, confidence).announce()
     if todo:
         progress, done = project.progress("all shards"), 0
         progress(done, sum(todo.values()))

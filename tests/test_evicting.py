@@ -54,17 +54,18 @@ def test_subset_mix_and_preview_fetch_only_the_shards_that_they_need(built, hub)
     built.cli("plan")
     for name, command in commands.items():
         built.cli(*command, f"kept-{name}")
-    shutil.rmtree("kept-subset/index")  # So that it is no source of clips.
+    for name in ("kept-subset", "kept-mix"):
+        shutil.copytree(name, f"copy-{name}"), shutil.rmtree(f"{name}/index")  # So that it is no source of clips.
     built.cli("evict", "--all")
     for name in ("p.png", "mix", "subset"):
         hub.requests.clear()
         built.cli(*commands[name], name)
         assert parts(hub) == [S1] and len(hub.asked_for(S1)) <= 3 and not clip_files(built)
+        shutil.rmtree(f"{name}/index", ignore_errors=True)
     assert Path("p.png").read_bytes() == Path("kept-p.png").read_bytes()
     assert all(folder_samples(name) == folder_samples(f"kept-{name}") != [] for name in ("mix", "subset"))
-    shutil.rmtree("subset")
     hub.requests.clear()
-    built.cli(*commands["mix"], "kept-mix")
+    built.cli(*commands["mix"], "copy-kept-mix")
     assert not parts(hub) and not list(built.home.glob("staging/*"))
 
 

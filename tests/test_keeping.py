@@ -201,7 +201,7 @@ def test_clips_that_a_setting_takes_from_a_subset_come_back_with_no_download(wor
 
 def test_a_misfit_that_a_subset_finds_is_known_everywhere(world):
     subset(world, SHIFTED.clip_ids, "--trajectories", "none", out="ungated")
-    assert (tar_keys("ungated"), world.states()[S2]) == (SHIFTED.clip_ids, "missing")
+    assert (tar_keys("ungated"), world.states()[S2]) == (SHIFTED.clip_ids, "evicted")
     subset(world, SHIFTED.clip_ids, "--trajectories", world.raw, status=1)
     assert world.states()[S2] == "blocked"
     assert world.json("lineage", SHIFTED.clip_ids[1], "--json")["verdict"] == "misfit"

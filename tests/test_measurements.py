@@ -192,12 +192,14 @@ def test_commands_that_only_read_load_no_code(built):
 def test_clips_with_no_value_are_counted_and_a_search_measures_what_it_fetches(world):
     measure(world)
     run(0)
-    report = world.json("subset", "--find", "lab = 'Alpha'", "--where", "begins = 0", "--out", "found", "--json")
-    assert sorted(tar_keys("found")) == [PLAIN.clip_ids[0], JITTERY.clip_ids[0]] and not report["no_value"]
+    file = os.environ["POINTWORLD_MEASUREMENTS"]
     world.set(measurements="none")
     assert run(1) == {S1: "done"}
     report = world.json("subset", "--where", "begins = 0", "--out", "out", "--json")
     assert report["no_value"] == {"opening": len(JITTERY.clip_ids + SHORT.clip_ids)}
+    world.set(measurements=file)
+    report = world.json("subset", "--find", "lab = 'Alpha'", "--where", "begins = 0", "--out", "found", "--json")
+    assert sorted(tar_keys("found")) == [PLAIN.clip_ids[0], JITTERY.clip_ids[0]] and not report["no_value"]
 
 
 def test_a_module_a_list_in_the_settings_file_and_dropping(built, monkeypatch):

@@ -10,7 +10,20 @@ from PIL import Image
 from pointworld_assets import BlockedError, Dataset, PointWorldError, UsageError
 from pointworld_assets.droid.flows import Episode
 from tests.test_finding import parts
-from tests.world import DRAWER, JITTERY, PLAIN, S1, S2, SETTLED, SHIFTED, UNRECORDED, folder_samples, python, tar_keys
+from tests.world import (
+    DRAWER,
+    JITTERY,
+    PLAIN,
+    S0,
+    S1,
+    S2,
+    SETTLED,
+    SHIFTED,
+    UNRECORDED,
+    folder_samples,
+    python,
+    tar_keys,
+)
 
 
 def test_fetching_one_episode_into_a_new_home(world, hub, bucket, annotated):
@@ -19,6 +32,8 @@ def test_fetching_one_episode_into_a_new_home(world, hub, bucket, annotated):
         PLAIN.uuid,
         JITTERY.uuid,
     ]
+    with pytest.warns(UserWarning, match="no shard has been run"):
+        assert dataset.table("clips").empty
     assert [clip.id for clip in dataset.fetch(JITTERY.uuid).clips] == JITTERY.clip_ids
     assert parts(hub) == [S1]
     clip = dataset.clip(JITTERY.clip_ids[1])
@@ -35,8 +50,7 @@ def test_fetching_one_episode_into_a_new_home(world, hub, bucket, annotated):
         dataset.fetch(SHIFTED.uuid)
     with pytest.raises(BlockedError, match="unverified"):
         dataset.fetch(UNRECORDED.uuid)
-    with pytest.warns(UserWarning, match="no shard has been run"):
-        assert dataset.table("clips").empty
+    assert set(dataset.table("clips").shard_id) == {S0, S1}
 
 
 @pytest.mark.dagster

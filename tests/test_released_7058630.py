@@ -10,9 +10,9 @@ import pytest
 
 from pointworld_assets import BlockedError, ClipLoader, Dataset
 from pointworld_assets.workspace.digests import digest_value
-from tests.released.make_7058630 import BESIDE, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
+from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
 from tests.test_released import RELEASED, opened
-from tests.world import S2, tar_keys
+from tests.world import S2, tar_keys, tree
 
 
 @pytest.fixture
@@ -73,6 +73,13 @@ def test_a_subset_that_fetched_can_be_narrowed_and_is_judged_again(world):
     world.cli("subset", "one.txt", "--out", "drawers")
     assert tar_keys("drawers") == FOUND.clip_ids[1:]
     assert world.json("lineage", FOUND.clip_ids[1], "--json")["usable"]
+
+
+def test_a_snapshot_of_a_shard_that_was_evicted_since_comes_from_a_subset(world):
+    world.cli("subset", *SUBSETS["graded"], "--out", "graded")
+    assert set(tar_keys("graded")) > set(EVICTED.clip_ids)
+    world.cli("snapshot", "checkout", "v1", "--out", "again")
+    assert tree("again/train") == tree("checkout/train")
 
 
 def test_a_misfit_that_a_subset_found_stays_one(world):

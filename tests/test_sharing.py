@@ -65,8 +65,8 @@ def test_a_damaged_history_is_one_line_with_the_way_out(world, database):
     assert Command("run", "0").wait() == 0
     for path in world.home.glob(f"dagster/{database}*"):
         path.write_bytes(b"not a database" * 1000)
-    [line] = world.cli("run", "1", status=1).stderr.splitlines()
-    assert "delete that folder, which loses no data" in line
+    announcement, line = world.cli("run", "1", status=1).stderr.splitlines()
+    assert announcement.startswith("`run` downloads") and "delete that folder, which loses no data" in line
     shutil.rmtree(world.home / "dagster"), world.cli("run", "1")
 
 

@@ -96,6 +96,8 @@ def test_without_data_it_comes_from_disk_or_the_pinned_revision_and_is_verified(
     for gone, fetches in ((None, 0), ("wds", 0), ("droid", 2)):
         shutil.rmtree(world.home / str(gone), ignore_errors=True), hub.requests.clear()
         assert (checked_out(world, "v1"), len(hub.asked_for(f"{hub.commit}/droid"))) == (expected, fetches)
+        shutil.rmtree("out")  # It would serve as a source.
+    world.cli("evict", "--all")
     with pytest.raises(PointWorldError, match="snapshot checkout"):
         _ = Dataset(at="v1").clip(PLAIN.clip_ids[0]).joint_positions
     world.republish(edit=recolour(PLAIN.clip_ids[1]))

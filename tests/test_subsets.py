@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -83,15 +84,10 @@ def test_every_missing_id_has_its_reason_and_the_rest_is_written(world, run_firs
 
 
 def test_a_shard_found_to_be_blocked_gives_nothing_from_then_on(world):
-    assert subset(world, BESIDE_SHIFTED.clip_ids)["found"] == 1
-    world.build()
+    assert subset(world, BESIDE_SHIFTED.clip_ids, "--trajectories", "none")["found"] == 1
+    world.set(trajectories=world.raw), world.build()
     assert set(reasons(subset(world, BESIDE_SHIFTED.clip_ids, status=1)).values()) == {"withheld by the gate"}
     assert tar_keys("out") == []
-
-
-def test_a_misfit_that_one_subset_finds_withholds_the_shard_from_the_next(world):
-    subset(world, SHIFTED.clip_ids, out="first", status=1)
-    assert subset(world, BESIDE_SHIFTED.clip_ids, status=1)["found"] == 0
 
 
 def test_a_rerun_asks_again_for_a_garbled_trajectory(world, bucket):
@@ -101,17 +97,20 @@ def test_a_rerun_asks_again_for_a_garbled_trajectory(world, bucket):
 
 def test_a_chunks_own_folder_gives_up_shards_that_went_to_another_chunk(world):
     entries = [*CHOSEN, *BESIDE_SHIFTED.clip_ids]
+    world.set(misfit_share=0.25)
     for count in (2, 3):
         for n in range(count):
             subset(world, entries, "--chunk", f"{n}/{count}", out=f"part{n}")
     assert sorted(key for n in range(3) for key in tar_keys(f"part{n}")) == sorted(entries)
 
 
-def test_a_block_for_missing_trajectories_empties_the_homes_subsets_too(built):
-    built.set(allow_unverified=True)
-    subset(built.build(), CHOSEN, out=built.home / "subsets/mine")
+def test_absent_recordings_withhold_only_their_own_episodes_from_a_subset(built):
+    mine = built.home / "subsets/mine"
+    subset(built, CHOSEN, out=mine)
     built.trajectory(PLAIN).unlink()
-    assert tar_keys(built.build().home / "subsets/mine") == CHOSEN[3:]
+    assert built.build().states()[S0] == "blocked" and CHOSEN[0] not in tar_keys(mine)
+    assert reasons(subset(built, CHOSEN, out=mine, status=1)) == {CHOSEN[0]: "withheld by the gate"}
+    assert sorted(tar_keys(mine)) == sorted(CHOSEN[1:])
 
 
 def test_a_rerun_notices_a_replaced_trajectory(built):
@@ -138,6 +137,7 @@ def test_a_rerun_skips_finished_shards_with_true_counts_and_follows_a_changed_li
 
 def test_chunks_add_up_to_the_whole_in_their_own_folders_or_in_one(world):
     entries = [*CHOSEN, *BESIDE_SHIFTED.clip_ids, "typo"]
+    world.set(misfit_share=0.25)
     whole = subset(world, entries, out="whole", status=1)
     parts = [subset(world, entries, "--chunk", f"{n}/2", out=f"part{n}", status=int(n == 2)) for n in (1, 2)]
     described = {name: data("whole")[name] for name in ("README.md", "clips.parquet")}  # Each describes its own clips.
@@ -162,9 +162,9 @@ def test_chunks_are_disjoint_complete_and_balanced(sizes, count):
 
 
 def test_a_killed_subset_resumes(world, hub):
-    subset(world, CHOSEN, out="clean"), hub.requests.clear()
+    subset(world, CHOSEN, out="clean"), shutil.rmtree(world.home), hub.requests.clear()
     hub.cdn.fail(f"{S1}/package", "stall")
-    with subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out"]) as process:
+    with subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out", "--workers", "1"]) as process:
         wait_until(lambda: hub.asked_for(S1))
         process.kill()
     assert subset(world, CHOSEN)["found"] == 4

@@ -80,9 +80,9 @@ def _unusable(shard: Shard) -> list[dict[str, str]]:
 
 
 def _clip_rows(shard: Shard, uuid: str) -> tuple[list[Row], list[Row]]:
-    """An episode's rows of `alignment` and of `clips`. The latter are worked out if only a subset fetched it."""
+    """An episode's rows of `alignment` and of `clips`. The latter are worked out if the shard has no such table."""
     judged, listed = ([r for r in _rows(shard, table) if r["episode_uuid"] == uuid] for table in (GATE, "clips"))
-    if judged and shard.is_spot_check(GATE) and shard.verdict.covers_scan and not shard.verdict.blocked:
+    if judged and not listed and shard.verdict.covers_scan and not shard.verdict.shard_refusal:
         listed = judged_clips(shard, {uuid}, shard.project.fetch_split())
     return judged, listed
 
@@ -126,7 +126,7 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
     def folders(kind: str, scope: str) -> list[str]:
         return [s.address for s in folders_anywhere(shard.home, kind) if holds(clips_in(s.receipt(scope, kind)))]
 
-    def files(paths: list[Path]) -> list[str]:
+    def files(paths: Iterable[Path]) -> list[str]:
         return [str(path) for path in paths if holds(clips_in_file(path))]
 
     measured = [name for name, step in shard.project.steps.items() if step.is_own]

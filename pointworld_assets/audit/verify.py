@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pointworld_assets.clips.folders import MIXTURE, SUBSET, folders_in_home
-from pointworld_assets.clips.stored import SPOT_CHECK
+from pointworld_assets.clips.stored import PARTIAL
 from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE
 from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
@@ -58,9 +58,7 @@ def _lost_records(project: Project) -> Iterator[Damage]:
         with home.lock(scope):
             present = set(home.steps(scope))
             whole = (
-                step
-                for step in present & steps.keys()
-                if (r := home.receipt(scope, step)) and SPOT_CHECK not in r.inputs
+                step for step in present & steps.keys() if (r := home.receipt(scope, step)) and PARTIAL not in r.inputs
             )
             read = {name for step in whole for name in steps[step].reads}
             for step in (step for step in steps if step not in present):

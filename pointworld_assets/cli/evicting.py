@@ -1,5 +1,6 @@
 """`evict`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ def evict(
     everything: All = False,
     find: Find = None,
     retired: Annotated[
-        bool, typer.Option("--retired", help="Empty retired/: all of it, or the chosen shards' part.")
+        bool, typer.Option("--retired", help="Empty only retired/: all of it, or the chosen shards' part.")
     ] = False,
 ) -> None:
     """Delete shards' flows files and tars, and keep their tables. `run` fetches them again."""
@@ -38,9 +39,10 @@ def evict(
 
     project = open_project()
     shard_ids = selection.shard_ids(project)
-    if selection:
-        report("the flows files and tars", evict_shards(project, shard_ids))
     if retired:
         report("the retired clips", evict_retired(project, shard_ids if selection else None))
-    finish_evictions(project)
-    roll_up(project)
+    else:
+        report("the flows files, tars and fetched episodes", evict_shards(project, shard_ids))
+    with suppress(OSError):  # The disk may still be full, and the next command does this too.
+        finish_evictions(project)
+        roll_up(project)

@@ -25,8 +25,9 @@ class Format(StrEnum):
 def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked, failed or evicted."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
+    from pointworld_assets.curation.fetched import describe_fetched, survey_fetched
     from pointworld_assets.curation.named import survey_definitions
-    from pointworld_assets.engine.allowance import allowance_refusal
+    from pointworld_assets.engine.download_hold import download_hold
     from pointworld_assets.engine.status import describe_notes, survey
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
@@ -38,7 +39,15 @@ def status(as_json: Json = False) -> None:
     if as_json:
         retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
         revision = project.pinned and project.pinned.revision
-        print_json({"revision": revision, "counts": counts, "shards": shards, "retired": retired})
+        print_json(
+            {
+                "revision": revision,
+                "counts": counts,
+                "shards": shards,
+                "retired": retired,
+                "fetched": survey_fetched(project.home),
+            }
+        )
     elif shards:
         cells = (
             [
@@ -52,9 +61,15 @@ def status(as_json: Json = False) -> None:
         )
         print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
         print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
-        refusal = allowance_refusal(project.home)
+        refusal = download_hold(project)
         for note in filter(
-            None, [*describe_notes(states), describe_retired(project.home), refusal and refusal.message]
+            None,
+            [
+                *describe_notes(states),
+                describe_retired(project.home),
+                describe_fetched(project.home),
+                refusal and refusal.message,
+            ],
         ):
             print(note)
     for kind in ("subsets", "mixtures"):

@@ -6,12 +6,15 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
 from pointworld_assets.workspace.saved_tables import COMMENT
-from pointworld_assets.workspace.text import for_spreadsheet, for_terminal
+from pointworld_assets.workspace.text import for_spreadsheet, for_terminal, format_bytes
+
+if TYPE_CHECKING:
+    from pointworld_assets.fetching.prices import Plan
 
 
 def say(message: str) -> None:
@@ -26,6 +29,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print(
             "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
         )
+
+
+def print_plan(plan: "Plan", as_json: bool = False) -> None:
+    if as_json:
+        print_json(plan.as_report())
+        return
+    cells = ([p.shard_id, p.episodes, format_bytes(p.fetch_bytes), format_bytes(p.keep_bytes)] for p in plan.prices)
+    print_table(["shard_id", "episodes", "fetch", "keep (estimate)"], cells)
+    print(plan.summary)
+    for note in (*plan.notes, *plan.shortfalls):
+        say(note)
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

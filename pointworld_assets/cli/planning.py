@@ -27,8 +27,8 @@ def plan(
 ) -> None:
     """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.engine.plans import describe_plan, plan_notes, plan_rows, plan_totals
     from pointworld_assets.engine.selection import Selection, save_wanted
+    from pointworld_assets.fetching.shard_list import describe_plan, plan_notes, plan_rows, plan_totals
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.release import pin_if_needed
 

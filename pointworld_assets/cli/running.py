@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pointworld_assets.cli.options import All, Confidence, Episodes, Find, Labs, Shards
-from pointworld_assets.cli.output import say
+from pointworld_assets.cli.options import All, Confidence, DryRun, Episodes, Find, Json, Labs, Shards, Workers
+from pointworld_assets.cli.output import print_plan, say
 from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 
 if TYPE_CHECKING:
     from pointworld_assets.engine.project import Project
+    from pointworld_assets.engine.selection import Selection
     from pointworld_assets.engine.status import Status
+    from pointworld_assets.fetching.prices import Plan
     from pointworld_assets.running import Ending
 
 
@@ -22,9 +25,11 @@ def run(
     episode: Episodes = None,
     everything: All = False,
     find: Find = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="How many shards at once. [default: 4]")] = None,
+    workers: Workers = DEFAULT_WORKERS,
     recheck: Annotated[bool, typer.Option("--recheck", help="Fetch and judge the trajectories again.")] = False,
     confidence: Confidence = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
 ) -> None:
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
     from pointworld_assets.engine.selection import Selection
@@ -32,13 +37,31 @@ def run(
     selection = Selection(shards or (), lab or (), episode or (), everything, find)
     if not (selection or confidence):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. See `plan`.")
-    if set(run_selection(selection.shard_ids, workers, recheck, confidence).values()) - {"done"}:
+    if as_json and not dry_run:
+        raise UsageError("--json goes with --dry-run.")
+    if dry_run:
+        print_plan(_plan(selection, workers, confidence), as_json)
+    elif set(run_selection(selection.shard_ids, workers, recheck, confidence).values()) - {"done"}:
         raise typer.Exit(1)
+
+
+def _plan(selection: "Selection", workers: int, confidence: bool) -> "Plan":
+    from pointworld_assets.engine.shard import Shard
+    from pointworld_assets.fetching.prices import plan_run
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_if_needed
+
+    project = open_project(load=True)
+    pin_if_needed(project, say)
+    if shard_ids := selection.shard_ids(project):
+        project.fetch_split()
+    shards = (Shard(project, shard_id) for shard_id in shard_ids)
+    return plan_run(project, (shard for shard in shards if shard.todo), workers, confidence)
 
 
 def run_selection(
     select: "Callable[[Project], list[str]]",
-    workers: int | None = None,
+    workers: int = DEFAULT_WORKERS,
     recheck: bool = False,
     confidence: bool = False,
 ) -> dict[str, str]:
@@ -58,7 +81,7 @@ def run_selection(
             project,
             select,
             DagsterExecutor(project),
-            workers=workers or running.DEFAULT_WORKERS,
+            workers=workers,
             recheck=recheck,
             confidence=confidence,
             warn=say,

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from pointworld_assets.cli.options import OUT_HELP, Json, LayoutOption, Where
-from pointworld_assets.cli.output import print_json, print_table, say
+from pointworld_assets.cli.options import OUT_HELP, DryRun, Json, LayoutOption, Where
+from pointworld_assets.cli.output import print_json, print_plan, print_table, say
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal, format_bytes, some_of
@@ -110,18 +110,26 @@ def checkout(
     with_misfits: Annotated[
         bool, typer.Option("--with-misfits", help="Also write clips found to misfit since, to redo a result.")
     ] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
 ) -> None:
     """Write a snapshot's clips out, verified against its digests."""
     from pointworld_assets.cli.progress import Bars
     from pointworld_assets.clips.snapshot_listings import open_snapshot
-    from pointworld_assets.snapshots.checkout import check_out, refused_since
+    from pointworld_assets.snapshots.checkout import Checkout, refused_since
     from pointworld_assets.steps import open_project
     from pointworld_assets.transfer.buckets import place_at
 
     with Bars() as bars:
         project = open_project(listener=bars)
         snapshot = open_snapshot(project.home, name)
-        written = check_out(project, snapshot, place_at(out, project.settings), layout, with_misfits)
+        work, folder = Checkout(project, snapshot, layout, with_misfits), place_at(out, project.settings)
+        if dry_run:
+            print_plan(work.plan(folder), as_json)
+            return
+        written = work.write(folder)
+    if as_json:
+        print_json(written._asdict())
     say(f"Checked out the {written.clips} usable clips of {snapshot.version.name} to {out}.")
     if refused := refused_since(project, snapshot):
         say(f"Warning: the snapshot holds clips of {some_of(refused)} that the gate has since refused.")

@@ -5,11 +5,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import zstandard
 
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import Bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 
@@ -88,6 +89,15 @@ class BlobWriter:
         self._staging.write(name, content)
         self._staged.add(sha256)
         self.counts.update(chunks_written=1, bytes_written=len(content))
+
+    @contextmanager
+    def metered(self, meter: Meter) -> Iterator[None]:
+        self.publish()
+        self._staging.meter = meter
+        try:
+            yield
+        finally:
+            self._staging.meter = Meter()
 
     def publish(self) -> None:
         self._staging.publish()

@@ -120,12 +120,13 @@ class BucketFolder(Store):
             (self.bucket / name).upload(file)
             self._sizes[name] = size
 
-    def put(self, name: str, file: Path, size: int, digest: str) -> None:
+    def put(self, name: str, file: Path | None, size: int, digest: str) -> None:
+        """Without a file, it was sent ahead."""
         self._unseal()
-        if name.endswith(_LARGE):
-            (self.bucket / self._waiting(digest)).copy_to(self.bucket / name)
-        else:
+        if file:
             (self.bucket / self._object(name)).write(file.read_bytes())
+        else:
+            (self.bucket / self._waiting(digest)).copy_to(self.bucket / name)
         self._sizes[self._object(name)] = size
 
     def publish(self, scope: str, step: str, staging: Staging, *arguments: Any, **options: Any) -> Receipt:
@@ -135,8 +136,7 @@ class BucketFolder(Store):
         return receipt
 
     def _staging(self, folder: Path) -> Staging:
-        # What was only fetched is read on disk, and never published.
-        return super()._staging(folder) if folder.suffix == ".fetched" else _Upload(self, folder)
+        return _Upload(self, folder)
 
     def _matching(self, pattern: str) -> list[str]:
         return fnmatch.filter(self._sizes, pattern)
@@ -178,19 +178,20 @@ class _Upload(Staging):
     def __init__(self, folder: BucketFolder, staging: Path) -> None:
         super().__init__(folder.root, staging)
         self._target = folder
+        self._sent: list[str] = []
         self.durable = False
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         super()._finish(name, size, digest)
         if name.endswith(_LARGE):
             self._target.send_ahead(self.staged(name), digest)
-            self.staged(name).unlink()
+            self.discard(name)
+            self._sent.append(name)
 
     def publish(self) -> None:
-        for name, file in list(self._staged.items()):
-            self._target.put(name, file, *self.outputs[name])
-            if name.endswith(_LARGE):
-                del self._staged[name]
+        for name in [*self._sent, *self._staged]:
+            self._target.put(name, self._staged.get(name), *self.outputs[name])
+        self._sent.clear()
         super().publish()
 
 

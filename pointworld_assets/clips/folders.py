@@ -2,13 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from pointworld_assets.clips.bucket_folder import BucketFolder, Mirrored
 from pointworld_assets.droid.ids import shard_number
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry
 from pointworld_assets.training.layout import part_globs, part_tars
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.digests import digest_value
@@ -21,6 +24,8 @@ Layout = Literal["wds", "h5"]
 SUBSETS, MIXTURES = "subsets", "mixtures"
 SUBSET, MIXTURE, CHECKOUT = "subset", "mixture", "checkout"
 REPORT = "report"
+FETCHED = f"{SUBSETS}/fetched-episodes"
+"""The subset that holds what `Dataset.fetch` and the viewer fetched."""
 _ELSEWHERE = "elsewhere"
 
 
@@ -28,6 +33,8 @@ class FolderFacts(Model):
     """What the receipts of every kind of folder say."""
 
     clips: dict[str, str] | list[str]
+    packages: list[str] = Field(default_factory=list)
+    """The digests of the manifest entries whose clips it holds unchanged."""
 
 
 class _Elsewhere(Record):
@@ -58,6 +65,18 @@ def claim_folder(home: Home, folder: Path | BucketPath, kind: str, defined: bool
     store.sweep()
     _note_folder(home, store, kind, defined)
     return store
+
+
+@contextmanager
+def peek_at_folder(folder: Path | BucketPath | None, kind: str) -> Iterator[Store]:
+    """For a dry run: the folder as it is, with nothing claimed or written."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(folder, BucketPath):
+            remote = BucketFolder(Path(scratch), kind, folder)
+            remote.refresh()
+            yield remote
+        else:
+            yield folder_store(folder.absolute() if folder else Path(scratch), kind)
 
 
 def finish_folder(home: Home, store: Store, kind: str) -> None:
@@ -111,13 +130,23 @@ def subset_globs(shard_id: str) -> list[str]:
     return part_globs("", shard_id, shard_number(shard_id))
 
 
-def subset_files(subset: Store, shard_id: str, entry_digest: str | None = None) -> list[Path]:
-    """A shard's tars or flows files in a subset. With a digest, only if they were made for that manifest entry."""
-    receipt = subset.receipt(shard_id, SUBSET)
-    if entry_digest and receipt and receipt.inputs["manifest entry"] != entry_digest:
-        return []
-    flows = [subset.root / name for name in (receipt.outputs if receipt else ()) if name.endswith(FLOWS_SUFFIX)]
-    return [*part_tars(subset.root, shard_id), *filter(Path.exists, flows)]
+def part_files(folder: Store, part: str, kind: str) -> dict[Path, str | None]:
+    """The tars or flows files of a shard in a subset or a checkout, or of a mixture, with their digests."""
+    outputs = receipt.outputs if (receipt := folder.receipt(part, kind)) else {}
+    flows = {folder.root / name: digest for name, (_, digest) in outputs.items() if name.endswith(FLOWS_SUFFIX)}
+    return dict.fromkeys(part_tars(folder.root, part)) | {path: flows[path] for path in flows if path.exists()}
+
+
+def files_in_folders(home: Home, entry: ShardEntry, also: Iterable[Store] = ()) -> Iterator[dict[Path, str | None]]:
+    """For each folder that the home knows, its files with clips of this very package."""
+    for folder in {store.root: store for store in (*also, *folders_anywhere(home, SUBSET))}.values():
+        receipt = folder.receipt(entry.shard_id, SUBSET)
+        if not receipt or receipt.inputs["manifest entry"] == entry.digest:
+            yield part_files(folder, entry.shard_id, SUBSET)
+    for kind, part in ((CHECKOUT, entry.shard_id), (MIXTURE, MIXTURE)):
+        for folder in folders_anywhere(home, kind):
+            if (receipt := folder.receipt(part, kind)) and entry.digest in receipt.facts.get("packages", ()):
+                yield part_files(folder, part, kind)
 
 
 def folder_store(folder: Path, kind: str) -> Store:

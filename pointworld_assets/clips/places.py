@@ -1,9 +1,9 @@
 """The kinds of place that hold clips' bytes. Each gives a clip as the members of a training tar."""
 
 import io
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -11,15 +11,12 @@ from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot
 from pointworld_assets.droid.fields import encode_field, field_readers
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import episode_of, key_of
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry, flows_name
-from pointworld_assets.droid.source import restore_shard
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
 from pointworld_assets.training.decode import stem
 from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.tars import Payload, stored_payloads
-from pointworld_assets.transfer.packages import Progress
-from pointworld_assets.transfer.sources import Source
-from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.digests import digest_file
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 
 
 class Place(Protocol):
@@ -54,21 +51,37 @@ class Tars:
 
 
 class FlowsFiles:
-    """Flows files by episode. Those of a subset are not `whole`: they hold only some clips."""
+    """Flows files by episode. Those of a subset are not `whole`: they hold only some clips.
 
-    def __init__(self, paths: Mapping[str, Path], whole: bool = True) -> None:
+    A file that has one of `digests` is checked against it before it is first used.
+    """
+
+    def __init__(self, paths: Mapping[str, Path], whole: bool = True, digests: Mapping[str, str] | None = None) -> None:
         self.paths = paths
         self._whole = whole
+        self._unchecked = dict(digests or {})
+        self._clips_in = cache(clips_in_flows)
+        self._open = lru_cache(1)(lambda uuid: Episode(self.checked_path(uuid), uuid=uuid))
 
     def holds(self, clip_id: str) -> bool:
         path = self.paths.get(episode_of(clip_id))
-        return bool(path and (self._whole or clip_id in clips_in_flows(path)))
+        try:
+            return bool(path and (self._whole or clip_id in self._clips_in(path)))
+        except PointWorldError:  # Another place may still serve.
+            return False
+
+    def checked_path(self, uuid: str) -> Path:
+        path = self.paths[uuid]
+        if uuid in self._unchecked:
+            if not path.exists() or digest_file(path) != self._unchecked[uuid]:
+                raise DamagedError(f"{path} has changed since it was written.")
+            del self._unchecked[uuid]
+        return path
 
     def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
-        uuid, names = episode_of(clip_id), None if fields is None else set(map(stem, fields))
-        with Episode(self.paths[uuid], uuid=uuid) as episode:
-            readers = field_readers(episode.clip(key_of(clip_id)))
-            return [Payload(*encode_field(name, read())) for name, read in readers if names is None or name in names]
+        names = None if fields is None else set(map(stem, fields))
+        readers = field_readers(self._open(episode_of(clip_id)).clip(key_of(clip_id)))
+        return [Payload(*encode_field(name, read())) for name, read in readers if names is None or name in names]
 
 
 class SnapshotBlobs:
@@ -86,7 +99,7 @@ class SnapshotBlobs:
 
     def holds(self, clip_id: str) -> bool:
         clip = self.clip(clip_id)
-        return bool(clip and all(map(self._snapshot.blobs.find, clip.blobs)))
+        return bool(clip and clip.blobs and all(map(self._snapshot.blobs.find, clip.blobs)))
 
     def read(self, clip_id: str, fields: Collection[str] | None) -> list[Payload]:
         clip, blobs = self.clip(clip_id), self._snapshot.blobs
@@ -103,37 +116,13 @@ class SnapshotBlobs:
         return payloads
 
 
-class Download:
-    """Some episodes of a shard at its source. They are fetched together, on first use, into `scratch`."""
-
-    def __init__(
-        self,
-        entry: ShardEntry,
-        episodes: Collection[str],
-        origin: Callable[[], tuple[Source, str]],
-        scratch: Staging,
-        progress: Progress,
-    ) -> None:
-        self.fetched_bytes = 0
-        self._entry = entry
-        self._episodes = episodes
-        self._origin = origin
-        self._scratch = scratch
-        self._progress = progress
-
-    @cached_property
-    def files(self) -> FlowsFiles:
-        source, revision = self._origin()
-        restore_shard(source, revision, self._entry, self._scratch, episodes=self._episodes, progress=self._progress)
-        self.fetched_bytes += self._entry.packed_bytes
-        return FlowsFiles({uuid: self._scratch.staged(flows_name(uuid)) for uuid in self._episodes})
-
-
-def places_of(files: Sequence[Path], thorough: bool = False) -> Iterator[Place]:
-    """The tars and flows files of a subset, or of `retired/`."""
+def places_of(files: Mapping[Path, str | None], thorough: bool = False) -> Iterator[Place]:
+    """The tars and flows files of a folder or of `retired/`, each with its digest if that is known."""
     yield Tars([path for path in files if path.suffix == ".tar"], thorough)
-    for path in (path for path in files if path.name.endswith(FLOWS_SUFFIX)):
-        yield FlowsFiles({path.name.removesuffix(FLOWS_SUFFIX): path}, whole=False)
+    for path, digest in files.items():
+        if path.name.endswith(FLOWS_SUFFIX):
+            uuid = episode_of_file(path.name)
+            yield FlowsFiles({uuid: path}, whole=False, digests={uuid: digest} if digest else None)
 
 
 def clips_in_flows(path: Path) -> set[str]:

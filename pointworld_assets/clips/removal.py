@@ -17,7 +17,7 @@ from pointworld_assets.clips.folders import (
     SUBSET,
     clips_in,
     folders_in_home,
-    subset_files,
+    part_files,
     subset_globs,
 )
 from pointworld_assets.clips.places import Tars
@@ -37,7 +37,7 @@ from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import index_name, metadata_name, part_globs, part_tars
 from pointworld_assets.training.tars import IndexedTar, stored_payloads
-from pointworld_assets.workspace.atomic import Outputs, move_file, write_atomic
+from pointworld_assets.workspace.atomic import Meter, Outputs, move_file, write_atomic
 from pointworld_assets.workspace.digests import digest_value, stamp, tree_size
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import RETIRED, WDS, Home
@@ -104,7 +104,7 @@ def replacing_in_subset(
         edition = earlier.inputs["manifest entry"] if earlier else inputs.get("manifest entry", "unknown")
         if earlier and isinstance(subset, BucketFolder):
             subset.bring_back(earlier)
-        retired = retire(home, shard_id, edition, subset_files(subset, shard_id), owner)
+        retired = retire(home, shard_id, edition, part_files(subset, shard_id, SUBSET), owner)
     yield
     prune(home, shard_id, retired, lambda clip_id: clip_id in replaced or not listed(clip_id))
     suffix = ".h5" if inputs.get("format") == "h5" else ".tar"
@@ -112,7 +112,7 @@ def replacing_in_subset(
     prune(home, shard_id, [path for path in own if path.suffix == suffix], set(clip_ids).__contains__)
 
 
-def withdraw_from_folders(home: Home, shard_id: str, refused: set[str], exported: bool) -> None:
+def withdraw_from_folders(home: Home, shard_id: str, refused: set[str]) -> None:
     """Take refused clips out of the home's subsets and mixtures. The sensors build the rest again."""
 
     def may_hold(receipt: Receipt | None) -> bool:
@@ -121,12 +121,9 @@ def withdraw_from_folders(home: Home, shard_id: str, refused: set[str], exported
     subsets = folders_in_home(home, SUBSET)
     holding = [store for store in subsets if shard_id in store.scopes() and may_hold(store.receipt(shard_id, SUBSET))]
     for store in folders_in_home(home, MIXTURE):
-        receipt = store.receipt(MIXTURE, MIXTURE)
-        # Waiting for one that is being written takes long, so only if it can have read the clips.
-        if exported or holding or (may_hold(receipt) and (receipt or part_tars(store.root, MIXTURE))):
-            with store.lock(MIXTURE):
-                if may_hold(store.receipt(MIXTURE, MIXTURE)):  # It only copies what its sources hold.
-                    store.withdraw(MIXTURE, MIXTURE, part_globs("", MIXTURE, 0))
+        with store.lock(MIXTURE):
+            if may_hold(store.receipt(MIXTURE, MIXTURE)):  # It only copies what its sources hold.
+                store.withdraw(MIXTURE, MIXTURE, part_globs("", MIXTURE, 0))
     for store in holding:
         store.withdraw(REPORT, REPORT)
         withdraw_from_subset(home, store, shard_id)
@@ -140,8 +137,21 @@ def drop_flows(shard: StoredShard) -> None:
             os.unlink(path)
 
 
+def drop_fetched(files: list[Path], meter: Meter) -> None:
+    """Delete flows files that a command fetched for itself, and has used."""
+    meter.keep(-sum(path.stat().st_size for path in files))
+    for path in files:
+        path.unlink()
+        with suppress(OSError):
+            for folder in path.parents[:3]:
+                folder.rmdir()
+
+
 def evict(shard: StoredShard) -> int:
-    """On request: delete its flows files and tars. The caller holds its lock. Returns the bytes freed."""
+    """On request: delete its flows files and tars. The caller holds its lock. Returns the bytes freed.
+
+    It needs no free space, since a full disk is a reason to evict.
+    """
     home, globs = shard.home, part_globs(WDS, shard.id, shard_number(shard.id))
     tars = part_tars(home.root / WDS, shard.id)
     exported = bool(tars) or EXPORT in shard.receipts  # Else a metadata file of that name is another program's.
@@ -153,9 +163,22 @@ def evict(shard: StoredShard) -> int:
         return 0
     freed = sum(path.stat().st_size for path in files)
     note_eviction(home, shard.id, True)
-    drop_flows(shard)
-    if exported:  # Its receipt goes last, and so marks an eviction that was interrupted.
-        home.withdraw(shard.id, EXPORT, globs)
+    for path in files:
+        path.unlink()
+    with suppress(OSError):
+        note_flows(home, shard.id, dropped=True, synced=False)
+    home.forget(shard.id, EXPORT)  # Its receipt goes last, and so marks an eviction that was interrupted.
+    return freed
+
+
+def evict_part(subset: Store, shard_id: str) -> int:
+    """On request: delete a shard's files in a subset. Returns the bytes freed."""
+    with subset.lock(shard_id):
+        files = part_files(subset, shard_id, SUBSET)
+        freed = sum(path.stat().st_size for path in files)
+        for path in files:
+            path.unlink()
+        subset.forget(shard_id, SUBSET)
     return freed
 
 
@@ -184,7 +207,9 @@ def prune_retired(shard: StoredShard) -> None:
     if not folder.is_dir():
         return
     exported = ClipSource(shard).exported_samples()
-    subsets = (subset_files(store, shard.id, shard.entry.digest) for store in folders_in_home(home, SUBSET))
+    receipts = ((store, store.receipt(shard.id, SUBSET)) for store in folders_in_home(home, SUBSET))
+    current = (store for store, r in receipts if r and r.inputs["manifest entry"] == shard.entry.digest)
+    subsets = (part_files(store, shard.id, SUBSET) for store in current)
     in_subsets = Tars(tar for files in subsets for tar in files if tar.suffix == ".tar").samples
 
     def tars(edition: str) -> list[Path]:  # A flows file holds more than the tars of its clips.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.places import clips_in_flows
 from pointworld_assets.clips.stored import StoredShard
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.digests import tree_size
@@ -22,6 +22,7 @@ from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import format_bytes, some_of
 
 ORIGIN = "origin.json"
+_FETCHED = "fetched-"
 
 
 class Origin(Record):
@@ -35,9 +36,22 @@ def current_editions(shard: StoredShard) -> list[str]:
     return [edition for edition in (shard.flows_version, shard.entry.digest) if edition]
 
 
-def retired_files(home: Home, shard_id: str, edition: str) -> list[Path]:
+def retired_files(home: Home, shard_id: str, edition: str) -> dict[Path, str | None]:
+    """Each with its digest, if its folder's name has one."""
     folder = home.root / RETIRED / shard_id
-    return sorted(path for name in ("*.tar", f"*{FLOWS_SUFFIX}") for path in folder.glob(f"{edition}/*/{name}"))
+    paths = sorted(path for name in ("*.tar", f"*{FLOWS_SUFFIX}") for path in folder.glob(f"{edition}/*/{name}"))
+    return {
+        path: path.parent.name.rpartition("-")[2] if path.parent.name.startswith(_FETCHED) else None for path in paths
+    }
+
+
+def fetched_name(entry: ShardEntry, owner: str, digest: str, uuid: str) -> str:
+    """Where a fetched episode waits until the command that `owner` stands for has used it."""
+    return f"{RETIRED}/{entry.shard_id}/{entry.digest}/{_FETCHED}{owner}-{digest}/{uuid}{FLOWS_SUFFIX}"
+
+
+def fetched_files(home: Home, shard_id: str, owner: str, edition: str = "*") -> list[Path]:
+    return sorted(home.root.glob(f"{RETIRED}/{shard_id}/{edition}/{_FETCHED}{owner}-*/*{FLOWS_SUFFIX}"))
 
 
 def retired_origin(shard: StoredShard) -> Origin | None:

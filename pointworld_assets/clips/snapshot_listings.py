@@ -35,13 +35,13 @@ class ClipListing(Model):
     split: str
     chunks: list[Chunk]
     bundle: str
-    """The digest of the bundled chunks, joined in order."""
+    """The digest of the bundled chunks, joined in order. It is empty, as are the chunks', in a shard `by_parts`."""
     extras: dict[str, bytes]
     """The joint arrays that flows files have and tars lack."""
 
     @property
     def blobs(self) -> list[str]:
-        return [self.bundle, *(chunk.sha256 for chunk in self.chunks if not chunk.bundled)]
+        return list(filter(None, [self.bundle, *(chunk.sha256 for chunk in self.chunks if not chunk.bundled)]))
 
 
 class EpisodeListing(Record):
@@ -52,6 +52,8 @@ class EpisodeListing(Record):
 class ShardListing(Record):
     entry: ShardEntry
     episodes: dict[str, str]
+    by_parts: bool = Field(False, exclude_if=lambda by_parts: not by_parts)
+    """Its clips were not on disk, so it is the checksums of the package's parts that pin their bytes."""
 
 
 class Version(Record):

@@ -1,14 +1,15 @@
-"""The one clip source: finds a clip's bytes wherever the home has them, else at the source."""
+"""The one clip source: finds a clip's bytes wherever the home knows of them."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
+from typing import Any, TypeVar
 
-from pointworld_assets.clips.folders import SUBSET, folders_in_home, subset_files
-from pointworld_assets.clips.places import Download, FlowsFiles, Place, SnapshotBlobs, Tars, places_of
+from pointworld_assets.clips.folders import files_in_folders
+from pointworld_assets.clips.places import FlowsFiles, Place, SnapshotBlobs, Tars, places_of
 from pointworld_assets.clips.retired import current_editions, retired_files
 from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
@@ -26,6 +27,8 @@ from pointworld_assets.workspace.home import WDS
 from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import format_bytes
 
+T = TypeVar("T")
+
 
 class NotOnDiskError(PointWorldError):
     """Getting the clip would take a download."""
@@ -34,45 +37,41 @@ class NotOnDiskError(PointWorldError):
 class ClipSource:
     """A shard's clips. It does not ask the verdict: callers do, since some show what the gate refused.
 
-    `subsets` are searched besides those in the home. Nothing is fetched without `download`. With `originals`, flows
-    files come first and damage is an error; otherwise the next place is tried.
+    `subsets` are searched besides the folders that the home knows. With `originals`, flows files come first and
+    damage is an error; otherwise the next place is tried.
     """
 
     def __init__(
-        self,
-        shard: StoredShard,
-        *,
-        subsets: Iterable[Store] = (),
-        download: Download | None = None,
-        originals: bool = False,
-        thorough: bool = False,
+        self, shard: StoredShard, *, subsets: Iterable[Store] = (), originals: bool = False, thorough: bool = False
     ) -> None:
         self.shard = shard
+        self.fetch_again: Callable[[PointWorldError], Place] | None = None
+        """Called once at the most, when every copy of a clip proves to be damaged."""
         self._subsets = subsets
-        self._download = download
         self._originals = originals
         self._thorough = thorough
         self._found: list[Place] = []
         self._unsearched = self._search()
 
-    def missing(self, clip_ids: Iterable[str]) -> list[str]:
-        """Those that would take a download."""
-        return [clip_id for clip_id in clip_ids if not any(place.holds(clip_id) for place in self._places())]
+    def add(self, place: Place) -> None:
+        self._found.insert(0, place)
+
+    def missing(self, clip_ids: Iterable[str], as_flows: bool = False) -> list[str]:
+        """Those that would take a download. With `as_flows`, an episode's clips must be in one flows file."""
+        if not as_flows:
+            return [clip_id for clip_id in clip_ids if not any(place.holds(clip_id) for place in self._places())]
+        groups = (list(group) for _, group in groupby(clip_ids, episode_of))
+        return [clip_id for group in groups if not any(self._flows_with(group)) for clip_id in group]
 
     def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
         """The clip as tar members: all, or those named."""
-        problem = None
-        for place in self._places():
-            try:
-                if place.holds(clip_id):
-                    return self._checked(clip_id, place.read(clip_id, fields))
-            except PointWorldError as error:
-                if self._originals:
-                    raise
-                problem = problem or error
-        if self._download:
-            return self._checked(clip_id, self._download.files.read(clip_id, fields))
-        raise problem or NotOnDiskError(f"{clip_id} is not on disk. {self.cost}")
+        places = (place for place in self._places() if place.holds(clip_id))
+        return self._from_first(places, lambda place: self._checked(clip_id, place.read(clip_id, fields)), clip_id)
+
+    def flows_file(self, clip_ids: list[str]) -> Path:
+        """A flows file that holds these clips of one episode."""
+        uuid = episode_of(clip_ids[0])
+        return self._from_first(self._flows_with(clip_ids), lambda place: Path(place.checked_path(uuid)), uuid)
 
     @property
     def cost(self) -> str:
@@ -85,24 +84,12 @@ class ClipSource:
         """The current clips in `wds/`, whose indexes give digests without reading them."""
         return self._exported.samples if self._export_is_sound else {}
 
-    def flows_file(self, uuid: str, clip_ids: Collection[str] | None = None) -> Path:
-        """A flows file that holds these clips, or without `clip_ids` the whole episode."""
-        others = (place for place in self._places() if isinstance(place, FlowsFiles)) if clip_ids else ()
-        for place in chain([self._flows], others):
-            if uuid in place.paths and all(map(place.holds, clip_ids or ())):
-                return place.paths[uuid]
-        if not self._download:
-            raise NotOnDiskError(f"The flows file of {uuid} is not on disk. {self.cost}")
-        return self._download.files.paths[uuid]
-
     def episode(self, uuid: str, hidden: Collection[str] = ()) -> Episode:
         """From its flows file, or else with those of its clips that are on disk."""
         if path := self._flows.paths.get(uuid):
             return Episode(path, uuid=uuid, hidden=hidden)
         scan = next(episode for episode in self.shard.scan if episode.uuid == uuid)
         absent = set(self.missing(clip.id for clip in scan.clips))
-        if absent and self._download:
-            return Episode(self._download.files.paths[uuid], uuid=uuid, hidden=hidden)
         if absent and len(absent) == len(scan.clips):
             raise NotOnDiskError(f"{uuid} is not on disk. {self.cost}")
         clips = {
@@ -111,6 +98,25 @@ class ClipSource:
             if clip.id not in absent and clip.id not in hidden
         }
         return StoredEpisode(uuid, scan.attributes, clips, self.read, absent.difference(hidden))
+
+    def _from_first(self, places: Iterable[Place], take: Callable[[Any], T], what: str) -> T:
+        problem = None
+        for place in places:
+            try:
+                return take(place)
+            except PointWorldError as error:
+                if self._originals:
+                    raise
+                problem = problem or error
+        problem = problem or NotOnDiskError(f"{what} is not on disk. {self.cost}")
+        fetch, self.fetch_again = self.fetch_again, None
+        if not fetch:
+            raise problem
+        self.add(fetch(problem))
+        return take(self._found[0])
+
+    def _flows_with(self, clip_ids: list[str]) -> Iterator[Place]:
+        return (place for place in self._places() if isinstance(place, FlowsFiles) and all(map(place.holds, clip_ids)))
 
     def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
         """Whatever the place, the joints must be those that the gate judged."""
@@ -140,8 +146,8 @@ class ClipSource:
             yield self._exported
         for edition in current_editions(shard):
             yield from places_of(retired_files(home, shard.id, edition), self._thorough)
-        for subset in chain(self._subsets, folders_in_home(home, SUBSET)):
-            yield from places_of(subset_files(subset, shard.id, shard.entry.digest), self._thorough)
+        for files in files_in_folders(home, shard.entry, self._subsets):
+            yield from places_of(files, self._thorough)
         for version in (version for version in list_versions(home)[0] if version.with_data):
             with suppress(DamagedError, KeyError):
                 if (
@@ -151,9 +157,7 @@ class ClipSource:
 
     @cached_property
     def _flows(self) -> FlowsFiles:
-        tree, paths = self.shard.home.settings.restored, self.shard.flows_files()
-        # A subset may use a restored tree that no run has adopted.
-        return FlowsFiles(find_restored(tree, self.shard.entry) if tree and self._download and not paths else paths)
+        return FlowsFiles(self.shard.flows_files())
 
     @cached_property
     def _exported(self) -> Tars:
@@ -166,10 +170,10 @@ class ClipSource:
 
 
 class SnapshotSource(ClipSource):
-    """A shard's clips as a snapshot recorded them. Its digests decide, so bytes of any revision are tried."""
+    """A shard's clips as a snapshot recorded them. Where it has their digests, bytes of any revision are tried."""
 
-    def __init__(self, snapshot: Snapshot, blobs: SnapshotBlobs, download: Download | None = None) -> None:
-        super().__init__(StoredShard(snapshot.home, blobs.listing.entry), download=download)
+    def __init__(self, snapshot: Snapshot, blobs: SnapshotBlobs) -> None:
+        super().__init__(StoredShard(snapshot.home, blobs.listing.entry))
         self._version = snapshot.version
         self._blobs = blobs
 
@@ -179,7 +183,7 @@ class SnapshotSource(ClipSource):
         except PointWorldError as error:
             damaged = isinstance(error, DamagedError) or self._version.with_data
             way_out = "`pointworld-assets verify` looks for damage." if damaged else ""
-            way_out += "" if self._download else " `snapshot checkout` fetches it."
+            way_out += " `snapshot checkout` fetches it." if isinstance(error, NotOnDiskError) else ""
             raise (DamagedError if damaged else PointWorldError)(
                 f"Cannot get {clip_id} as snapshot {self._version.name} recorded it: {error} {way_out.strip()}".strip()
             ) from error
@@ -194,6 +198,8 @@ class SnapshotSource(ClipSource):
         return StoredEpisode(uuid, listing.attributes, clips, self.read)
 
     def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
+        if self._blobs.listing.by_parts:
+            return [payload._replace(sha256=None) for payload in payloads]
         recorded = {
             chunk.field: chunk.sha256 for chunk in self._blobs.episode(episode_of(clip_id)).clips[clip_id].chunks
         }
@@ -205,15 +211,12 @@ class SnapshotSource(ClipSource):
     def _search(self) -> Iterator[Place]:
         home, entry = self.shard.home, self.shard.entry
         yield self._blobs
-        yield self._exported
-        paths = {uuid: home.root / flows_name(uuid) for uuid in entry.episodes}
-        yield FlowsFiles({uuid: path for uuid, path in paths.items() if path.exists()})
         yield from super()._search()
-        yield from places_of(retired_files(home, entry.shard_id, "*"))
+        if not self._blobs.listing.by_parts:
+            yield self._exported
+            paths = {uuid: home.root / flows_name(uuid) for uuid in entry.episodes}
+            yield FlowsFiles({uuid: path for uuid, path in paths.items() if path.exists()})
+            yield from places_of(retired_files(home, entry.shard_id, "*"))
         if home.settings.restored:
             with suppress(PointWorldError):
                 yield FlowsFiles(find_restored(home.settings.restored, entry))
-
-    @cached_property
-    def _flows(self) -> FlowsFiles:
-        return FlowsFiles(self.shard.flows_files())

@@ -13,15 +13,15 @@ from pointworld_assets.droid.scan import EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.atomic import boot_id
-from pointworld_assets.workspace.digests import digest_file, stamp
+from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.store import SPARE, Receipt
 
 # The receipts that tell where clips are and what was judged.
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
-SPOT_CHECK = "spot check of"
-"""An input of a scan or a verdict that covers only the episodes that subsets fetched."""
+PARTIAL = "spot check of"
+"""Marks a scan or a verdict of only the episodes that subsets fetched, as earlier releases made them."""
 EVICTION = "clips.evicted"
 """The record of a shard that is kept as tables only."""
 _CUSTODY = "flows.custody"
@@ -62,7 +62,9 @@ class StoredShard:
         except FileNotFoundError:
             self.records = set()
         found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, SPARE})
-        self.receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
+        self.all_receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
+        self.receipts = {step: r for step, r in self.all_receipts.items() if PARTIAL not in r.inputs}
+        """Those that are about the whole shard."""
 
     @property
     def flows_version(self) -> str | None:
@@ -104,15 +106,15 @@ class StoredShard:
 
     @property
     def scanned(self) -> bool:
-        inputs = self.receipts[SCAN].inputs if SCAN in self.receipts else {}
-        return inputs.get(SPOT_CHECK) == self.entry.digest or inputs.get("flows files", "") == self.flows_version
+        inputs = self.all_receipts[SCAN].inputs if SCAN in self.all_receipts else {}
+        return inputs.get(PARTIAL) == self.entry.digest or inputs.get("flows files", "") == self.flows_version
 
     def table(self, table: str) -> list[Row]:
         """The shard's rows, checked against the receipt that lists them, if there is one."""
         from pointworld_assets.tables.parquet import read_rows
 
         name = table_name(table, self.id)
-        digests = (receipt.outputs[name][1] for receipt in self.receipts.values() if name in receipt.outputs)
+        digests = (receipt.outputs[name][1] for receipt in self.all_receipts.values() if name in receipt.outputs)
         return read_rows(self.home.root / name, next(digests, None))
 
     def has_table(self, table: str) -> bool:
@@ -138,6 +140,8 @@ def own_flows(home: Home, restored: Receipt | None) -> list[str]:
 
 def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
     """On purpose, as opposed to lost. Format 1 began without this record, and dropped a shard's files all together."""
+    if os.path.exists(home.receipt_path(shard_id, EVICTION)):
+        return True
     custody = _Custody.load_if_sound(home.receipt_path(shard_id, _CUSTODY))
     return custody.flows_dropped if custody else not own_flows(home, restored)
 
@@ -147,7 +151,20 @@ def note_flows(home: Home, shard_id: str, dropped: bool, synced: bool = True) ->
 
 
 def note_eviction(home: Home, shard_id: str, evicted: bool) -> None:
+    """The file is empty, so that a full disk can take it."""
+    path = Path(home.receipt_path(shard_id, EVICTION))
     if evicted:
-        home.save_record(shard_id, EVICTION, Record())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
     else:
-        Path(home.receipt_path(shard_id, EVICTION)).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
+
+def learned_name(shard_id: str, step: str, key: object) -> str:
+    """What a download learned for a step from episodes that it then dropped. `key` is what that depends on."""
+    return f"scans/learned/{step}/{shard_id}-{digest_value(key)[:16]}"
+
+
+def forget_learned(home: Home, shard_id: str, step: str) -> None:
+    for path in list(home.root.glob(f"scans/learned/{step}/{shard_id}-*")):
+        path.unlink()

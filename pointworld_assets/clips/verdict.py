@@ -4,8 +4,8 @@ import math
 from functools import cached_property
 from pathlib import Path
 
-from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK, StoredShard
-from pointworld_assets.droid.alignment import GateFacts
+from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
+from pointworld_assets.droid.alignment import NO_RECORDINGS, GateFacts
 from pointworld_assets.droid.flows import FRAMES
 from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.tables.schemas import Row
@@ -37,7 +37,7 @@ class FoundBySubset(Record):
 class Verdict:
     def __init__(self, shard: StoredShard) -> None:
         self._shard = shard
-        self.receipt = shard.receipts.get(GATE)
+        self.receipt = shard.all_receipts.get(GATE)
         self.facts = self.receipt.facts_as(GateFacts) if self.receipt else None
 
     @cached_property
@@ -62,7 +62,7 @@ class Verdict:
     @property
     def covers_scan(self) -> bool:
         """Whether it is about the files that are scanned now, under whatever settings."""
-        scan = self._shard.receipts.get(SCAN)
+        scan = self._shard.all_receipts.get(SCAN)
         return bool(self.receipt and scan and self._shard.scanned and self.receipt.inputs["scan"] == scan.version)
 
     @cached_property
@@ -87,29 +87,43 @@ class Verdict:
     @property
     def shard_refusal(self) -> str | None:
         """Why none of the shard's clips may be used."""
-        if self.blocked:
-            return f"{self._shard.id} is blocked by the gate: {self.blocked}"
+        if self.blocked and (taints_shard(self.blocked) or self.found_by_subset):
+            return self.block_notice
         if self.unreadable:
             return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
         return None
+
+    @property
+    def block_notice(self) -> str:
+        return f"{self._shard.id} is blocked by the gate: {self.blocked}"
 
     @property
     def explanation(self) -> str:
         """For a blocked shard: why, an example, and the way out."""
         worst = self.facts.worst if self.facts else []
         example = f" For one, {worst[0].clip_id}: {worst[0].reason}." if worst else ""
-        return f"{self.shard_refusal}.{example} {self.way_out}"
+        return f"{self.block_notice}.{example} {self.way_out}"
 
     @property
     def way_out(self) -> str:
-        if not self.facts or not self.receipt or SPOT_CHECK in self.receipt.inputs:
+        if not self.facts or GATE not in self._shard.receipts:
             return "A subset found that in a few episodes; `run` judges the whole shard."
-        share = self.facts.verdicts["misfit"] / sum(self.facts.verdicts.values())
-        if not share or share <= self.receipt.inputs["MISFIT_SHARE"]:
+        if not (share := self.share_to_pass):
             return f"Is TRAJECTORIES right? It was {self.facts.trajectories_at}."
-        if share >= _FEW:
-            return "So many misfits suggest a wrong MAX_STRIDE, or trajectories of other episodes."
-        return f"MISFIT_SHARE={math.ceil(share * 1000) / 1000:g} lets the other clips through."
+        advice = f"MISFIT_SHARE={share:g} lets the other clips through: add --misfit-share {share:g}."
+        if share < _FEW:
+            return advice
+        doubt = "So many misfits suggest a wrong MAX_STRIDE, or trajectories of other episodes."
+        return f"{doubt} If not, {advice}" if share < 1 else doubt
+
+    @property
+    def share_to_pass(self) -> float | None:
+        """If misfits block the shard, the least MISFIT_SHARE in three decimals with which they would not."""
+        if not self.facts or GATE not in self._shard.receipts:
+            return None
+        misfits, total = self.facts.verdicts["misfit"], sum(self.facts.verdicts.values())
+        blocks = misfits and misfits / total > self._shard.receipts[GATE].inputs["MISFIT_SHARE"]
+        return math.ceil(1000 * misfits / total) / 1000 if blocks else None
 
     def refusal(self, clip_id: str, joints: Bytes = b"") -> str | None:
         """Why the clip must not be used. None also if it was never judged. `joints` are those of a copy at hand."""
@@ -131,6 +145,11 @@ class Verdict:
             Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
         if misfits or not blocked:
             Path(shard.home.receipt_path(shard.id, _FOUND_BY_SUBSET)).unlink(missing_ok=True)
+
+
+def taints_shard(blocked: str | None) -> bool:
+    """A misfit casts doubt on all of a shard. Absent recordings stop a run, but say nothing of the other episodes."""
+    return bool(blocked and not blocked.endswith(NO_RECORDINGS))
 
 
 def _misfits_among(rows: list[Row]) -> dict[str, str]:

@@ -12,7 +12,6 @@ from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.mix_remote import remote_streams
 from pointworld_assets.curation.mix_spec import SourceSpec
 from pointworld_assets.curation.mix_streams import ClipStream, Stream, TarStream
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
@@ -32,9 +31,9 @@ class Found(NamedTuple):
     """For a condition: which clips it chose, wherever their bytes are."""
 
 
-def find_streams(project: Project, source: SourceSpec, base: Path, fetcher: Fetcher) -> Found:
+def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
     if source.where:
-        return _catalog_streams(project, source, fetcher)
+        return _catalog_streams(project, source)
     streams, absent = list[Stream](), []
     for pattern in source.shards or ():
         if pattern.startswith("pipe:"):
@@ -67,7 +66,7 @@ def find_streams(project: Project, source: SourceSpec, base: Path, fetcher: Fetc
     return Found(streams, absent, [])
 
 
-def _catalog_streams(project: Project, source: SourceSpec, fetcher: Fetcher) -> Found:
+def _catalog_streams(project: Project, source: SourceSpec) -> Found:
     assert source.where
     rows = clips_where(project.tables, source.where, "shard_id", "clip_id", "usable", "split")
     chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
@@ -80,9 +79,8 @@ def _catalog_streams(project: Project, source: SourceSpec, fetcher: Fetcher) -> 
         shard, labels = Shard(project, shard_id), {row[1]: row[3] for row in group}
         content.append([shard.flows_version, labels])
         if shard.evicted and not shard.why_outdated("clips"):
-            fetcher.want(shard_id, labels)
             by_split = ((split, tuple(c for c, label in labels.items() if label == split)) for split in splits)
-            streams += [ClipStream(fetcher, shard_id, split, chosen) for split, chosen in by_split if chosen]
+            streams += [ClipStream(shard_id, split, chosen) for split, chosen in by_split if chosen]
             continue
         if shard.why_outdated(EXPORT):
             raise PointWorldError(

@@ -3,13 +3,13 @@
 import io
 import os
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from pointworld_assets.curation.foreign_tars import foreign_samples
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.training.bucket_index import BucketIndex
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import index_name
@@ -22,7 +22,11 @@ from pointworld_assets.workspace.errors import DamagedError
 class SampleRef(NamedTuple):
     key: str
     split: str
-    read: Callable[[], list[Payload]]
+    read: Callable[[], list[Payload]] = list
+    shard_id: str | None = None
+    """Given instead of `read` for a clip that is not in `wds/`."""
+    size: int = 0
+    """Known only in a rehearsal."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,6 @@ class RemoteStream:
 class ClipStream:
     """Clips of a shard that has no tars in `wds/`. The shard is fetched if one of them is read and is not on disk."""
 
-    fetcher: Fetcher
     shard_id: str
     split: str
     chosen: tuple[str, ...]
@@ -98,13 +101,29 @@ class ClipStream:
         return [self.shard_id, self.split, self.chosen]
 
     def __iter__(self) -> Iterator[SampleRef]:
-        return (SampleRef(clip_id, self.split, partial(self._read, clip_id)) for clip_id in self.chosen)
-
-    def _read(self, clip_id: str) -> list[Payload]:
-        return self.fetcher.source(self.shard_id).read(clip_id)
+        return (SampleRef(clip_id, self.split, shard_id=self.shard_id) for clip_id in self.chosen)
 
 
 Stream = TarStream | RemoteStream | ClipStream
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """As many samples as a tar gives, for a rehearsal that reads nothing."""
+
+    samples: int
+    size: int
+    """Of each, on average."""
+
+    @classmethod
+    def of(cls, stream: TarStream | RemoteStream) -> "StandIn":
+        """A tar with no index counts as one sample."""
+        in_tar = replace(stream, chosen=None).count() if isinstance(stream, TarStream) else stream.count()
+        size = stream.tar.stat().st_size if isinstance(stream, TarStream) else stream.stat.size
+        return cls(1 if (count := stream.count()) is None else count, size // (in_tar or 1))
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        return repeat(SampleRef("", "", size=self.size), self.samples)
 
 
 def _split_of(tar: str) -> str:

@@ -3,7 +3,8 @@
 import io
 from bisect import bisect
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
 from random import Random
@@ -14,9 +15,8 @@ import numpy as np
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.curation.mix_sources import Found, find_streams
 from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
-from pointworld_assets.curation.mix_streams import RemoteStream, SampleRef, Stream, TarStream
+from pointworld_assets.curation.mix_streams import ClipStream, RemoteStream, SampleRef, StandIn, Stream, TarStream
 from pointworld_assets.droid.ids import parse_id
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
@@ -29,16 +29,20 @@ T = TypeVar("T")
 
 
 class _Source:
-    def __init__(self, spec: SourceSpec, found: Found, rng: Random) -> None:
+    def __init__(self, spec: SourceSpec, found: Found, rng: Random, rehearsal: bool = False) -> None:
         self.spec = spec
         self.streams, self.absent, self.notes, self.content = found
+        self._read: list[Iterable[SampleRef]] = [
+            StandIn.of(stream) if rehearsal and not isinstance(stream, ClipStream) else stream
+            for stream in self.streams
+        ]
         self.drawn = self.written = 0
         self.exhausted = False
         self.samples = _shuffled(self._passes(rng), spec.shuffle, rng)
 
     def _passes(self, rng: Random) -> Iterator[SampleRef]:
         for _ in range(self.spec.nrepeats):
-            waiting = iter(_shuffled(self.streams, len(self.streams) if self.spec.shuffle else 0, rng))
+            waiting = iter(_shuffled(self._read, len(self.streams) if self.spec.shuffle else 0, rng))
             turns = deque(iter(stream) for stream in islice(waiting, self.spec.nstreams))
             empty = True
             while turns:
@@ -62,14 +66,11 @@ class _Source:
 class Mixture:
     def __init__(self, project: Project, spec: MixSpec, base: Path) -> None:
         self.spec = spec
-        self._fetcher = Fetcher(project)
-        self._sources = [
-            _Source(source, find_streams(project, source, base, self._fetcher), Random(f"{spec.seed}:source {number}"))
-            for number, source in enumerate(spec.sources)
-        ]
+        self._found = [find_streams(project, source, base) for source in spec.sources]
+        self._sources = self._open()
         self._project = project
         self._verdicts: dict[str, Verdict] = {}
-        self._stopped = "no source had more to give"
+        self._stopped = ""
 
     @property
     def streams(self) -> list[Stream]:
@@ -80,21 +81,26 @@ class Mixture:
         """Where they are."""
         return [stream.address for stream in self.streams if isinstance(stream, TarStream | RemoteStream)]
 
+    @cached_property
+    def identity(self) -> str:
+        return digest_value([stream.identity() for stream in self.streams])
+
     @property
     def content(self) -> str:
         """Evicting a shard, or bringing it back, leaves this digest as it is."""
         return digest_value([s.content or [stream.identity() for stream in s.streams] for s in self._sources])
 
-    def samples(self, skip: int = 0) -> Iterator[tuple[str, str, list[Payload]]]:
-        """Split, key and members. Skipped samples are drawn but not read."""
-        with self._fetcher:
-            yield from self._samples(skip)
+    def rehearse(self, skip: int) -> Iterator[SampleRef]:
+        """The samples that will be written, with no tar read. It is exact if every stream can be counted."""
+        return (sample for _, sample, _ in self._drawn(self._open(rehearsal=True), skip))
 
-    def _samples(self, skip: int) -> Iterator[tuple[str, str, list[Payload]]]:
-        shuffled = _shuffled(self._draws(), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
-        end = None if self.spec.count is None else skip + self.spec.count
-        for source, sample, key in islice(_keyed_apart(shuffled), skip, end):
-            payloads = sample.read()
+    def samples(
+        self, skip: int, read_clip: Callable[[str, str], list[Payload]]
+    ) -> Iterator[tuple[str, str, list[Payload]]]:
+        """Split, key and members. Skipped samples are drawn but not read. `read_clip` takes a shard and a clip."""
+        self._stopped = "no source had more to give"
+        for source, sample, key in self._drawn(self._sources, skip):
+            payloads = read_clip(sample.shard_id, sample.key) if sample.shard_id else sample.read()
             joints = next((payload.content for payload in payloads if payload.field == "joint_positions.npy"), b"")
             self._require_unrefused(sample.key, joints)
             source.written += 1
@@ -118,10 +124,20 @@ class Mixture:
         if refusal := self._verdicts[shard_id].refusal(str(parsed), joints):
             raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 
-    def _draws(self) -> Iterator[tuple[_Source, SampleRef]]:
+    def _open(self, rehearsal: bool = False) -> list[_Source]:
+        return [
+            _Source(source, found, Random(f"{self.spec.seed}:source {number}"), rehearsal)
+            for number, (source, found) in enumerate(zip(self.spec.sources, self._found, strict=True))
+        ]
+
+    def _drawn(self, sources: list[_Source], skip: int) -> Iterator[tuple[_Source, SampleRef, str]]:
+        shuffled = _shuffled(self._draws(sources), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
+        return islice(_keyed_apart(shuffled), skip, None if self.spec.count is None else skip + self.spec.count)
+
+    def _draws(self, sources: list[_Source]) -> Iterator[tuple[_Source, SampleRef]]:
         rng = Random(f"{self.spec.seed}:draws")
         # A source that is allowed to be missing, and is, must not end the mixture.
-        live = [source for source in self._sources if source.spec.weight and source.spec.probability and source.streams]
+        live = [source for source in sources if source.spec.weight and source.spec.probability and source.streams]
         while live:
             bounds = list(accumulate(source.spec.weight for source in live))
             source = live[bisect(bounds, rng.random() * bounds[-1], hi=len(live) - 1)]

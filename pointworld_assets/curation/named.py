@@ -21,7 +21,6 @@ from pointworld_assets.curation.subset import make_subset
 from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.curation.written import read_folder
 from pointworld_assets.droid.pinned import RELEASE
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.steps import STEPS
@@ -173,7 +172,7 @@ class Definition:
             names = [name for name in source.shards or () if bool(scheme_of(name)) == remote]
             if names or (source.where and with_catalog):
                 chosen = source.model_copy(update={"shards": names})
-                streams += find_streams(self.project, chosen, self.path.parent, Fetcher(self.project)).streams
+                streams += find_streams(self.project, chosen, self.path.parent).streams
         return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
 
     def _replaced_trajectory(self) -> object:

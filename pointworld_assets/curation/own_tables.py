@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from pointworld_assets.clips.stored import forget_learned
 from pointworld_assets.engine.attempts import forget_attempt
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Project
@@ -34,6 +35,7 @@ def drop_table(project: Project, name: str) -> None:
         if step and scope.startswith("shard-"):
             withdraw(home, scope, [step])
             forget_attempt(home, scope, name)
+            forget_learned(home, scope, name)
     with home.lock(TABLES_SCOPE):
         record_path(home, name).unlink()
         for path in stored_versions(home, name):

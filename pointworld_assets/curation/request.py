@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pointworld_assets.curation.condition import Condition
 from pointworld_assets.curation.lists import read_list
 from pointworld_assets.droid.ids import episode_in, parse_id
 from pointworld_assets.engine.project import Project
@@ -28,8 +29,9 @@ class Request:
     chosen_by: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     """What could not be searched, or was left out on the way."""
-    condition: str | None = None
-    """Tried on each episode's clips once it has been judged."""
+    condition: Condition | None = None
+    meeting: set[str] | None = None
+    """The clips that meet a condition which is not local, once that is decided."""
     excluded: set[str] = field(default_factory=set)
     gaps: dict[str, int] = field(default_factory=dict)
     """How many clips have no value in the user's tables that it was chosen by."""
@@ -102,10 +104,11 @@ def request_where(project: Project, condition: str) -> Request:
 def _request_found(project: Project, find: str, where: str | None) -> Request:
     found = Selection(find=find).matches(project)
     entries = [uuid for uuids in found.values() for uuid in uuids]
+    condition = None if where is None else Condition(project, where)
     if where is not None:
         clips_where(project.tables, where, "clip_id", among=[])  # A mistake in it must not cost a download.
     notes = [*project.tables.notes, f"{len(entries)} episodes in {len(found)} shards meet {find!r}."]
-    return Request(entries, {"find": find} | ({} if where is None else {"where": where}), notes, where)
+    return Request(entries, {"find": find} | ({} if where is None else {"where": where}), notes, condition)
 
 
 def _exclude(project: Project, request: Request, exclusion: Request) -> None:

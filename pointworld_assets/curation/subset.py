@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,17 +11,20 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from pointworld_assets.clips.bucket_folder import BucketFolder
-from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, finish_folder, keeper_of
+from pointworld_assets.clips.folders import REPORT, SUBSET, Layout, claim_folder, finish_folder, peek_at_folder
 from pointworld_assets.clips.removal import withdraw_from_subset
 from pointworld_assets.curation.choice import FAILED, Absences, Missing
 from pointworld_assets.curation.description import fetch_instructions, stage_description
-from pointworld_assets.curation.pricing import price_subset
 from pointworld_assets.curation.request import Request
 from pointworld_assets.curation.subset_shard import Filled, SubsetFacts, SubsetShard
+from pointworld_assets.curation.subset_work import SubsetWork
 from pointworld_assets.droid.ids import SHARD, parse_id
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.table_versions import versions_read
+from pointworld_assets.fetching.prices import Plan
+from pointworld_assets.fetching.route import Route
+from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
 from pointworld_assets.tables.conditions import describe_gaps
@@ -83,41 +85,35 @@ def make_subset(
     on_shard: Callable[[Report], None] = lambda report: None,
     defined: bool = False,
     confidence: bool = False,
+    workers: int = 1,
 ) -> Report:
-    entries = request.entries
-    wanted, unknown = _group(project, entries)
     project.trajectories.validate()
     project.fetch_split()
     out = claim_folder(project.home, folder, SUBSET, defined, chunk.number)
     for split in SPLITS if output == "wds" else ():
         (out.root / split).mkdir(exist_ok=True)
-    own = _own_shards(project, wanted, chunk)
-    narrowing = filter(None, [request.condition, sorted(request.excluded)])
-    digest = digest_value([sorted(entries), output, chunk.of, *narrowing])
-    results, room = _Results(request=digest, shards={}, unknown=[]), MOST_LISTED_MISSING - len(unknown.listed)
+    request.notes += fetch_instructions(project) + _confidence_notes(project, confidence)
+    work, unknown = _divide(Route(project, out), request, output, out, chunk, workers)
+    plan, wanted = work.plan(confidence), work.shards
+    work.route.announce(plan)
+    if request.condition and not request.condition.is_local:
+        work.decide_condition(plan)
+    narrowing = filter(None, [request.condition and request.condition.sql, sorted(request.excluded)])
+    digest = digest_value([sorted(request.entries), output, chunk.of, *narrowing])
+    results = _Results(request=digest, shards={}, unknown=[])
     if chunk.number == 0:
         results.unknown, results.unlisted = unknown.listed, unknown.unlisted
-    request.notes += fetch_instructions(project) + _confidence_notes(project, confidence)
     # A report of an earlier request must not outlive the files that it describes.
     out.withdraw(REPORT, REPORT)
     out.delete(os.path.relpath(out.receipt_path(REPORT, f"results.{chunk.number}"), out.root))
-    for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in own):
-        with project.home.lock(shard_id), out.lock(shard_id):
-            receipt = out.receipt(shard_id, SUBSET)
-            index, count = receipt.facts_as(SubsetFacts).chunk if receipt else (None, None)
-            # It stays only as the work of another of these chunks, which then share the folder.
-            if shard_id not in wanted or count != chunk.of or index == chunk.number:
-                withdraw_from_subset(keeper_of(project.home, out), out, shard_id, request.lists)
-    for shard_id in own:
-        began = time.monotonic()
-        filled = SubsetShard(
-            project, shard_id, wanted[shard_id], request, output, out, (chunk.number, chunk.of), max(room, 1)
-        ).fill()
-        room -= len(filled.facts.missing)
-        results.shards[shard_id] = _shard_report(shard_id, filled, time.monotonic() - began)
+    _withdraw_unwanted(work, chunk)
+    for shard_id, filled, seconds in work.fill(plan):
+        results.shards[shard_id] = _shard_report(shard_id, filled, seconds)
         on_shard(results.shards[shard_id])
+    if plan.downloads and project.home.writable:
+        roll_up(project)
     out.save_record(REPORT, f"results.{chunk.number}", results)
-    if isinstance(out, BucketFolder) and chunk.of > 1:
+    if isinstance(out, BucketFolder):  # Other workers and chunks have written to it.
         out.refresh()
     with out.lock(REPORT):
         results = _with_other_chunks(out, results, wanted)
@@ -134,19 +130,53 @@ def make_subset(
     return report
 
 
-def price_request(
-    project: Project, request: Request, folder: Path | BucketPath | None, chunk: Share = WHOLE, confidence: bool = False
-) -> Report:
-    wanted, unknown = _group(project, request.entries)
-    if count := len(unknown.listed) + unknown.unlisted.total():
-        request.notes.append(f"{count} ids are not in the release.")
-    request.notes += describe_gaps(request.gaps) + _confidence_notes(project, confidence)
-    own = {shard_id: wanted[shard_id] for shard_id in _own_shards(project, wanted, chunk)}
-    return price_subset(project, request, own, folder, confidence)
+def plan_subset(
+    project: Project,
+    request: Request,
+    folder: Path | BucketPath | None,
+    output: Layout = "wds",
+    chunk: Share = WHOLE,
+    confidence: bool = False,
+    workers: int = 1,
+) -> Plan:
+    """The plan that `make_subset` would announce and carry out."""
+    with peek_at_folder(folder, SUBSET) as out:
+        work, unknown = _divide(Route(project, out), request, output, out, chunk, workers)
+        plan = work.plan(confidence)
+    plan.output = plan.output if isinstance(folder, Path) else None
+    count = len(unknown.listed) + unknown.unlisted.total()
+    plan.notes[:0] = [*request.notes, *([f"{count} ids are not in the release."] if count else [])]
+    plan.notes += describe_gaps(request.gaps) + _confidence_notes(project, confidence)
+    return plan
 
 
-def _own_shards(project: Project, wanted: Collection[str], chunk: Share) -> list[str]:
-    return chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
+def _divide(
+    route: Route, request: Request, output: Layout, out: Store, chunk: Share, workers: int
+) -> tuple[SubsetWork, Absences]:
+    """The work by shard, and the ids that belong to none."""
+    wanted, unknown = _group(route.project, request.entries)
+    room, total = MOST_LISTED_MISSING - len(unknown.listed), sum(map(len, wanted.values()))
+    shards = {
+        shard_id: SubsetShard(
+            route, shard_id, names, request, output, out, (chunk.number, chunk.of), max(1, room * len(names) // total)
+        )
+        for shard_id, names in sorted(wanted.items())
+    }
+    own = chunk.shards({shard_id: route.project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
+    return SubsetWork(route, request, out, shards, own, workers), unknown
+
+
+def _withdraw_unwanted(work: SubsetWork, chunk: Share) -> None:
+    out, route = work.out, work.route
+    for shard_id in (scope for scope in out.scopes() if re.fullmatch(SHARD, scope) and scope not in work.own):
+        with route.project.home.lock(shard_id), out.lock(shard_id):
+            receipt = out.receipt(shard_id, SUBSET)
+            index, count = receipt.facts_as(SubsetFacts).chunk if receipt else (None, None)
+            # It stays only as the work of another of these chunks, which then share the folder.
+            if shard_id not in work.shards or count != chunk.of or index == chunk.number:
+                withdraw_from_subset(route.home, out, shard_id, work.request.lists)
+            if shard_id not in work.shards:
+                route.release(shard_id)
 
 
 def _confidence_notes(project: Project, confidence: bool) -> list[str]:
@@ -182,6 +212,7 @@ def _shard_report(shard_id: str, filled: Filled, seconds: float) -> Report:
         "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
         "missing": filled.facts.missing,
         "missing_unlisted": filled.facts.unlisted,
+        "share_to_pass": filled.facts.share_to_pass,
         "bytes": filled.size,
         "seconds": round(seconds, 3),
     }
@@ -203,8 +234,13 @@ def _report(project: Project, results: _Results, output: Layout, request: Reques
     summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
     gaps = sum((Counter(shard.get("no_value")) for shard in shards), Counter(request.gaps))
     notes = [*request.notes, *describe_gaps(gaps)]
-    if passed_over := sum(shard.get("passed_over", 0) for shard in shards):
-        notes.append(f"{passed_over} of their clips do not meet {request.condition!r}.")
+    if request.condition and (passed_over := sum(shard.get("passed_over", 0) for shard in shards)):
+        notes.append(f"{passed_over} of their clips do not meet {request.condition.sql!r}.")
+    if shares := [share for shard in shards if 0 < (share := shard.get("share_to_pass") or 0) < 1]:
+        notes.append(
+            f"Misfits block {len(shares)} shards. Their chosen clips wait in retired/, and --misfit-share "
+            f"{max(shares):g} lets those that fit through with no download."
+        )
     return {
         "format": FORMAT,
         "revision": project.release.revision,

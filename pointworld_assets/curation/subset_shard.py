@@ -1,21 +1,20 @@
 """One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
 
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 from pydantic import Field
 
-from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, keeper_of, subset_globs
-from pointworld_assets.clips.places import Download
+from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, subset_globs
 from pointworld_assets.clips.removal import prune_retired, replacing_in_subset, withdraw_from_subset
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import RESTORE
-from pointworld_assets.curation.choice import FAILED, Absences, Missing, choose, spelled_out
+from pointworld_assets.curation.choice import FAILED, WITHHELD, Absences, Missing, choose, spelled_out
+from pointworld_assets.curation.condition import Candidates
 from pointworld_assets.curation.description import keep_rows
-from pointworld_assets.curation.pricing import price_shard
 from pointworld_assets.curation.request import Request
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Episode
@@ -23,22 +22,23 @@ from pointworld_assets.droid.flows_writer import copy_clips
 from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
-from pointworld_assets.engine.budget import Budget
-from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.table_versions import versions_read
+from pointworld_assets.fetching.prices import Price, clip_sizes
+from pointworld_assets.fetching.route import Judged, Route
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import worth_rechecking
-from pointworld_assets.steps.spot_check import judge_episodes
-from pointworld_assets.training.tars import TrainingWriter
+from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.training.tars import LEAST_TAR_BYTES, TrainingWriter
 from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 CODE_VERSION = 1
+_CLIPS_PER_EPISODE = 12
+"""The release's average."""
 
 
 class SubsetFacts(Model):
@@ -55,17 +55,21 @@ class SubsetFacts(Model):
     passed_over: int = 0
     """How many clips of its episodes do not meet the condition."""
     no_value: dict[str, int] = Field(default_factory=dict)
+    share_to_pass: float | None = None
+    """The MISFIT_SHARE that would lift the shard's block."""
 
 
 class Filled(NamedTuple):
     facts: SubsetFacts
     size: int
     skipped: bool = False
+    stops_downloads: str | None = None
+    """Its failure, if other shards would meet it too."""
 
 
 @dataclass
 class SubsetShard:
-    project: Project
+    route: Route
     shard_id: str
     wanted: list[str]
     request: Request
@@ -74,26 +78,87 @@ class SubsetShard:
     chunk: tuple[int, int]
     most_missing: int
 
-    def fill(self) -> Filled:
+    def __post_init__(self) -> None:
+        self.project = self.route.project
+        self.episodes = set(map(episode_in, self.wanted))
+
+    def price(self) -> Price:
+        if self._finished():
+            return Price(self.shard_id, len(self.episodes))
+        if not (judged := self.route.foresee(self.shard_id, self.episodes)):
+            return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
+        condition, meeting, source = self.request.condition, self.request.meeting, self._source(judged)
+        unmeasured = condition.unmeasured(judged) if condition else []
+        if condition and condition.is_local and not unmeasured:
+            meeting = condition.decide([Candidates(judged, self.episodes, {})]).clip_ids
+        labels = choose(judged, self.wanted, self.request, meeting, 0).labels
+        to_measure = source.missing(self._to_measure(judged, unmeasured))
+        downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
+        size = sum(clip_sizes(judged.shard, labels).values())
+        kept = self.episodes if unmeasured or (condition and meeting is None) else set(map(episode_of, labels))
+        price = self.route.price(judged.shard, kept, downloads, size and max(size, LEAST_TAR_BYTES))
+        certain = judged.certain and bool(to_measure or not condition or meeting is not None)
+        return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
+
+    def fill(self, price: Price) -> Filled:
+        likely = price.passing_bytes + price.keep_bytes
+        least = price.passing_bytes if self.request.condition else likely
+        try:
+            with self.route.reserving(self.shard_id, least, likely) as meter, self._locked():
+                filled = self._reuse() or self._write(meter)
+                self.route.release(self.shard_id, but=self._waiting_episodes(filled.facts))
+                return filled
+        except UsageError:
+            raise
+        except (PointWorldError, OSError) as error:
+            stops = explain(error) if self.route.would_repeat(self.shard_id, error) else None
+            return self.fail(explain(error))._replace(stops_downloads=stops)
+
+    def candidates(self) -> Candidates:
+        """Judged, and measured for the condition."""
+        assert self.request.condition
+        judged = self.route.judge(self.shard_id, self.episodes)
+        source = self._source(judged)
+        self.route.supply(
+            source, self._to_measure(judged, self.request.condition.unmeasured(judged)), also=self.episodes
+        )
+        judged = judged._replace(shard=Shard(judged.shard.project, self.shard_id))  # The download may have measured it.
+        steps, usable = self.request.condition.unmeasured(judged), judged.usable(self.episodes)
+        return Candidates(judged, self.episodes, {s.name: s.measure(judged.shard, source, usable) for s in steps})
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         with self.project.home.lock(self.shard_id), self.out.lock(self.shard_id):
-            try:
-                return self._reuse() or self._write()
-            except UsageError:
-                raise
-            except (PointWorldError, OSError) as error:
-                return self._keep(explain(error))
-
-    @cached_property
-    def _episodes(self) -> set[str]:
-        return set(map(episode_in, self.wanted))
-
-    @property
-    def _keeper(self) -> Home:
-        return keeper_of(self.project.home, self.out)
+            yield
 
     @property
     def _receipt(self) -> Receipt | None:
         return self.out.receipt(self.shard_id, SUBSET)
+
+    def _source(self, judged: Judged) -> ClipSource:
+        return ClipSource(judged.shard, subsets=[self.out])
+
+    def _to_measure(self, judged: Judged, steps: list[MeasurementStep]) -> list[str]:
+        learned = [step.learned(judged.shard, judged.alignment) for step in steps]
+        return [clip_id for clip_id in judged.usable(self.episodes) if any(clip_id not in rows for rows in learned)]
+
+    def _guess_size(self) -> int:
+        clips: Counter[str] = Counter()
+        for name in self.wanted:
+            clips[episode_in(name)] += _CLIPS_PER_EPISODE if name in self.episodes else 1
+        share = sum(min(count, _CLIPS_PER_EPISODE) for count in clips.values())
+        size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // _CLIPS_PER_EPISODE
+        return max(size, LEAST_TAR_BYTES)
+
+    def _replacing(self, price: Price) -> Price:
+        """The part that the folder holds now goes once the new one is written."""
+        held = min(price.keep_bytes, receipt.size if (receipt := self._receipt) else 0)
+        return price._replace(keep_bytes=price.keep_bytes - held, passing_bytes=price.passing_bytes + held)
+
+    def _waiting_episodes(self, facts: SubsetFacts) -> set[str]:
+        """Those that another setting would let through. A misfit would stay withheld."""
+        withheld = (item for item in facts.missing if item["reason"] == WITHHELD)
+        return {episode_in(item["id"]) for item in withheld if not str(item["detail"]).startswith("misfit: ")}
 
     def _inputs(self, shard: Shard) -> Inputs:
         project, settings, verdict = self.project, self.project.settings, shard.verdict
@@ -104,7 +169,7 @@ class SubsetShard:
             "list": digest_value(sorted(self.wanted)),
             "format": self.output,
             "manifest entry": shard.entry.digest,
-            "SPLIT": project.fetch_split().digest(sorted(self._episodes)),
+            "SPLIT": project.fetch_split().digest(sorted(self.episodes)),
             "TAR_SIZE": int(settings.tar_size),
             "gate": [project.trajectories.identity, settings.max_stride, settings.misfit_share],
             "ALLOW_UNVERIFIED": lets_through("unverified", settings),
@@ -114,83 +179,85 @@ class SubsetShard:
         } | self._narrowing()
 
     def _narrowing(self) -> Inputs:
-        excluded = sorted(name for name in self.request.excluded if episode_in(name) in self._episodes)
-        condition = self.request.condition
+        request, condition = self.request, self.request.condition
+        excluded = sorted(name for name in request.excluded if episode_in(name) in self.episodes)
         inputs = {
             "excluded": excluded and digest_value(excluded),
-            "condition": condition and [condition, versions_read(self.project, condition, with_rows=False)],
+            "condition": condition and [condition.sql, versions_read(self.project, condition.sql, with_rows=False)],
+            "clips that meet it": condition
+            and not condition.is_local
+            and digest_value(sorted(name for name in request.meeting or "?" if episode_in(name) in self.episodes)),
         }
         return {name: value for name, value in inputs.items() if value}
 
-    def _reuse(self) -> Filled | None:
+    def _finished(self) -> Receipt | None:
+        """The folder's part, if it is what `_write` would give."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
         if not receipt:
             return None
         inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
-        if inputs["verdict"] != receipt.inputs["verdict"] and self._episodes.isdisjoint(e.uuid for e in shard.scan):
-            inputs["verdict"] = receipt.inputs["verdict"]  # It is about other episodes.
+        if inputs["verdict"] != receipt.inputs["verdict"] and self.episodes.isdisjoint(e.uuid for e in shard.scan):
+            inputs["verdict"] = receipt.inputs["verdict"]  # The home has no verdict on these episodes.
         if self.out.why_outdated(receipt, inputs) or any(map(shard.verdict.refusal, facts.clips)):
             return None
         if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
             return None
-        if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories):
+        return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
+
+    def _reuse(self) -> Filled | None:
+        if not (receipt := self._finished()):
             return None
+        facts = receipt.facts_as(SubsetFacts)
         if facts.chunk != self.chunk:
             facts.chunk = self.chunk
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
-        keep_rows(self.out, shard, facts.clips, afresh=False)
+        keep_rows(self.out, Shard(self.project, self.shard_id), facts.clips, afresh=False)
         return Filled(facts.model_copy(update={"fetched_bytes": 0}), receipt.size, skipped=True)
 
-    def _write(self) -> Filled:
-        project, out, shard_id = self.project, self.out, self.shard_id
-        with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
-            entry = project.manifest.entry(shard_id)
-            staging.meter = scratch.meter = self._claim_room()
-            download = Download(entry, self._episodes, project.pinned_origin, scratch, project.progress(shard_id))
-            restored = project.home.receipt(shard_id, RESTORE)
-            shard = judge_episodes(project, shard_id, self._episodes, download, self._keeper)
-            source = ClipSource(shard, subsets=[out], download=download)
-            labels, absent, passed_over, gaps = choose(shard, self.wanted, self.request, self.most_missing, source)
+    def _write(self, meter: Meter) -> Filled:
+        out, shard_id, condition = self.out, self.shard_id, self.request.condition
+        meeting, gaps = self.request.meeting, dict[str, int]()
+        if condition and condition.is_local:
+            candidates = self.candidates()
+            judged, (meeting, gaps) = candidates.judged, condition.decide([candidates])
+        else:
+            judged = self.route.judge(shard_id, self.episodes)
+        shard, source = judged.shard, self._source(judged)
+        labels, absent, passed_over = choose(judged, self.wanted, self.request, meeting, self.most_missing)
+        self.route.supply(source, labels, as_flows=self.output == "h5")
+        facts = SubsetFacts(
+            clips=labels,
+            missing=absent.listed,
+            unlisted=absent.unlisted,
+            trajectories=shard.verdict.facts.trajectories if shard.verdict.facts else {},
+            garbled=worth_rechecking(shard),
+            chunk=self.chunk,
+            revision=shard.revision,
+            passed_over=len(passed_over),
+            no_value=gaps,
+            share_to_pass=shard.verdict.share_to_pass,
+        )
+
+        def listed(clip_id: str) -> bool:
+            return self.request.lists(clip_id) and clip_id not in passed_over
+
+        with out.staging(shard_id) as staging:
+            staging.meter, inputs = meter, self._inputs(shard)
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
-            restored_anew = project.home.receipt(shard_id, RESTORE) != restored and not project.settings.restored
-            seen = shard.verdict.facts
-            facts = SubsetFacts(
-                clips=labels,
-                missing=absent.listed,
-                unlisted=absent.unlisted,
-                fetched_bytes=download.fetched_bytes + entry.packed_bytes * restored_anew,
-                trajectories=seen.trajectories if seen else {},
-                garbled=worth_rechecking(shard),
-                chunk=self.chunk,
-                revision=shard.revision,
-                passed_over=len(passed_over),
-                no_value=gaps,
-            )
-            inputs = self._inputs(shard)
+            facts.fetched_bytes = self.route.fetched.get(shard_id, 0)
             keep_rows(out, shard, labels, afresh=True)
-
-            def listed(clip_id: str) -> bool:
-                return self.request.lists(clip_id) and clip_id not in passed_over
-
-            with replacing_in_subset(self._keeper, out, shard_id, listed, inputs, labels):
+            with replacing_in_subset(self.route.home, out, shard_id, listed, inputs, labels):
                 receipt = out.publish(shard_id, SUBSET, staging, inputs, facts, owns=subset_globs(shard_id))
         if shard.home.writable:
             prune_retired(shard)
         return Filled(facts, receipt.size)
 
-    def _claim_room(self) -> Meter:
-        """The estimate spares a download that is bound to fail, and the meter holds the budget if it is wrong."""
-        budget = Budget(self.project, beside=self.out.root)
-        if budget.room is not None:
-            price = price_shard(Shard(self.project, self.shard_id), self.wanted, self.request, self.out)
-            budget.require(self.shard_id, price.passing_bytes + (0 if self.request.condition else price.keep_bytes))
-        return budget.meter(self.shard_id)
-
-    def _keep(self, error: str) -> Filled:
+    def fail(self, error: str) -> Filled:
         """A failure removes nothing, unless the gate has refused it."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
         if any(map(shard.verdict.refusal, clips_in(receipt))):
-            withdraw_from_subset(self._keeper, self.out, self.shard_id)
+            with self._locked():
+                withdraw_from_subset(self.route.home, self.out, self.shard_id)
             receipt = None
         earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
         labels = {clip_id: split for clip_id, split in earlier.items() if self.request.lists(clip_id)}
@@ -216,6 +283,6 @@ class SubsetShard:
     def _stage_flows(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
         for uuid, group in groupby(labels, episode_of):
             clip_ids = list(group)
-            path = source.flows_file(uuid, clip_ids)
+            path = source.flows_file(clip_ids)
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
                 copy_clips(episode, target, set(map(key_of, clip_ids)))

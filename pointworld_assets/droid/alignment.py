@@ -14,6 +14,7 @@ from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.settings import Settings
 
+NO_RECORDINGS = "clips are unverified: their trajectories are missing or unreadable"
 _WORST_CLIPS = 10
 _SEVERITY: tuple[Grade, ...] = ("misfit", "unverified", "jitter", "fits")
 _FOUND_EARLIER = "found earlier, and its trajectory cannot be read now: "
@@ -53,7 +54,6 @@ def align(
     episodes: list[EpisodeScan],
     settings: Settings,
     known_misfits: Mapping[str, str],
-    whole_shard: bool,
 ) -> Alignment:
     """Judge by the trajectories that are on disk. Only a recording clears a known misfit."""
     names = trajectory_names(source, episodes)
@@ -75,15 +75,13 @@ def align(
             # Joints that cannot be read are no evidence against the shard. The clip is not usable in any case.
             blind = clip.unreadable and "joint_positions" not in clip.joints
             judged[clip.id] = Judgement("unverified", clip.problem) if blind else verdict
-    # A few unverified episodes say nothing of a shard's others.
-    counted = (one.verdict for one in judged.values() if whole_shard or one.verdict != "unverified")
     counts = Counter(one.verdict for one in judged.values())
     strides = Counter({episode_of(clip_id): one.stride for clip_id, one in judged.items() if one.stride}.values())
     by_lab: dict[str, Counter[str]] = {}
     for clip_id, one in judged.items():
         by_lab.setdefault(lab_of(clip_id), Counter())[one.verdict] += 1
     facts = GateFacts(
-        blocked=why_blocked(counted, settings),
+        blocked=why_blocked(counts.elements(), settings),
         by_lab=dict(by_lab),
         verdicts={verdict: counts[verdict] for verdict in reversed(_SEVERITY)},
         strides={str(stride): count for stride, count in sorted(strides.items())},
@@ -102,7 +100,7 @@ def why_blocked(verdicts: Iterable[str], settings: Settings) -> str | None:
     if counts["misfit"] and counts["misfit"] / total > settings.misfit_share:
         return f"{counts['misfit']} of {total} clips misfit the robot's recording"
     if settings.trajectories != "none" and 2 * counts["unverified"] > total:
-        return f"{counts['unverified']} of {total} clips are unverified: their trajectories are missing or unreadable"
+        return f"{counts['unverified']} of {total} {NO_RECORDINGS}"
     return None
 
 

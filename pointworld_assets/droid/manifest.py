@@ -62,7 +62,7 @@ class ShardEntry(BaseModel):
 
     @cached_property
     def episodes(self) -> list[str]:
-        return sorted(member[len(FLOWS) + 1 : -len(FLOWS_SUFFIX)] for member in self.members)
+        return sorted(map(episode_of_file, self.members))
 
     @cached_property
     def digest(self) -> str:
@@ -71,6 +71,10 @@ class ShardEntry(BaseModel):
     @property
     def packed_bytes(self) -> int:
         return sum(part.size_bytes for part in self.parts)
+
+    def bytes_of(self, episodes: int) -> int:
+        """About what so many of its flows files take."""
+        return self.raw_member_bytes * min(episodes, len(self.members)) // max(len(self.members), 1)
 
     @property
     def files(self) -> list[RemoteFile]:
@@ -118,6 +122,10 @@ def parse_manifest(content: bytes, origin: object) -> Manifest:
 
 def flows_name(episode: str) -> str:
     return f"{FLOWS}/{episode}{FLOWS_SUFFIX}"
+
+
+def episode_of_file(name: str) -> str:
+    return name.rpartition("/")[2].removesuffix(FLOWS_SUFFIX)
 
 
 def part_path(package: str, number: int) -> str:

@@ -20,7 +20,7 @@ from pointworld_assets.transfer.bucket_source import BucketSource
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.packages import Progress, unpack, verified_blocks
 from pointworld_assets.transfer.sources import FolderSource, Repository, Source
-from pointworld_assets.workspace.atomic import Staging, require_free_space
+from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.settings import Settings, scheme_of
 from pointworld_assets.workspace.text import some_of
@@ -63,11 +63,11 @@ def restore_shard(
     *,
     episodes: Collection[str] | None = None,
     progress: Progress | None = None,
+    on_staged: Callable[[str], None] = lambda name: None,
 ) -> None:
     """Stage a shard's flows files, or only those of `episodes`. The whole shard is verified either way."""
     listed = set(entry.members)
     wanted = listed if episodes is None else {flows_name(episode) for episode in episodes}
-    require_free_space(staging.folder, entry.raw_member_bytes * len(wanted) // max(len(listed), 1), entry.shard_id)
 
     def destination(name: str) -> str | None:
         if name not in listed:
@@ -76,6 +76,14 @@ def restore_shard(
 
     origin = source.describe(f"{FLOWS}/{entry.shard_id}")
     blocks = verified_blocks(source, revision, entry.files, progress)
-    found = unpack(blocks, origin, staging, folder=FLOWS, most_bytes=entry.raw_member_bytes, destination=destination)
+    found = unpack(
+        blocks,
+        origin,
+        staging,
+        folder=FLOWS,
+        most_bytes=entry.raw_member_bytes,
+        destination=destination,
+        on_staged=on_staged,
+    )
     if absent := sorted(listed - found):
         raise DamagedError(f"{origin} lacks {some_of(absent)}, which the manifest lists. Check the source.")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
 from itertools import groupby
 
-from pointworld_assets.clips.folders import SUBSET, folders_anywhere
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
-from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
+from pointworld_assets.clips.stored import GATE, StoredShard
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import episode_of, key_of
 from pointworld_assets.droid.trajectories import trajectory_name
@@ -24,9 +24,12 @@ def gated_source(project: Project, uuid: str) -> tuple[ClipSource, Verdict]:
     shard = Shard(project, project.release.shard_of(uuid))
     if refusal := shard.verdict.shard_refusal:
         raise BlockedError(f"{uuid} is withheld: {refusal}.")
-    if not shard.verdict.covers_scan or (shard.is_spot_check(SCAN) and all(e.uuid != uuid for e in shard.scan)):
+    if not shard.verdict.covers_scan or all(episode.uuid != uuid for episode in shard.scan):
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")
-    return ClipSource(shard, subsets=folders_anywhere(project.home, SUBSET)), shard.verdict
+    own = (row for row in shard.table(GATE) if row["episode_uuid"] == uuid) if shard.verdict.blocked else ()
+    if not all(lets_through(row["verdict"], shard.settings) for row in own):
+        raise BlockedError(f"{uuid} is withheld: {shard.verdict.block_notice}.")
+    return ClipSource(shard), shard.verdict
 
 
 def open_in_home(project: Project, source: ClipSource, uuid: str, hidden: Collection[str] = ()) -> Episode:
@@ -46,11 +49,11 @@ def open_clips(project: Project, source: ClipSource, clip_ids: Iterable[str]) ->
 def usable_clips(project: Project, shard_id: str) -> Iterator[Clip]:
     """Raises at once unless the shard has passed the gate under the present settings."""
     shard = Shard(project, shard_id)
-    if shard.verdict.shard_refusal:
+    if shard.verdict.blocked or shard.verdict.shard_refusal:
         raise BlockedError(shard.verdict.explanation if shard.verdict.blocked else shard.verdict.shard_refusal)
     if reason := shard.why_outdated("clips"):
         raise PointWorldError(f"clips of {shard_id} is not current ({reason}). Materialize that first.")
-    source = ClipSource(shard, subsets=folders_anywhere(project.home, SUBSET))
+    source = ClipSource(shard)
     clip_ids = [row["clip_id"] for row in shard.table("clips") if row["usable"]]
     if absent := source.missing(clip_ids):
         raise NotOnDiskError(f"{len(absent)} clips of {shard_id} are not on disk. {source.cost} `run` does that.")

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pointworld_assets.clips.removal import empty_retired, evict
+from pointworld_assets.clips.folders import FETCHED, REPORT, SUBSET, folder_store
+from pointworld_assets.clips.removal import empty_retired, evict, evict_part
 from pointworld_assets.clips.stored import EVICTION, EXPORT
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -24,11 +26,21 @@ def evict_shards(project: Project, shard_ids: Iterable[str]) -> Freed:
     for shard_id in shard_ids:
         with project.home.lock(shard_id):
             shard = Shard(project, shard_id)
-            if size := evict(shard):
+            if size := evict(shard) + _evict_fetched(project, shard_id):
                 freed.shard_ids.append(shard_id)
                 freed.bytes += size
                 freed.download += 0 if shard.restored and shard.restored.adopted else shard.entry.packed_bytes
     return freed
+
+
+def _evict_fetched(project: Project, shard_id: str) -> int:
+    fetched = folder_store(project.home.root / FETCHED, SUBSET)
+    if shard_id not in fetched.scopes():
+        return 0
+    size = evict_part(fetched, shard_id)
+    with suppress(OSError):  # The disk may still be full.
+        fetched.withdraw(REPORT, REPORT)
+    return size
 
 
 def evict_retired(project: Project, shard_ids: list[str] | None) -> Freed:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from pointworld_assets.droid.adoption import find_restored
-from pointworld_assets.engine.allowance import allowance_refusal
 from pointworld_assets.engine.attempts import attempts_at, failed_attempt, goal
 from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.download_hold import download_hold
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
 from pointworld_assets.engine.shard import Shard
@@ -43,8 +43,8 @@ def choose_launches(
     wanted = wanted_shards(project) & project.manifest.entries.keys()
     if unwanted := len(project.manifest.entries) - len(wanted):
         launches.held["not wanted (see `pointworld-assets plan --save`)"] = unwanted
-    budget = Budget(project, queued=in_flight)
-    refusal, probing = allowance_refusal(project.home), False
+    budget, queued = Budget(project), [Shard(project, shard_id) for shard_id in in_flight]
+    refusal, probing = download_hold(project), False
     for shard_id in sorted(wanted):
         shard = Shard(project, shard_id)
         if not shard.todo:
@@ -60,7 +60,7 @@ def choose_launches(
             reason = "cancelled and left to the backfill schedule"
         if not reason:
             try:
-                budget.claim(shard)
+                budget.admit(shard, [*queued, *launches.shards])
                 launches.shards.append(shard)
                 continue
             except OverBudgetError as error:

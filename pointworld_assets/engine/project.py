@@ -106,6 +106,11 @@ class Project:
         for name in ("pinned", "manifest", "tables"):
             vars(self).pop(name, None)
 
+    def disconnect(self) -> None:
+        """Before a fork, since a connection cannot be shared."""
+        vars(self).pop("source", None)
+        self.trajectories = Trajectories(self.home)
+
     def progress(self, label: str) -> Callable[[int, int], None]:
         return partial(self.listener.progress, label)
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from pointworld_assets.clips.stored import EXPORT, SPOT_CHECK, StoredShard
+from pointworld_assets.clips.stored import EXPORT, StoredShard
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import F, Step
@@ -67,14 +67,11 @@ class Shard(StoredShard):
             return self.verdict.explanation
         if self.evicted and name == EXPORT:
             return EVICTED
-        if not receipt or self.is_spot_check(name):
+        if not receipt:
             return "its results were removed, and no run has made them again"
         if name not in self.todo:
             return None
         return receipt.void or (step.why_rebuild(self, receipt) if step.downloads else self.home.why_lost(receipt))
-
-    def is_spot_check(self, name: str) -> bool:
-        return name in self.receipts and SPOT_CHECK in self.receipts[name].inputs
 
     @cached_property
     def held_by_gate(self) -> bool:

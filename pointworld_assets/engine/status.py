@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from pointworld_assets.clips.stored import EXPORT, RESTORE
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
 from pointworld_assets.engine.attempts import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import EVICTED, Shard
@@ -37,7 +37,7 @@ class Status:
             return "running"
         if shard.held_by_gate and not self.failure:
             return "blocked"
-        if self._blocked_by_spot_check:
+        if shard.verdict.blocked and GATE not in shard.receipts:  # A subset of an earlier release found it.
             return "blocked"
         if self.failure:
             return "failed"
@@ -45,21 +45,15 @@ class Status:
             return "done"
         if shard.evicted and EXPORT not in shard.receipts and shard.todo.keys() <= {RESTORE, EXPORT}:
             return "evicted"
-        made = (step for step in shard.todo if step in shard.receipts and not shard.is_spot_check(step))
+        made = (step for step in shard.todo if step in shard.receipts)
         return "stale" if any(made) or shard.evicted or EXPORT in shard.receipts else "missing"
 
     @cached_property
     def notes(self) -> Counter[str]:
         """What its steps left out or warn about."""
         shard = self.shard
-        made = (shard.project.steps[name] for name in shard.receipts if not shard.is_spot_check(name))
+        made = (shard.project.steps[name] for name in shard.receipts)
         return sum((Counter(step.notes(shard)) for step in made), Counter())
-
-    @property
-    def _blocked_by_spot_check(self) -> bool:
-        shard, gate = self.shard, self.shard.project.gate.name
-        stands = gate not in shard.receipts or (shard.is_spot_check(gate) and not shard.own_reason(gate))
-        return bool(shard.verdict.blocked) and stands
 
     @property
     def detail(self) -> str | None:

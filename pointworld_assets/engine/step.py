@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from pointworld_assets.tables.schemas import Row, Table
-from pointworld_assets.workspace.atomic import Outputs, Staging
+from pointworld_assets.workspace.atomic import Meter, Outputs, Staging
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt
@@ -66,8 +66,19 @@ class Built(Generic[F]):
     refused: set[str] = field(default_factory=set)
     """Clips to take out of everything behind the gate, before this result is published."""
     blocks: bool = False
+    """The steps behind the gate are withdrawn in any case."""
     spared: Collection[str] = ()
     """Old outputs that stay although they are not replaced."""
+
+
+class Order(NamedTuple):
+    """A command other than `run` takes a shard's steps. It keeps only the episodes that it wants."""
+
+    episodes: Collection[str] | None
+    """None keeps them all in the home, as `run` does."""
+    owner: str
+    """Marks the files that wait for this command."""
+    meter: Meter
 
 
 @dataclass
@@ -76,6 +87,7 @@ class Job:
     staging: Staging
     afresh: bool
     """Trust no cache."""
+    order: Order | None = None
 
     def stage_table(self, table: str | Table, rows: list[Row]) -> None:
         from pointworld_assets.tables.parquet import encode_table

@@ -1,16 +1,16 @@
 """Carries out a command's run through Dagster, which takes seconds to import and so is only imported when needed."""
 
-import sys
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pointworld_assets.curation.named import Definition
-from pointworld_assets.engine.allowance import allowance_refusal
+from pointworld_assets.engine.download_hold import download_hold
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.queueing import Ended
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.queue import Ended
 from pointworld_assets.orchestration.head_start import start_download
+from pointworld_assets.workspace.workers import CAN_FORK
 
 if TYPE_CHECKING:
     from pointworld_assets.orchestration.runner import Runner
@@ -39,9 +39,10 @@ class DagsterExecutor:
     def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
         project, begun = self._project, {}
         # The second shard, so that the first one's run shows its download from the start.
-        if workers > 1 and len(shard_ids) > 1 and sys.platform == "linux" and not project.settings.disk_budget:
+        careful = project.settings.disk_budget or (project.settings.keep == "tables" and project.settings.measurements)
+        if workers > 1 and len(shard_ids) > 1 and CAN_FORK and not careful:
             shard = Shard(project, shard_ids[1])
-            if project.download.name in shard.todo and not allowance_refusal(project.home):
+            if project.download.name in shard.todo and not download_hold(project):
                 begun[shard.id] = start_download(project, shard.id)
         self._runner.record_release(project)
         return self._runner.run_shards(project, shard_ids, recheck, workers, begun)

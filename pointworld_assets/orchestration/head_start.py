@@ -2,17 +2,13 @@
 
 import multiprocessing
 import os
-import signal
-import time
 import uuid
 
 from pointworld_assets.engine.attempts import failed_attempt, take_back_attempt
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.workspace.background import start
-
-_LOOK_SECONDS = 0.1
+from pointworld_assets.workspace.workers import follow_parent
 
 
 def start_download(project: Project, shard_id: str) -> str:
@@ -22,18 +18,6 @@ def start_download(project: Project, shard_id: str) -> str:
         target=_download, args=(project, shard_id, run_id, os.getpid()), daemon=True
     ).start()
     return run_id
-
-
-def follow_parent(parent: int) -> None:
-    """In a child process: end with the parent, and leave Ctrl-C to it."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_LOOK_SECONDS)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    start(watch)
 
 
 def _download(project: Project, shard_id: str, run_id: str, parent: int) -> None:

@@ -91,7 +91,7 @@ def _for_one_shard(
         raise PointWorldError(f"{step.name} of {shard_id} is not current ({reason}). Materialize it first.")
     checks = [check_result(finding, shard_id) for finding in step.findings(shard) if finding.check.name in chosen]
     if step.is_gate and shard.verdict.blocked:
-        context.instance.add_run_tags(context.run.run_id, {_VERDICT_TAG: f"{shard.verdict.shard_refusal}"})
+        context.instance.add_run_tags(context.run.run_id, {_VERDICT_TAG: shard.verdict.block_notice})
         yield from checks
         raise BlockedError(shard.verdict.explanation)
     if outcome:

@@ -3,8 +3,8 @@
 import dagster as dg
 from pydantic import Field
 
-from pointworld_assets.engine.plans import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.engine.selection import Selection, save_wanted
+from pointworld_assets.fetching.shard_list import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.orchestration.resources import plain_failures
 from pointworld_assets.workspace.errors import UsageError

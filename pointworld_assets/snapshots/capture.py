@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from pointworld_assets.clips.blobs import BlobWriter
-from pointworld_assets.clips.places import Download
+from pointworld_assets.clips.blobs import BLOBS, BlobWriter
 from pointworld_assets.clips.snapshot_listings import (
     OWN_BLOB_BYTES,
     Chunk,
@@ -17,16 +16,19 @@ from pointworld_assets.clips.snapshot_listings import (
     Version,
 )
 from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.droid.fields import field_names
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.pinned import RELEASE
-from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan, EpisodeScan
+from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
+from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
+from pointworld_assets.fetching.route import Route
 from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
-from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, TABLES
+from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, TABLES, Row
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import table_name
@@ -50,8 +52,15 @@ class _Piece(NamedTuple):
 
 
 def capture(
-    project: Project, writer: BlobWriter, name: str, message: str, where: str | None, with_data: bool
+    project: Project,
+    writer: BlobWriter,
+    name: str,
+    message: str,
+    where: str | None,
+    with_data: bool,
+    by_parts: bool = False,
 ) -> Version:
+    """Without data it downloads nothing: a shard that is not all on disk, or any with `by_parts`, gets no digests."""
     home, release = project.home, project.release
     own = dict(project.tables.own)
     chosen: dict[str, set[str]] | None = None
@@ -82,10 +91,18 @@ def capture(
         for path in project.tables.files(table):
             version.tables[table] = {RELEASE: writer.put(path.read_bytes(), compress=False)}
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
+    route, wanted = Route(project, home.root / BLOBS), {one: (chosen or {}).get(one) for one in shard_ids}
+    if with_data:
+        prices = [_price(route, Shard(project, shard_id), wanted[shard_id]) for shard_id in shard_ids]
+        route.announce(Plan(project, "snapshot create", prices))
     for done, shard_id in enumerate(shard_ids, 1):
-        with home.lock(shard_id):
-            _capture_shard(Shard(project, shard_id), writer, version, None if chosen is None else chosen[shard_id])
-        writer.publish()
+        with route.reserving(f"Snapshot {name}") as meter, home.lock(shard_id), writer.metered(meter):
+            shard = Shard(project, shard_id)
+            _capture_tables(shard, writer, version, wanted[shard_id])
+            if shard.has_table("clips"):
+                _capture_clips(route, shard, writer, version, wanted[shard_id], by_parts)
+            writer.publish()
+            route.release(shard_id)
         sizes = [project.manifest.entries[name].raw_member_bytes for name in shard_ids]
         project.progress("snapshot")(sum(sizes[:done]), sum(sizes))
     if not version.shards:
@@ -94,7 +111,18 @@ def capture(
     return version
 
 
-def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
+def _rows(shard: Shard, chosen: set[str] | None) -> list[Row]:
+    rows = shard.table("clips") if shard.has_table("clips") else []
+    return [row for row in rows if chosen is None or row["clip_id"] in chosen]
+
+
+def _price(route: Route, shard: Shard, chosen: set[str] | None) -> Price:
+    labels = export_labels(_rows(shard, chosen))
+    absent = [] if shard.why_outdated("clips") else ClipSource(shard).missing(labels)
+    return route.price(shard, set(map(episode_of, labels)), bool(absent), sum(clip_sizes(shard, labels).values()))
+
+
+def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
     home, shard_id = shard.home, shard.id
     has_clips = shard.has_table("clips")
     if has_clips and shard.why_outdated("clips"):
@@ -124,40 +152,41 @@ def _capture_shard(shard: Shard, writer: BlobWriter, version: Version, chosen: s
             )
             content = encode_table(declared, kept)
         version.tables[table][shard_id] = writer.put(content, compress=False)  # DuckDB reads it where it is.
-    if has_clips:
-        rows = [row for row in shard.table("clips") if chosen is None or row["clip_id"] in chosen]
-        scans = [episode for episode in shard.scan if chosen is None or episode.uuid in episodes]
-        listed = _capture_episodes(shard, writer, scans, export_labels(rows), version)
-        version.shards[shard_id] = writer.put(ShardListing(entry=shard.entry, episodes=listed).to_bytes())
-        version.clips += len(rows)
 
 
-def _capture_episodes(
-    shard: Shard, writer: BlobWriter, episodes: list[EpisodeScan], labels: dict[str, str], version: Version
-) -> dict[str, str]:
-    """Returns the blob of each episode's listing."""
-    project, listed = shard.project, {}
-    with shard.home.staging(shard.id, "fetched") as scratch:
-        uuids = set(map(episode_of, labels))
-        download = Download(shard.entry, uuids, project.pinned_origin, scratch, project.progress(shard.id))
-        source = ClipSource(shard, download=download)
-        samples = source.exported_samples().values()
-        if not samples or not all(sample.members[0].sha256 for sample in samples):
-            version.plain_indexes.append(shard.id)
-        known = (_Digests.load_if_sound(shard.home.receipt_path(shard.id, _DIGESTS)) or _Digests(sha256={})).sha256
-        before = len(known)
-        for episode in episodes:
-            clips = {
-                clip.id: _capture_clip(
-                    writer, clip, labels[clip.id], _pieces(source, clip.id, known), version.with_data
-                )
-                for clip in episode.clips
-                if clip.id in labels
-            }
-            listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
+def _capture_clips(
+    route: Route, shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None, by_parts: bool
+) -> None:
+    rows, source, listed = _rows(shard, chosen), ClipSource(shard), {}
+    labels, uuids = export_labels(rows), {row["episode_uuid"] for row in rows}
+    if version.with_data:
+        route.supply(source, labels)
+    by_parts = by_parts or bool(source.missing(labels))
+    samples = source.exported_samples().values()
+    if by_parts or not samples or not all(sample.members[0].sha256 for sample in samples):
+        version.plain_indexes.append(shard.id)
+    known = (_Digests.load_if_sound(shard.home.receipt_path(shard.id, _DIGESTS)) or _Digests(sha256={})).sha256
+    before = len(known)
+
+    def listing(clip: ClipScan) -> ClipListing:
+        if by_parts:
+            chunks = [Chunk(field, 0, "", True) for field in field_names(view.serial for view in clip.views)]
+            return ClipListing(split=labels[clip.id], chunks=chunks, bundle="", extras=_extras(clip))
+        return _capture_clip(writer, clip, labels[clip.id], _pieces(source, clip.id, known), version.with_data)
+
+    for episode in (episode for episode in shard.scan if chosen is None or episode.uuid in uuids):
+        clips = {clip.id: listing(clip) for clip in episode.clips if clip.id in labels}
+        listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
     if len(known) > before:
         shard.home.save_record(shard.id, _DIGESTS, _Digests(sha256=known))
-    return listed
+    version.shards[shard.id] = writer.put(
+        ShardListing(entry=shard.entry, episodes=listed, by_parts=by_parts).to_bytes()
+    )
+    version.clips += len(rows)
+
+
+def _extras(clip: ClipScan) -> dict[str, bytes]:
+    return {name: clip.joints[name] for name in JOINT_ARRAYS if name != "joint_positions"}
 
 
 def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_Piece], with_data: bool) -> ClipListing:
@@ -169,8 +198,7 @@ def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_
         for piece, chunk in zip(pieces, chunks, strict=True):
             if not chunk.bundled:
                 writer.put_known(piece.sha256, piece.load)
-    extras = {name: clip.joints[name] for name in JOINT_ARRAYS if name != "joint_positions"}
-    return ClipListing(split=split, chunks=chunks, bundle=digest, extras=extras)
+    return ClipListing(split=split, chunks=chunks, bundle=digest, extras=_extras(clip))
 
 
 def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[_Piece]:

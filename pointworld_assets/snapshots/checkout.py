@@ -1,14 +1,24 @@
 """Writes a snapshot out as a training folder, or as flows files."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 import h5py
 
-from pointworld_assets.clips.folders import CHECKOUT, FolderFacts, Layout, claim_folder, clips_in, finish_folder
-from pointworld_assets.clips.places import Download, SnapshotBlobs
+from pointworld_assets.clips.bucket_folder import BucketFolder
+from pointworld_assets.clips.folders import (
+    CHECKOUT,
+    FolderFacts,
+    Layout,
+    claim_folder,
+    clips_in,
+    finish_folder,
+    peek_at_folder,
+)
+from pointworld_assets.clips.places import SnapshotBlobs
 from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot, Version
 from pointworld_assets.clips.source import ClipSource, SnapshotSource
 from pointworld_assets.clips.stored_episode import decode_joints
@@ -19,15 +29,17 @@ from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.source import open_source
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
+from pointworld_assets.fetching.route import Route
 from pointworld_assets.snapshots.reading import misfits_since
 from pointworld_assets.training.tars import TrainingWriter
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.sources import Source, abilities_of
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs
+from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 
 class CheckoutFacts(Model):
@@ -40,46 +52,89 @@ class CheckedOut(NamedTuple):
     """Left out, because the gate has found them to misfit since."""
 
 
-def check_out(
-    project: Project, snapshot: Snapshot, folder: Path | BucketPath, layout: Layout = "wds", with_misfits: bool = False
-) -> CheckedOut:
-    """A rerun skips finished shards."""
-    version, out = snapshot.version, claim_folder(project.home, folder, CHECKOUT)
-    inputs: Inputs = {"snapshot": digest_bytes(version.to_bytes()), "format": layout}
-    with out.staging(CHECKOUT) as staging:
-        if (claim := out.receipt(CHECKOUT, CHECKOUT)) and claim.inputs != inputs and out.scopes() != [CHECKOUT]:
-            name = claim.facts_as(CheckoutFacts).name
-            raise UsageError(f"{folder} holds another checkout, of {name}. Choose a new or empty folder.")
-        for name, blob in version.licences.items():
-            staging.write(name, snapshot.blobs.read(blob))
-        out.publish(CHECKOUT, CHECKOUT, staging, inputs, CheckoutFacts(name=version.name))
-    count, left_out = 0, []
-    for done, shard_id in enumerate(version.shards, 1):
-        blobs = SnapshotBlobs(snapshot, shard_id)
-        misfits = [] if with_misfits else sorted(filter(blobs.clip, misfits_since(project, blobs.listing.entry)))
-        own_inputs = inputs | ({"misfits": misfits} if misfits else {})
-        with out.staging(shard_id) as staging, out.staging(shard_id, "fetched") as scratch:
-            receipt = out.receipt(shard_id, CHECKOUT)
-            if not receipt or out.why_outdated(receipt, own_inputs):
-                listing, origin = blobs.listing, partial(_origin, project, version)
-                download = Download(listing.entry, listing.episodes, origin, scratch, project.progress(shard_id))
-                source = SnapshotSource(snapshot, blobs, download)
-                clips = {
-                    c: clip
-                    for uuid in listing.episodes
-                    for c, clip in blobs.episode(uuid).clips.items()
-                    if c not in misfits
-                }
-                if layout == "wds":
-                    _stage_tars(source, clips, staging, version.settings["tar_size"])
-                else:
-                    _stage_flows(source, clips, staging, blobs)
-                receipt = out.publish(shard_id, CHECKOUT, staging, own_inputs, FolderFacts(clips=list(clips)))
-        count += len(clips_in(receipt))
-        left_out += misfits
-        project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(version.shards))
-    finish_folder(project.home, out, CHECKOUT)
-    return CheckedOut(count, left_out)
+@dataclass
+class Checkout:
+    project: Project
+    snapshot: Snapshot
+    layout: Layout = "wds"
+    with_misfits: bool = False
+
+    def plan(self, folder: Path | BucketPath | None) -> Plan:
+        """The plan that `write` would announce and carry out."""
+        with peek_at_folder(folder, CHECKOUT) as out:
+            plan = self._plan(Route(self.project, out), out)
+        plan.output = plan.output if isinstance(folder, Path) else None
+        return plan
+
+    def write(self, folder: Path | BucketPath) -> CheckedOut:
+        """A rerun skips finished shards."""
+        project, version, out = self.project, self.snapshot.version, claim_folder(self.project.home, folder, CHECKOUT)
+        with out.staging(CHECKOUT) as staging:
+            claim = out.receipt(CHECKOUT, CHECKOUT)
+            if claim and claim.inputs != self._inputs([]) and out.scopes() != [CHECKOUT]:
+                name = claim.facts_as(CheckoutFacts).name
+                raise UsageError(f"{folder} holds another checkout, of {name}. Choose a new or empty folder.")
+            for name, blob in version.licences.items():
+                staging.write(name, self.snapshot.blobs.read(blob))
+            out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=version.name))
+        route, count, left_out = Route(project, out), 0, []
+        route.announce(plan := self._plan(route, out))
+        for done, price in enumerate(plan.prices, 1):
+            blobs = SnapshotBlobs(self.snapshot, price.shard_id)
+            with route.reserving(price.shard_id, price.keep_bytes + price.passing_bytes) as meter:
+                receipt = self._finished(out, blobs) or self._write_shard(route, out, blobs, meter)
+                route.release(price.shard_id)
+            count += len(clips_in(receipt))
+            left_out += receipt.inputs.get("misfits", [])
+            project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(version.shards))
+        finish_folder(project.home, out, CHECKOUT)
+        return CheckedOut(count, left_out)
+
+    def _plan(self, route: Route, out: Store) -> Plan:
+        prices = [self._price(route, out, SnapshotBlobs(self.snapshot, one)) for one in self.snapshot.version.shards]
+        return Plan(self.project, "snapshot checkout", prices, out.root, uploads=isinstance(out, BucketFolder))
+
+    def _price(self, route: Route, out: Store, blobs: SnapshotBlobs) -> Price:
+        entry, source = blobs.listing.entry, SnapshotSource(self.snapshot, blobs)
+        if self._finished(out, blobs):
+            return Price(entry.shard_id, len(blobs.listing.episodes))
+        clips = self._clips(blobs)
+        uuids = set(map(episode_of, clips))
+        size = sum(chunk.size for clip in clips.values() for chunk in clip.chunks)
+        size = size or sum(clip_sizes(source.shard, clips).values()) or entry.bytes_of(len(uuids))
+        return route.price(source.shard, uuids, bool(source.missing(clips)), size)
+
+    def _misfits(self, blobs: SnapshotBlobs) -> list[str]:
+        return [] if self.with_misfits else sorted(filter(blobs.clip, misfits_since(self.project, blobs.listing.entry)))
+
+    def _clips(self, blobs: SnapshotBlobs) -> dict[str, ClipListing]:
+        misfits, episodes = set(self._misfits(blobs)), map(blobs.episode, blobs.listing.episodes)
+        return {name: clip for episode in episodes for name, clip in episode.clips.items() if name not in misfits}
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest_bytes(self.snapshot.version.to_bytes())
+
+    def _inputs(self, misfits: list[str]) -> Inputs:
+        return {"snapshot": self._digest, "format": self.layout, **({"misfits": misfits} if misfits else {})}
+
+    def _finished(self, out: Store, blobs: SnapshotBlobs) -> Receipt | None:
+        receipt = out.receipt(blobs.listing.entry.shard_id, CHECKOUT)
+        return None if out.why_outdated(receipt, self._inputs(self._misfits(blobs))) else receipt
+
+    def _write_shard(self, route: Route, out: Store, blobs: SnapshotBlobs, meter: Meter) -> Receipt:
+        version, entry, source = self.snapshot.version, blobs.listing.entry, SnapshotSource(self.snapshot, blobs)
+        route.supply(source, self._clips(blobs), origin=partial(_origin, self.project, version))
+        clips, inputs = self._clips(blobs), self._inputs(self._misfits(blobs))  # The download may have found misfits.
+        with out.staging(entry.shard_id) as staging:
+            staging.meter = meter
+            if self.layout == "wds":
+                _stage_tars(source, clips, staging, version.settings["tar_size"])
+            else:
+                _stage_flows(source, clips, staging, blobs)
+            # Its flows files are rebuilt from the clips, so only its tars can stand in for a download.
+            facts = FolderFacts(clips=list(clips), packages=[entry.digest] if self.layout == "wds" else [])
+            return out.publish(entry.shard_id, CHECKOUT, staging, inputs, facts)
 
 
 def refused_since(project: Project, snapshot: Snapshot) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pointworld_assets.clips.snapshot_listings import Snapshot
+from pointworld_assets.clips.snapshot_listings import ShardListing, Snapshot
 from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.training.decode import stem
@@ -37,8 +37,10 @@ def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
     old_episodes, new_episodes = _episodes(old, shard_ids), _episodes(new, shard_ids)
     changed = {clip: _differing(before[clip], after[clip]) for clip in before.keys() & after.keys()}
     for uuid in old_episodes.keys() & new_episodes.keys():
-        if old_episodes[uuid] != new_episodes[uuid]:
-            old_arrays, new_arrays = _arrays(old, old_episodes[uuid]), _arrays(new, new_episodes[uuid])
+        was, now = old_episodes[uuid], new_episodes[uuid]
+        by_parts = was.by_parts or now.by_parts
+        if was.entry.digest != now.entry.digest if by_parts else was.episodes[uuid] != now.episodes[uuid]:
+            old_arrays, new_arrays = _arrays(old, was, uuid, by_parts), _arrays(new, now, uuid, by_parts)
             for clip in old_arrays.keys() & new_arrays.keys():
                 changed[clip] += _differing(old_arrays[clip], new_arrays[clip])
     return Diff(
@@ -67,11 +69,14 @@ def _columns(snapshot: Snapshot, shard_ids: Iterable[str]) -> Facts:
     return facts
 
 
-def _episodes(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, str]:
-    held = (shard_id for shard_id in shard_ids if shard_id in snapshot.version.shards)
-    return {uuid: blob for shard_id in held for uuid, blob in snapshot.shard(shard_id).episodes.items()}
+def _episodes(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, ShardListing]:
+    listings = (snapshot.shard(shard_id) for shard_id in shard_ids if shard_id in snapshot.version.shards)
+    return {uuid: listing for listing in listings for uuid in listing.episodes}
 
 
-def _arrays(snapshot: Snapshot, blob: str) -> Facts:
-    clips = snapshot.episode(blob).clips.items()
+def _arrays(snapshot: Snapshot, listing: ShardListing, uuid: str, by_parts: bool) -> Facts:
+    """Where one side has no digests, only the packages can be compared."""
+    clips = snapshot.episode(listing.episodes[uuid]).clips.items()
+    if by_parts:
+        return {name: {"package": listing.entry.digest, **clip.extras} for name, clip in clips}
     return {name: {**{stem(chunk.field): chunk.sha256 for chunk in clip.chunks}, **clip.extras} for name, clip in clips}

@@ -105,8 +105,9 @@ def repair_store(project: Project) -> list[str]:
         while (lost := _lost_blobs(home, versions)) != tried:  # A mended listing may show more that is lost.
             tried, harmed = lost, {name for names in lost.values() for name in names}
             for where, with_data in {(v.where, v.with_data) for v in versions if v.name in harmed}:
-                with suppress(PointWorldError):
-                    capture(project, BlobWriter(staging, only=lost), "repair", "", where, with_data)
+                for by_parts in (False,) if with_data else (False, True):
+                    with suppress(PointWorldError):
+                        capture(project, BlobWriter(staging, only=lost), "repair", "", where, with_data, by_parts)
         for path in home.root.glob(f"{_QUARANTINE}/*"):
             if path.name not in lost:
                 path.unlink()

@@ -51,3 +51,11 @@ def open_project(
     loaded = {name: step for name, step in load_steps(home).items() if only is None or name in only} if load else {}
     declare(home, loaded.values())
     return Project(home, graph_with((declared_steps(home, active=not load) | loaded).values()), listener, run_id)
+
+
+def load_code(project: Project) -> None:
+    """Run the user's measurement files, unless the project has their code already."""
+    steps = project.steps.values()
+    if project.settings.measurements and not any(isinstance(step, MeasurementStep) and step.code for step in steps):
+        project.steps = open_project(project.home, load=True).steps
+        vars(project).pop("tables", None)

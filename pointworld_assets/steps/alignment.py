@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from pointworld_assets.clips.stored import GATE, SCAN, SPOT_CHECK
+from pointworld_assets.clips.stored import GATE, PARTIAL, SCAN
+from pointworld_assets.clips.verdict import taints_shard
 from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.trajectories import trajectory_name
@@ -39,11 +40,11 @@ class AlignmentStep(Step[GateFacts]):
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
-            "scan": shard.receipts[SCAN].version,
+            "scan": shard.all_receipts[SCAN].version,
             "TRAJECTORIES": shard.project.trajectories.identity,
             "MAX_STRIDE": shard.settings.max_stride,
             "MISFIT_SHARE": shard.settings.misfit_share,
-        } | ({SPOT_CHECK: shard.entry.digest} if shard.is_spot_check(SCAN) else {})
+        } | ({} if SCAN in shard.receipts else {PARTIAL: shard.entry.digest})
 
     def build(self, job: Job) -> Built[GateFacts]:
         shard, trajectories = job.shard, job.shard.project.trajectories
@@ -58,9 +59,10 @@ class AlignmentStep(Step[GateFacts]):
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
             if seen and name not in facts.unread:
                 job.staging.outputs[trajectories.cache_name(name)] = (seen.size, seen.digest)
-        refused = {row["clip_id"] for row in rows if facts.blocked or not lets_through(row["verdict"], shard.settings)}
-        # Recordings stay cached: a subset's other episodes, or the same setting again, would fetch them anew.
-        cached = shard.receipts[GATE].outputs if GATE in shard.receipts else ()
+        tainted = taints_shard(facts.blocked)
+        refused = {row["clip_id"] for row in rows if tainted or not lets_through(row["verdict"], shard.settings)}
+        # Recordings stay cached, or a return to the earlier setting would fetch them anew.
+        cached = shard.verdict.receipt.outputs if shard.verdict.receipt else ()
         return Built(facts, version, refused, blocks=bool(facts.blocked), spared=cached)
 
     def findings(self, shard: Shard) -> list[Finding]:
@@ -114,11 +116,21 @@ class AlignmentStep(Step[GateFacts]):
 
 def judge(shard: Shard) -> Alignment:
     """What the gate says of the scanned episodes now. It records and fetches nothing."""
-    source, whole = shard.project.trajectories, not shard.is_spot_check(SCAN)
-    rows, facts = align(source, shard.id, shard.scan, shard.settings, shard.verdict.misfits, whole)
+    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.misfits)
     found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
-    if found and any(seen and name not in read for name, seen in found.trajectories.items()):
-        facts.blocked = facts.blocked or found.reason
+    unconfirmed = found and any(seen and name not in read for name, seen in found.trajectories.items())
+    if found and unconfirmed and not taints_shard(facts.blocked):
+        facts.blocked = found.reason
+    return Alignment(rows, facts)
+
+
+def foresee(shard: Shard) -> Alignment:
+    """What the gate is expected to say. A server that has not been asked yet is taken to have every recording."""
+    rows, facts = judge(shard)
+    trajectories, earlier = shard.project.trajectories, shard.verdict.facts
+    if trajectories.remote and not (earlier and earlier.trajectories_at == trajectories.address):
+        facts.blocked = None
+        rows = [row | {"verdict": "fits"} if row["verdict"] == "unverified" else row for row in rows]
     return Alignment(rows, facts)
 
 

@@ -1,6 +1,6 @@
 """The `clips` step: the tables `episodes`, `clips` and `views`, and a contact sheet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -10,9 +10,9 @@ from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
-from pointworld_assets.steps.alignment import judge
+from pointworld_assets.steps.alignment import foresee
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
-from pointworld_assets.tables.schemas import GATED_TABLES, TABLES
+from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
@@ -134,29 +134,24 @@ class ClipsStep(Step[ClipsFacts]):
         return any(row["usable"] and row["clip_id"] in clip_ids for row in rows)
 
 
-def lacks_clips(shard: Shard, step: str, source: ClipSource) -> bool:
-    """Whether a step that reads the usable clips has work to do on some that are not on disk."""
+def lacks_clips(
+    shard: Shard, step: str, source: ClipSource, done: Callable[[list[Row]], Collection[str]] = lambda rows: ()
+) -> bool:
+    """Whether a step that reads the usable clips has work to do on some that are not on disk.
+
+    `done` gives the clips that it need not read, if these are the rows of `alignment`.
+    """
     if shard.why_outdated(SCAN) or not shard.why_outdated(step) or shard.has_all_flows:
         return False
-    absent = source.missing(clip.id for episode in shard.scan for clip in episode.clips)
-    return bool(absent) and not _foreseen_labels(shard).keys().isdisjoint(absent)
-
-
-def _foreseen_labels(shard: Shard) -> dict[str, str]:
-    """The clips that will be exported once the steps up to this one are current."""
+    if not (absent := source.missing(clip.id for episode in shard.scan for clip in episode.clips)):
+        return False
     if not shard.why_outdated(ClipsStep.name):
-        return export_labels(shard.table("clips"))
-    rows, facts = judge(shard)
-    trajectories, earlier = shard.project.trajectories, shard.verdict.facts
-    if trajectories.remote and not (earlier and earlier.trajectories_at == trajectories.address):
-        facts.blocked = None  # The server has not been asked yet, and may have them all.
-        rows = [row | {"verdict": "fits"} if row["verdict"] == "unverified" else row for row in rows]
-    split = shard.project.split_on_disk or EpisodeSplit(0)
-    return (
-        {}
-        if facts.blocked
-        else export_labels(gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"])
-    )
+        rows, clips = shard.table(GATE), shard.table("clips")
+    else:
+        rows, facts = foresee(shard)
+        split = shard.project.split_on_disk or EpisodeSplit(0)
+        clips = [] if facts.blocked else gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"]
+    return bool(set(absent).intersection(export_labels(clips)).difference(done(rows)))
 
 
 def _contract_problems(episodes: list[EpisodeScan]) -> Iterator[Problem]:

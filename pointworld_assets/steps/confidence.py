@@ -2,6 +2,7 @@
 
 import shutil
 
+from pointworld_assets.clips.folders import keeper_of
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Outcome, Project
@@ -10,7 +11,7 @@ from pointworld_assets.steps.release import package_parts, unpack_package
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import WDS, Home
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 CODE_VERSION = 1
 CONFIDENCE_STEP = "confidence"
@@ -28,17 +29,22 @@ class ConfidenceFacts(Model):
     path: str
 
 
+def confidence_inputs(project: Project) -> Inputs:
+    parts = package_parts(project, project.release.facts.files, CONFIDENCE)
+    return {"package": [part.sha256 or part.size for part in parts], "code version": CODE_VERSION}
+
+
 def restore_confidence(project: Project, subset: Store | None = None) -> Outcome:
     """Into the home's `wds/`, or into a subset's folder."""
     home, store, name = project.home, subset or project.home, f"test/{_FILE}" if subset else CONFIDENCE_COPY
-    with store.staging(CONFIDENCE_STEP) as staging:
+    budget = Budget(project, subset.root, keeper_of(home, subset)) if subset else Budget(project)
+    with budget.reserve("The confidence file") as claim, store.staging(CONFIDENCE_STEP) as staging:
         parts = package_parts(project, project.release.facts.files, CONFIDENCE)
-        inputs = {"package": [part.sha256 or part.size for part in parts], "code version": CODE_VERSION}
+        inputs = confidence_inputs(project)
         receipt = store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
         if receipt and not store.why_outdated(receipt, inputs):
             return Outcome(receipt, reused=True)
-        if subset:
-            staging.meter = Budget(project, beside=subset.root).meter("The confidence file")
+        staging.meter = claim.in_output
         if home.why_outdated(home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), inputs):
             source, revision = project.pinned_origin()
             unpack_package(

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from pointworld_assets.clips.removal import drop_fetched
+from pointworld_assets.clips.retired import fetched_files
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import GATE, SCAN
+from pointworld_assets.clips.stored import GATE, SCAN, forget_learned, learned_name
 from pointworld_assets.engine.access import open_clips
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.shard import Shard
@@ -15,11 +18,15 @@ from pointworld_assets.tables.measurement import Measurement
 from pointworld_assets.tables.measurement_code import load_measurements, stated_version
 from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, record_path, require_no_clash, short_origin
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.workspace.atomic import Meter
 from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home, table_name
-from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.store import Inputs, Receipt
+
+UNMEASURED = "unmeasured"
+"""The owner of the episodes that wait in `retired/` because a measurement failed on them."""
 
 
 class MeasuredFacts(Model):
@@ -27,6 +34,14 @@ class MeasuredFacts(Model):
     passed_by: int = 0
     """Clips that the split excludes and that were no longer on disk."""
     selection: str = ""
+
+
+class LearnedRows(Record):
+    """What a measurement gave for clips as they passed through, before the gate had judged their whole shard."""
+
+    rows: dict[str, Row]
+    trajectory_rows: dict[str, list[int] | None]
+    """What the measurement was told of each clip. A row is void if the gate says otherwise."""
 
 
 class MeasurementStep(Step[MeasuredFacts]):
@@ -56,7 +71,8 @@ class MeasurementStep(Step[MeasuredFacts]):
     def build(self, job: Job) -> Built[MeasuredFacts]:
         shard, source = job.shard, ClipSource(job.shard)
         usable = {row["clip_id"]: row["split"] for row in shard.table("clips") if row["usable"]}
-        passed_by = set(source.missing(clip_id for clip_id, split in usable.items() if split == "excluded"))
+        excluded = [clip_id for clip_id, split in usable.items() if split == "excluded"]
+        passed_by = set(source.missing(excluded)) - self.learned(shard, shard.table(GATE)).keys()
         rows = self.measure(shard, source, [clip_id for clip_id in usable if clip_id not in passed_by])
         job.stage_table(self.own.table, rows)
         selection = shard.facts(ClipsStep()).selection
@@ -64,13 +80,29 @@ class MeasurementStep(Step[MeasuredFacts]):
         return Built(facts, digest_value([self.code_version, job.staging.outputs]))
 
     def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
-        if not self.code:
-            raise UsageError(f"The code of {self.name} is not loaded. Name {self.own.origin} in MEASUREMENTS.")
-        rows, progress, total = [], shard.project.progress(f"{shard.id} {self.name}"), shard.entry.raw_member_bytes
-        for clip in open_clips(shard.project, source, clip_ids):
-            rows.append(self.code.row(clip))
-            progress(total * len(rows) // len(clip_ids), total)
-        return rows
+        rows, total = self.learned(shard, shard.table(GATE)), shard.entry.raw_member_bytes
+        unmeasured = [clip_id for clip_id in clip_ids if clip_id not in rows]
+        for done, clip in enumerate(open_clips(shard.project, source, unmeasured), 1):
+            if not self.code:
+                raise UsageError(f"The code of {self.name} is not loaded. Name {self.own.origin} in MEASUREMENTS.")
+            rows[clip.id] = self.code.row(clip)
+            shard.project.progress(f"{shard.id} {self.name}")(total * done // len(unmeasured), total)
+        return [rows[clip_id] for clip_id in clip_ids]
+
+    def learned_name(self, shard: Shard) -> str:
+        return learned_name(shard.id, self.name, [shard.entry.digest, self.code_version, self.own.columns])
+
+    def learned(self, shard: Shard, alignment: list[Row]) -> dict[str, Row]:
+        """The rows that a download has left, as far as they hold under this verdict."""
+        if not (learned := LearnedRows.load_if_sound(shard.home.root / self.learned_name(shard))):
+            return {}
+        judged = {row["clip_id"]: row["trajectory_rows"] for row in alignment}
+        return {c: row for c, row in learned.rows.items() if learned.trajectory_rows[c] == judged.get(c)}
+
+    def finish(self, shard: Shard) -> None:
+        forget_learned(shard.home, shard.id, self.name)
+        if not any(step.is_own and shard.why_outdated(step.name) for step in shard.due):
+            drop_fetched(fetched_files(shard.home, shard.id, UNMEASURED), Meter())
 
     def files(self, shard_id: str) -> list[str]:
         return [table_name(self.name, shard_id)]
@@ -97,7 +129,7 @@ class MeasurementStep(Step[MeasuredFacts]):
             withdraw(shard.home, shard.id, [self])
 
     def needs_download(self, shard: Shard) -> bool:
-        return lacks_clips(shard, self.name, ClipSource(shard))
+        return lacks_clips(shard, self.name, ClipSource(shard), partial(self.learned, shard))
 
     def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
         return shard.has_table(self.name) and any(row["clip_id"] in clip_ids for row in shard.table(self.name))

@@ -24,7 +24,8 @@ from pointworld_assets.engine.shard import EVICTED, Shard
 from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest import show_entry
-from pointworld_assets.workspace.atomic import Outputs, boot_id
+from pointworld_assets.steps.passing import pass_through
+from pointworld_assets.workspace.atomic import Outputs, boot_id, require_free_space
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Inputs, Receipt
@@ -45,6 +46,7 @@ class RestoreStep(Step[RestoreFacts]):
         release = project.release
         facts = RestoreFacts(source=release.source, revision=release.revision, parts=shard.entry.files, seconds=0)
         earlier = None if job.afresh else _earlier_restore(shard)
+        passing = bool(job.order and job.order.episodes is not None)
         if earlier:
             facts, version = earlier.facts_as(RestoreFacts), earlier.version
             job.staging.outputs = earlier.outputs
@@ -55,16 +57,17 @@ class RestoreStep(Step[RestoreFacts]):
         else:
             if shard.why_outdated(GATE):
                 begin_fetching_trajectories(shard, shard.entry.episodes)
-            job.staging.durable = shard.settings.keep == "all" or not boot_id()  # Else they may never need the disk.
-            restore_shard(*project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
+            (pass_through if passing else _restore_whole)(job)
             version = digest_value(job.staging.outputs)
         facts.seconds = facts.seconds or time.monotonic() - began
         # A flows file that this shard no longer lists may have moved to another.
         listed = {name for entry in project.manifest.shards for name in entry.members}
         job.staging.sync()
         retire_flows(shard.home, shard.id, job.staging.outputs, version, listed)
-        note_flows(shard.home, shard.id, dropped=bool(earlier), synced=job.staging.durable)
-        if shard.settings.keep != "tables":
+        note_flows(shard.home, shard.id, dropped=bool(earlier) or passing, synced=job.staging.durable)
+        if passing and EXPORT not in shard.receipts:
+            note_eviction(shard.home, shard.id, True)
+        elif not (passing or earlier) and shard.settings.keep != "tables":
             note_eviction(shard.home, shard.id, False)
         return Built(facts, version, spared=listed)
 
@@ -134,11 +137,24 @@ def _insists_on_flows(shard: Shard) -> bool:
     return shard.settings.keep == "all" and shard.settings.was_given("keep")
 
 
+def _restore_whole(job: Job) -> None:
+    shard = job.shard
+    require_free_space(job.staging.folder, shard.entry.raw_member_bytes, shard.id)
+    job.staging.durable = shard.settings.keep == "all" or not boot_id()  # Else they may never need the disk.
+    restore_shard(*shard.project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
+
+
 def _earlier_restore(shard: Shard) -> Receipt | None:
-    """If the manifest went back to an entry whose clips are in `retired/`, and nobody insists on its flows files."""
-    went_back = not _insists_on_flows(shard) and RESTORE in shard.receipts and not shard.flows_version
-    origin = retired_origin(shard) if went_back else None
-    return origin.restored if origin and origin.restored.outputs else None
+    """A receipt that serves again with no download, since the shard's clips are on disk in another form."""
+    if _insists_on_flows(shard) or RESTORE not in shard.receipts:
+        return None
+    if not shard.flows_version:  # The manifest may have gone back to an entry whose clips are in `retired/`.
+        origin = retired_origin(shard)
+        return origin.restored if origin and origin.restored.outputs else None
+    if not shard.evicted or shard.why_outdated(RESTORE):
+        return None
+    readers = (step for step in shard.due if step.reads_clips and shard.why_outdated(step.name))
+    return None if any(step.needs_download(shard) for step in readers) else shard.receipts[RESTORE]
 
 
 def _adopt(path: Path) -> AdoptedFile:

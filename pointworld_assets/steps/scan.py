@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pointworld_assets.clips.retired import retired_origin
-from pointworld_assets.clips.stored import RESTORE, SCAN, scan_name
+from pointworld_assets.clips.stored import RESTORE, SCAN, forget_learned, learned_name, scan_name
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.shard import Shard
@@ -28,15 +28,30 @@ class ScanStep(Step[Model]):
 
     def build(self, job: Job) -> Built[Model]:
         shard = job.shard
-        earlier = None if shard.has_all_flows else retired_origin(shard)
-        episodes = earlier.scan if earlier else scan_files(shard.flows_files(), job.progress("check"))
-        for episode in (episode for episode in episodes if episode.has_unreadable_part and not earlier):
-            _require_as_restored(shard, episode.uuid)
+        episodes = None if shard.has_all_flows else _known_scan(shard)
+        if episodes is None:
+            episodes = _scan_files(shard.flows_files(), job.progress("check"))
+            for episode in (episode for episode in episodes if episode.has_unreadable_part):
+                _require_as_restored(shard, episode.uuid)
         job.staging.write(scan_name(shard.id), ShardScan(episodes=episodes).to_bytes())
         return Built(Model())
 
+    def finish(self, shard: Shard) -> None:
+        forget_learned(shard.home, shard.id, SCAN)
+
     def needs_download(self, shard: Shard) -> bool:
-        return not shard.has_all_flows and not retired_origin(shard)
+        return not shard.has_all_flows and _known_scan(shard) is None
+
+
+def learned_scan_name(shard: Shard) -> str:
+    return learned_name(shard.id, SCAN, [shard.entry.digest, ScanStep.code_version])
+
+
+def _known_scan(shard: Shard) -> list[EpisodeScan] | None:
+    """One that was made as the episodes passed through, or that waits in `retired/`."""
+    if learned := ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard)):
+        return learned.episodes
+    return origin.scan if (origin := retired_origin(shard)) else None
 
 
 def _require_as_restored(shard: Shard, uuid: str) -> None:
@@ -46,7 +61,7 @@ def _require_as_restored(shard: Shard, uuid: str) -> None:
         raise DamagedError(f"{path} changed after it was restored.")
 
 
-def scan_files(flows: Mapping[str, Path], progress: Progress) -> list[EpisodeScan]:
+def _scan_files(flows: Mapping[str, Path], progress: Progress) -> list[EpisodeScan]:
     episodes, done, total = [], 0, sum(path.stat().st_size for path in flows.values())
     for uuid, path in flows.items():
         episodes.append(scan_episode(path, uuid))

@@ -1,5 +1,6 @@
 """Conditions over clips (`--where`) and over episodes (`--find`). They can read the tables and no other file."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,36 @@ def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
         ):
             found.setdefault(shard_id, []).append(uuid)
     return found
+
+
+def is_local(condition: str) -> bool:
+    """Whether a clip's own episode decides it, so that it can be tried a shard at a time."""
+    with duckdb.connect() as connection:
+        statement = f"SELECT 1 WHERE {_expression(condition)}"
+        [(text,)] = connection.execute("SELECT json_serialize_sql(?, skip_null := true)", [statement]).fetchall()
+    tree = json.loads(text)
+    return not tree["error"] and all(map(_looks_up_own_rows, _subqueries(tree)))
+
+
+def _subqueries(tree: object) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict) and tree.get("class") == "SUBQUERY":
+        yield tree
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from _subqueries(part)
+
+
+def _looks_up_own_rows(subquery: dict[str, Any]) -> bool:
+    """As in `clip_id IN (SELECT clip_id FROM views WHERE ...)`, which may also group by that key."""
+    select = subquery["subquery"]["node"]
+    if subquery.get("comparison_type") != "COMPARE_EQUAL" or select["type"] != "SELECT_NODE":
+        return False
+    named = [subquery["child"], *select["select_list"], *select.get("group_expressions", ())]
+    keys = {expression.get("column_names", [""])[-1].lower() for expression in named}
+    table, ordering = select["from_table"], {modifier["type"] for modifier in select.get("modifiers", ())}
+    narrows = select.keys() & {"sample", "qualify"} or "sample" in table or select.get("cte_map", {}).get("map")
+    plain = table["type"] == "BASE_TABLE" and not narrows and ordering <= {"ORDER_MODIFIER", "DISTINCT_MODIFIER"}
+    picks_one = any(modifier.get("distinct_on_targets") for modifier in select.get("modifiers", ()))
+    return plain and not picks_one and keys in ({"clip_id"}, {"episode_uuid"})
 
 
 def count_gaps(tables: Tables, sql: str, among: list[Path] | None = None) -> dict[str, int]:

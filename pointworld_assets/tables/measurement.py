@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.errors import DamagedError, MeasurementError, UsageError, explain
 
 if TYPE_CHECKING:
     from pointworld_assets.droid.flows import Clip
@@ -62,9 +62,9 @@ class Measurement:
             raise ValueError(f"it returned the keys {reprlib.repr(list(returned))}, not {list(self.columns)}")
         return {name: _value(name, kind, returned[name]) for name, kind in self.columns.items()}
 
-    def _failure(self, clip: "Clip", cause: str, line: int | None) -> PointWorldError:
+    def _failure(self, clip: "Clip", cause: str, line: int | None) -> MeasurementError:
         line = line or inspect.unwrap(self.function).__code__.co_firstlineno
-        return PointWorldError(f"The measurement {self.name} failed on {clip.id} ({self.file}, line {line}): {cause}")
+        return MeasurementError(f"The measurement {self.name} failed on {clip.id} ({self.file}, line {line}): {cause}")
 
 
 def measurement(

@@ -61,12 +61,13 @@ def unpack(
     folder: str,
     most_bytes: int,
     destination: Callable[[str], str | None],
+    on_staged: Callable[[str], None] = lambda name: None,
 ) -> set[str]:
     """Stage each file in `folder` at its `destination`, or skip it on None. Returns all their names."""
     with closing(read_ahead(blocks)) as ahead:  # The next blocks are fetched and hashed while one is decompressed.
         packed = _Packed(ahead)
         try:
-            names = _unpack_members(_Decompressed(packed), staging, folder, most_bytes, destination)
+            names = _unpack_members(_Decompressed(packed), staging, folder, most_bytes, destination, on_staged)
         except (zstandard.ZstdError, tarfile.TarError, RecursionError) as error:
             packed.drain()  # A wrong checksum is the better explanation, if there is one.
             raise DamagedError(f"{origin} is damaged or unsafe: {error}. Fetch it anew and run again.") from None
@@ -120,7 +121,12 @@ class _Decompressed:
 
 
 def _unpack_members(
-    stream: _Decompressed, staging: Staging, folder: str, most_bytes: int, destination: Callable[[str], str | None]
+    stream: _Decompressed,
+    staging: Staging,
+    folder: str,
+    most_bytes: int,
+    destination: Callable[[str], str | None],
+    on_staged: Callable[[str], None],
 ) -> set[str]:
     names: set[str] = set()
     total = folders = 0
@@ -146,6 +152,7 @@ def _unpack_members(
                 with staging.open(target) as file:
                     for block in stream.blocks(member.size):
                         file.write(block)
+                on_staged(target)
             else:
                 for _ in stream.blocks(member.size):
                     pass

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 
+from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.droid.cloud import cloud_ply
 from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.ids import episode_of, parse_id
 from pointworld_assets.droid.pictures import clip_png, clips_gif, contact_sheet
-from pointworld_assets.engine.fetching import Fetcher
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.route import Route
 from pointworld_assets.viewer.playlist import open_gallery
-from pointworld_assets.viewer.sight import Gallery
+from pointworld_assets.viewer.sight import Sight
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 
 SUFFIXES = (".png", ".gif", ".ply")
@@ -22,8 +24,10 @@ def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str],
             f"{text!r} is not a clip id or an episode uuid, such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s."
         )
     gallery, chosen = open_gallery(project, text, None)
-    with Fetcher(project) as fetcher:
-        clips = [_captioned(gallery, fetcher, one, warn) for one in chosen[: 1 if suffix == ".ply" else None]]
+    sights = [gallery.look(one) for one in chosen[: 1 if suffix == ".ply" else None]]
+    if absent := [sight for sight in sights if sight.is_absent and sight.row]:
+        _fetch(project, absent)
+    clips = [_captioned(sight, warn) for sight in sights]
     if suffix == ".gif":
         return clips_gif(clips)
     if suffix == ".ply":
@@ -31,16 +35,22 @@ def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str],
     return clip_png(*clips[0]) if len(clips) == 1 else contact_sheet(clips) or b""
 
 
-def _captioned(gallery: Gallery, fetcher: Fetcher, clip_id: str, warn: Callable[[str], None]) -> tuple[str, Fields]:
-    sight = gallery.look(clip_id)
-    if not sight.fields and sight.is_absent and sight.row:
-        shard_id = gallery.project.release.shard_of(episode_of(clip_id))
-        fetcher.want(shard_id, [clip_id])
-        sight.fields = fetcher.source(shard_id).fields(clip_id)
+def _fetch(project: Project, sights: list[Sight]) -> None:
+    """They are all of one episode."""
+    shard = Shard(project, project.release.shard_of(episode_of(sights[0].id)))
+    route, source = Route(project, f"preview of {sights[0].id}"), ClipSource(shard)
+    with route.reserving(shard.id):
+        route.supply(source, [sight.id for sight in sights])
+        for sight in sights:
+            sight.fields = source.fields(sight.id)
+        route.release(shard.id)
+
+
+def _captioned(sight: Sight, warn: Callable[[str], None]) -> tuple[str, Fields]:
     if not sight.fields:
         raise PointWorldError(
             f"{sight.lack}" + " It is not checked yet: `pointworld-assets run` does both." * sight.is_absent
         )
     if mark := "BLOCKED" if sight.blocked else "MISFIT" if sight.row.get("verdict") == "misfit" else "":
-        warn(f"Warning: {clip_id} must not be used: {sight.blocked or sight.row['reason']}.")
-    return f"{mark} {clip_id}".strip(), sight.fields
+        warn(f"Warning: {sight.id} must not be used: {sight.blocked or sight.row['reason']}.")
+    return f"{mark} {sight.id}".strip(), sight.fields

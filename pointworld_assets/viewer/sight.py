@@ -109,7 +109,7 @@ class Gallery:
 
 
 def _fields(shard: Shard, sight: Sight) -> Fields:
-    source = ClipSource(shard, subsets=folders_anywhere(shard.home, SUBSET))
+    source = ClipSource(shard)
     if problem := sight.row.get("contract_problem"):
         raise PointWorldError(f"{sight.id} is not usable, and cannot be drawn: {problem}.")
     if sight.id == episode_in(sight.id):

@@ -19,25 +19,33 @@ from pointworld_assets.workspace.uncached import UncachedFile
 Outputs = dict[str, tuple[int, str]]
 """Size and digest by path, relative to the root."""
 
-Meter = Callable[[int], None]
-"""Told of bytes as they are written. It raises when there is no room for them."""
 
 _SYNC_THREADS = 4
 _MOST_PENDING_SYNCS = 256
 
 
+class Meter:
+    """Hears how much disk the work takes. This base class has no limit."""
+
+    def count(self, size: int) -> None:
+        """Staged bytes are about to be written, or if negative are gone. It raises when there is no room."""
+
+    def keep(self, size: int) -> None:
+        """Staged bytes were published, or if negative, published ones are about to be deleted."""
+
+
 class StagedFile:
     """A file being written, hashed as it goes."""
 
-    def __init__(self, path: Path, target: Path, cached: bool, meter: Meter) -> None:
+    def __init__(self, path: Path, target: Path, cached: bool, count: Callable[[int], None]) -> None:
         self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
-        self._meter = meter
+        self._count = count
         self.digest = xxh3_128()
         self.size = 0
 
     def write(self, content: Bytes) -> None:
-        self._meter(len(content))
+        self._count(len(content))
         self.digest.update(content)
         try:
             self.size += self._file.write(content)
@@ -63,7 +71,8 @@ class Staging:
         self.outputs: Outputs = {}
         self.durable = True
         """If not, files are published unsynced, and a crash of the machine may leave them wrong."""
-        self.meter: Meter = lambda count: None
+        self.meter = Meter()
+        self._counted = 0
         self._staged: dict[str, Path] = {}
         self._syncs: deque[Future[None]] = deque()
         # Each file is synced while the next is produced.
@@ -80,10 +89,11 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self._syncer.shutdown(cancel_futures=True)
         clear_staging(self.folder)
+        self._count(-self._counted)
 
     @contextmanager
     def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
-        file = StagedFile(self._reserve(name), self.root / name, cached, self.meter)
+        file = StagedFile(self._reserve(name), self.root / name, cached, self._count)
         try:
             yield file
         finally:
@@ -99,11 +109,19 @@ class Staging:
         """A path to fill, for libraries that open their own files."""
         path = self._reserve(name)
         yield path
-        self.meter(path.stat().st_size)
+        self._count(path.stat().st_size)
         self._finish(name, path.stat().st_size, digest_file(path))
 
     def staged(self, name: str) -> Path:
         return self._staged[name]
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._staged[new_name] = self._staged.pop(name)
+
+    def discard(self, name: str) -> None:
+        """Delete a staged file. Its size and digest stay in `outputs`."""
+        self._staged.pop(name).unlink()
+        self._count(-self.outputs[name][0])
 
     def sync(self) -> None:
         while self._syncs:
@@ -118,8 +136,14 @@ class Staging:
         for name, path in self._staged.items():
             move_file(path, self.root / name)
         self._staged.clear()
+        self.meter.keep(self._counted)
+        self._counted = 0
         for folder in folders:
             _sync(folder)
+
+    def _count(self, size: int) -> None:
+        self._counted += size
+        self.meter.count(size)
 
     def _reserve(self, name: str) -> Path:
         # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.

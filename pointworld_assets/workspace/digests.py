@@ -6,6 +6,7 @@ check: package parts and snapshot blobs.
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128
@@ -38,15 +39,14 @@ def stamp(path: Path | str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def tree_size(folder: Path | str) -> int:
+def tree_size(folder: Path | str, but: tuple[str, ...] = ()) -> int:
+    """`but` leaves out the files whose names end so."""
     total = 0
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    total += tree_size(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
-                except FileNotFoundError:
-                    continue
-    except FileNotFoundError:
-        pass
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                total += tree_size(entry.path, but)
+            elif not entry.name.endswith(but):
+                with suppress(FileNotFoundError):
+                    total += entry.stat().st_size
     return total

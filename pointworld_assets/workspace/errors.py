@@ -33,7 +33,15 @@ class UnreachableError(PointWorldError):
     """A server kept failing, which says nothing about its files."""
 
 
-class AllowanceError(PointWorldError):
+class RepeatingError(PointWorldError):
+    """The next shard would fail in the same way, so it is not worth its download."""
+
+
+class MeasurementError(PointWorldError):
+    """A user's measurement failed on a clip."""
+
+
+class AllowanceError(RepeatingError):
     """The account may download no more for now. That is no fault of the shard."""
 
 

@@ -211,8 +211,12 @@ class Store:
         with self.lock(scope):
             self.void(scope, step, "its withdrawal was interrupted")
             self._remove(scope, step, owns, keep=set())
-            self._spare_path(scope, step).unlink(missing_ok=True)
-            self.delete(os.path.relpath(self.receipt_path(scope, step), self.root))
+            self.forget(scope, step)
+
+    def forget(self, scope: str, step: str) -> None:
+        """Delete a receipt alone."""
+        self._spare_path(scope, step).unlink(missing_ok=True)
+        self.delete(os.path.relpath(self.receipt_path(scope, step), self.root))
 
     def delete(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)

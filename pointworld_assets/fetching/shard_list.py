@@ -1,14 +1,14 @@
-"""What shards would cost, from the manifest and the cameras alone."""
+"""The shards that `plan` lists: what they hold, and what `run` would cost."""
 
 from enum import StrEnum
 from typing import Any
 
 from pointworld_assets.droid.ids import lab_of
-from pointworld_assets.engine.budget import bytes_to_add, shortfalls
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
+from pointworld_assets.fetching.prices import plan_run, price_run
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import format_bytes
 
@@ -49,7 +49,7 @@ def plan_totals(rows: list[dict[str, Any]]) -> dict[str, int]:
 def describe_plan(rows: list[dict[str, Any]]) -> str:
     totals = plan_totals(rows)
     fetch, keep = format_bytes(totals["fetch_bytes"]), format_bytes(totals["keep_bytes"])
-    return f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep."
+    return f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep with `run`."
 
 
 def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
@@ -69,19 +69,9 @@ def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
         notes.append(
             f"{totals['matches']} of their {totals['episodes']} episodes match. `subset --find` keeps only those, "
             f"about {format_bytes(kept)}. It still downloads each shard whole, "
-            "so scattered matches save disk and little download."
+            "so scattered matches save disk and little download. Its --dry-run gives its price."
         )
-    return notes + [f"Warning: {sentence}" for sentence in shortfalls(project, _peak_bytes(shards), project.home.root)]
-
-
-def _peak_bytes(shards: list[Shard]) -> int:
-    """What running them one by one adds, at the most."""
-    lasting = passing = 0
-    for shard in (shard for shard in shards if shard.todo):
-        dropped = shard.settings.keep != "all" and shard.needs_download
-        flows = shard.project.download.bytes_to_add(shard) if dropped else 0
-        lasting, passing = lasting + bytes_to_add(shard) - flows, max(passing, flows)
-    return lasting + passing
+    return notes + [f"Warning: {sentence}" for sentence in plan_run(project, shards).shortfalls]
 
 
 def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
@@ -100,7 +90,7 @@ def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
                 "successes": project.release.facts.cameras[shard_id].successes,
                 "test_clips": split.test_clip_count(entry.episodes) if split else None,
                 "labs": sorted(set(map(lab_of, entry.episodes))),
-                "fetch_bytes": entry.packed_bytes if shard.needs_download and not settings.restored else 0,
+                "fetch_bytes": price_run(shard).fetch_bytes,
                 "keep_bytes": entry.raw_member_bytes * copies,
             }
         )

@@ -1,0 +1,1 @@
+"""The one route for downloads: what they cost, their order, and how a command gets its clips."""

@@ -1,0 +1,150 @@
+"""What a command will download and keep. `--dry-run` prints this plan, and the command announces it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pointworld_assets.clips.stored import StoredShard
+from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.droid.manifest import CONFIDENCE
+from pointworld_assets.engine.budget import Budget, bytes_to_add
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.steps.confidence import CONFIDENCE_STEP, confidence_inputs
+from pointworld_assets.steps.release import package_parts
+from pointworld_assets.workspace.atomic import free_space
+from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.text import format_bytes
+
+_TO_SPARE = 1.05
+"""For the tables, the scans and the estimate's error."""
+_BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
+_BYTES_PER_VIEW = 2 * HEIGHT * WIDTH + 30_000
+"""Its depth image, and about what its JPEG and the tar's headers take."""
+
+
+class Price(NamedTuple):
+    shard_id: str
+    episodes: int
+    fetch_bytes: int = 0
+    keep_bytes: int = 0
+    """An estimate of what the command adds, as is the next."""
+    passing_bytes: int = 0
+    """Flows files that go once the shard is written."""
+    certain: bool = True
+    """If not, the download may prove needless."""
+
+
+@dataclass
+class Plan:
+    project: Project
+    command: str
+    prices: list[Price]
+    output: Path | None = None
+    """Where the kept bytes go, if not into the home."""
+    at_once: int = 1
+    """How many shards' flows files may be on disk together."""
+    uploads: bool = False
+    """What is kept leaves the disk, shard by shard."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def downloads(self) -> set[str]:
+        return {price.shard_id for price in self.prices if price.fetch_bytes}
+
+    @property
+    def fetch_bytes(self) -> int:
+        return sum(price.fetch_bytes for price in self.prices)
+
+    @property
+    def keep_bytes(self) -> int:
+        return sum(price.keep_bytes for price in self.prices)
+
+    @property
+    def peak_bytes(self) -> int:
+        passing = [price.passing_bytes + price.keep_bytes * self.uploads for price in self.prices]
+        lasting = 0 if self.uploads else self.keep_bytes
+        return int(_TO_SPARE * (lasting + sum(sorted(passing)[-self.at_once :])))
+
+    @cached_property
+    def shortfalls(self) -> list[str]:
+        """A sentence for the disk and one for the budget, if the plan does not fit."""
+        rooms = {
+            "is free on the disk": free_space(self.output or self.project.home.root),
+            "is left of DISK_BUDGET": Budget(self.project, self.output).room(),
+        }
+        return [
+            f"`{self.command}` does not fit: it needs about {format_bytes(self.peak_bytes)}, "
+            f"and {format_bytes(room)} {what}."
+            for what, room in rooms.items()
+            if room is not None and self.peak_bytes > room
+        ]
+
+    @property
+    def summary(self) -> str:
+        count = len(self.downloads - {CONFIDENCE_STEP})
+        bound = "" if all(price.certain for price in self.prices if price.fetch_bytes) else "at most "
+        fetch, keep, peak = map(format_bytes, (self.fetch_bytes, self.keep_bytes, self.peak_bytes))
+        return (
+            f"`{self.command}` downloads {bound}{count} shards: {fetch} to fetch, an estimated {keep} to keep "
+            f"and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}"
+        )
+
+    def announce(self) -> None:
+        shortfalls = self.shortfalls  # This also brings the budget's ledger up to date.
+        for line in [self.summary, *shortfalls] if self.downloads else ():
+            self.project.listener.say(line)
+
+    def as_report(self) -> dict[str, Any]:
+        return {
+            "command": self.command,
+            "shards": [price._asdict() for price in self.prices],
+            "fetch_bytes": self.fetch_bytes,
+            "keep_bytes": self.keep_bytes,
+            "keep_is_estimate": True,
+            "peak_bytes": self.peak_bytes,
+            "fits": not self.shortfalls,
+            "notes": [*self.notes, *self.shortfalls],
+        }
+
+
+def shards_at_once(project: Project, workers: int) -> int:
+    """Under a budget, workers wait for room, so one shard's worth is enough."""
+    return 1 if project.settings.disk_budget else workers
+
+
+def plan_run(project: Project, shards: Iterable[Shard], workers: int = 1, confidence: bool = False) -> Plan:
+    prices = [*map(price_run, shards), *([price_confidence(project)] if confidence else [])]
+    return Plan(project, "run", prices, at_once=shards_at_once(project, workers))
+
+
+def price_run(shard: Shard) -> Price:
+    entry, settings, download = shard.entry, shard.settings, shard.project.download
+    downloads = shard.needs_download and not settings.restored
+    passing = download.bytes_to_add(shard) if shard.needs_download and settings.keep != "all" else 0
+    # An outdated verdict may block the shard, or prove the same as before.
+    certain = bool(shard.why_outdated(download.name)) or not shard.why_outdated("clips")
+    return Price(
+        shard.id, len(entry.episodes), entry.packed_bytes * downloads, bytes_to_add(shard) - passing, passing, certain
+    )
+
+
+def price_confidence(project: Project, subset: Store | None = None) -> Price:
+    size = sum(part.size for part in package_parts(project, project.release.facts.files, CONFIDENCE))
+
+    def lacks(store: Store) -> bool:
+        return bool(store.why_outdated(store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), confidence_inputs(project)))
+
+    keeps = lacks(subset or project.home)
+    return Price(CONFIDENCE_STEP, 0, size * (keeps and lacks(project.home)), size * keeps)
+
+
+def clip_sizes(shard: StoredShard, clip_ids: Collection[str]) -> dict[str, int]:
+    """About what each of these scanned clips takes in a tar."""
+    clips = (clip for episode in shard.scan for clip in episode.clips if clip.id in clip_ids)
+    return {
+        clip.id: sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
+        for clip in clips
+    }

@@ -1,0 +1,95 @@
+"""The order in which a command starts its shards, and which it holds back."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.download_hold import download_hold, is_untried
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.workspace.progress import Listener
+from pointworld_assets.workspace.text import for_terminal
+from pointworld_assets.workspace.workers import R, in_workers
+
+
+class Ended(NamedTuple):
+    shard_id: str
+    error: str | None
+    waiting: bool = False
+
+
+class ShardQueue:
+    """It starts no download after a failure that the download would meet again."""
+
+    def __init__(self, project: Project, shard_ids: Iterable[str], downloads: Collection[str]) -> None:
+        self._project = project
+        self._pending = deque(shard_ids)
+        self._downloads = downloads
+        self._began = datetime.now(UTC)
+        self._cause: str | None = None
+        self.held_back: list[Ended] = []
+
+    def work_off(self, work: Callable[[str, Listener], R], workers: int) -> Iterator[tuple[str, R]]:
+        """Yields each shard with its result as it ends. Those that were never started are then in `held_back`."""
+        self._project.disconnect()
+        return in_workers(work, self._next, min(workers, len(self._pending)), self._project.listener)
+
+    def stop(self, cause: str) -> None:
+        self._cause = self._cause or cause
+
+    @property
+    def cause(self) -> str | None:
+        """Why downloads have stopped."""
+        hold = download_hold(self._project)
+        return self._cause or (for_terminal(hold.message) if hold and hold.time >= self._began else None)
+
+    def _next(self, running: Collection[str]) -> str | None:
+        while self._pending:
+            shard_id = self._pending[0]
+            downloads = shard_id in self._downloads
+            if downloads and self.cause:
+                reason = f"not started, since it would fail as another shard did: {self.cause}"
+            elif downloads and running and self._goes_one_by_one():
+                return None
+            elif not (reason := self._why_no_room(shard_id, running)):
+                return self._pending.popleft()
+            elif running:  # Their end may make room.
+                return None
+            self.held_back.append(Ended(self._pending.popleft(), reason, waiting=True))
+        return None
+
+    def _goes_one_by_one(self) -> bool:
+        """A mistake in a new measurement should cost one download."""
+        return any(is_untried(self._project.home, step) for step in self._project.steps.values())
+
+    def _why_no_room(self, shard_id: str, running: Collection[str]) -> str:
+        """Commands that fetch through the route reserve their room themselves."""
+        return ""
+
+
+class RunQueue(ShardQueue):
+    """For `run`, whose shards stay in the home."""
+
+    def __init__(self, project: Project, shard_ids: list[str]) -> None:
+        super().__init__(project, shard_ids, {one for one in shard_ids if Shard(project, one).needs_download})
+        self._budget = Budget(project)
+
+    def run(self, work: Callable[[str, Listener], str | None], workers: int) -> Iterator[Ended]:
+        """`work` returns a shard's error, if it has one."""
+        for shard_id, error in self.work_off(work, workers):
+            self._budget = Budget(self._project)  # The shard may have given room back.
+            hold = download_hold(self._project)
+            yield Ended(shard_id, error, waiting=bool(hold and not hold.measurement and error == self.cause))
+        yield from self.held_back
+
+    def _goes_one_by_one(self) -> bool:
+        return self._project.settings.keep == "tables" and super()._goes_one_by_one()
+
+    def _why_no_room(self, shard_id: str, running: Collection[str]) -> str:
+        try:
+            self._budget.admit(Shard(self._project, shard_id), [Shard(self._project, other) for other in running])
+        except OverBudgetError as error:
+            return str(error)
+        return ""

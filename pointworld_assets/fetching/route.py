@@ -1,0 +1,331 @@
+"""The one route by which a command other than `run` gets a shard's verdict and clips.
+
+A shard comes whole, so a download takes the ordinary steps on all of it. Only the episodes that the command wants are
+kept. They wait in `retired/` until the command releases them, so that a failure or a block costs no second download.
+"""
+
+import errno
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from pointworld_assets.clips.folders import keeper_of
+from pointworld_assets.clips.places import FlowsFiles
+from pointworld_assets.clips.removal import drop_fetched
+from pointworld_assets.clips.retired import fetched_files
+from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
+from pointworld_assets.clips.verdict import taints_shard
+from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
+from pointworld_assets.engine.budget import Budget, Claim
+from pointworld_assets.engine.download_hold import hold_downloads, lift_hold
+from pointworld_assets.engine.materialize import materialize, take
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Order
+from pointworld_assets.fetching.prices import Plan, Price
+from pointworld_assets.steps import load_code
+from pointworld_assets.steps.alignment import foresee, worth_rechecking
+from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.steps.passing import measurements_due, stage_episodes
+from pointworld_assets.tables.rows import gated_rows
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.transfer.sources import Source
+from pointworld_assets.workspace.atomic import Meter, require_free_space
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import (
+    AllowanceError,
+    DamagedError,
+    MeasurementError,
+    PointWorldError,
+    RepeatingError,
+)
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.text import format_bytes
+
+Origin = Callable[[], tuple[Source, str]]
+"""Gives a source and a revision."""
+
+
+class Judged(NamedTuple):
+    shard: Shard
+    alignment: list[Row]
+    refusal: str | None
+    """Why none of its clips may be used."""
+    certain: bool = True
+    """If not, this is what the gate is expected to say."""
+
+    def clips(self, uuids: Collection[str]) -> list[Row]:
+        """These episodes' rows, as in the table `clips`."""
+        shard = self.shard
+        episodes = [episode for episode in shard.scan if episode.uuid in uuids] if self.alignment else []
+        return gated_rows(shard.id, episodes, self.alignment, [], shard.project.fetch_split(), shard.settings)["clips"]
+
+    def usable(self, uuids: Collection[str]) -> list[str]:
+        return [] if self.refusal else [row["clip_id"] for row in self.clips(uuids) if row["usable"]]
+
+
+class Route:
+    """`output` is what the command writes. Its size counts towards the budget, and it owns the waiting files."""
+
+    def __init__(self, project: Project, output: Store | Path | str) -> None:
+        self.project = project
+        self._output = output
+        path = output.root if isinstance(output, Store) else output
+        self.folder = path if isinstance(path, Path) else None
+        self._owner = digest_value(str(path))[:8]
+        self._claim: Claim | None = None
+        self._announced: set[str] = set()
+        self._scratch = ExitStack()
+        self.fetched: dict[str, int] = {}
+        """The bytes that this process has downloaded, by shard."""
+
+    # Before the work.
+
+    def foresee(self, shard_id: str, uuids: Collection[str]) -> Judged | None:
+        """What `judge` would give, with no download and no change. None if the shard has not been scanned."""
+        shard = self._shard(shard_id, uuids)
+        if self._lacks_scan(shard, uuids) or (shard.why_outdated(SCAN) and RESTORE in shard.receipts):
+            return None
+        if not shard.scanned or self._verdict_stands(shard):
+            return _as_recorded(shard)
+        rows, facts = foresee(shard)
+        return Judged(shard, rows, facts.blocked if taints_shard(facts.blocked) else None, certain=False)
+
+    def price_to_judge(self, shard_id: str, uuids: Collection[str], keep_bytes: int) -> Price:
+        """For a shard that cannot be foreseen."""
+        shard = self._shard(shard_id, uuids)
+        return self.price(shard, uuids, self._lacks_scan(shard, uuids), keep_bytes)
+
+    def price(self, shard: StoredShard, uuids: Collection[str], downloads: bool, keep_bytes: int = 0) -> Price:
+        entry, live = shard.entry, self._in_release(shard)
+        if not downloads or (live and self.project.settings.restored):
+            return Price(shard.id, len(uuids), 0, keep_bytes)
+        if live and _is_kept_whole(live):
+            return Price(shard.id, len(uuids), entry.packed_bytes, keep_bytes + entry.raw_member_bytes)
+        # The other episodes pass one at a time, and are gone before anything is kept.
+        other = max(0, entry.bytes_of(len(uuids) + 1) - entry.bytes_of(len(uuids)) - keep_bytes)
+        return Price(shard.id, len(uuids), entry.packed_bytes, keep_bytes, entry.bytes_of(len(uuids)) + other)
+
+    def announce(self, plan: Plan) -> None:
+        if plan.downloads:
+            load_code(self.project)  # A mistake in it is told before the download.
+        plan.announce()
+        self._announced = plan.downloads
+
+    @contextmanager
+    def reserving(self, what: str, least: int = 0, likely: int = 0) -> Iterator[Meter]:
+        """Around all work. It gives the meter for the output. The caller must hold no shard's lock yet."""
+        with self._budget.reserve(what, least, likely) as self._claim:
+            yield self._claim.in_output
+
+    # The work.
+
+    def judge(self, shard_id: str, uuids: Collection[str]) -> Judged:
+        """A current verdict. If it takes a download, these episodes are kept."""
+        with self.home.lock(shard_id):
+            shard = self._shard(shard_id, uuids)
+            if self._lacks_scan(shard, uuids):
+                self._download(shard, uuids, None)
+            elif shard.home.writable:
+                self._take_steps(shard, downloaded=False)
+            return _as_recorded(Shard(shard.project, shard_id))
+
+    def supply(
+        self,
+        source: ClipSource,
+        clip_ids: Collection[str],
+        *,
+        as_flows: bool = False,
+        also: Collection[str] = (),
+        origin: Origin | None = None,
+    ) -> None:
+        """Download the source's shard if it lacks any of these clips, or later if every copy of one proves damaged.
+
+        The episodes in `also` are then kept too. `origin` is for a shard that is not the pinned release's.
+        """
+        shard, uuids = source.shard, {*map(episode_of, clip_ids), *also}
+
+        def download(cause: PointWorldError | None = None) -> FlowsFiles:
+            if cause:
+                self.project.listener.say(str(cause))
+            with self.home.lock(shard.id):
+                self._download(shard, uuids, origin)
+            return self._at_hand(shard)
+
+        if shard.id in self.fetched:
+            source.add(self._at_hand(shard))
+        elif source.missing(clip_ids, as_flows):
+            source.add(download())
+        else:
+            source.fetch_again = download
+
+    def release(self, shard_id: str, but: Collection[str] = ()) -> None:
+        """Delete the shard's episodes that waited for this output, except those in `but`."""
+        if files := [p for p in fetched_files(self.home, shard_id, self._owner) if episode_of_file(p.name) not in but]:
+            with self.home.lock(shard_id):
+                drop_fetched(files, self._claim.in_home if self._claim else Meter())
+        self.fetched.pop(shard_id, None)
+
+    def would_repeat(self, shard_id: str, error: Exception) -> bool:
+        """Whether other shards would be downloaded only to meet this failure too."""
+        if isinstance(error, RepeatingError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return True
+        return shard_id in self.fetched and not isinstance(error, DamagedError | MeasurementError)
+
+    @cached_property
+    def home(self) -> Home:
+        """Where downloads go. For a user who may only read the home, that is in the output or a temporary folder."""
+        home = self.project.home
+        if home.writable:
+            return home
+        store = self._output
+        if not isinstance(store, Store):
+            store = Store(Path(self._scratch.enter_context(tempfile.TemporaryDirectory())))
+        return keeper_of(home, store)
+
+    @cached_property
+    def _budget(self) -> Budget:
+        return Budget(self.project, self.folder, self.home)
+
+    def _shard(self, shard_id: str, uuids: Collection[str]) -> Shard:
+        """As the home has it. If the home is read-only and its verdict does not serve, as `self.home` has it."""
+        shard = Shard(self.project, shard_id)
+        if (
+            shard.home.writable
+            or shard.verdict.shard_refusal
+            or (self._verdict_stands(shard) and _covers(shard, uuids))
+        ):
+            return shard
+        if shard.verdict.misfits:
+            raise PointWorldError(
+                f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
+            )
+        return Shard(self.project.beside(self.home), shard_id)
+
+    def _in_release(self, shard: StoredShard) -> Shard | None:
+        """None for a snapshot's shard of another release, or in a home that cannot be written."""
+        project = shard.project if isinstance(shard, Shard) else self.project
+        present = project.manifest.entries.get(shard.id) if project.pinned else None
+        pinned_here = present and present.digest == shard.entry.digest and project.home.writable
+        return Shard(project, shard.id) if pinned_here else None
+
+    def _verdict_stands(self, shard: Shard) -> bool:
+        verdict, gate = shard.verdict, shard.project.gate
+        if not (verdict.receipt and verdict.covers_scan) or verdict.unreadable:
+            return False
+        if shard.project.trajectories.disabled:  # Judging with no recordings would only erase what is known.
+            return True
+        changed = shard.home.why_outdated(verdict.receipt, shard.inputs(GATE)) or gate.why_changed(
+            shard, verdict.receipt
+        )
+        return not changed and not (shard.home.writable and worth_rechecking(shard))
+
+    def _lacks_scan(self, shard: Shard, uuids: Collection[str]) -> bool:
+        steps = shard.project.steps
+        if not shard.home.writable:
+            return False
+        if RESTORE not in shard.receipts:
+            return not _partial_verdict_serves(shard, uuids)
+        if shard.why_outdated(RESTORE):
+            return steps[RESTORE].needs_download(shard)
+        return bool(shard.why_outdated(SCAN)) and steps[SCAN].needs_download(shard)
+
+    def _download(self, stored: StoredShard, uuids: Collection[str], origin: Origin | None) -> None:
+        assert self._claim, "call `reserving` first"
+        load_code(self.project)
+        price, shard = self.price(stored, uuids, downloads=True), self._in_release(stored)
+        if price.fetch_bytes and stored.id not in self._announced:
+            self.project.listener.say(f"Downloading {stored.id}: {format_bytes(price.fetch_bytes)}.")
+        self._announced.discard(stored.id)
+        self._claim.make_room(price.keep_bytes + price.passing_bytes)
+        require_free_space(self.home.root, price.keep_bytes + price.passing_bytes, stored.id)
+        whole = shard and _is_kept_whole(shard)
+        order = Order(None if whole else uuids, self._owner, self._claim.in_home)
+        if not shard or not (whole or shard.settings.restored or shard.why_outdated(SCAN) or measurements_due(shard)):
+            self._fetch_only(stored.entry, order, origin or self.project.pinned_origin)
+            self.fetched[stored.id] = price.fetch_bytes
+            return
+        shard.project.trajectories.validate()
+        materialize(shard.project, RESTORE, shard.id, force=True, order=order)
+        self.fetched[stored.id] = price.fetch_bytes
+        self._take_steps(Shard(shard.project, shard.id), downloaded=True)
+
+    def _fetch_only(self, entry: ShardEntry, order: Order, origin: Origin) -> None:
+        """The home has nothing to learn from this package."""
+        with self.home.staging(entry.shard_id, RESTORE) as staging:
+            staging.meter = order.meter
+            try:
+                stage_episodes(origin(), entry, staging, order, self.project.progress(f"{entry.shard_id} fetch"))
+            except AllowanceError as error:
+                hold_downloads(self.home, error)
+                raise
+            staging.publish()
+        lift_hold(self.home)
+
+    def _take_steps(self, shard: Shard, downloaded: bool) -> None:
+        """All but the export, as far as that takes no download."""
+        assert self._claim, "call `reserving` first"
+        project, order = shard.project, Order((), self._owner, self._claim.in_home)
+        if RESTORE in shard.receipts and shard.why_outdated(SCAN):
+            for asset in (RESTORE, GATE) if shard.why_outdated(RESTORE) else (GATE,):
+                materialize(project, asset, shard.id, order=order._replace(episodes=None))
+        elif shard.scanned and not self._verdict_stands(shard):
+            take(shard, project.gate, order=order)
+        if RESTORE not in shard.receipts or project is not self.project:  # These have no tables.
+            return
+        for step in (
+            step for step in project.steps.values() if step.asset and step.name not in (RESTORE, GATE, EXPORT)
+        ):
+            shard = Shard(project, shard.id)
+            if step not in shard.due or not shard.why_outdated(step.name) or shard.waiting_for(step.name):
+                continue
+            if isinstance(step, MeasurementStep):
+                self._measure(shard, step.name, order, downloaded)
+            else:
+                materialize(project, step.name, shard.id, order=order)
+
+    def _measure(self, shard: Shard, name: str, order: Order, downloaded: bool) -> None:
+        """One that fails holds back nothing but a condition that reads it."""
+        step = shard.project.steps[name]
+        assert isinstance(step, MeasurementStep)
+        if (downloaded or shard.home.holds(step.learned_name(shard))) and not step.needs_download(shard):
+            load_code(self.project)
+            try:
+                materialize(self.project, name, shard.id, order=order)
+            except MeasurementError as error:
+                self.project.listener.say(f"{error} `run {shard.id}` tries again, with no download.")
+
+    def _at_hand(self, shard: StoredShard) -> FlowsFiles:
+        """The files of this command's own download, which need no second check."""
+        waiting = fetched_files(self.home, shard.id, self._owner, shard.entry.digest)
+        live = self._in_release(shard)
+        return FlowsFiles((live.flows_files() if live else {}) | {episode_of_file(path.name): path for path in waiting})
+
+
+def _as_recorded(shard: Shard) -> Judged:
+    verdict = shard.verdict
+    refusal = verdict.shard_refusal and (verdict.explanation if verdict.blocked else verdict.shard_refusal)
+    return Judged(shard, shard.table(GATE) if verdict.covers_scan and not verdict.unreadable else [], refusal)
+
+
+def _is_kept_whole(shard: Shard) -> bool:
+    """Whether the home keeps this shard, and a run would have to download it as well."""
+    return RESTORE in shard.receipts and not shard.evicted and shard.settings.keep != "tables" and shard.needs_download
+
+
+def _covers(shard: Shard, uuids: Collection[str]) -> bool:
+    return {episode.uuid for episode in shard.scan}.issuperset(uuids)
+
+
+def _partial_verdict_serves(shard: Shard, uuids: Collection[str]) -> bool:
+    """Earlier releases judged only the episodes that subsets fetched. An upgrade must cost no download."""
+    scanned = shard.scanned and not shard.home.why_outdated(shard.all_receipts[SCAN], shard.all_receipts[SCAN].inputs)
+    if (scanned and foresee(shard).facts.verdicts["misfit"]) or (not scanned and shard.verdict.found_by_subset):
+        return not shard.settings.misfit_share  # A share is of the whole shard, so it takes the whole to tell.
+    return scanned and _covers(shard, uuids)
