@@ -67,6 +67,11 @@ class Server(ThreadingHTTPServer):
     def asked_for(self, needle):
         return [request for request in self.requests if needle in request.path]
 
+    def downloads(self):
+        """The shards that the Hub was asked for since the last call, each as often as it was."""
+        asked, self.requests = self.asked_for("flows-fs-optimized/shard-"), []
+        return sorted(request.path.split("/")[-2] for request in asked if request.path.endswith("part-0000"))
+
     def handle_error(self, request, address):
         pass  # Clients hang up on purpose.
 

@@ -1,19 +1,25 @@
-"""Settings, files and commands in random order, on clips whose source is gone."""
+"""Settings, files and commands in random order: on clips whose source is gone, and with the source at hand."""
 
+import io
+import json
 import os
+import re
 import shutil
-from contextlib import suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from typer.testing import CliRunner
 
+from pointworld_assets import Dataset
 from pointworld_assets.cli.commands import app
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.workspace.errors import PointWorldError
+from tests.disk import watch_disk
+from tests.test_measurements import measure
 from tests.world import (
     HOSTILE,
     JITTERY,
@@ -28,6 +34,7 @@ from tests.world import (
     flip_byte,
     split_file,
     tar_keys,
+    tar_samples,
     tree,
 )
 
@@ -45,9 +52,13 @@ CHOICES = {
 RIGHT = {name: values[0] for name, values in CHOICES.items()}
 
 
-def attempt(*arguments):
+def invoke(*arguments):
     """It may fail, but not crash."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def attempt(*arguments):
+    return invoke(*arguments).exit_code == 0
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -128,5 +139,132 @@ def test_the_right_settings_bring_every_clip_back_and_no_misfit_gets_out(world, 
     for shard_id in (S0, S1, S2):
         toggle(world.part(shard_id))
     shutil.copytree(world.root, "start")
-    limits = settings(max_examples=examples, stateful_step_count=30)
-    run_state_machine_as_test(lambda: AnyOrder(world, tars), settings=limits)
+    run_state_machine_as_test(lambda: AnyOrder(world, tars), settings=limits(examples))
+
+
+FINDS = ["true", "lab = 'Alpha'", "lab IN ('Beta', 'Delta')"]
+WHERES = ["true", "start_frame = 0", "begins = 5", "clip_id IN (SELECT clip_id FROM clips ORDER BY 1 LIMIT 3)"]
+FOLDERS = st.sampled_from(["world/outside", "world/home/subsets/inside"])
+BUDGETS = ["", "", 5_000_000, 9_000_000]
+
+
+class WithTheSource(RuleBasedStateMachine):
+    """Each command downloads what its dry run said, announces it first, and stays within the budget."""
+
+    def __init__(self, world, hub):
+        super().__init__()
+        self.world, self.hub = world, hub
+        shutil.rmtree(world.root), shutil.copytree("start", world.root)
+        world.set(**RIGHT, disk_budget="")
+
+    @rule(
+        change=st.sampled_from(
+            [
+                *(("keep", keep) for keep in ("all", "training", "tables")),
+                *(("disk_budget", budget) for budget in BUDGETS),
+                *((name, value) for name in ("max_stride", "misfit_share", "split") for value in CHOICES[name]),
+            ]
+        )
+    )
+    def change_a_setting(self, change):
+        self.world.set(**dict([change]))
+
+    @rule(shards=st.sampled_from(["0", "1", "2", "--all"]))
+    def run(self, shards):
+        self.as_planned("run", shards)
+
+    @rule(shards=st.sampled_from(["0", "1", "--all", "--retired"]))
+    def evict(self, shards):
+        assert attempt("evict", shards) and self.hub.downloads() == []
+
+    @rule(
+        choice=st.one_of(
+            st.tuples(st.just("--find"), st.sampled_from(FINDS)),
+            st.tuples(st.just("--where"), st.sampled_from(WHERES)),
+            st.tuples(st.just("--find"), st.sampled_from(FINDS), st.just("--where"), st.sampled_from(WHERES)),
+        ),
+        layout=st.sampled_from(["wds", "wds", "h5"]),
+        out=FOLDERS,
+    )
+    def subset(self, choice, layout, out):
+        self.as_planned("subset", *choice, "--format", layout, "--workers", 1, "--out", out, output=out)
+
+    @rule(where=st.sampled_from(WHERES[:2]), out=st.sampled_from(["world/mixed", "world/home/mixtures/mine"]))
+    def mix(self, where, out):
+        Path("mix.yaml").write_text(f"sources: [{{where: '{where}', split: all}}]")
+        self.as_planned("mix", "mix.yaml", "-o", out, output=out)
+
+    @rule(name=st.sampled_from(["v1", "v2"]), with_data=st.booleans())
+    def snapshot(self, name, with_data):
+        with self.within_budget():
+            said = invoke("snapshot", "create", name, *["--with-data"] * with_data).stderr
+        downloads = self.hub.downloads()
+        assert len(downloads) <= announced(said) <= 3 * with_data
+
+    @rule(name=st.sampled_from(["v1", "v2"]))
+    def checkout(self, name):
+        self.as_planned("snapshot", "checkout", name, "--out", f"world/{name}", output=f"world/{name}")
+
+    @rule(spec=st.sampled_from(RECORDED))
+    def fetch(self, spec):
+        with self.within_budget(), redirect_stderr(io.StringIO()) as said, suppress(PointWorldError):
+            assert SHIFTED.clip_ids[1] not in [clip.id for clip in Dataset().fetch(spec.uuid).clips]
+        assert len(self.hub.downloads()) <= announced(said.getvalue()) <= 1
+
+    @rule(folder=FOLDERS)
+    def delete_a_folder(self, folder):
+        shutil.rmtree(folder, ignore_errors=True)
+
+    @invariant()
+    def no_output_holds_the_misfit(self):
+        assert not [tar for tar in self.world.root.rglob("*.tar") if holds_the_misfit(tar)]
+
+    def as_planned(self, *command, output=None):
+        dry_run = invoke(*command, "--dry-run", "--json")
+        assert self.hub.downloads() == []
+        prices = json.loads(dry_run.stdout)["shards"] if dry_run.exit_code == 0 else []
+        planned = {price["shard_id"]: price["certain"] for price in prices if price["fetch_bytes"]}
+        with self.within_budget(*filter(None, [output])):
+            said = invoke(*command).stderr
+        downloads = self.hub.downloads()
+        note(f"{command}: planned {planned}, downloaded {downloads}: {said}")
+        assert announced(said) == len(planned) or (not downloads and "Error:" in said)
+        assert len(set(downloads)) == len(downloads) and planned.keys() >= set(downloads)
+        if "waits for disk" not in said and "does not fit" not in said:
+            assert set(downloads) >= {shard_id for shard_id, certain in planned.items() if certain}
+
+    @contextmanager
+    def within_budget(self, *folders):
+        outside = [folder for folder in folders if not folder.startswith("world/home/")]
+        with watch_disk(self.world, *outside) as sizes:
+            yield
+        if budget := os.environ["POINTWORLD_DISK_BUDGET"]:
+            assert max(sizes) <= max(int(budget), sizes[0]) + SMALL_FILES
+
+
+SMALL_FILES = 200_000
+"""Reports, tables and scans are written whatever the budget."""
+
+
+def announced(said):
+    return sum(map(int, re.findall(r"` downloads (?:at most )?(\d+) shard", said))) + said.count("Downloading shard-")
+
+
+def holds_the_misfit(tar):
+    return "retired" not in tar.parts and SHIFTED.clip_ids[1] in [sample["__key__"] for sample in tar_samples(tar)]
+
+
+@pytest.mark.parametrize("examples", [2, pytest.param(15, marks=pytest.mark.slow)])
+def test_each_command_downloads_what_it_said_and_stays_within_the_budget(world, hub, examples):
+    split_file(Path("narrow.json"), PLAIN.clip_ids[:1], include_clip_keys=[*PLAIN.clip_ids[:2], *SHIFTED.clip_ids])
+    measure(world), world.cli("plan")
+    shutil.copytree(world.root, "start")
+    run_state_machine_as_test(lambda: WithTheSource(world, hub), settings=limits(examples))
+
+
+def limits(examples):
+    """`ANY_ORDER_EXAMPLES=200 pytest tests/test_any_order.py -m slow` runs long, with fresh seeds."""
+    if longer := os.environ.get("ANY_ORDER_EXAMPLES"):
+        phases = [Phase.generate]  # Shrinking would take hours.
+        return settings(max_examples=int(longer), stateful_step_count=30, derandomize=False, phases=phases)
+    return settings(max_examples=examples, stateful_step_count=30)

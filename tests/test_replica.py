@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
+from pointworld_assets.droid.annotations import FILE
+from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.tables.splits import PAPER_SHA256
 from pointworld_assets.transfer import ranges
+from pointworld_assets.viewer.playlist import open_gallery
 from tests.conftest import SHARED, as_hub
-from tests.world import SETTLED, folder_samples, tar_keys
+from tests.world import DRAWER, SETTLED, folder_samples, tar_keys
 
 
 def assert_as_converted(folder, clip_ids):
@@ -40,6 +44,25 @@ def test_through_the_hub_each_part_takes_one_request_and_no_range_is_refused(
     parts = [path.relative_to(replica.hub) for path in replica.hub.glob("*/*/shard-*/*")]
     assert [len(hub.asked_for(str(part))) for part in parts] == [1] * 5 and hub.cdn.refused == []
     assert len(hub.cdn.asked_for("/shard-")) > 20
+
+
+def test_after_the_readmes_commands_the_home_knows_its_shards_and_each_part_was_fetched_once(replica, serve):
+    hub, drawers = as_hub(replica, serve), ["subset", "--find", DRAWER]
+    uuids = sorted({episode_of(clip_id) for clip_id in passing_clips()})[::3]
+    Path(FILE).write_text(json.dumps({uuid: {"language_instruction1": "Open the drawer"} for uuid in uuids}))
+    replica.set(annotations=Path.cwd())
+    needed = [s["shard_id"] for s in replica.json(*drawers, "--dry-run", "--json")["shards"] if s["fetch_bytes"]]
+    replica.cli(*drawers, "--out", "drawers")
+    meeting = replica.column(f"SELECT clip_id FROM clips JOIN inventory USING (episode_uuid) WHERE {DRAWER}")
+    assert_as_converted("drawers", meeting)
+    first = [clip_id for clip_id in meeting if "s-0:" in clip_id]
+    assert sorted(open_gallery(replica.project(), "drawers", "start_frame = 0")[1]) == sorted(first) != []
+    replica.cli(*drawers, "--where", "start_frame = 0", "--out", "narrow")
+    assert_as_converted("narrow", first)
+    replica.cli("snapshot", "create", "v1", "--where", DRAWER)
+    replica.cli("snapshot", "checkout", "v1", "--out", "again")
+    assert_as_converted("again", meeting)
+    assert hub.downloads() == needed != []
 
 
 def assert_alignment_is_as_known(replica):

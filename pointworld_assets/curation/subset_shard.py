@@ -24,11 +24,12 @@ from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.table_versions import versions_read
-from pointworld_assets.fetching.prices import Price, clip_sizes
+from pointworld_assets.fetching.prices import Price, tar_bytes
 from pointworld_assets.fetching.route import Judged, Route
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, TrainingWriter
 from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_value
@@ -94,9 +95,8 @@ class SubsetShard:
         labels = choose(judged, self.wanted, self.request, meeting, 0).labels
         to_measure = source.missing(self._to_measure(judged, unmeasured))
         downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
-        size = sum(clip_sizes(judged.shard, labels).values())
         kept = self.episodes if unmeasured or (condition and meeting is None) else set(map(episode_of, labels))
-        price = self.route.price(judged.shard, kept, downloads, size and max(size, LEAST_TAR_BYTES))
+        price = self.route.price(judged.shard, kept, downloads, tar_bytes(judged.shard, labels))
         certain = judged.certain and bool(to_measure or not condition or meeting is not None)
         return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
 
@@ -148,7 +148,7 @@ class SubsetShard:
             clips[episode_in(name)] += _CLIPS_PER_EPISODE if name in self.episodes else 1
         share = sum(min(count, _CLIPS_PER_EPISODE) for count in clips.values())
         size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // _CLIPS_PER_EPISODE
-        return max(size, LEAST_TAR_BYTES)
+        return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
 
     def _replacing(self, price: Price) -> Price:
         """The part that the folder holds now goes once the new one is written."""

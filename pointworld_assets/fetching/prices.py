@@ -1,6 +1,7 @@
 """What a command will download and keep. `--dry-run` prints this plan, and the command announces it."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP, confidence_inputs
 from pointworld_assets.steps.release import package_parts
+from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.atomic import free_space
 from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import format_bytes
@@ -139,6 +141,14 @@ def price_confidence(project: Project, subset: Store | None = None) -> Price:
 
     keeps = lacks(subset or project.home)
     return Price(CONFIDENCE_STEP, 0, size * (keeps and lacks(project.home)), size * keeps)
+
+
+def tar_bytes(shard: StoredShard, labels: Mapping[str, str]) -> int:
+    """About what these scanned clips take as tars. `labels` gives the split of each."""
+    sizes: Counter[str] = Counter()
+    for clip_id, size in clip_sizes(shard, labels).items():
+        sizes[labels[clip_id]] += size
+    return sum(max(size, LEAST_TAR_BYTES) for size in sizes.values())
 
 
 def clip_sizes(shard: StoredShard, clip_ids: Collection[str]) -> dict[str, int]:
