@@ -15,8 +15,28 @@ ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 PROCESSORS = {"with SHA instructions": {}, "without SHA instructions": {"OPENSSL_ia32cap": ":~0x20000000"}}
 
 
-def ours(source, *options, **settings):
+def ours(source, /, *options, **settings):
     return measure([*COMMAND, "run", "--all", *options], sync=True, env=environment(source, OUT, **settings))
+
+
+def subset(source, /, **settings):
+    command = [*COMMAND, "subset", "--find", "true", "--out", OUT / "subsets/all"]
+    return measure(command, sync=True, env=environment(source, OUT, annotations="none", **settings))
+
+
+def in_turns(contenders):
+    """So that a slow spell of the machine hits all alike. Returns the median seconds of each."""
+    results = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, contender in contenders.items():
+            clear(OUT)
+            results[name].append(contender())
+    for name, runs in results.items():
+        cpu = statistics.median(run.cpu_seconds for run in runs)
+        print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU")
+    took = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
+    print(f"  subset takes {took['subset'] / took['KEEP=training']:.2f} times as long as KEEP=training", flush=True)
+    return took
 
 
 def shard_sizes(source):
@@ -36,23 +56,17 @@ def speed(source):
 
     contenders = {
         "KEEP=training": lambda: ours(source, keep="training"),
+        "subset": lambda: subset(source),
         "KEEP=all": lambda: ours(source),
         "baseline": module("baseline", 1),
         "floor": module("floor", written),
     }
     for processor, variables in PROCESSORS.items():
-        results = {name: [] for name in contenders}
-        with mock.patch.dict(os.environ, variables):
-            for _ in range(ROUNDS):  # In turns, so that a slow spell of the machine hits all alike.
-                for name, contender in contenders.items():
-                    clear(OUT)
-                    results[name].append(contender())
         print(processor)
-        for name, runs in results.items():
-            cpu = statistics.median(run.cpu_seconds for run in runs)
-            print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU")
-        took = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
-        print(f"  KEEP=training is {took['baseline'] / took['KEEP=training']:.2f} times as fast as the baseline")
+        with mock.patch.dict(os.environ, variables):
+            took = in_turns(contenders)
+        for name in ("KEEP=training", "subset"):
+            print(f"  {name} is {took['baseline'] / took[name]:.2f} times as fast as the baseline")
         print(f"  KEEP=all takes {took['KEEP=all'] / took['floor']:.2f} times the floor", flush=True)
 
 

@@ -28,7 +28,7 @@ def release(name, shards, episodes, first=0):
     return folder
 
 
-def environment(source, home, **settings):
+def environment(source, home, /, **settings):
     settings = {
         "home": home,
         "source": source / "hub",

@@ -1,13 +1,16 @@
-"""One shard from a strict stand-in for the Hub, at 10 MB/s a connection after 50 ms, beside `aria2c -x8`."""
+"""From a strict stand-in for the Hub, at 10 MB/s a connection after 50 ms: one shard, then `run` beside `subset`."""
 
+import os
 import re
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
-from benchmarks.chain import PROCESSORS
+from benchmarks.chain import PROCESSORS, in_turns, ours, subset
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, release
 from tests.servers import Cdn, Server
 
-OUT = DATA / "out"
+OUT, HUB = DATA / "out", "hf://datasets/acme/replica"
 # It notes its own peak: what wait4 tells of a child includes that of this process, which plays the server.
 RESTORE = """
 import sys
@@ -18,18 +21,23 @@ open(sys.argv[1], "w").write(open("/proc/self/status").read())
 """
 
 
-def main():
-    heading("The network")
+@contextmanager
+def throttled_hub(release_folder):
+    with Server(release_folder / "hub") as hub, Cdn(release_folder / "hub") as cdn:
+        hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, 10e6
+        with mock.patch.dict(os.environ, HF_ENDPOINT=hub.url, NO_PROXY="127.0.0.1"):
+            yield cdn
+        assert not cdn.refused
+
+
+def one_shard():
     source = release("large-shard", 1, 10)
     [part] = source.glob("hub/droid/flows-fs-optimized/*/package*")
     megabytes = part.stat().st_size / 1e6
-    with Server(source / "hub") as hub, Cdn(source / "hub") as cdn:
-        hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, 10e6
+    with throttled_hub(source) as cdn:
 
         def restore(connections, **variables):
-            settings = {"source": "hf://datasets/acme/replica", "connections": connections}
-            env = environment(source, OUT) | {f"POINTWORLD_{k.upper()}": str(v) for k, v in settings.items()}
-            env |= {"HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1", **variables}
+            env = environment(source, OUT, source=HUB, connections=connections) | variables
             clear(OUT), measure([*COMMAND, "plan"], env=env)
             seconds = measure([sys.executable, "-c", RESTORE, OUT / "status"], env=env).seconds
             return seconds, int(re.search(r"VmHWM:\s*(\d+)", (OUT / "status").read_text())[1]) / 1000
@@ -39,11 +47,26 @@ def main():
         for processor, variables in PROCESSORS.items():
             seconds, peak = restore(8, **variables)
             print(f"on eight, {processor}: {seconds:.1f} s, {one / seconds:.1f} x; {peak:.0f} MB")
-        assert not cdn.refused
         url = cdn.sign(str(part.relative_to(source / "hub")), None)
         seconds = measure(["aria2c", "-x8", "-s8", "--no-conf", "--no-proxy=127.0.0.1", "-d", OUT, url]).seconds
         print(f"aria2c -x8, which only saves the archive: {seconds:.1f} s, {one / seconds:.1f} x")
-    clear(OUT)
+
+
+def four_shards():
+    source = release("chain", 4, 11)
+    print("four shards")
+    with throttled_hub(source):
+        in_turns(
+            {
+                "KEEP=training": lambda: ours(source, keep="training", source=HUB),
+                "subset": lambda: subset(source, source=HUB),
+            }
+        )
+
+
+def main():
+    heading("The network")
+    one_shard(), four_shards(), clear(OUT)
 
 
 if __name__ == "__main__":
