@@ -13,6 +13,8 @@ def main() -> None:
     # Imports and receipts make many lasting objects, which the collector would search again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # Once glibc has seen a block this large freed, it reuses each clip's memory and spares the page faults.
+    bytes(30 << 20)
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack letters that tasks have.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
