@@ -17,7 +17,7 @@ import zstandard
 from benchmarks.common import COMMAND, CORES, DATA, exported_home, heading, measure, spread
 from pointworld_assets import ClipLoader
 from pointworld_assets.training.bucket_index import IndexSummary
-from pointworld_assets.training.folder import WHOLE, Whole
+from pointworld_assets.training.folder import WHOLE, CompletionMarker
 from tests.folders import numbered_folder
 from tests.s3 import BUCKET, NO_CLOUD, Proxy, direct, s3_server
 
@@ -80,7 +80,7 @@ def fill(store, scratch):
     for name in ("many", "copied"):
         store.put([f"{folder}/{file}" for file in files], [f"{BUCKET}/{name}/{file}" for file in files], batch_size=16)
     tars = {file: IndexSummary.of(folder / file) for file in files if file.endswith(".tar")}
-    store.pipe_file(f"{BUCKET}/many/{WHOLE}", zstandard.compress(Whole(tars=tars).to_bytes()))
+    store.pipe_file(f"{BUCKET}/many/{WHOLE}", zstandard.compress(CompletionMarker(tars=tars).to_bytes()))
 
 
 def main():

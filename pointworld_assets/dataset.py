@@ -10,18 +10,18 @@ from pointworld_assets import running
 from pointworld_assets.clips.folders import Layout
 from pointworld_assets.clips.snapshot_listings import open_snapshot
 from pointworld_assets.curation.fetched import fetch_episode
-from pointworld_assets.curation.reading import SubsetFolder
+from pointworld_assets.curation.reading import FolderReader
 from pointworld_assets.curation.request import Listed, make_request
 from pointworld_assets.curation.subset import make_subset, plan_subset
 from pointworld_assets.curation.written import count_reasons
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import parse_clip_id, parse_id
-from pointworld_assets.engine.access import gated_source, open_in_home
+from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
-from pointworld_assets.engine.status import describe_notes
-from pointworld_assets.snapshots.reading import open_episode, stored_calibration
+from pointworld_assets.engine.status import describe_notes, describe_refused
+from pointworld_assets.snapshots.reading import open_stored_episode, stored_calibration
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.parquet import read_rows
@@ -40,7 +40,7 @@ Names = int | str | Iterable[int | str]
 
 
 class Dataset:
-    """What a home holds now or held at a snapshot, or what a subset's folder holds.
+    """What a home holds now or held at a snapshot, or what a subset, a mixture or a checkout holds.
 
     `home` defaults to `POINTWORLD_HOME`, and is made by the first fetch. `at` is a snapshot's name, or a date or time.
     Any setting can be given by its name in lower case.
@@ -51,7 +51,7 @@ class Dataset:
         self._progress = ProgressLine()
         self._project = self._open()
         self._snapshot = None if at is None else open_snapshot(self._home, at)
-        self._subset = SubsetFolder(self._home.root) if SubsetFolder.is_at(self._home.root) else None
+        self._folder = FolderReader(self._home.root) if FolderReader.is_at(self._home.root) else None
 
     def episodes(self) -> list[str]:
         """The uuids of the episodes in the catalog."""
@@ -61,12 +61,11 @@ class Dataset:
     def episode(self, uuid: str) -> Episode:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
         shard_id = self.shard_of(uuid)
-        if self._subset:
-            return self._subset.episode(uuid)
+        if self._folder:
+            return self._folder.episode(uuid)
         if self._snapshot:
-            return open_episode(self._project, self._snapshot, shard_id, uuid)
-        source, verdict = gated_source(self._project, uuid)
-        return open_in_home(self._project, source, uuid, hidden=verdict.misfits)
+            return open_stored_episode(self._project, self._snapshot, shard_id, uuid)
+        return open_episode(self._project, uuid)
 
     def clip(self, clip_id: str) -> Clip:
         uuid, key = parse_clip_id(clip_id)
@@ -85,7 +84,7 @@ class Dataset:
     def shard_of(self, uuid: str) -> str:
         self._require_home()
         if uuid not in self._shards:
-            holder = "subset" if self._subset else "release"
+            holder = "folder" if self._folder else "release"
             raise PointWorldError(f"The {holder} has no episode {uuid!r}. The `manifest` table lists them.")
         return self._shards[uuid]
 
@@ -95,7 +94,7 @@ class Dataset:
         return self.query(f'SELECT * FROM "{name}"')
 
     def query(self, sql: str) -> "pd.DataFrame":
-        fixed = self._subset or self._snapshot
+        fixed = self._folder or self._snapshot
         if not fixed and INVENTORY.name in names_in(sql) and not self._home.table_files("manifest"):
             self._pinned()
         self._require_home()
@@ -134,7 +133,7 @@ class Dataset:
             self._progress.say(": ".join(filter(None, [ending.status.shard.id, ending.state, ending.detail])))
 
         project = self._to_fill(load=True)
-        endings, _ = running.run(
+        endings, everything = running.run(
             project,
             selection.shard_ids,
             running.DirectExecutor(project),
@@ -144,7 +143,8 @@ class Dataset:
             warn=self._progress.say,
             on_ending=report,
         )
-        for note in describe_notes(ending.status for ending in endings):
+        refused = describe_refused(project, (status.shard for status in everything))
+        for note in (*describe_notes(ending.status for ending in endings), *refused):
             self._progress.say(note)
         return {ending.status.shard.id: ending.state for ending in endings}
 
@@ -177,11 +177,11 @@ class Dataset:
 
     @property
     def _tables(self) -> Tables:
-        return self._subset or self._snapshot or self._project.tables
+        return self._folder or self._snapshot or self._project.tables
 
     @cached_property
     def _shards(self) -> dict[str, str]:
-        if not (self._snapshot or self._subset):
+        if not (self._snapshot or self._folder):
             return self._project.manifest.shard_by_episode
         return {
             row["episode_uuid"]: row["shard_id"] for path in self._tables.files("manifest") for row in read_rows(path)
@@ -197,8 +197,8 @@ class Dataset:
             )
 
     def _to_fill(self, load: bool = False) -> Project:
-        if self._snapshot or self._subset:
-            raise UsageError("A snapshot or a subset is only read. To fetch, open the home itself.")
+        if self._snapshot or self._folder:
+            raise UsageError("A snapshot or an output folder is only read. To fetch, open the home itself.")
         self._project = self._open(load)
         vars(self).pop("_shards", None)
         return self._project

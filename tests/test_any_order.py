@@ -19,8 +19,11 @@ from pointworld_assets.cli.commands import app
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.workspace.errors import PointWorldError
 from tests.disk import watch_disk
+from tests.test_keeping import remove_packages
 from tests.test_measurements import measure
+from tests.test_outputs import WRITERS
 from tests.world import (
+    DESCRIPTION,
     HOSTILE,
     JITTERY,
     PLAIN,
@@ -140,6 +143,71 @@ def test_the_right_settings_bring_every_clip_back_and_no_misfit_gets_out(world, 
         toggle(world.part(shard_id))
     shutil.copytree(world.root, "start")
     run_state_machine_as_test(lambda: AnyOrder(world, tars), settings=limits(examples))
+
+
+class OnlyCopy(RuleBasedStateMachine):
+    """One output folder holds the only copy of every clip, and its command stays the same."""
+
+    def __init__(self, world, command, out, s3):
+        super().__init__()
+        self.world, self.s3 = world, s3
+        shutil.rmtree(world.root), shutil.copytree("start", world.root)
+        world.set(**RIGHT | {"keep": "tables"})
+        self.out = os.urandom(4).hex() if s3 else out
+        self.command = [*command, s3.address(self.out) if s3 else out]
+        world.cli(*self.command), world.cli("evict", "--all"), remove_packages(world)
+        self.files = self.data_files()
+
+    def data_files(self):
+        files = self.s3.tree(self.out) if self.s3 else tree(self.out)
+        return {name: digest for name, digest in files.items() if not name.startswith((".", *DESCRIPTION))}
+
+    @rule(change=st.sampled_from([(n, value) for n in CHOICES if n != "keep" for value in CHOICES[n]]))
+    def change_a_setting(self, change):
+        self.world.set(**dict([change]))
+
+    @rule(spec=st.sampled_from(RECORDED))
+    def hide_or_restore_a_trajectory(self, spec):
+        toggle(self.world.trajectory(spec))
+
+    @rule(then_write=st.booleans())
+    def run(self, then_write):
+        attempt("run", "0-1")
+        if then_write:
+            attempt(*self.command)
+
+    @rule(chunk=st.sampled_from(["1/1", "1/2", "2/2", "1/3"]))
+    def write_again(self, chunk):
+        attempt(*self.command, *(["--chunk", chunk, "--workers", 1] if self.command[0] == "subset" else []))
+
+    @rule(shards=st.sampled_from(["0", "--all"]))
+    def evict(self, shards):
+        assert attempt("evict", shards)
+
+    def teardown(self):
+        for spec in RECORDED:
+            if not self.world.trajectory(spec).exists():
+                toggle(self.world.trajectory(spec))
+        self.world.set(**RIGHT | {"keep": "tables"})
+        self.world.cli("run", "0-1"), self.world.cli(*self.command)
+        assert self.data_files() == self.files != {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "out", "examples"),
+    [
+        ("subset", "world/home/subsets/mine", 1),
+        ("mixture", "world/home/mixtures/mine", 1),
+        *(pytest.param(kind, f"world/home/{kind}s/mine", 5, marks=pytest.mark.slow) for kind in ("subset", "mixture")),
+        *(pytest.param(kind, out, 4, marks=pytest.mark.slow) for kind in WRITERS for out in ("world/out", "bucket")),
+    ],
+)
+def test_no_folder_loses_an_only_copy(built, kind, out, examples, request):
+    split_file(Path("narrow.json"), PLAIN.clip_ids[:1], include_clip_keys=[*PLAIN.clip_ids[:2], *SHIFTED.clip_ids])
+    Path("mix.yaml").write_text("sources: [{where: 'true', split: all}]")
+    built.cli("snapshot", "create", "v1"), shutil.copytree(built.root, "start")
+    s3 = request.getfixturevalue("s3") if out == "bucket" else None
+    run_state_machine_as_test(lambda: OnlyCopy(built, WRITERS[kind], out, s3), settings=limits(examples, steps=15))
 
 
 FINDS = ["true", "lab = 'Alpha'", "lab IN ('Beta', 'Delta')"]
@@ -262,9 +330,9 @@ def test_each_command_downloads_what_it_said_and_stays_within_the_budget(world, 
     run_state_machine_as_test(lambda: WithTheSource(world, hub), settings=limits(examples))
 
 
-def limits(examples):
+def limits(examples, steps=30):
     """`ANY_ORDER_EXAMPLES=200 pytest tests/test_any_order.py -m slow` runs long, with fresh seeds."""
     if longer := os.environ.get("ANY_ORDER_EXAMPLES"):
         phases = [Phase.generate]  # Shrinking would take hours.
-        return settings(max_examples=int(longer), stateful_step_count=30, derandomize=False, phases=phases)
-    return settings(max_examples=examples, stateful_step_count=30)
+        return settings(max_examples=int(longer), stateful_step_count=steps, derandomize=False, phases=phases)
+    return settings(max_examples=examples, stateful_step_count=steps)

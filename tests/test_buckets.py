@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader, DamagedError, PointWorldError, SamplePoints, UsageError, stack
-from pointworld_assets.clips.retired import survey_retired
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.training.folder import WHOLE
 from pointworld_assets.training.index import TarIndex
@@ -42,7 +41,7 @@ def read(loader, most=None):
 
 def test_from_a_bucket_to_a_bucket_with_a_kill_and_a_loader_resumed_from_a_local_state(world, s3):
     world.set(tar_size="1MiB", source=s3.upload(world.hub, "hub"), trajectories=s3.upload(world.raw, "raw"))
-    out, arguments = s3.address("out"), ["subset", *ALL, "--out"]
+    out, arguments = s3.address("out"), ["subset", *ALL, "--workers", "1", "--out"]
 
     def kill_in_the_second_shard(method, path):
         if method == "PUT" and f"{S1}-train" in path:
@@ -128,7 +127,7 @@ def test_chunks_share_a_prefix_and_what_leaves_the_folder_is_retired(world, s3):
     world.cli("subset", *ALL, "--out", out, status=1)
     assert not [name for name in data(s3.tree("out")) if S0 in name]
     assert [sample["__key__"] for sample in ClipDataset(out, split="test")] == SHORT.clip_ids
-    assert survey_retired(world.project().home)[S0].clips == 6
+    assert len([name for name in s3.tree("out") if "/retired/" in name and name.endswith(".tar")]) == 2
     with pytest.raises(DamagedError, match="withdrawn or replaced"):
         opened[0]
 
@@ -152,9 +151,9 @@ def test_checkouts_and_mixtures_equal_local_ones_and_few_tars_are_on_disk(built,
     ):
         Path("mix.yaml").write_text(json.dumps({"sources": [{"shards": shards, "shuffle": 3}]}))
         built.cli("mix", "mix.yaml", "-o", s3.address(f"mixed{number}"))
-        mixed[shards] = data(s3.tree(f"mixed{number}"))
+        mixed[shards] = data(s3.tree(f"mixed{number}")) | {"README.md": "It names the sources."}
     built.cli("mix", "mix.yaml", "-o", "mixed")
-    assert all(files == data(tree("mixed")) for files in mixed.values())
+    assert all(files == data(tree("mixed")) | {"README.md": "It names the sources."} for files in mixed.values())
     for output in (s3.address("one/mixed.tar"), "one/mixed.tar"):
         built.cli("mix", "mix.yaml", "-o", output)
     assert s3.tree("one") == tree("one")

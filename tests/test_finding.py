@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from pointworld_assets import Dataset
-from pointworld_assets.clips.folders import folder_store
+from pointworld_assets.clips.folders import Folder
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.release import write_annotations, write_package
 from pointworld_assets.droid.annotations import FILE
@@ -258,7 +258,7 @@ def test_a_subset_explains_itself(world, annotated):
 
 def test_a_readme_of_the_users_own_stays(built):
     built.cli("subset", "--where", "true", "--out", "out")
-    folder_store(Path("out").absolute(), "subset").withdraw("report", "report")
+    Folder(Path("out").absolute(), "subset").withdraw("report", "report")
     Path("out/README.md").write_text("mine")
     assert "left as it is" in built.cli("subset", "--where", "true", "--out", "out").stderr
     assert Path("out/README.md").read_text() == "mine"

@@ -229,9 +229,13 @@ def test_a_verdict_that_cannot_be_read_is_a_refusal(built):
         Dataset().clip(PLAIN.clip_ids[0])
 
 
-def test_a_checkout_leaves_out_what_was_found_to_misfit_since_unless_asked(built):
+def test_a_checkout_leaves_out_what_the_gate_has_refused_since_unless_asked(built):
     built.cli("snapshot", "create", "v1", "--with-data")
     built.spoil_trajectory(JITTERY), built.build()
+    assert "Left out 4 that misfit" in built.cli("snapshot", "checkout", "v1", "--out", "out").stderr
+    assert set(EXPORTED) - set(tar_keys("out")) == {*JITTERY.clip_ids, *SHORT.clip_ids}
+    assert Dataset(at="v1").episode(SHORT.uuid).clips == []
+    built.set(misfit_share=0.2), built.build()
     assert "Left out 1 that misfit" in built.cli("snapshot", "checkout", "v1", "--out", "out").stderr
     assert set(EXPORTED) - set(tar_keys("out")) == {JITTERY.clip_ids[0]}
     built.cli("snapshot", "checkout", "v1", "--out", "out", "--with-misfits")
@@ -263,7 +267,8 @@ def test_a_subset_retires_listed_clips_whatever_takes_them_out(world):
     def nothing_is_lost():
         return set(tar_keys("out") + retired(world)) == set(entries)
 
-    subset(world, entries), subset(world, entries, "--chunk", "1/2")
+    subset(world, entries, "--chunk", "1/2"), subset(world, entries, "--chunk", "2/3")
+    subset(world, entries, "--chunk", "3/3")
     assert nothing_is_lost() and retired(world)
     remove_packages(world), subset(world, entries)
     assert retired(world) == []

@@ -15,7 +15,7 @@ from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.released.make import SHARDS
 from tests.released.names import names
-from tests.world import S0, S2, World, folder_samples, tar_keys, tree
+from tests.world import S0, S2, World, data_files, folder_samples, tar_keys, tree
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -98,11 +98,7 @@ def test_snapshots_give_their_clips_back(expected, name, snapshot):
     if snapshot == "with-data":
         shutil.rmtree(world.home / "wds"), shutil.rmtree(world.home / "droid")
     world.cli("snapshot", "checkout", snapshot, "--out", "out")
-    assert (
-        {path: digest for path, digest in tree("out").items() if not path.startswith((".", "LICENSE"))}
-        == exported
-        != {}
-    )
+    assert data_files("out") == exported != {}
     assert Dataset(at=snapshot).clip(tar_keys("out")[0]).joint_torques.shape == (11, 7)
 
 

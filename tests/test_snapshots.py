@@ -12,7 +12,20 @@ from pointworld_assets import Dataset, Episode, PointWorldError, build_definitio
 from pointworld_assets.clips.blobs import Blobs
 from pointworld_assets.droid.flows import Camera, Clip, declared_arrays
 from tests.processes import killed
-from tests.world import COMMAND, HOSTILE, JITTERY, PLAIN, S0, SHARDS, SHORT, flip_byte, tar_keys, tree, wait_until
+from tests.world import (
+    COMMAND,
+    HOSTILE,
+    JITTERY,
+    PLAIN,
+    S0,
+    SHARDS,
+    SHORT,
+    data_files,
+    flip_byte,
+    tar_keys,
+    tree,
+    wait_until,
+)
 
 COLOURS = "camera_20000001_ext/scene_colors"
 
@@ -28,7 +41,7 @@ def store_size(world):
 def checked_out(world, name, *options):
     shutil.rmtree("out", ignore_errors=True)
     snapshot(world, "checkout", name, "--out", "out", *options)
-    return {path: digest for path, digest in tree("out").items() if not path.startswith((".", "LICENSE"))}
+    return data_files("out")
 
 
 def recolour(*clip_ids):

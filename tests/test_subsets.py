@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pointworld_assets.curation.subset import Share
+from pointworld_assets.outputs.chunks import Chunk
 from pointworld_assets.tables.parquet import read_rows
 from tests.test_export import read_as_the_trainer_does
 from tests.world import (
@@ -155,7 +155,7 @@ def test_chunks_add_up_to_the_whole_in_their_own_folders_or_in_one(world):
 @given(st.lists(st.integers(1, 10**10), max_size=40), st.integers(1, 50))
 def test_chunks_are_disjoint_complete_and_balanced(sizes, count):
     named = {f"shard-{n}": size for n, size in enumerate(sizes)}
-    shares = [Share.parse(f"{n + 1}/{count}").shards(named) for n in range(count)]
+    shares = [Chunk.parse(f"{n + 1}/{count}").shards(named) for n in range(count)]
     assert sorted(name for share in shares for name in share) == sorted(named)
     loads = [sum(named[name] for name in share) for share in shares]
     assert max(loads) - min(loads) <= max(sizes, default=0)

@@ -41,6 +41,7 @@ DRAWER = "instructions ILIKE '%drawer%'"
 S0, S1, S2 = (f"shard-{number:06d}" for number in range(3))
 EXPORTED = sorted(clip for spec in (PLAIN, HOSTILE, JITTERY, SHORT) for clip in spec.clip_ids)
 SETTLED = {S0: "done", S1: "done", S2: "blocked"}
+DESCRIPTION = ("README.md", "LICENSE", "clips.parquet", "report.json")
 ASSETS = STEPS.assets
 COMMAND = [sys.executable, "-m", "pointworld_assets"]
 # The test half holds PLAIN and SHORT, and the train half HOSTILE and JITTERY.
@@ -150,6 +151,11 @@ class World:
 def tree(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def data_files(folder):
+    """What an output folder has in common with `wds/`."""
+    return {name: digest for name, digest in tree(folder).items() if not name.startswith((".", *DESCRIPTION))}
 
 
 def tar_samples(*tars):

@@ -1,17 +1,17 @@
 """What an output folder was made from, and what was made from it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pointworld_assets.clips.folders import (
     CHECKOUT,
+    KINDS,
     MIXTURE,
     SUBSET,
+    Folder,
     clips_in,
-    folder_store,
-    folders_anywhere,
+    known_folders,
     noted_folders,
 )
 from pointworld_assets.clips.places import Tars
@@ -23,17 +23,17 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.snapshots.checkout import CheckoutFacts
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.home import WDS
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.store import Store
 
 
 def trace_folder(project: Project, place: str) -> dict[str, Any]:
     folder, home = place.rstrip("/") if scheme_of(place) else str(Path(place).resolve()), project.home
-    kind, store = next(_stores_at(home, folder), (None, None))
-    if kind and store:
-        clip_ids = {c for scope in store.scopes() if scope != CHECKOUT for c in clips_in(store.receipt(scope, kind))}
-        origin = _how_made(store, kind)
+    candidates = noted_folders(home, *KINDS) if scheme_of(folder) else (Folder(Path(folder), kind) for kind in KINDS)
+    if store := next((one for one in candidates if one.address == folder and one.bookkeeping.is_dir()), None):
+        clip_ids = {clip_id for receipt in store.parts().values() for clip_id in clips_in(receipt)}
+        origin = _how_made(store, store.kind)
     elif Path(folder) == (home.root / WDS).resolve():
         clip_ids, origin = set(Tars(sorted(Path(folder).glob("*/*.tar"))).samples), {}
     else:
@@ -44,19 +44,13 @@ def trace_folder(project: Project, place: str) -> dict[str, Any]:
     shards = [(Shard(project, shard_id), held) for shard_id, held in sorted(by_shard.items()) if shard_id]
     return {
         "folder": folder,
-        "kind": kind or "export",
+        "kind": store.kind if store else "export",
         "clips": len(clip_ids),
         **origin,
         "shards": [{"shard_id": shard.id, "state": Status(shard).state, "clips": len(held)} for shard, held in shards],
-        "refused_since": [clip_id for shard, held in shards for clip_id in held if shard.verdict.refusal(clip_id)],
-        "mixtures": [store.address for store in folders_anywhere(home, MIXTURE) if _reads(store, folder)],
+        "refused_since": [clip_id for shard, held in shards for clip_id in shard.verdict.refused(held)],
+        "mixtures": [one.address for one in known_folders(home, MIXTURE) if _reads(one, folder)],
     }
-
-
-def _stores_at(home: Home, address: str) -> Iterator[tuple[str, Store]]:
-    for kind in (SUBSET, MIXTURE, CHECKOUT):
-        stores = noted_folders(home, kind) if scheme_of(address) else [folder_store(Path(address), kind)]
-        yield from ((kind, store) for store in stores if store.address == address and store.bookkeeping.is_dir())
 
 
 def _how_made(store: Store, kind: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pointworld_assets.audit.folder_lineage import trace_folder
-from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, clips_in, folders_anywhere
+from pointworld_assets.clips.folders import CHECKOUT, MIXTURE, SUBSET, known_folders
 from pointworld_assets.clips.retired import clips_in_file, retired_files
 from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
 from pointworld_assets.clips.stored import GATE, RESTORE, RestoreFacts
@@ -54,7 +54,7 @@ def _of_clip(shard: Shard, clip_id: str) -> dict[str, Any]:
         raise PointWorldError(f"{clip_id} is not in the tables: {shard.id} {cause}.")
     judged, listed = (next((r for r in rows if r["clip_id"] == clip_id), {}) for rows in _clip_rows(shard, uuid))
     # A subset of format 1 kept its verdict to itself, and held only usable clips.
-    held = (store.receipt(shard.id, SUBSET) for store in folders_anywhere(shard.home, SUBSET) if not judged)
+    held = (store.receipt(shard.id, SUBSET) for store in known_folders(shard.home, SUBSET) if not judged)
     split = next(filter(None, (r.facts_as(SubsetFacts).clips.get(clip_id) for r in held if r)), None)
     return {
         "clip_id": clip_id,
@@ -82,7 +82,7 @@ def _unusable(shard: Shard) -> list[dict[str, str]]:
 def _clip_rows(shard: Shard, uuid: str) -> tuple[list[Row], list[Row]]:
     """An episode's rows of `alignment` and of `clips`. The latter are worked out if the shard has no such table."""
     judged, listed = ([r for r in _rows(shard, table) if r["episode_uuid"] == uuid] for table in (GATE, "clips"))
-    if judged and not listed and shard.verdict.covers_scan and not shard.verdict.shard_refusal:
+    if judged and not listed and shard.verdict.covers_scan and not shard.verdict.refusal():
         listed = judged_clips(shard, {uuid}, shard.project.fetch_split())
     return judged, listed
 
@@ -123,8 +123,8 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
     def holds(clip_ids: Iterable[str]) -> bool:
         return any(one == clip_id if clip_id else episode_of(one) in uuids for one in clip_ids)
 
-    def folders(kind: str, scope: str) -> list[str]:
-        return [s.address for s in folders_anywhere(shard.home, kind) if holds(clips_in(s.receipt(scope, kind)))]
+    def folders(kind: str) -> list[str]:
+        return [folder.address for folder in known_folders(shard.home, kind) if holds(folder.clips(shard.id))]
 
     def files(paths: Iterable[Path]) -> list[str]:
         return [str(path) for path in paths if holds(clips_in_file(path))]
@@ -134,10 +134,10 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
         "tables": [t for t in (GATE, "clips", "views", *measured) if holds(row["clip_id"] for row in _rows(shard, t))],
         "tars": files(part_tars(shard.home.root / WDS, shard.id)),
         "retired": files(retired_files(shard.home, shard.id, "*")),
-        "subsets": folders(SUBSET, shard.id),
-        "mixtures": folders(MIXTURE, MIXTURE),
+        "subsets": folders(SUBSET),
+        "mixtures": folders(MIXTURE),
         "snapshots": _snapshots_holding(shard.home, uuids, holds),
-        "checkouts": folders(CHECKOUT, shard.id),
+        "checkouts": folders(CHECKOUT),
     }
 
 

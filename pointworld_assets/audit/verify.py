@@ -17,7 +17,7 @@ from pointworld_assets.workspace.home import Home
 def verify_home(project: Project) -> tuple[list[Damage], int]:
     """The damage found, which is marked for the next run to repair, and the bytes read."""
     home = project.home
-    stores = [home, *(store for kind in (SUBSET, MIXTURE) for store in folders_in_home(home, kind))]
+    stores = [home, *folders_in_home(home, SUBSET, MIXTURE)]
     scopes = [(store, scope) for store in stores for scope in store.scopes()]
     if not scopes and not (home.root / "snapshots").is_dir():
         raise PointWorldError(f"{home.root} holds nothing to verify. Name another home with --home.")

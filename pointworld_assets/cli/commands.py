@@ -46,7 +46,8 @@ for function in (
 snapshot = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
 app.add_typer(snapshot, name="snapshot")
 snapshot.command("list")(command(snapshotting.list_snapshots))
-for action in (snapshotting.create, snapshotting.show, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
+snapshot.command("show")(command(snapshotting.show_snapshot))
+for action in (snapshotting.create, snapshotting.diff, snapshotting.checkout, snapshotting.delete):
     snapshot.command()(command(action))
 
 table = typer.Typer(help="Your own tables, keyed by clip_id or episode_uuid.", no_args_is_help=True)

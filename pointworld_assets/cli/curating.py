@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from pointworld_assets.cli.options import OUT_HELP, Confidence, DryRun, Find, Json, LayoutOption, Where, Workers
-from pointworld_assets.cli.output import print_json, print_plan, say
+from pointworld_assets.cli.output import discard, print_json, print_plan, say
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import format_bytes
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
@@ -34,14 +34,15 @@ def subset(
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.progress import Bars
     from pointworld_assets.curation.request import make_request
-    from pointworld_assets.curation.subset import Share, make_subset, plan_subset
+    from pointworld_assets.curation.subset import make_subset, plan_subset
     from pointworld_assets.curation.written import count_reasons
+    from pointworld_assets.outputs.chunks import Chunk
     from pointworld_assets.steps import open_project
     from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
         raise UsageError("Give --out, the folder to write, or --dry-run.")
-    share, folder = Share.parse(chunk), place_at(out) if out else None
+    share, folder = Chunk.parse(chunk), place_at(out) if out else None
 
     def on_shard(shard: dict[str, Any]) -> None:
         say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
@@ -62,7 +63,7 @@ def subset(
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
         for item in list(examples.values())[:-6:-1]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). {folder / 'report.json'} lists them.")
+        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). The report lists them.")
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
 
@@ -86,7 +87,6 @@ def mix(
 ) -> None:
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
     from pointworld_assets.cli.progress import Bars
-    from pointworld_assets.curation.mix_spec import read_spec
     from pointworld_assets.curation.mixing import Mixture
     from pointworld_assets.curation.mixture import is_tar, plan_mixture, write_folder, write_stream, write_tar
     from pointworld_assets.steps import open_project
@@ -104,7 +104,7 @@ def mix(
     on_sample = say if verbose else lambda key: None
     with Bars() as bars:
         project = open_project(listener=bars)
-        mixture = Mixture(project, read_spec(spec_file).model_copy(update=flags), spec_file.absolute().parent)
+        mixture = Mixture(project, spec_file, **flags)
         place = None if output == "-" else place_at(output)
         if dry_run:
             print_plan(plan_mixture(project, mixture, place, skip), as_json)
@@ -112,7 +112,12 @@ def mix(
         if place:
             report = (write_tar if is_tar(place) else write_folder)(project, mixture, place, skip, on_sample)
         else:
-            report = write_stream(project, mixture, sys.stdout.buffer.write, skip, on_sample)
+            try:
+                report = write_stream(project, mixture, sys.stdout.buffer.write, skip, on_sample)
+                sys.stdout.flush()
+            except BrokenPipeError:  # The reader has what it wants.
+                discard(sys.stdout)
+                return
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pointworld_assets.cli.options import Json
-from pointworld_assets.cli.output import print_csv, print_json, print_table, say
+from pointworld_assets.cli.output import print_csv, print_json, print_table, say, show
 from pointworld_assets.workspace.home import Home
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def status(as_json: Json = False) -> None:
     from pointworld_assets.curation.fetched import describe_fetched, survey_fetched
     from pointworld_assets.curation.named import survey_definitions
     from pointworld_assets.engine.download_hold import download_hold
-    from pointworld_assets.engine.status import describe_notes, survey
+    from pointworld_assets.engine.status import describe_notes, describe_refused, survey
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
 
@@ -36,6 +36,7 @@ def status(as_json: Json = False) -> None:
     states = survey(project) if project.look_ahead() else []
     shards = list(map(shard_summary, states))
     counts = Counter(shard["state"] for shard in shards)
+    refused = describe_refused(project, (status.shard for status in states))
     if as_json:
         retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
         revision = project.pinned and project.pinned.revision
@@ -46,6 +47,7 @@ def status(as_json: Json = False) -> None:
                 "shards": shards,
                 "retired": retired,
                 "fetched": survey_fetched(project.home),
+                "folders_to_mend": refused,
             }
         )
     elif shards:
@@ -60,7 +62,7 @@ def status(as_json: Json = False) -> None:
             for s in shards
         )
         print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
-        print(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
+        show(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
         refusal = download_hold(project)
         for note in filter(
             None,
@@ -68,10 +70,11 @@ def status(as_json: Json = False) -> None:
                 *describe_notes(states),
                 describe_retired(project.home),
                 describe_fetched(project.home),
-                refusal and refusal.message,
+                refusal.message if refusal else None,
+                *refused,
             ],
         ):
-            print(note)
+            show(note)
     for kind in ("subsets", "mixtures"):
         for passed_over in survey_definitions(project, kind)[1]:
             say(passed_over)

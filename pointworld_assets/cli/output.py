@@ -3,10 +3,12 @@
 import csv
 import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.cells import cell_len
 
@@ -18,17 +20,37 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    print(for_terminal(message), file=sys.stderr, flush=True)
+    with _reader_may_leave(sys.stderr):
+        print(for_terminal(message), file=sys.stderr)
+
+
+def show(*lines: str) -> None:
+    with _reader_may_leave(sys.stdout):
+        sys.stdout.writelines(f"{for_terminal(line)}\n" for line in lines)
+
+
+@contextmanager
+def _reader_may_leave(stream: TextIO) -> Iterator[None]:
+    """The work goes on after a reader such as `head` has what it wants."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that ids can be copied and lines searched."""
     lines = [[for_terminal("" if cell is None else cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print(
-            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
-        )
+    padded = (
+        (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)) for line in lines
+    )
+    show(*("  ".join(cells).rstrip() for cells in padded))
 
 
 def print_plan(plan: "Plan", as_json: bool = False) -> None:
@@ -37,7 +59,7 @@ def print_plan(plan: "Plan", as_json: bool = False) -> None:
         return
     cells = ([p.shard_id, p.episodes, format_bytes(p.fetch_bytes), format_bytes(p.keep_bytes)] for p in plan.prices)
     print_table(["shard_id", "episodes", "fetch", "keep (estimate)"], cells)
-    print(plan.summary)
+    show(plan.summary)
     for note in (*plan.notes, *plan.shortfalls):
         say(note)
 
@@ -45,13 +67,15 @@ def print_plan(plan: "Plan", as_json: bool = False) -> None:
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     plain = csv.writer(sys.stdout, lineterminator="\n")
     quoting = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    for row in (header, *rows):
-        writer = quoting if COMMENT.match(str(row[0])) else plain  # Else it would read back as a comment.
-        writer.writerow(for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in row)
+    with _reader_may_leave(sys.stdout):
+        for row in (header, *rows):
+            writer = quoting if COMMENT.match(str(row[0])) else plain  # Else it would read back as a comment.
+            writer.writerow(for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in row)
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_plain(value), indent=1, default=str))
+    with _reader_may_leave(sys.stdout):
+        print(json.dumps(_plain(value), indent=1, default=str))
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from pointworld_assets.cli.options import All, Episodes, Find, Json, Labs, Shards
-from pointworld_assets.cli.output import print_json, print_table, say
+from pointworld_assets.cli.output import print_json, print_table, say, show
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import format_bytes
 
@@ -55,7 +55,7 @@ def plan(
             for row in rows
         )
         print_table([*names, "fetch", "keep", "labs"], cells)
-        print(describe_plan(rows))
+        show(describe_plan(rows))
     for note in notes:
         say(note)
     if save or forget:

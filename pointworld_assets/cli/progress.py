@@ -73,6 +73,9 @@ class Bars(Listener):
         if self._tasks and time.monotonic() - self._drawn > (_LOG_SECONDS if logging else _REFRESH_SECONDS):
             self._drawn = time.monotonic()
             if logging:
-                self._progress.console.print(self._progress.make_tasks_table(self._progress.tasks))
+                with self._progress.console.capture() as drawn:
+                    self._progress.console.print(self._progress.make_tasks_table(self._progress.tasks))
+                for line in drawn.get().splitlines():
+                    say(line)
             else:
                 self._progress.refresh()

@@ -109,6 +109,7 @@ def _report(ending: "Ending") -> None:
 
 def _report_home(project: "Project", everything: "list[Status]") -> None:
     from pointworld_assets.clips.retired import describe_retired
+    from pointworld_assets.engine.status import describe_refused
     from pointworld_assets.steps.catalog import summarize
 
     home = summarize(everything)
@@ -126,3 +127,5 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
         say("Warning: TRAJECTORIES is none, so these clips are unverified.")
     if retired := describe_retired(project.home):
         say(retired)
+    for sentence in describe_refused(project, (status.shard for status in everything)):
+        say(sentence)

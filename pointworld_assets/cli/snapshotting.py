@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from pointworld_assets.cli.options import OUT_HELP, DryRun, Json, LayoutOption, Where
-from pointworld_assets.cli.output import print_json, print_plan, print_table, say
+from pointworld_assets.cli.output import print_json, print_plan, print_table, say, show
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.text import for_terminal, format_bytes, some_of
+from pointworld_assets.workspace.text import format_bytes, some_of
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
@@ -32,7 +32,7 @@ def create(
         version, counts = create_snapshot(
             project, name, message=message, where=where, with_data=with_data, compare=compare
         )
-    print(
+    show(
         f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
         f"({format_bytes(counts['bytes_written'])}), {counts['chunks_reused']} reused."
     )
@@ -71,12 +71,12 @@ def list_snapshots(as_json: Json = False) -> None:
         raise DamagedError(f"{some_of(list(map(str, damaged)))} is damaged. Restore it from a backup, or delete it.")
 
 
-def show(name: Name) -> None:
+def show_snapshot(name: Name) -> None:
     """Show what a snapshot holds, its licence and a citation."""
     from pointworld_assets.clips.snapshot_listings import open_snapshot
     from pointworld_assets.snapshots.showing import describe_snapshot
 
-    print(describe_snapshot(open_snapshot(Home.open(), name).version), end="")
+    show(*describe_snapshot(open_snapshot(Home.open(), name).version).splitlines())
 
 
 def diff(
@@ -99,8 +99,8 @@ def diff(
         *(f"- {clip_id}" for clip_id in found.removed),
         *changes,
     ):
-        print(for_terminal(line))
-    print(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
+        show(line)
+    show(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
 
 
 def checkout(
@@ -116,7 +116,7 @@ def checkout(
     """Write a snapshot's clips out, verified against its digests."""
     from pointworld_assets.cli.progress import Bars
     from pointworld_assets.clips.snapshot_listings import open_snapshot
-    from pointworld_assets.snapshots.checkout import Checkout, refused_since
+    from pointworld_assets.snapshots.checkout import Checkout
     from pointworld_assets.steps import open_project
     from pointworld_assets.transfer.buckets import place_at
 
@@ -127,14 +127,12 @@ def checkout(
         if dry_run:
             print_plan(work.plan(folder), as_json)
             return
-        written = work.write(folder)
+        report = work.write(folder)
     if as_json:
-        print_json(written._asdict())
-    say(f"Checked out the {written.clips} usable clips of {snapshot.version.name} to {out}.")
-    if refused := refused_since(project, snapshot):
-        say(f"Warning: the snapshot holds clips of {some_of(refused)} that the gate has since refused.")
-    if written.misfits:
-        say(f"Left out {len(written.misfits)} that misfit: {some_of(written.misfits)}. --with-misfits writes them too.")
+        print_json(report)
+    say(f"Checked out the {report['clips']} usable clips of {snapshot.version.name} to {out}.")
+    for note in report["notes"]:
+        say(note)
 
 
 def delete(name: Name) -> None:

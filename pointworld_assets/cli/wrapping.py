@@ -1,8 +1,6 @@
 """What every command shares: a flag per setting, and errors as one line with an exit status."""
 
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -22,9 +20,6 @@ def command(function: Callable[..., None], list_settings: bool = False) -> Calla
         try:
             export_flags({name: arguments.pop(name) for name in Settings.model_fields})
             function(**arguments)
-            sys.stdout.flush()
-        except BrokenPipeError:  # The reader, such as `head`, has what it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except KeyboardInterrupt:
             say("Interrupted. What was finished is kept; run it again to go on.")
             raise typer.Exit(130) from None

@@ -6,20 +6,11 @@ to `retired/`.
 
 import os
 import tarfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from pointworld_assets.clips.bucket_folder import BucketFolder
-from pointworld_assets.clips.folders import (
-    MIXTURE,
-    REPORT,
-    SUBSET,
-    clips_in,
-    folders_in_home,
-    part_files,
-    subset_globs,
-)
+from pointworld_assets.clips.folders import SUBSET, Folder, folders_in_home, packages_in
 from pointworld_assets.clips.places import Tars
 from pointworld_assets.clips.retired import ORIGIN, Origin, clips_in_file, retired_files
 from pointworld_assets.clips.source import ClipSource
@@ -34,16 +25,16 @@ from pointworld_assets.clips.stored import (
     own_flows,
 )
 from pointworld_assets.droid.ids import shard_number
-from pointworld_assets.training.index import TarIndex
+from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.layout import index_name, metadata_name, part_globs, part_tars
 from pointworld_assets.training.tars import IndexedTar, stored_payloads
-from pointworld_assets.workspace.atomic import Meter, Outputs, move_file, write_atomic
+from pointworld_assets.workspace.atomic import Meter, Outputs, move_file, remove_empty_folders, write_atomic
 from pointworld_assets.workspace.digests import digest_value, stamp, tree_size
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import RETIRED, WDS, Home
-from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 _UNPRUNED = ".unpruned"
+_UNREADABLE = (DamagedError, OSError, tarfile.TarError)
 
 
 def retire(home: Home, shard_id: str, edition: str, files: Iterable[Path], owner: str = "") -> list[Path]:
@@ -60,6 +51,11 @@ def retire(home: Home, shard_id: str, edition: str, files: Iterable[Path], owner
         move_file(path, target)
         moved.append(target)
     return moved
+
+
+def retire_samples(home: Home, shard_id: str, edition: str, samples: Mapping[str, StoredSample], owner: str) -> None:
+    """Copy samples, by their clip ids, out of a tar that is about to go."""
+    _write_tar(home, home.root / RETIRED / shard_id / edition / "mixed" / owner, samples)
 
 
 def retire_export(home: Home, shard_id: str, replaced: bool) -> None:
@@ -82,51 +78,6 @@ def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, lis
             origin.save(home.root / RETIRED / shard_id / restored.version / ORIGIN)
     changed = (n for n, old in restored.outputs.items() if (incoming[n] != old if n in incoming else n not in listed))
     retire(home, shard_id, restored.version, filter(Path.exists, (home.root / name for name in changed)))
-
-
-def withdraw_from_subset(
-    home: Home, subset: Store, shard_id: str, listed: Callable[[str], bool] = lambda clip_id: True
-) -> None:
-    with subset.lock(shard_id), replacing_in_subset(home, subset, shard_id, listed, {}, ()):
-        subset.withdraw(shard_id, SUBSET, subset_globs(shard_id))
-
-
-@contextmanager
-def replacing_in_subset(
-    home: Home, subset: Store, shard_id: str, listed: Callable[[str], bool], inputs: Inputs, clip_ids: Collection[str]
-) -> Iterator[None]:
-    """Around replacing a subset's files by these clips. What is `listed` and not among them is retired."""
-    earlier, owner = subset.receipt(shard_id, SUBSET), digest_value(str(subset.root))[:8]
-    same_kind = earlier and all(earlier.inputs[name] == inputs.get(name) for name in ("manifest entry", "format"))
-    replaced = set(clip_ids if same_kind else ())
-    retired = []
-    if not earlier or any(map(listed, clips_in(earlier) - replaced)):
-        edition = earlier.inputs["manifest entry"] if earlier else inputs.get("manifest entry", "unknown")
-        if earlier and isinstance(subset, BucketFolder):
-            subset.bring_back(earlier)
-        retired = retire(home, shard_id, edition, part_files(subset, shard_id, SUBSET), owner)
-    yield
-    prune(home, shard_id, retired, lambda clip_id: clip_id in replaced or not listed(clip_id))
-    suffix = ".h5" if inputs.get("format") == "h5" else ".tar"
-    own = (path for path in retired_files(home, shard_id, inputs.get("manifest entry", "-")) if owner in str(path))
-    prune(home, shard_id, [path for path in own if path.suffix == suffix], set(clip_ids).__contains__)
-
-
-def withdraw_from_folders(home: Home, shard_id: str, refused: set[str]) -> None:
-    """Take refused clips out of the home's subsets and mixtures. The sensors build the rest again."""
-
-    def may_hold(receipt: Receipt | None) -> bool:
-        return not receipt or bool(receipt.void) or bool(refused & clips_in(receipt))
-
-    subsets = folders_in_home(home, SUBSET)
-    holding = [store for store in subsets if shard_id in store.scopes() and may_hold(store.receipt(shard_id, SUBSET))]
-    for store in folders_in_home(home, MIXTURE):
-        with store.lock(MIXTURE):
-            if may_hold(store.receipt(MIXTURE, MIXTURE)):  # It only copies what its sources hold.
-                store.withdraw(MIXTURE, MIXTURE, part_globs("", MIXTURE, 0))
-    for store in holding:
-        store.withdraw(REPORT, REPORT)
-        withdraw_from_subset(home, store, shard_id)
 
 
 def drop_flows(shard: StoredShard) -> None:
@@ -171,14 +122,14 @@ def evict(shard: StoredShard) -> int:
     return freed
 
 
-def evict_part(subset: Store, shard_id: str) -> int:
-    """On request: delete a shard's files in a subset. Returns the bytes freed."""
-    with subset.lock(shard_id):
-        files = part_files(subset, shard_id, SUBSET)
+def evict_part(folder: Folder, shard_id: str) -> int:
+    """On request: delete a shard's files in a folder. Returns the bytes freed."""
+    with folder.lock(shard_id):
+        files = folder.files(shard_id)
         freed = sum(path.stat().st_size for path in files)
         for path in files:
             path.unlink()
-        subset.forget(shard_id, SUBSET)
+        folder.forget(shard_id, folder.kind)
     return freed
 
 
@@ -193,7 +144,7 @@ def empty_retired(home: Home, shard_id: str) -> int:
             *(path for name in bookkeeping for path in folder.glob(name)),
         ]:
             path.unlink()
-        _remove_empty_folders(folder)
+        remove_empty_folders(folder)
         return before - tree_size(folder)
 
 
@@ -207,48 +158,50 @@ def prune_retired(shard: StoredShard) -> None:
     if not folder.is_dir():
         return
     exported = ClipSource(shard).exported_samples()
-    receipts = ((store, store.receipt(shard.id, SUBSET)) for store in folders_in_home(home, SUBSET))
-    current = (store for store, r in receipts if r and r.inputs["manifest entry"] == shard.entry.digest)
-    subsets = (part_files(store, shard.id, SUBSET) for store in current)
-    in_subsets = Tars(tar for files in subsets for tar in files if tar.suffix == ".tar").samples
+    subsets = (
+        one for one in folders_in_home(home, SUBSET) if shard.entry.digest in packages_in(one.receipt(shard.id, SUBSET))
+    )
+    in_subsets = Tars(tar for one in subsets for tar in one.files(shard.id) if tar.suffix == ".tar").samples
 
     def tars(edition: str) -> list[Path]:  # A flows file holds more than the tars of its clips.
         return [path for path in retired_files(home, shard.id, edition) if path.suffix == ".tar"]
 
-    prune(home, shard.id, tars(shard.entry.digest), {*exported, *in_subsets}.__contains__)
+    prune(home, tars(shard.entry.digest), {*exported, *in_subsets}.__contains__)
     if shard.flows_version:
-        prune(home, shard.id, tars(shard.flows_version), exported.__contains__)
+        prune(home, tars(shard.flows_version), exported.__contains__)
         for name in (ORIGIN, metadata_name("", shard_number(shard.id))):
             (folder / shard.flows_version / name).unlink(missing_ok=True)
     (folder / _UNPRUNED).unlink(missing_ok=True)
-    _remove_empty_folders(folder)
+    remove_empty_folders(folder)
 
 
-def _remove_empty_folders(folder: Path) -> None:
-    for parent, _, _ in os.walk(folder, topdown=False):
-        with suppress(OSError):
-            os.rmdir(parent)
+def holds_only(path: Path, needless: Callable[[str], bool]) -> bool:
+    try:
+        return all(map(needless, clips_in_file(path)))
+    except _UNREADABLE:
+        return False
 
 
-def prune(home: Home, shard_id: str, files: Iterable[Path], needless: Callable[[str], bool]) -> None:
+def prune(home: Home, files: Iterable[Path], needless: Callable[[str], bool]) -> None:
     """Delete clips from retired files. A file that cannot be read or rewritten stays as it is."""
     for path in files:
-        with suppress(DamagedError, OSError, tarfile.TarError):
+        with suppress(*_UNREADABLE):
             clip_ids = clips_in_file(path)
             kept = {clip_id for clip_id in clip_ids if not needless(clip_id)}
             if kept == clip_ids or (kept and path.suffix != ".tar"):
                 continue
             if kept:
-                _copy_samples(home, shard_id, path, kept)
+                samples = {sample.key: sample for sample in TarIndex(path).samples() if sample.key in kept}
+                _write_tar(home, path.with_name(path.name.partition("-")[0]), samples)
             path.unlink()
             Path(index_name(path)).unlink(missing_ok=True)
 
 
-def _copy_samples(home: Home, shard_id: str, tar: Path, keys: set[str]) -> None:
-    name = tar.with_name(f"{digest_value(sorted(keys))[:8]}-{shard_id}.tar").relative_to(home.root)
-    with home.staging(shard_id, RETIRED) as staging:
-        smaller = IndexedTar(staging, str(name))
-        for sample in (sample for sample in TarIndex(tar).samples() if sample.key in keys):
-            smaller.add(sample.key, stored_payloads(sample))
-        smaller.finish()
+def _write_tar(home: Home, prefix: Path, samples: Mapping[str, StoredSample]) -> None:
+    """It takes no shard's lock, since the gate may hold that and be waiting for the caller."""
+    with home.staging(RETIRED) as staging:
+        tar = IndexedTar(staging, f"{prefix.relative_to(home.root)}-{digest_value(sorted(samples))[:8]}.tar")
+        for key, sample in samples.items():
+            tar.add(key, stored_payloads(sample))
+        tar.finish()
         staging.publish()

@@ -32,10 +32,6 @@ class Origin(Record):
     scan: list[EpisodeScan]
 
 
-def current_editions(shard: StoredShard) -> list[str]:
-    return [edition for edition in (shard.flows_version, shard.entry.digest) if edition]
-
-
 def retired_files(home: Home, shard_id: str, edition: str) -> dict[Path, str | None]:
     """Each with its digest, if its folder's name has one."""
     folder = home.root / RETIRED / shard_id
@@ -70,7 +66,7 @@ class Retired(NamedTuple):
 def survey_retired(home: Home) -> dict[str, Retired]:
     """By shard."""
     found = {}
-    for folder in sorted(home.root.glob(f"{RETIRED}/shard-*")):
+    for folder in sorted(home.root.glob(f"{RETIRED}/*")):
         if files := retired_files(home, folder.name, "*"):
             clip_ids = set()
             for path in files:

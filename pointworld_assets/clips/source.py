@@ -8,9 +8,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pointworld_assets.clips.folders import files_in_folders
+from pointworld_assets.clips.folders import KINDS, Folder, known_folders
 from pointworld_assets.clips.places import FlowsFiles, Place, SnapshotBlobs, Tars, places_of
-from pointworld_assets.clips.retired import current_editions, retired_files
+from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
 from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, decode_payloads
@@ -18,13 +18,12 @@ from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.droid.fields import Fields, field_names
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import episode_of
-from pointworld_assets.droid.manifest import flows_name
+from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.training.index import StoredSample
 from pointworld_assets.training.layout import part_tars
 from pointworld_assets.training.tars import Payload
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import WDS
-from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import format_bytes
 
 T = TypeVar("T")
@@ -37,17 +36,18 @@ class NotOnDiskError(PointWorldError):
 class ClipSource:
     """A shard's clips. It does not ask the verdict: callers do, since some show what the gate refused.
 
-    `subsets` are searched besides the folders that the home knows. With `originals`, flows files come first and
+    `folder` is searched besides the folders that the home knows. With `originals`, flows files come first and
     damage is an error; otherwise the next place is tried.
     """
 
     def __init__(
-        self, shard: StoredShard, *, subsets: Iterable[Store] = (), originals: bool = False, thorough: bool = False
+        self, shard: StoredShard, *, folder: Folder | None = None, originals: bool = False, thorough: bool = False
     ) -> None:
         self.shard = shard
         self.fetch_again: Callable[[PointWorldError], Place] | None = None
         """Called once at the most, when every copy of a clip proves to be damaged."""
-        self._subsets = subsets
+        self._folder = folder
+        self._packages = [shard.entry.digest]
         self._originals = originals
         self._thorough = thorough
         self._found: list[Place] = []
@@ -62,6 +62,10 @@ class ClipSource:
             return [clip_id for clip_id in clip_ids if not any(place.holds(clip_id) for place in self._places())]
         groups = (list(group) for _, group in groupby(clip_ids, episode_of))
         return [clip_id for group in groups if not any(self._flows_with(group)) for clip_id in group]
+
+    def home_holds(self, clip_id: str) -> bool:
+        """In its flows file or in `wds/`."""
+        return self._flows.holds(clip_id) or clip_id in self.exported_samples()
 
     def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
         """The clip as tar members: all, or those named."""
@@ -144,10 +148,10 @@ class ClipSource:
         export = shard.receipts.get(EXPORT)
         if shard.flows_version and (not export or export.inputs["flows files"] == shard.flows_version):
             yield self._exported
-        for edition in current_editions(shard):
+        for edition in filter(None, [shard.flows_version, *self._packages]):
             yield from places_of(retired_files(home, shard.id, edition), self._thorough)
-        for files in files_in_folders(home, shard.entry, self._subsets):
-            yield from places_of(files, self._thorough)
+        for folder in filter(None, [self._folder, *known_folders(home, *KINDS)]):
+            yield from folder.places(shard.id, self._packages, self._thorough)
         for version in (version for version in list_versions(home)[0] if version.with_data):
             with suppress(DamagedError, KeyError):
                 if (
@@ -172,8 +176,9 @@ class ClipSource:
 class SnapshotSource(ClipSource):
     """A shard's clips as a snapshot recorded them. Where it has their digests, bytes of any revision are tried."""
 
-    def __init__(self, snapshot: Snapshot, blobs: SnapshotBlobs) -> None:
-        super().__init__(StoredShard(snapshot.home, blobs.listing.entry))
+    def __init__(self, snapshot: Snapshot, blobs: SnapshotBlobs, folder: Folder | None = None) -> None:
+        super().__init__(StoredShard(snapshot.home, blobs.listing.entry), folder=folder)
+        self._packages.append(rebuilt_package(blobs.listing.entry))
         self._version = snapshot.version
         self._blobs = blobs
 
@@ -220,3 +225,8 @@ class SnapshotSource(ClipSource):
         if home.settings.restored:
             with suppress(PointWorldError):
                 yield FlowsFiles(find_restored(home.settings.restored, entry))
+
+
+def rebuilt_package(entry: ShardEntry) -> str:
+    """Stands for flows files that a checkout rebuilt from the clips. They serve only snapshots."""
+    return f"{entry.digest}-rebuilt"

@@ -1,6 +1,7 @@
 """The one verdict: what the gate has recorded of a shard's clips, by whatever route. It fails closed."""
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -40,6 +41,26 @@ class Verdict:
         self.receipt = shard.all_receipts.get(GATE)
         self.facts = self.receipt.facts_as(GateFacts) if self.receipt else None
 
+    def refusal(self, clip_id: str = "", joints: Bytes = b"") -> str | None:
+        """Why the clip must not be used, or without one, why none of the shard's may. None if it was never judged.
+
+        All that hands out clips asks this. `joints` are those of a copy at hand.
+        """
+        if self.blocked and (taints_shard(self.blocked) or self.found_by_subset):
+            return self.block_notice
+        if self.unreadable:
+            return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
+        if _joints_digest(clip_id, joints) in self._known.joints:
+            return "this copy has joints that misfit"
+        return f"it misfits: {self.known_misfits[clip_id]}" if clip_id in self.known_misfits else None
+
+    def refused(self, clip_ids: Iterable[str]) -> list[str]:
+        return list(filter(self.refusal, clip_ids)) if self.refuses_some else []
+
+    @property
+    def refuses_some(self) -> bool:
+        return bool(self.refusal() or self.known_misfits)
+
     @cached_property
     def blocked(self) -> str | None:
         """Why the gate blocked the shard when it last judged it."""
@@ -66,7 +87,7 @@ class Verdict:
         return bool(self.receipt and scan and self._shard.scanned and self.receipt.inputs["scan"] == scan.version)
 
     @cached_property
-    def misfits(self) -> dict[str, str]:
+    def known_misfits(self) -> dict[str, str]:
         """The reason for each clip that is known to misfit, as far as that can be read."""
         return self._known.reasons | (self._listed_misfits or {})
 
@@ -83,15 +104,6 @@ class Verdict:
         if self.receipt:
             return bool(self.receipt.void) or self._listed_misfits is None
         return bool(self._shard.records & {GATE, _MISFITS}) or self._shard.has_table(GATE)
-
-    @property
-    def shard_refusal(self) -> str | None:
-        """Why none of the shard's clips may be used."""
-        if self.blocked and (taints_shard(self.blocked) or self.found_by_subset):
-            return self.block_notice
-        if self.unreadable:
-            return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
-        return None
 
     @property
     def block_notice(self) -> str:
@@ -125,19 +137,13 @@ class Verdict:
         blocks = misfits and misfits / total > self._shard.receipts[GATE].inputs["MISFIT_SHARE"]
         return math.ceil(1000 * misfits / total) / 1000 if blocks else None
 
-    def refusal(self, clip_id: str, joints: Bytes = b"") -> str | None:
-        """Why the clip must not be used. None also if it was never judged. `joints` are those of a copy at hand."""
-        if _joints_digest(clip_id, joints) in self._known.joints:
-            return self.shard_refusal or "this copy has joints that misfit"
-        return self.shard_refusal or (f"it misfits: {self.misfits[clip_id]}" if clip_id in self.misfits else None)
-
     def remember(self, rows: list[Row], blocked: str | None) -> None:
         """Note the misfits of a new verdict, before it is published."""
         shard, misfits = self._shard, _misfits_among(rows)
         judged = {
             c.id: _joints_digest(c.id, c.joints.get("joint_positions", b"?")) for e in shard.scan for c in e.clips
         }
-        reasons = {clip_id: reason for clip_id, reason in self.misfits.items() if clip_id not in judged} | misfits
+        reasons = {clip_id: reason for clip_id, reason in self.known_misfits.items() if clip_id not in judged} | misfits
         joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in misfits)
         if reasons or joints:
             shard.home.save_record(shard.id, _MISFITS, _KnownMisfits(reasons=reasons, joints=sorted(joints)))

@@ -31,6 +31,9 @@ class Absences:
         self.unlisted: Counter[str] = Counter()
         self._most = most
 
+    def __len__(self) -> int:
+        return len(self.listed) + self.unlisted.total()
+
     def add(self, entry: str, reason: str, detail: str | None = None) -> None:
         if len(self.listed) < self._most:
             self.listed.append(Missing(id=entry, reason=reason, detail=detail))

@@ -1,9 +1,9 @@
 """Single episodes, fetched from Python. They are kept together as one subset of flows files."""
 
-from pointworld_assets.clips.folders import FETCHED, SUBSET, clips_in, folder_store
+from pointworld_assets.clips.folders import FETCHED, SUBSET, Folder
 from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.curation.choice import WITHHELD
-from pointworld_assets.curation.request import Request
+from pointworld_assets.curation.request import IN_PYTHON, Request
 from pointworld_assets.curation.subset import make_subset
 from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.droid.ids import episode_in, episode_of
@@ -11,13 +11,13 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import format_bytes
 
 
 def fetch_episode(project: Project, uuid: str) -> None:
     """Raises unless some of its clips are then on disk, behind a current verdict."""
-    shard_id, out = project.release.shard_of(uuid), folder_store(project.home.root / FETCHED, SUBSET)
+    shard_id, out = project.release.shard_of(uuid), Folder(project.home.root / FETCHED, SUBSET)
     route = Route(project, out)
     if route.foresee(shard_id, {uuid}):
         with route.reserving(shard_id):
@@ -30,15 +30,15 @@ def fetch_episode(project: Project, uuid: str) -> None:
         parts = [receipt.facts_as(SubsetFacts) for receipt in _parts(out)]
         withheld = (item["id"] for part in parts for item in part.missing if item["reason"] == WITHHELD)
         earlier = map(episode_in, [*withheld, *(clip_id for part in parts for clip_id in part.clips)])
-        report = make_subset(project, Request(sorted({*earlier, uuid}), {"list": "Dataset.fetch"}), out.root, "h5")
-    if uuid not in map(episode_of, clips_in(out.receipt(shard_id, SUBSET))):
+        report = make_subset(project, Request(sorted({*earlier, uuid}), {"list": IN_PYTHON}), out.root, "h5")
+    if uuid not in map(episode_of, out.clips(shard_id)):
         lack = next(item for item in report["missing"] if episode_in(item["id"]) in (uuid, shard_id))
         cause = ": ".join(filter(None, [lack["reason"], lack["detail"]]))
         raise (BlockedError if lack["reason"] == WITHHELD else PointWorldError)(f"Cannot fetch {uuid}: {cause}")
 
 
 def survey_fetched(home: Home) -> dict[str, int]:
-    parts = _parts(folder_store(home.root / FETCHED, SUBSET))
+    parts = _parts(Folder(home.root / FETCHED, SUBSET))
     return {"episodes": sum(len(part.outputs) for part in parts), "bytes": sum(part.size for part in parts)}
 
 
@@ -51,5 +51,5 @@ def describe_fetched(home: Home) -> str | None:
     )
 
 
-def _parts(out: Store) -> list[Receipt]:
-    return list(filter(None, (out.receipt(scope, SUBSET) for scope in out.scopes())))
+def _parts(out: Folder) -> list[Receipt]:
+    return list(filter(None, out.parts().values()))

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from pointworld_assets.curation.mix_streams import RemoteStream
 from pointworld_assets.training.bucket_index import BucketIndex
-from pointworld_assets.training.folder import require_whole
+from pointworld_assets.training.folder import require_finished
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.background import side_by_side
@@ -27,7 +27,7 @@ def remote_streams(names: list[str], settings: Settings) -> list[list[RemoteStre
     tars = [tar for matches in found for tar in matches]
     ours = {tar.parent.parent for tar in tars if tar.parent.name in SPLITS}
     for folder in ours:
-        require_whole(folder, listing(folder))
+        require_finished(folder, listing(folder))
     indexed = [
         tar for tar in tars if tar.parent.parent in ours and f"{tar.name}.jsonl" in listing(tar.parent.parent / "index")
     ]

@@ -16,6 +16,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.tables.conditions import clips_where, count_gaps, describe_gaps
+from pointworld_assets.training.folder import require_finished
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, without_secrets
@@ -63,6 +64,8 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
                 absent.append(name)
             else:
                 raise PointWorldError(f"{base / name} does not exist. Fix shards, or set allow_missing: true.")
+    for folder in {stream.tar.parent.parent for stream in streams if isinstance(stream, TarStream)}:
+        require_finished(folder, [path.name for path in folder.glob(".pointworld-*")])
     return Found(streams, absent, [])
 
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.curation.mix_sources import Found, find_streams
-from pointworld_assets.curation.mix_spec import MixSpec, SourceSpec
+from pointworld_assets.curation.mix_spec import SourceSpec, read_spec
 from pointworld_assets.curation.mix_streams import ClipStream, RemoteStream, SampleRef, StandIn, Stream, TarStream
-from pointworld_assets.droid.ids import parse_id
+from pointworld_assets.droid.ids import clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
@@ -64,9 +64,10 @@ class _Source:
 
 
 class Mixture:
-    def __init__(self, project: Project, spec: MixSpec, base: Path) -> None:
-        self.spec = spec
-        self._found = [find_streams(project, source, base) for source in spec.sources]
+    def __init__(self, project: Project, spec_file: Path, **overrides: int) -> None:
+        self.spec = read_spec(spec_file).model_copy(update=overrides)
+        self.command = ["mix", str(spec_file.absolute()), *(f"--{name}={value}" for name, value in overrides.items())]
+        self._found = [find_streams(project, source, spec_file.absolute().parent) for source in self.spec.sources]
         self._sources = self._open()
         self._project = project
         self._verdicts: dict[str, Verdict] = {}
@@ -115,13 +116,12 @@ class Mixture:
 
     def _require_unrefused(self, key: str, joints: Bytes = b"") -> None:
         """Tars named by path may have been written before the gate refused a clip."""
-        parsed = parse_id(key.partition("~")[0])
-        shard_id = parsed and self._project.pinned and self._project.manifest.shard_by_episode.get(parsed.episode)
-        if not shard_id:
+        clip_id, manifest = clip_id_in(key), self._project.pinned and self._project.manifest
+        if not (clip_id and manifest and (shard_id := manifest.shard_by_episode.get(episode_of(clip_id)))):
             return
         if shard_id not in self._verdicts:
             self._verdicts[shard_id] = Shard(self._project, shard_id).verdict
-        if refusal := self._verdicts[shard_id].refusal(str(parsed), joints):
+        if refusal := self._verdicts[shard_id].refusal(clip_id, joints):
             raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 
     def _open(self, rehearsal: bool = False) -> list[_Source]:

@@ -1,29 +1,33 @@
 """Writes a mixture: as one tar, to a stream, or as a training folder."""
 
-import json
 import os
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from pointworld_assets.clips.folders import MIXTURE, claim_folder, finish_folder, peek_at_folder
+from pointworld_assets.clips.folders import MIXTURE, PartFacts
 from pointworld_assets.curation.mix_fetching import MixtureClips
 from pointworld_assets.curation.mix_streams import ClipStream
 from pointworld_assets.curation.mixing import Mixture
-from pointworld_assets.droid.ids import episode_of, parse_id
+from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
+from pointworld_assets.engine.access import bare_row, folder_rows
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.training.layout import part_globs
-from pointworld_assets.training.tars import Payload, TarWriter, TrainingWriter
-from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.atomic import Staging, staging_beside
+from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
+from pointworld_assets.outputs.description import REPORT_FILE, Description
+from pointworld_assets.outputs.folder import OutputFolder, describe_removed
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.training.tars import TarWriter, TrainingWriter
+from pointworld_assets.workspace.atomic import staging_beside
 from pointworld_assets.workspace.digests import Bytes, digest_value
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.records import FORMAT, Model
+from pointworld_assets.workspace.records import FORMAT
 from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 CODE_VERSION = 1
@@ -31,11 +35,8 @@ _WRITING = "writing"
 OnSample = Callable[[str], None]
 
 
-class MixtureFacts(Model):
+class MixtureFacts(PartFacts):
     report: dict[str, Any]
-    clips: list[str]
-    packages: list[str] = Field(default_factory=list)
-    """The digests of the manifest entries whose clips it holds unchanged."""
     folders: list[str] = Field(default_factory=list)
     """Those that its tars came from."""
     content: str = ""
@@ -43,17 +44,17 @@ class MixtureFacts(Model):
     """The versions of the tables that its conditions read."""
 
 
-def plan_mixture(project: Project, mixture: Mixture, place: Path | BucketPath | None, skip: int) -> Plan:
+def plan_mixture(project: Project, mixture: Mixture, place: Destination | None, skip: int) -> Plan:
     """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
     if place and not is_tar(place):
-        with peek_at_folder(place, MIXTURE) as out:
+        with peek_at_folder(project.home, place, MIXTURE) as out:
             if _finished(project, mixture, out, skip):
                 return Plan(project, "mix", [])
     route = Route(project, place if isinstance(place, Path) else "-")
     return MixtureClips(route, mixture, skip, keeps=bool(place)).plan()
 
 
-def is_tar(place: Path | BucketPath) -> bool:
+def is_tar(place: Destination) -> bool:
     return place.name.lower().endswith(".tar")
 
 
@@ -65,9 +66,7 @@ def write_stream(
         return _write_samples(mixture, clips, write, skip, on_sample)
 
 
-def write_tar(
-    project: Project, mixture: Mixture, place: Path | BucketPath, skip: int, on_sample: OnSample
-) -> dict[str, Any]:
+def write_tar(project: Project, mixture: Mixture, place: Destination, skip: int, on_sample: OnSample) -> dict[str, Any]:
     _refuse_own_source(mixture, place)
     if isinstance(place, Path):
         project.home.refuse_as_output(place)
@@ -91,31 +90,28 @@ def write_tar(
 def write_folder(
     project: Project,
     mixture: Mixture,
-    folder: Path | BucketPath,
+    folder: Destination,
     skip: int = 0,
     on_sample: OnSample = lambda key: None,
     defined: bool = False,
 ) -> dict[str, Any]:
     _refuse_own_source(mixture, folder)
-    out, tables = claim_folder(project.home, folder, MIXTURE, defined), versions_read(project, mixture.spec.sql)
+    out, tables = output_folder(project.home, folder, MIXTURE), versions_read(project, mixture.spec.sql)
+    out.claim([*mixture.command, *([f"--skip={skip}"] if skip else []), "-o", out.address], defined=defined)
     # The gate takes the lock of MIXTURE while it holds a shard's, so that lock is not held while shards are fetched.
     with out.lock(_WRITING):
         if receipt := _finished(project, mixture, out, skip):
             facts = receipt.facts_as(MixtureFacts)
             mixture.ask_verdicts_again(facts.clips)
-            if facts.tables != tables:  # Other versions chose the same clips.
-                out.save_record(MIXTURE, MIXTURE, receipt.with_facts(facts.model_copy(update={"tables": tables})))
+            facts.tables = tables  # Other versions may have chosen the same clips.
+            out.save_record(MIXTURE, MIXTURE, without_description(receipt).with_facts(facts))
         else:
-            clips = MixtureClips(Route(project, out), mixture, skip)
-            with clips.writing() as meter, out.staging(_WRITING) as staging:
-                staging.meter = meter
-                facts = _stage_folder(project, mixture, mixture.samples(skip, clips.read), staging, on_sample)
-                facts.tables, inputs = tables, _inputs(project, mixture, skip)
-                with out.lock(MIXTURE):
-                    mixture.ask_verdicts_again(facts.clips)  # Writing may have taken hours.
-                    out.publish(MIXTURE, MIXTURE, staging, inputs, facts, owns=part_globs("", MIXTURE, 0))
-    finish_folder(project.home, out, MIXTURE)
-    return facts.report
+            facts = _write_part(project, mixture, out, skip, on_sample, tables)
+        description = _describe(project, mixture, facts)
+        description.report |= out.removed
+        description.report["notes"] += describe_removed(out.removed)
+        out.finish(description)
+    return description.report
 
 
 def _write_samples(
@@ -147,36 +143,75 @@ def _finished(project: Project, mixture: Mixture, out: Store, skip: int) -> Rece
     return None if out.why_outdated(receipt, inputs) else receipt
 
 
-def _stage_folder(
-    project: Project,
-    mixture: Mixture,
-    samples: Iterable[tuple[str, str, list[Payload]]],
-    staging: Staging,
-    on_sample: OnSample,
+def _write_part(
+    project: Project, mixture: Mixture, out: OutputFolder, skip: int, on_sample: OnSample, tables: dict[str, str]
 ) -> MixtureFacts:
-    clips = set()
-    with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
-        for split, key, payloads in samples:
-            tars.add(split, key, payloads)
-            on_sample(key)
-            if parsed := parse_id(key.partition("~")[0]):
-                clips.add(str(parsed))
-    report = {"format": FORMAT, **mixture.report()}
-    staging.write("report.json", json.dumps(report, indent=1).encode())
-    for licence in project.pinned.licences(project.home) if clips and project.pinned else ():
-        staging.write(licence.name, licence.read_bytes())
-    unchanged = all(source.where and not (source.rename or source.convert) for source in mixture.spec.sources)
-    shard_ids = {project.release.shard_of(episode_of(clip_id)) for clip_id in clips if unchanged}
-    return MixtureFacts(
-        report=report,
-        clips=sorted(clips),
-        packages=sorted(project.manifest.entry(shard_id).digest for shard_id in shard_ids),
-        folders=sorted({tar.rpartition("/")[0] for tar in mixture.tars}),
-        content=mixture.content,
+    clips, labels, inputs = MixtureClips(Route(project, out), mixture, skip), {}, _inputs(project, mixture, skip)
+    with clips.writing() as meter, out.staging(_WRITING) as staging:
+        staging.meter = meter
+        with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
+            for split, key, payloads in mixture.samples(skip, clips.read):
+                tars.add(split, key, payloads)
+                on_sample(key)
+                if clip_id := clip_id_in(key):
+                    labels[clip_id] = split
+        unchanged = all(source.where and not (source.rename or source.convert) for source in mixture.spec.sources)
+        shard_ids = {project.release.shard_of(episode_of(clip_id)) for clip_id in labels if unchanged}
+        facts = MixtureFacts(
+            report={"format": FORMAT, **mixture.report()},
+            clips=labels,
+            packages=sorted(project.manifest.entry(shard_id).digest for shard_id in shard_ids),
+            folders=sorted({tar.rpartition("/")[0] for tar in mixture.tars}),
+            content=mixture.content,
+            tables=tables,
+        )
+        with out.lock(MIXTURE):
+            mixture.ask_verdicts_again(labels)  # Writing may have taken hours.
+            earlier = out.receipt(MIXTURE, MIXTURE)
+            changed = bool(earlier and any(earlier.inputs[name] != inputs[name] for name in ("spec", "skip")))
+            out.publish_part(MIXTURE, staging, inputs, facts, unwanted=lambda clip_id: changed)
+    return facts
+
+
+def _describe(project: Project, mixture: Mixture, facts: MixtureFacts) -> Description:
+    known = bool(facts.clips and project.pinned)
+    report = facts.report | {
+        "notes": [*facts.report.get("notes", ()), *(project.fetch_instructions() if known else ())]
+    }
+    beside_sources = (path for folder in facts.folders if facts.clips for path in Path(folder).parent.glob("LICENSE*"))
+    listed = {f"source {n}": source["source"] for n, source in enumerate(report["sources"], 1)}
+    listed |= {f"table {name}": edition for name, edition in facts.tables.items()}
+    return Description(
+        "A mixture of PointWorld-DROID" if facts.clips else "A mixture",
+        listed | {"seed": mixture.spec.seed, "samples": report["written"], "clips": len(facts.clips)},
+        project.provenance() if known else None,
+        project.licences() if known else {path.name: path.read_bytes() for path in beside_sources},
+        _rows(project, facts.clips),
+        project.tables.instructions if known else {},
+        report,
     )
 
 
-def _refuse_own_source(mixture: Mixture, target: Path | BucketPath) -> None:
+def _rows(project: Project, clips: dict[str, str] | list[str]) -> Iterator[Row]:
+    by_shard: dict[str | None, dict[str, str]] = defaultdict(dict)
+    shard_of = project.manifest.shard_by_episode if project.pinned else {}
+    for clip_id in sorted(clips, key=clip_order):
+        split = clips[clip_id] if isinstance(clips, dict) else project.fetch_split().label(clip_id)
+        by_shard[shard_of.get(episode_of(clip_id))][clip_id] = split
+    for shard_id, labels in by_shard.items():
+        if shard_id:
+            yield from folder_rows(Shard(project, shard_id), labels)
+        else:
+            yield from (bare_row(None, clip_id) | {"split": split} for clip_id, split in labels.items())
+
+
+def without_description(receipt: Receipt) -> Receipt:
+    """Earlier releases listed the report and the licence among a mixture's data files."""
+    data = {name: file for name, file in receipt.outputs.items() if not name.startswith((REPORT_FILE, "LICENSE"))}
+    return receipt.model_copy(update={"outputs": data})
+
+
+def _refuse_own_source(mixture: Mixture, target: Destination) -> None:
     address = target.resolve() if isinstance(target, Path) else target
     if any(f"{tar}/".startswith(f"{address}/") for tar in mixture.tars):
         raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSET, SUBSETS, folder_store
+from pointworld_assets.clips.folders import MIXTURES, SUBSETS, Folder
 from pointworld_assets.curation import mixture, subset_shard
 from pointworld_assets.curation.mix_sources import find_streams
 from pointworld_assets.curation.mix_spec import MOST_SPEC_BYTES, read_spec
@@ -57,7 +57,7 @@ class Definition:
 
     def __post_init__(self) -> None:
         self.name = self.path.stem
-        self.store = folder_store(self.path.parent / self.name, self.kind.removesuffix("s"))
+        self.store = Folder(self.path.parent / self.name, self.kind.removesuffix("s"))
 
     @cached_property
     def digest(self) -> str:
@@ -121,7 +121,9 @@ class Definition:
     def missing_input(self) -> str | None:
         """What a build would lack now that running shards may bring."""
         try:
-            self._find_tars(remote=False, with_catalog=True) if self.kind == MIXTURES else self._request()
+            if self.kind == SUBSETS:
+                return None if (request := self._request()).entries else request.why_empty
+            self._find_tars(remote=False, with_catalog=True)
         except UsageError:
             return None  # Its run will say what is wrong with the file.
         except PointWorldError as error:
@@ -131,13 +133,10 @@ class Definition:
     def build(self) -> None:
         built, folder = _BuiltFrom(digest=self.digest, tables=self.tables), self.store.root
         if self.kind == MIXTURES:
-            write_folder(self.project, self._mixture(), folder, defined=True)
+            write_folder(self.project, Mixture(self.project, self.path), folder, defined=True)
         else:
             make_subset(self.project, self._request(), folder, defined=True)
         built.save(self.store.bookkeeping / _BUILT_FROM)
-
-    def _mixture(self) -> Mixture:
-        return Mixture(self.project, read_spec(self.path), self.path.parent)
 
     def _request(self) -> Request:
         if self.reads_catalog:
@@ -176,7 +175,7 @@ class Definition:
         return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
 
     def _replaced_trajectory(self) -> object:
-        receipts = filter(None, (self.store.receipt(scope, SUBSET) for scope in self.store.scopes()))
+        receipts = filter(None, self.store.parts().values())
         seen = {name: then for r in receipts for name, then in r.facts_as(SubsetFacts).trajectories.items()}
         replaced = self.project.trajectories.first_replaced(seen)
         return replaced and self.project.trajectories.identify(replaced)

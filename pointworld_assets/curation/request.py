@@ -15,11 +15,13 @@ from pointworld_assets.engine.status import describe_search
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.conditions import clips_where, count_gaps, describe_gaps
 from pointworld_assets.tables.sql import is_select, selected_ids
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import some_of
 
 Listed = Path | str | Iterable[str]
 """A list's file, or the ids themselves."""
+IN_PYTHON = "ids given in Python"
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Request:
     excluded: set[str] = field(default_factory=set)
     gaps: dict[str, int] = field(default_factory=dict)
     """How many clips have no value in the user's tables that it was chosen by."""
+    why_empty: str = ""
 
     @cached_property
     def _names(self) -> set[str]:
@@ -49,6 +52,26 @@ class Request:
 
     def lists(self, clip_id: str) -> bool:
         return (clip_id in self._names or episode_in(clip_id) in self._names) and not self.excludes(clip_id)
+
+    def command(self, layout: str, folder: object) -> list[str] | None:
+        """The arguments that ask for it again. None if it has ids that were given in Python."""
+        words = [self.chosen_by["list"]] if "list" in self.chosen_by else []
+        words += [
+            word for name in ("find", "where") if name in self.chosen_by for word in (f"--{name}", self.chosen_by[name])
+        ]
+        words += [word for listed in self.chosen_by.get("exclude", ()) for word in ("--exclude", listed)]
+        words += ["--format", layout] if layout != "wds" else []
+        return None if IN_PYTHON in words else ["subset", *words, "--out", str(folder)]
+
+    def described(self) -> dict[str, object]:
+        """For a README, which must not name local paths."""
+        chosen = dict(self.chosen_by)
+        if "list" in chosen:
+            digest = digest_value(sorted(self.entries))
+            chosen["list"] = f"{Path(chosen['list']).name}, {len(self.entries)} ids, digest {digest}"
+        if "exclude" in chosen:
+            chosen["exclude"] = ", ".join(Path(name).name for name in chosen["exclude"])
+        return chosen
 
 
 def make_request(
@@ -80,7 +103,7 @@ def request_list(listed: Listed) -> Request:
     texts = [listed] if isinstance(listed, str) else map(str, listed)
     if not (entries := list(dict.fromkeys(str(parse_id(text) or text) for text in texts))):
         raise UsageError("The list of ids is empty.")
-    return Request(entries, {"list": "ids given in Python"})
+    return Request(entries, {"list": IN_PYTHON})
 
 
 def request_where(project: Project, condition: str) -> Request:
@@ -94,11 +117,8 @@ def request_where(project: Project, condition: str) -> Request:
             notes.append(f"{left_out} more clips meet the condition, but are not usable or are excluded by the split.")
     notes += tables.notes
     gaps = count_gaps(tables, condition)
-    if not entries:
-        raise PointWorldError(
-            f"No usable clip in the catalog meets {condition!r}. {' '.join([*notes, *describe_gaps(gaps)])}"
-        )
-    return Request(entries, {"where": condition}, notes, gaps=gaps)
+    why_empty = f"No usable clip in the catalog meets {condition!r}. {' '.join([*notes, *describe_gaps(gaps)])}"
+    return Request(entries, {"where": condition}, notes, gaps=gaps, why_empty=why_empty)
 
 
 def _request_found(project: Project, find: str, where: str | None) -> Request:
@@ -121,7 +141,7 @@ def _exclude(project: Project, request: Request, exclusion: Request) -> None:
         request.notes.append(
             f"{len(unknown)} of those are not in the release, and exclude nothing: {some_of(unknown)}."
         )
-    if not kept:
-        raise PointWorldError(f"{name} excludes all that was chosen.")
+    if request.entries and not kept:
+        request.why_empty = f"{name} excludes all that was chosen."
     request.entries = kept
     request.chosen_by["exclude"] = [*request.chosen_by.get("exclude", ()), exclusion.chosen_by["list"]]

@@ -1,7 +1,8 @@
 """One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
 
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,12 +10,11 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from pointworld_assets.clips.folders import SUBSET, Layout, clips_in, subset_globs
-from pointworld_assets.clips.removal import prune_retired, replacing_in_subset, withdraw_from_subset
+from pointworld_assets.clips.folders import SUBSET, Layout, clips_in
+from pointworld_assets.clips.removal import prune_retired
 from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.curation.choice import FAILED, WITHHELD, Absences, Missing, choose, spelled_out
 from pointworld_assets.curation.condition import Candidates
-from pointworld_assets.curation.description import keep_rows
 from pointworld_assets.curation.request import Request
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Episode
@@ -22,20 +22,28 @@ from pointworld_assets.droid.flows_writer import copy_clips
 from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
+from pointworld_assets.engine.access import folder_rows
+from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Price, tar_bytes
 from pointworld_assets.fetching.route import Judged, Route
+from pointworld_assets.outputs.chunks import Chunk
+from pointworld_assets.outputs.folder import OutputFolder
+from pointworld_assets.outputs.replaced import ClipTest
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.tables.parquet import encode_table, read_rows
+from pointworld_assets.tables.rows import export_labels
+from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.training.layout import SPLITS
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, TrainingWriter
 from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt, Store
+from pointworld_assets.workspace.store import Inputs, Receipt
 
 CODE_VERSION = 1
 _CLIPS_PER_EPISODE = 12
@@ -58,6 +66,9 @@ class SubsetFacts(Model):
     no_value: dict[str, int] = Field(default_factory=dict)
     share_to_pass: float | None = None
     """The MISFIT_SHARE that would lift the shard's block."""
+    sql: str | None = None
+    """The conditions that chose it."""
+    seconds: float = 0
 
 
 class Filled(NamedTuple):
@@ -75,8 +86,8 @@ class SubsetShard:
     wanted: list[str]
     request: Request
     output: Layout
-    out: Store
-    chunk: tuple[int, int]
+    out: OutputFolder
+    chunk: Chunk
     most_missing: int
 
     def __post_init__(self) -> None:
@@ -84,7 +95,7 @@ class SubsetShard:
         self.episodes = set(map(episode_in, self.wanted))
 
     def price(self) -> Price:
-        if self._finished():
+        if self.finished():
             return Price(self.shard_id, len(self.episodes))
         if not (judged := self.route.foresee(self.shard_id, self.episodes)):
             return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
@@ -136,7 +147,7 @@ class SubsetShard:
         return self.out.receipt(self.shard_id, SUBSET)
 
     def _source(self, judged: Judged) -> ClipSource:
-        return ClipSource(judged.shard, subsets=[self.out])
+        return ClipSource(judged.shard, folder=self.out)
 
     def _to_measure(self, judged: Judged, steps: list[MeasurementStep]) -> list[str]:
         learned = [step.learned(judged.shard, judged.alignment) for step in steps]
@@ -190,7 +201,7 @@ class SubsetShard:
         }
         return {name: value for name, value in inputs.items() if value}
 
-    def _finished(self) -> Receipt | None:
+    def finished(self) -> Receipt | None:
         """The folder's part, if it is what `_write` would give."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
         if not receipt:
@@ -198,24 +209,42 @@ class SubsetShard:
         inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
         if inputs["verdict"] != receipt.inputs["verdict"] and self.episodes.isdisjoint(e.uuid for e in shard.scan):
             inputs["verdict"] = receipt.inputs["verdict"]  # The home has no verdict on these episodes.
-        if self.out.why_outdated(receipt, inputs) or any(map(shard.verdict.refusal, facts.clips)):
+        if self.out.why_outdated(receipt, inputs) or shard.verdict.refused(facts.clips):
             return None
         if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
             return None
         return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
 
     def _reuse(self) -> Filled | None:
-        if not (receipt := self._finished()):
+        if not (receipt := self.finished()):
             return None
         facts = receipt.facts_as(SubsetFacts)
-        if facts.chunk != self.chunk:
-            facts.chunk = self.chunk
+        if (facts.chunk, facts.sql) != (self.chunk, self.request.sql):
+            facts.chunk, facts.sql = self.chunk, self.request.sql
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
-        keep_rows(self.out, Shard(self.project, self.shard_id), facts.clips, afresh=False)
-        return Filled(facts.model_copy(update={"fetched_bytes": 0}), receipt.size, skipped=True)
+        if not self.out.holds(self._rows_name):
+            self._keep_rows(Shard(self.project, self.shard_id), facts.clips)
+        return Filled(facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), receipt.size, skipped=True)
+
+    def rows(self, labels: dict[str, str]) -> list[Row]:
+        """For `clips.parquet`. Another chunk may have kept them, from another home."""
+        path = self.out.root / self._rows_name
+        kept = {row["clip_id"]: row for row in read_rows(path)} if path.exists() else {}
+        if kept.keys() >= labels.keys():
+            return [kept[clip_id] | {"split": split} for clip_id, split in labels.items()]
+        return folder_rows(Shard(self.project, self.shard_id), labels)
+
+    @property
+    def _rows_name(self) -> str:
+        return f"{self.out.bookkeeping.name}/rows/{self.shard_id}.parquet"
+
+    def _keep_rows(self, shard: Shard, labels: dict[str, str]) -> None:
+        with self.out.staging(self.shard_id, "rows") as staging:
+            staging.write(self._rows_name, encode_table(FOLDER_CLIPS, folder_rows(shard, labels)))
+            staging.publish()
 
     def _write(self, meter: Meter) -> Filled:
-        out, shard_id, condition = self.out, self.shard_id, self.request.condition
+        out, shard_id, condition, began = self.out, self.shard_id, self.request.condition, time.monotonic()
         meeting, gaps = self.request.meeting, dict[str, int]()
         if condition and condition.is_local:
             candidates = self.candidates()
@@ -236,18 +265,15 @@ class SubsetShard:
             passed_over=len(passed_over),
             no_value=gaps,
             share_to_pass=shard.verdict.share_to_pass,
+            sql=self.request.sql,
         )
-
-        def listed(clip_id: str) -> bool:
-            return self.request.lists(clip_id) and clip_id not in passed_over
-
         with out.staging(shard_id) as staging:
-            staging.meter, inputs = meter, self._inputs(shard)
+            staging.meter = meter
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
-            facts.fetched_bytes = self.route.fetched.get(shard_id, 0)
-            keep_rows(out, shard, labels, afresh=True)
-            with replacing_in_subset(self.route.home, out, shard_id, listed, inputs, labels):
-                receipt = out.publish(shard_id, SUBSET, staging, inputs, facts, owns=subset_globs(shard_id))
+            facts.fetched_bytes, facts.seconds = self.route.fetched.get(shard_id, 0), time.monotonic() - began
+            self._keep_rows(shard, labels)
+            unwanted = unwanted_clips(self.project, self.request, out, shard_id, passed_over)
+            receipt = out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
         if shard.home.writable:
             prune_retired(shard)
         return Filled(facts, receipt.size)
@@ -255,9 +281,8 @@ class SubsetShard:
     def fail(self, error: str) -> Filled:
         """A failure removes nothing, unless the gate has refused it."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
-        if any(map(shard.verdict.refusal, clips_in(receipt))):
-            with self._locked():
-                withdraw_from_subset(self.route.home, self.out, self.shard_id)
+        if shard.verdict.refused(clips_in(receipt)):
+            self.out.remove_part(self.shard_id)
             receipt = None
         earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
         labels = {clip_id: split for clip_id, split in earlier.items() if self.request.lists(clip_id)}
@@ -286,3 +311,25 @@ class SubsetShard:
             path = source.flows_file(clip_ids)
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
                 copy_clips(episode, target, set(map(key_of, clip_ids)))
+
+
+def unwanted_clips(
+    project: Project, request: Request, out: OutputFolder, shard_id: str, passed_over: Collection[str] = ()
+) -> ClipTest:
+    """Which of the clips that a folder holds of a shard the request has dropped. Only those may be deleted.
+
+    The same conditions may choose other clips after a verdict, a setting or a table has changed. That is no request.
+    """
+    if "list" in request.chosen_by:
+        return lambda clip_id: not request.lists(clip_id)
+    receipt = out.receipt(shard_id, SUBSET)
+    if not receipt or receipt.facts_as(SubsetFacts).sql in (None, request.sql):
+        return request.excludes
+    tried: Collection[str] = ()
+    if shard_id in project.manifest.entries:
+        shard = Shard(project, shard_id)
+        if "find" in request.chosen_by:
+            tried = {clip_id for clip_id in clips_in(receipt) if episode_of(clip_id) in shard.entry.episodes}
+        elif shard.has_table("clips"):
+            tried = export_labels(shard.table("clips"))
+    return lambda one: request.excludes(one) or one in passed_over or (one in tried and not request.lists(one))

@@ -1,20 +1,19 @@
 """A subset's work over all its shards: the plan, and the workers that carry it out."""
 
-import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pointworld_assets.clips.bucket_folder import BucketFolder
 from pointworld_assets.curation.condition import Candidates
 from pointworld_assets.curation.request import Request
 from pointworld_assets.curation.subset_shard import Filled, SubsetShard
 from pointworld_assets.fetching.prices import Plan, Price, price_confidence, shards_at_once
 from pointworld_assets.fetching.queue import ShardQueue
 from pointworld_assets.fetching.route import Route
+from pointworld_assets.outputs.folder import OutputFolder
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.progress import Listener
-from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.workers import R
 
 Measured = dict[str, list[Row]]
@@ -25,7 +24,7 @@ _CATALOG_FIRST = "Catalog the shards first, with `run --find ... --keep tables`.
 class SubsetWork:
     route: Route
     request: Request
-    out: Store
+    out: OutputFolder
     shards: dict[str, SubsetShard]
     own: list[str]
     """The shards of this chunk."""
@@ -43,9 +42,9 @@ class SubsetWork:
             project,
             "subset",
             [*prices, *([price_confidence(project, self.out)] if confidence else [])],
-            self.out.root,
+            None if self.out.uploads else self.out.root,
             len(prices) if waits else shards_at_once(project, self.workers),
-            uploads=isinstance(self.out, BucketFolder) or waits,
+            uploads=self.out.uploads or waits,
             notes=notes,
         )
 
@@ -72,19 +71,22 @@ class SubsetWork:
             raise PointWorldError(f"{queue.cause} What was fetched waits in retired/, and is not downloaded again.")
         plan.prices = [self.shards[shard_id].price() for shard_id in self.own]
 
-    def fill(self, plan: Plan) -> Iterator[tuple[str, Filled, float]]:
-        """Yields each shard as it ends, with the seconds that it took."""
+    def fill(self, plan: Plan) -> Iterator[tuple[str, Filled]]:
+        """Yields each shard as it ends."""
 
-        def fill(shard_id: str, price: Price) -> tuple[Filled, float]:
-            began = time.monotonic()
-            return self.shards[shard_id].fill(price), time.monotonic() - began
+        def fill(shard_id: str, price: Price) -> tuple[Filled, Counter[str]]:
+            before = self.out.removed.copy()
+            filled = self.shards[shard_id].fill(price)
+            removed, self.out.removed = self.out.removed - before, before  # This may be another process.
+            return filled, removed
 
         queue = self._queue(plan)
-        for shard_id, (filled, seconds) in self._work_off(queue, plan, fill):
+        for shard_id, (filled, removed) in self._work_off(queue, plan, fill):
+            self.out.removed += removed
             if filled.stops_downloads:
                 queue.stop(filled.stops_downloads)
-            yield shard_id, filled, seconds
-        yield from ((held.shard_id, self.shards[held.shard_id].fail(f"{held.error}"), 0) for held in queue.held_back)
+            yield shard_id, filled
+        yield from ((held.shard_id, self.shards[held.shard_id].fail(f"{held.error}")) for held in queue.held_back)
 
     def _queue(self, plan: Plan) -> ShardQueue:
         return ShardQueue(self.route.project, self.own, plan.downloads)

@@ -38,6 +38,12 @@ def parse_clip_id(text: str) -> tuple[str, str]:
     return parsed.episode, parsed.key
 
 
+def clip_id_in(sample_key: str) -> str | None:
+    """A mixture adds a suffix to a key that follows itself. None for a sample that is no clip."""
+    parsed = parse_id(sample_key.partition("~")[0])
+    return str(parsed) if parsed and parsed.key else None
+
+
 def frame_range(key: str) -> tuple[int, int]:
     start, end = key.split(":")
     return int(start), int(end)

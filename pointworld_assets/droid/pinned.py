@@ -48,9 +48,6 @@ class Release:
     def has_manifest(self, path: Path) -> bool:
         return digest_file(path) == self.receipt.outputs[MANIFEST_COPY][1]
 
-    def licences(self, home: Home) -> list[Path]:
-        return [home.root / name for name in self.receipt.outputs if name.startswith("release/LICENSE")]
-
     def shard_of(self, episode: str) -> str:
         if episode not in self.manifest.shard_by_episode:
             raise PointWorldError(f"The release has no episode {episode!r}. The `manifest` table lists them.")

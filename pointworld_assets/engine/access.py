@@ -1,63 +1,62 @@
 """Clips for a reader: from the clip source, behind the verdict."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import groupby
 
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, StoredShard
-from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Clip, Episode
-from pointworld_assets.droid.ids import episode_of, key_of
+from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.splits import Split
+from pointworld_assets.tables.splits import EpisodeSplit, Split
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 
 
-def gated_source(project: Project, uuid: str) -> tuple[ClipSource, Verdict]:
+def open_episode(project: Project, uuid: str) -> Episode:
+    """Without the clips that the gate refuses."""
     shard = Shard(project, project.release.shard_of(uuid))
-    if refusal := shard.verdict.shard_refusal:
+    if refusal := shard.verdict.refusal():
         raise BlockedError(f"{uuid} is withheld: {refusal}.")
     if not shard.verdict.covers_scan or all(episode.uuid != uuid for episode in shard.scan):
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")
     own = (row for row in shard.table(GATE) if row["episode_uuid"] == uuid) if shard.verdict.blocked else ()
     if not all(lets_through(row["verdict"], shard.settings) for row in own):
         raise BlockedError(f"{uuid} is withheld: {shard.verdict.block_notice}.")
-    return ClipSource(shard), shard.verdict
+    return _open(shard, ClipSource(shard), uuid)
 
 
-def open_in_home(project: Project, source: ClipSource, uuid: str, hidden: Collection[str] = ()) -> Episode:
-    episode = source.episode(uuid, hidden)
-    episode.records = HomeRecords(project, project.tables, partial(source.shard.table, GATE))
+def _open(shard: Shard, source: ClipSource, uuid: str) -> Episode:
+    episode = source.episode(uuid, shard.verdict.refused(clip.id for one in shard.scan for clip in one.clips))
+    episode.records = HomeRecords(shard.project, shard.project.tables, partial(shard.table, GATE))
     return episode
 
 
-def open_clips(project: Project, source: ClipSource, clip_ids: Iterable[str]) -> Iterator[Clip]:
+def open_clips(shard: Shard, source: ClipSource, clip_ids: Iterable[str]) -> Iterator[Clip]:
     """An episode's file closes once none of its clips is held any more."""
-    hidden = Verdict(source.shard).misfits
     for uuid, of_episode in groupby(clip_ids, episode_of):
-        episode = open_in_home(project, source, uuid, hidden)
+        episode = _open(shard, source, uuid)
         yield from (episode.clip(key_of(clip_id)) for clip_id in of_episode)
 
 
 def usable_clips(project: Project, shard_id: str) -> Iterator[Clip]:
     """Raises at once unless the shard has passed the gate under the present settings."""
     shard = Shard(project, shard_id)
-    if shard.verdict.blocked or shard.verdict.shard_refusal:
-        raise BlockedError(shard.verdict.explanation if shard.verdict.blocked else shard.verdict.shard_refusal)
+    if shard.verdict.blocked or shard.verdict.refusal():
+        raise BlockedError(shard.verdict.explanation if shard.verdict.blocked else shard.verdict.refusal())
     if reason := shard.why_outdated("clips"):
         raise PointWorldError(f"clips of {shard_id} is not current ({reason}). Materialize that first.")
     source = ClipSource(shard)
     clip_ids = [row["clip_id"] for row in shard.table("clips") if row["usable"]]
     if absent := source.missing(clip_ids):
         raise NotOnDiskError(f"{len(absent)} clips of {shard_id} are not on disk. {source.cost} `run` does that.")
-    return open_clips(project, source, clip_ids)
+    return open_clips(shard, source, clip_ids)
 
 
 class HomeRecords:
@@ -88,3 +87,20 @@ def judged_clips(shard: StoredShard, uuids: Collection[str], split: Split) -> li
     episodes = [episode for episode in shard.scan if episode.uuid in uuids]
     verdicts = shard.table(GATE) if episodes else []
     return gated_rows(shard.id, episodes, verdicts, [], split, shard.home.settings)["clips"]
+
+
+def folder_rows(shard: Shard, labels: Mapping[str, str]) -> list[Row]:
+    """The rows that an output folder has for these clips. `labels` gives the split of each."""
+    known: dict[str, Row] = {}
+    if shard.verdict.covers_scan and not shard.verdict.unreadable:
+        judged = {row["clip_id"]: row for row in shard.table(GATE)}
+        clips = judged_clips(shard, set(map(episode_of, labels)), shard.project.split_on_disk or EpisodeSplit(0))
+        known = {row["clip_id"]: judged[row["clip_id"]] | row for row in clips}
+    return [(known.get(one) or bare_row(shard.id, one)) | {"split": split} for one, split in labels.items()]
+
+
+def bare_row(shard_id: str | None, clip_id: str) -> Row:
+    """What a clip's id alone tells."""
+    uuid, start, end = clip_order(clip_id)
+    named = {"clip_id": clip_id, "episode_uuid": uuid, "shard_id": shard_id, "lab": lab_of(uuid)}
+    return named | {"start_frame": start, "end_frame": end, "usable": True}

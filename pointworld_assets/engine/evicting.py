@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pointworld_assets.clips.folders import FETCHED, REPORT, SUBSET, folder_store
+from pointworld_assets.clips.folders import FETCHED, REPORT, SUBSET, Folder
 from pointworld_assets.clips.removal import empty_retired, evict, evict_part
 from pointworld_assets.clips.stored import EVICTION, EXPORT
 from pointworld_assets.engine.project import Project
@@ -34,7 +34,7 @@ def evict_shards(project: Project, shard_ids: Iterable[str]) -> Freed:
 
 
 def _evict_fetched(project: Project, shard_id: str) -> int:
-    fetched = folder_store(project.home.root / FETCHED, SUBSET)
+    fetched = Folder(project.home.root / FETCHED, SUBSET)
     if shard_id not in fetched.scopes():
         return 0
     size = evict_part(fetched, shard_id)
@@ -46,7 +46,7 @@ def _evict_fetched(project: Project, shard_id: str) -> int:
 def evict_retired(project: Project, shard_ids: list[str] | None) -> Freed:
     """Of these shards, or of all, also those that have left the manifest."""
     freed, entries = Freed(), project.manifest.entries
-    for name in sorted(folder.name for folder in project.home.root.glob(f"{RETIRED}/shard-*")):
+    for name in sorted(folder.name for folder in project.home.root.glob(f"{RETIRED}/*/")):
         if (shard_ids is None or name in shard_ids) and (size := empty_retired(project.home, name)):
             freed.shard_ids.append(name)
             freed.bytes += size

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
-from pointworld_assets.clips.removal import withdraw_from_folders
 from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt, take_back_attempt
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.download_hold import hold_downloads, is_untried, lift_hold
@@ -12,6 +11,7 @@ from pointworld_assets.engine.integrity import check_scope
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Built, Job, Order, Step
+from pointworld_assets.outputs import retire_refused
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
 from pointworld_assets.workspace.home import Home
 
@@ -103,6 +103,6 @@ def _withdraw_refused(shard: Shard, built: Built[Any]) -> None:
         offered = any(step.holds_any(shard, built.refused) for step in gated)
     except DamagedError:
         offered = True
-    withdraw_from_folders(shard.home, shard.id, built.refused)
+    retire_refused(shard.home, shard.id, built.refused)
     if offered or built.blocks:
         withdraw(shard.home, shard.id, gated)

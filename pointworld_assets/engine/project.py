@@ -1,6 +1,6 @@
 """A home together with its release, split and sources, each loaded when first needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from pointworld_assets.droid.pinned import Release, load_release
 from pointworld_assets.droid.source import open_source
 from pointworld_assets.droid.trajectories import Trajectories
 from pointworld_assets.engine.graph import Graph
+from pointworld_assets.outputs.description import CLIPS_FILE, Provenance
 from pointworld_assets.tables.reading import HomeTables
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.transfer.sources import Source, abilities_of
@@ -18,6 +19,7 @@ from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.progress import Listener
 from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 from pointworld_assets.workspace.store import Inputs, Receipt
 from pointworld_assets.workspace.text import read_user_file
 
@@ -110,6 +112,24 @@ class Project:
         """Before a fork, since a connection cannot be shared."""
         vars(self).pop("source", None)
         self.trajectories = Trajectories(self.home)
+
+    def provenance(self, revisions: Iterable[str] = ()) -> Provenance:
+        """For an output folder whose shards came from these revisions."""
+        settings = self.settings.model_dump(mode="json", include=SHAPING_SETTINGS)
+        return Provenance(", ".join(sorted(set(revisions))) or self.release.revision, settings, self.manifest.synthetic)
+
+    def licences(self) -> dict[str, bytes]:
+        names = (name for name in self.release.receipt.outputs if name.startswith("release/LICENSE"))
+        return {Path(name).name: (self.home.root / name).read_bytes() for name in names}
+
+    def fetch_instructions(self) -> list[str]:
+        """For an output folder. Returns notes. Whoever reads a copy of the release may be offline, so must ask."""
+        try:
+            if self.settings.was_given("annotations") or not self.settings.was_given("source"):
+                self.tables.prepare(["instructions"])
+        except PointWorldError as error:
+            return [f"{CLIPS_FILE} has no instructions. {error}"]
+        return []
 
     def progress(self, label: str) -> Callable[[int, int], None]:
         return partial(self.listener.progress, label)

@@ -1,11 +1,14 @@
 """A shard's state in one word, and why."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
+from pointworld_assets.clips.folders import CHECKOUT, KINDS, Folder, known_folders, packages_in
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
+from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.attempts import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import EVICTED, Shard
@@ -89,3 +92,31 @@ def describe_search(project: Project) -> str:
     counts = {"blocked": blocked, "not run (`pointworld-assets run` adds them)": len(unsearched) - blocked}
     rest = "".join(f"; {count} {cause}" for cause, count in counts.items() if count)
     return f"Searched {len(shard_ids) - len(unsearched)} of {len(shard_ids)} shards{rest}."
+
+
+def describe_refused(project: Project, shards: Iterable[Shard]) -> list[str]:
+    """A sentence for each folder that still holds clips which the gate has refused since it was written."""
+    doubtful = doubtful_shards(shards)
+    folders = known_folders(project.home, *KINDS) if doubtful else []
+    return list(filter(None, (why_refused(folder, doubtful) for folder in folders)))
+
+
+def doubtful_shards(shards: Iterable[Shard]) -> list[Shard]:
+    return [shard for shard in shards if shard.verdict.refuses_some]
+
+
+def why_refused(folder: Folder, shards: Iterable[Shard]) -> str | None:
+    if not (count := len(refused_in(folder, shards))):
+        return None
+    command = f"`pointworld-assets {shlex.join(folder.command)}`" if folder.command else "its command"
+    return f"{folder.address} holds {count} clips that the gate has refused since. To mend it, run {command} again."
+
+
+def refused_in(folder: Folder, shards: Iterable[Shard]) -> list[str]:
+    refused, receipt_of = list[str](), cache(lambda part: folder.receipt(part, folder.kind))
+    for shard in shards:
+        receipt, uuids = receipt_of(folder.part_of(shard.id)), set(shard.entry.episodes)
+        # A checkout stays with its snapshot's package, of which a later one's verdict says nothing.
+        if receipt and (folder.kind != CHECKOUT or shard.entry.digest in "".join(packages_in(receipt))):
+            refused += shard.verdict.refused(one for one in receipt.facts["clips"] if episode_of(one) in uuids)
+    return refused

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pointworld_assets.clips.folders import keeper_of
+from pointworld_assets.clips.folders import writable_home
 from pointworld_assets.clips.places import FlowsFiles
 from pointworld_assets.clips.removal import drop_fetched
 from pointworld_assets.clips.retired import fetched_files
@@ -187,7 +187,7 @@ class Route:
         store = self._output
         if not isinstance(store, Store):
             store = Store(Path(self._scratch.enter_context(tempfile.TemporaryDirectory())))
-        return keeper_of(home, store)
+        return writable_home(home, store)
 
     @cached_property
     def _budget(self) -> Budget:
@@ -196,13 +196,9 @@ class Route:
     def _shard(self, shard_id: str, uuids: Collection[str]) -> Shard:
         """As the home has it. If the home is read-only and its verdict does not serve, as `self.home` has it."""
         shard = Shard(self.project, shard_id)
-        if (
-            shard.home.writable
-            or shard.verdict.shard_refusal
-            or (self._verdict_stands(shard) and _covers(shard, uuids))
-        ):
+        if shard.home.writable or shard.verdict.refusal() or (self._verdict_stands(shard) and _covers(shard, uuids)):
             return shard
-        if shard.verdict.misfits:
+        if shard.verdict.known_misfits:
             raise PointWorldError(
                 f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
             )
@@ -310,7 +306,7 @@ class Route:
 
 def _as_recorded(shard: Shard) -> Judged:
     verdict = shard.verdict
-    refusal = verdict.shard_refusal and (verdict.explanation if verdict.blocked else verdict.shard_refusal)
+    refusal = verdict.refusal() and (verdict.explanation if verdict.blocked else verdict.refusal())
     return Judged(shard, shard.table(GATE) if verdict.covers_scan and not verdict.unreadable else [], refusal)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import dagster as dg
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSETS, folders_in_home, noted_folders
+from pointworld_assets.clips.folders import MIXTURES, SUBSETS, Folder, folders_in_home, noted_folders
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.named import Definition, survey_definitions, was_defined
 from pointworld_assets.curation.written import COMPLETE, Written, read_folder, show_mixture, show_subset, subset_finding
@@ -94,11 +94,11 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
     return build
 
 
-def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Store, Definition | None]]:
+def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Folder, Definition | None]]:
     """Those that files define, by name, and those that commands wrote, by name or path."""
     home, one = project.home, kind.removesuffix("s")
     by_hand = [*noted_folders(home, one), *(store for store in folders_in_home(home, one) if not was_defined(store))]
-    found: dict[str, tuple[Store, Definition | None]] = {
+    found: dict[str, tuple[Folder, Definition | None]] = {
         store.root.name if store.root.parent == home.root / kind else store.address: (store, None) for store in by_hand
     }
     found |= {definition.name: (definition.store, definition) for definition in survey_definitions(project, kind)[0]}

@@ -84,7 +84,7 @@ class Mirror:
             of_home(mount, project),
             of_own_tables(mount, project),
             [of_snapshots(project, self._snapshots_shown)],
-            *(of_folders(kind, found) for kind, found in folders.items()),
+            *(of_folders(project, kind, found) for kind, found in folders.items()),
             of_shards(mount, project, keys[SHARDS]),
         )
         for truth in truths:

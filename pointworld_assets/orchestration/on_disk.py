@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pointworld_assets.clips.folders import Folder
 from pointworld_assets.clips.snapshot_listings import VERSIONS
 from pointworld_assets.curation.named import Definition
 from pointworld_assets.curation.written import Written, read_folder
 from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import doubtful_shards, why_refused
 from pointworld_assets.engine.step import Finding, Step
 from pointworld_assets.orchestration.curated import folder_findings, folder_metadata
 from pointworld_assets.orchestration.metadata import (
@@ -73,11 +75,14 @@ def _of_step(mount: Mount, shard: Shard, step: Step[Any]) -> Truth:
     return truth
 
 
-def of_folders(kind: str, folders: Mapping[str, tuple[Store, Definition | None]]) -> Iterator[Truth]:
+def of_folders(project: Project, kind: str, folders: Mapping[str, tuple[Folder, Definition | None]]) -> Iterator[Truth]:
+    doubtful = doubtful_shards(Shard(project, one) for one in (project.manifest.entries if folders else ()))
     for key, (store, definition) in folders.items():
         written = read_folder(store)
         if not written.problem and definition and definition.edited:
             written = Written(f"{definition.path.name} changed, and the folder still holds its old clips", {})
+        if refused := why_refused(store, doubtful):
+            written = Written(refused, written.report)
         truth = Truth(kind, key, None, written.problem or "", findings=partial(folder_findings, kind, written))
         truth.is_verdict = bool(written.problem and written.report)
         truth.in_flux = partial(_is_being_written, store)

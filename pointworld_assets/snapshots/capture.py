@@ -83,7 +83,7 @@ def capture(
         tables={table: {} for table in (*TABLES, *own)},
         own=own,
         shards={},
-        licences={path.name: writer.put(path.read_bytes()) for path in release.licences(home)},
+        licences={name: writer.put(content) for name, content in project.licences().items()},
     )
     manifest = (home.root / table_name("manifest", RELEASE)).read_bytes()
     version.tables["manifest"][RELEASE] = writer.put(manifest, compress=False)

@@ -1,26 +1,18 @@
 """Writes a snapshot out as a training folder, or as flows files."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import h5py
 
-from pointworld_assets.clips.bucket_folder import BucketFolder
-from pointworld_assets.clips.folders import (
-    CHECKOUT,
-    FolderFacts,
-    Layout,
-    claim_folder,
-    clips_in,
-    finish_folder,
-    peek_at_folder,
-)
+from pointworld_assets.clips.folders import CHECKOUT, Layout, PartFacts, clips_in
 from pointworld_assets.clips.places import SnapshotBlobs
 from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot, Version
-from pointworld_assets.clips.source import ClipSource, SnapshotSource
+from pointworld_assets.clips.source import ClipSource, SnapshotSource, rebuilt_package
 from pointworld_assets.clips.stored_episode import decode_joints
 from pointworld_assets.droid.fields import ROBOT_FIELDS, by_camera
 from pointworld_assets.droid.flows_writer import write_clip
@@ -28,28 +20,26 @@ from pointworld_assets.droid.ids import episode_of, key_of, shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.source import open_source
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.snapshots.reading import misfits_since
+from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
+from pointworld_assets.outputs.description import Description
+from pointworld_assets.outputs.folder import OutputFolder, describe_removed
+from pointworld_assets.snapshots.reading import provenance_of, refused_since
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.tars import TrainingWriter
-from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.atomic import Meter, Staging
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt, Store
+from pointworld_assets.workspace.records import FORMAT, Model
+from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.text import some_of
 
 
 class CheckoutFacts(Model):
     name: str
-
-
-class CheckedOut(NamedTuple):
-    clips: int
-    misfits: list[str]
-    """Left out, because the gate has found them to misfit since."""
 
 
 @dataclass
@@ -59,43 +49,78 @@ class Checkout:
     layout: Layout = "wds"
     with_misfits: bool = False
 
-    def plan(self, folder: Path | BucketPath | None) -> Plan:
+    def plan(self, place: Destination | None) -> Plan:
         """The plan that `write` would announce and carry out."""
-        with peek_at_folder(folder, CHECKOUT) as out:
-            plan = self._plan(Route(self.project, out), out)
-        plan.output = plan.output if isinstance(folder, Path) else None
-        return plan
+        with peek_at_folder(self.project.home, place, CHECKOUT) as out:
+            return self._plan(Route(self.project, out), out)
 
-    def write(self, folder: Path | BucketPath) -> CheckedOut:
-        """A rerun skips finished shards."""
-        project, version, out = self.project, self.snapshot.version, claim_folder(self.project.home, folder, CHECKOUT)
-        with out.staging(CHECKOUT) as staging:
-            claim = out.receipt(CHECKOUT, CHECKOUT)
-            if claim and claim.inputs != self._inputs([]) and out.scopes() != [CHECKOUT]:
-                name = claim.facts_as(CheckoutFacts).name
-                raise UsageError(f"{folder} holds another checkout, of {name}. Choose a new or empty folder.")
-            for name, blob in version.licences.items():
-                staging.write(name, self.snapshot.blobs.read(blob))
-            out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=version.name))
-        route, count, left_out = Route(project, out), 0, []
+    def write(self, place: Destination) -> dict[str, Any]:
+        """Returns the report. A rerun skips finished shards."""
+        out, receipts = self._claim(place), {}
+        route = Route(self.project, out)
         route.announce(plan := self._plan(route, out))
         for done, price in enumerate(plan.prices, 1):
             blobs = SnapshotBlobs(self.snapshot, price.shard_id)
             with route.reserving(price.shard_id, price.keep_bytes + price.passing_bytes) as meter:
                 receipt = self._finished(out, blobs) or self._write_shard(route, out, blobs, meter)
                 route.release(price.shard_id)
-            count += len(clips_in(receipt))
-            left_out += receipt.inputs.get("misfits", [])
-            project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(version.shards))
-        finish_folder(project.home, out, CHECKOUT)
-        return CheckedOut(count, left_out)
+            receipts[price.shard_id] = receipt
+            self.project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(plan.prices))
+        out.finish(description := self._describe(out, receipts))
+        return description.report
 
-    def _plan(self, route: Route, out: Store) -> Plan:
+    def _claim(self, place: Destination) -> OutputFolder:
+        out, name = output_folder(self.project.home, place, CHECKOUT), self.snapshot.version.name
+        with peek_at_folder(self.project.home, place, CHECKOUT) as found:
+            earlier = found.receipt(CHECKOUT, CHECKOUT)
+            if earlier and earlier.inputs != self._inputs([]) and found.parts():
+                raise UsageError(
+                    f"{place} holds another checkout, of {earlier.facts['name']}. Choose a new or empty folder."
+                )
+        out.claim(["snapshot", "checkout", name, "--format", self.layout, "--out", out.address], self.layout)
+        with out.staging(CHECKOUT) as staging:
+            out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=name))
+        return out
+
+    def _describe(self, out: OutputFolder, receipts: dict[str, Receipt]) -> Description:
+        version, held = self.snapshot.version, {one for receipt in receipts.values() for one in clips_in(receipt)}
+        left_out = [clip_id for receipt in receipts.values() for clip_id in receipt.inputs.get("misfits", ())]
+        notes = describe_removed(out.removed)
+        if left_out:
+            notes.append(
+                f"Left out {len(left_out)} that misfit, or whose shard the gate has since refused: "
+                f"{some_of(left_out)}. --with-misfits writes them too."
+            )
+        elif self.with_misfits and (
+            refused := [
+                one for part in receipts for one in refused_since(self.project, SnapshotBlobs(self.snapshot, part))
+            ]
+        ):
+            notes.append(f"Warning: it holds {len(refused)} clips that the gate has since refused: {some_of(refused)}.")
+        report = {"format": FORMAT, "snapshot": version.name, "revision": version.revision, "output": self.layout}
+        return Description(
+            "A checkout of PointWorld-DROID",
+            {"snapshot": version.name, "where": version.where, "clips": len(held), "left out": len(left_out) or None},
+            provenance_of(version),
+            {name: self.snapshot.blobs.read(blob) for name, blob in version.licences.items()},
+            (row for row in self._rows() if row["clip_id"] in held),
+            self.snapshot.instructions,
+            report | {"clips": len(held), "misfits": left_out, "notes": notes, **out.removed},
+        )
+
+    def _rows(self) -> Iterator[Row]:
+        tables, blobs = self.snapshot.version.tables, self.snapshot.blobs
+        for shard_id in self.snapshot.version.shards:
+            judged, rows = (read_rows(blobs.checked_path(tables[name][shard_id])) for name in ("alignment", "clips"))
+            by_id = {row["clip_id"]: row for row in judged}
+            yield from (by_id[row["clip_id"]] | row for row in rows)
+
+    def _plan(self, route: Route, out: OutputFolder) -> Plan:
         prices = [self._price(route, out, SnapshotBlobs(self.snapshot, one)) for one in self.snapshot.version.shards]
-        return Plan(self.project, "snapshot checkout", prices, out.root, uploads=isinstance(out, BucketFolder))
+        return Plan(self.project, "snapshot checkout", prices, None if out.uploads else out.root, uploads=out.uploads)
 
-    def _price(self, route: Route, out: Store, blobs: SnapshotBlobs) -> Price:
-        entry, source = blobs.listing.entry, SnapshotSource(self.snapshot, blobs)
+    def _price(self, route: Route, out: OutputFolder, blobs: SnapshotBlobs) -> Price:
+        entry, source = blobs.listing.entry, SnapshotSource(self.snapshot, blobs, out)
         if self._finished(out, blobs):
             return Price(entry.shard_id, len(blobs.listing.episodes))
         clips = self._clips(blobs)
@@ -105,7 +130,7 @@ class Checkout:
         return route.price(source.shard, uuids, bool(source.missing(clips)), size)
 
     def _misfits(self, blobs: SnapshotBlobs) -> list[str]:
-        return [] if self.with_misfits else sorted(filter(blobs.clip, misfits_since(self.project, blobs.listing.entry)))
+        return [] if self.with_misfits else sorted(refused_since(self.project, blobs))
 
     def _clips(self, blobs: SnapshotBlobs) -> dict[str, ClipListing]:
         misfits, episodes = set(self._misfits(blobs)), map(blobs.episode, blobs.listing.episodes)
@@ -118,12 +143,12 @@ class Checkout:
     def _inputs(self, misfits: list[str]) -> Inputs:
         return {"snapshot": self._digest, "format": self.layout, **({"misfits": misfits} if misfits else {})}
 
-    def _finished(self, out: Store, blobs: SnapshotBlobs) -> Receipt | None:
+    def _finished(self, out: OutputFolder, blobs: SnapshotBlobs) -> Receipt | None:
         receipt = out.receipt(blobs.listing.entry.shard_id, CHECKOUT)
         return None if out.why_outdated(receipt, self._inputs(self._misfits(blobs))) else receipt
 
-    def _write_shard(self, route: Route, out: Store, blobs: SnapshotBlobs, meter: Meter) -> Receipt:
-        version, entry, source = self.snapshot.version, blobs.listing.entry, SnapshotSource(self.snapshot, blobs)
+    def _write_shard(self, route: Route, out: OutputFolder, blobs: SnapshotBlobs, meter: Meter) -> Receipt:
+        version, entry, source = self.snapshot.version, blobs.listing.entry, SnapshotSource(self.snapshot, blobs, out)
         route.supply(source, self._clips(blobs), origin=partial(_origin, self.project, version))
         clips, inputs = self._clips(blobs), self._inputs(self._misfits(blobs))  # The download may have found misfits.
         with out.staging(entry.shard_id) as staging:
@@ -132,19 +157,8 @@ class Checkout:
                 _stage_tars(source, clips, staging, version.settings["tar_size"])
             else:
                 _stage_flows(source, clips, staging, blobs)
-            # Its flows files are rebuilt from the clips, so only its tars can stand in for a download.
-            facts = FolderFacts(clips=list(clips), packages=[entry.digest] if self.layout == "wds" else [])
-            return out.publish(entry.shard_id, CHECKOUT, staging, inputs, facts)
-
-
-def refused_since(project: Project, snapshot: Snapshot) -> list[str]:
-    """The snapshot's shards that the gate has since blocked, or found new misfits in."""
-    refused = []
-    for shard_id in sorted(snapshot.version.shards.keys() & (project.manifest.entries if project.pinned else ())):
-        verdict = Shard(project, shard_id).verdict
-        if verdict.shard_refusal or any(map(SnapshotBlobs(snapshot, shard_id).clip, verdict.misfits)):
-            refused.append(shard_id)
-    return refused
+            package = entry.digest if self.layout == "wds" else rebuilt_package(entry)
+            return out.publish_part(entry.shard_id, staging, inputs, PartFacts(clips=list(clips), packages=[package]))
 
 
 def _origin(project: Project, version: Version) -> tuple[Source, str]:

@@ -1,8 +1,9 @@
 """The snapshots of a home, for people."""
 
 from pointworld_assets.clips.snapshot_listings import VERSIONS, Version, list_versions
-from pointworld_assets.droid.citation import describe_data
 from pointworld_assets.engine.step import Rows, Shown
+from pointworld_assets.outputs.description import describe_data
+from pointworld_assets.snapshots.reading import provenance_of
 from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.home import Home
 
@@ -41,5 +42,5 @@ def describe_snapshot(version: Version) -> str:
         "content digest": f"{digest_value([version.shards, version.tables])} (XXH3-128, over its listings and tables)",
         "source": version.source,
     }
-    described = describe_data(facts, version.revision, version.settings, list(version.licences), version.synthetic)
+    described = describe_data(facts, provenance_of(version), list(version.licences))
     return f"# Snapshot {version.name} of PointWorld-DROID\n\n{described}"

@@ -58,4 +58,4 @@ def load_code(project: Project) -> None:
     steps = project.steps.values()
     if project.settings.measurements and not any(isinstance(step, MeasurementStep) and step.code for step in steps):
         project.steps = open_project(project.home, load=True).steps
-        vars(project).pop("tables", None)
+        project.tables.reload_measurements()

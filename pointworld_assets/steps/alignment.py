@@ -116,7 +116,7 @@ class AlignmentStep(Step[GateFacts]):
 
 def judge(shard: Shard) -> Alignment:
     """What the gate says of the scanned episodes now. It records and fetches nothing."""
-    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.misfits)
+    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.known_misfits)
     found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
     unconfirmed = found and any(seen and name not in read for name, seen in found.trajectories.items())
     if found and unconfirmed and not taints_shard(facts.blocked):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from pointworld_assets.clips.stored import EXPORT, GATE
 from pointworld_assets.engine.project import Outcome, Project
-from pointworld_assets.engine.status import Status, describe_notes, survey
+from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
 from pointworld_assets.engine.step import Picture, Rows, Shown
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
@@ -18,6 +18,7 @@ from pointworld_assets.workspace.store import Inputs, Receipt
 
 CATALOG = "catalog"
 CODE_VERSION = 1
+_REFUSED = "folders with refused clips"
 
 
 class CatalogFacts(Model):
@@ -35,6 +36,8 @@ class CatalogFacts(Model):
 def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | None]:
     """The catalog's inputs, and why it is outdated if it is."""
     inputs = _inputs(project, states, lambda status: status.state)
+    if refused := describe_refused(project, (status.shard for status in states)):
+        inputs[_REFUSED] = refused
     return inputs, project.home.why_outdated(project.home.receipt(CATALOG, CATALOG), inputs)
 
 
@@ -73,7 +76,7 @@ def show_catalog(receipt: Receipt) -> Shown:
         "revision": receipt.inputs["revision"],
         "coverage": Picture(coverage_chart(facts.coverage)),
         "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts.states.items())),
-        "left out or warned about": " ".join(facts.notes) or "nothing",
+        "left out or warned about": " ".join([*receipt.inputs.get(_REFUSED, ()), *facts.notes]) or "nothing",
         "dagster/row_count": facts.rows.get("clips", 0),
         **{f"{table} rows": count for table, count in facts.rows.items()},
         **{f"{split} clips exported": count for split, count in facts.exported.items()},

@@ -2,7 +2,7 @@
 
 import shutil
 
-from pointworld_assets.clips.folders import keeper_of
+from pointworld_assets.clips.folders import writable_home
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Outcome, Project
@@ -37,7 +37,7 @@ def confidence_inputs(project: Project) -> Inputs:
 def restore_confidence(project: Project, subset: Store | None = None) -> Outcome:
     """Into the home's `wds/`, or into a subset's folder."""
     home, store, name = project.home, subset or project.home, f"test/{_FILE}" if subset else CONFIDENCE_COPY
-    budget = Budget(project, subset.root, keeper_of(home, subset)) if subset else Budget(project)
+    budget = Budget(project, subset.root, writable_home(home, subset)) if subset else Budget(project)
     with budget.reserve("The confidence file") as claim, store.staging(CONFIDENCE_STEP) as staging:
         parts = package_parts(project, project.release.facts.files, CONFIDENCE)
         inputs = confidence_inputs(project)

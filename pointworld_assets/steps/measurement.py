@@ -82,7 +82,7 @@ class MeasurementStep(Step[MeasuredFacts]):
     def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
         rows, total = self.learned(shard, shard.table(GATE)), shard.entry.raw_member_bytes
         unmeasured = [clip_id for clip_id in clip_ids if clip_id not in rows]
-        for done, clip in enumerate(open_clips(shard.project, source, unmeasured), 1):
+        for done, clip in enumerate(open_clips(shard, source, unmeasured), 1):
             if not self.code:
                 raise UsageError(f"The code of {self.name} is not loaded. Name {self.own.origin} in MEASUREMENTS.")
             rows[clip.id] = self.code.row(clip)

@@ -115,4 +115,4 @@ class _Study:
             trajectories.fetch(shard.id, list(trajectory_names(trajectories, [scan]).values()))
         except PointWorldError as error:
             raise RepeatingError(str(error)) from error
-        return align(trajectories, shard.id, [scan], shard.settings, shard.verdict.misfits).rows
+        return align(trajectories, shard.id, [scan], shard.settings, shard.verdict.known_misfits).rows

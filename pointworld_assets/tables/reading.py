@@ -1,8 +1,10 @@
 """What SQL can read. A home, a snapshot and a subset each have a set of tables."""
 
+import mmap
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from pointworld_assets.tables.inventory import inventory_file
 from pointworld_assets.tables.own import OwnTable, own_tables
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
+from pointworld_assets.workspace.atomic import write_atomic
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Receipt, Store
@@ -68,6 +71,7 @@ class HomeTables(Tables):
         super().__init__()
         self._home = home
         self._state_of = cache(state_of)
+        self._held: dict[str, mmap.mmap] = {}
 
     def files(self, table: str) -> list[Path]:
         home = self._home
@@ -79,12 +83,26 @@ class HomeTables(Tables):
             ]
         if table in self.own:
             self._note_versions(self.own[table])
-            return self.own[table].files(home)
+            return [self._copy_of(table)] if table in self._held else self.own[table].files(home)
         return home.table_files(table)
 
     @cached_property
     def own(self) -> Mapping[str, OwnTable]:
-        return own_tables(self._home)
+        """A table that is one file is held as it is now, whatever is saved over it later."""
+        found = own_tables(self._home)
+        for own in (own for own in found.values() if own.rows_digest):
+            with suppress(OSError, ValueError), own.files(self._home)[0].open("rb") as file:
+                self._held[own.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return found
+
+    def reload_measurements(self) -> None:
+        now = own_tables(self._home)
+        self.own = {name: self.own.get(name, own) if own.rows_digest else own for name, own in now.items()}
+
+    def _copy_of(self, table: str) -> Path:
+        if not (path := self._scratch / f"{table}.parquet").exists():
+            write_atomic(path, memoryview(self._held[table]))
+        return path
 
     def receipts_of(self, own: OwnTable) -> list[Receipt]:
         """A measurement's, for the shards that have its rows."""
@@ -140,7 +158,9 @@ class HomeTables(Tables):
     @cached_property
     def _store(self) -> Store:
         """Where tables that are made on first use go."""
-        if self._home.writable:
-            return self._home
-        self._scratch = tempfile.TemporaryDirectory()
-        return Store(Path(self._scratch.name))
+        return self._home if self._home.writable else Store(self._scratch)
+
+    @cached_property
+    def _scratch(self) -> Path:
+        self._cleanup = tempfile.TemporaryDirectory()
+        return Path(self._cleanup.name)

@@ -156,9 +156,9 @@ ANNOTATIONS = Table(
     "One row per episode of DROID that has an instruction.",
     (Column("uuid", "VARCHAR", "In lower case."), Column("texts", "VARCHAR[]", "Its distinct instructions.")),
 )
-SUBSET_CLIPS = Table(
+FOLDER_CLIPS = Table(
     "clips",
-    "One row per clip of a subset.",
+    "One row per clip of an output folder.",
     (
         *TABLES["clips"].columns,
         *(column for column in TABLES["alignment"].columns if column.name in ("stride", "trajectory_rows")),

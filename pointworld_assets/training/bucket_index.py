@@ -37,7 +37,7 @@ class IndexSummary(Model):
 
 
 @dataclass(frozen=True)
-class _BucketSample(StoredSample):
+class BucketSample(StoredSample):
     place: BucketPath
 
     def read(self, members: Iterable[Member] | None = None) -> dict[str, NDArray[np.uint8]]:
@@ -58,7 +58,7 @@ class _BucketSample(StoredSample):
 
 
 class BucketIndex(TarIndex):
-    """With a `IndexSummary`, opening it takes no request."""
+    """With an `IndexSummary`, opening it takes no request."""
 
     def __init__(self, tar: BucketPath, known: IndexSummary | None = None) -> None:
         self.tar, self._place, self._known = str(tar), tar, known
@@ -88,7 +88,7 @@ class BucketIndex(TarIndex):
                 unchanged = self._index.read(0, len(self._opening)) == self._opening
             if not unchanged:
                 raise self._replaced()
-            return _BucketSample(self.tar, *self._parsed(number, line), self._place)
+            return BucketSample(self.tar, *self._parsed(number, line), self._place)
 
         try:
             return self._index.read(start, end, parse)

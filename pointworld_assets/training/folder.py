@@ -1,6 +1,8 @@
 """Opens a split of a training folder, on disk or in a bucket, and refuses one that is not whole."""
 
+import os
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -17,14 +19,19 @@ from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.background import side_by_side
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.text import some_of
 
 CLAIM = ".pointworld-claim.json"
 """In a bucket, the first object that we write."""
 WHOLE = ".pointworld-whole.json.zst"
 """And the last."""
+UNFINISHED_MARK = ".pointworld-unfinished-"
+"""With a chunk's number: that chunk has changed the folder, and has not ended."""
+CHUNK_MARK = ".pointworld-chunk-"
+"""With `NUMBER-of-COUNT-CHOICE`: that chunk is written, and the folder still lacks others."""
 
 
-class Whole(Record):
+class CompletionMarker(Record):
     tars: dict[str, IndexSummary]
     """By name, so that a reader starts with one request."""
 
@@ -34,15 +41,25 @@ def open_split(folder: Path | BucketPath, split: str) -> list[TarIndex]:
         return _in_bucket(folder, split)
     if not (folder / split).is_dir():
         raise _no_training_folder(folder, f"{split}/")
+    require_finished(folder, os.listdir(folder))
     indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
     return _counted(folder, split, indexes, {path: path.read_bytes() for path in folder.glob(METADATA_GLOB)})
 
 
-def require_whole(folder: BucketPath, names: Collection[str]) -> None:
-    if CLAIM in names and WHOLE not in names:
+def require_finished(folder: Path | BucketPath, names: Collection[str]) -> None:
+    """`names` are those at the top of the folder. Chunks that were copied together bring all their marks."""
+    unfinished = [name for name in names if name.startswith(UNFINISHED_MARK)]
+    if unfinished or (CLAIM in names and WHOLE not in names):
+        anyway = f" To use it as it is, delete {some_of(unfinished)} there." * (CLAIM not in names)
         raise DamagedError(
-            f"{folder} is not whole: it is being written, or that was interrupted. Run its command again."
+            f"{folder} is not whole: it is being written, or that failed or was interrupted. "
+            f"Run its command again.{anyway}"
         )
+    chunks = [found.groups() for name in names if (found := re.fullmatch(rf"{CHUNK_MARK}\d+-of-(\d+)-(\w+)", name))]
+    if len(set(chunks)) > 1:
+        raise DamagedError(f"{folder} is not whole: its chunks chose from different clips. Run them again.")
+    if chunks and len(chunks) < int(chunks[0][0]):
+        warnings.warn(f"{folder} holds only {len(chunks)} of a subset's {chunks[0][0]} chunks.", stacklevel=2)
 
 
 def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
@@ -53,7 +70,7 @@ def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
         return [BucketIndex(folder / name, tars[name]) for name in sorted(tars) if name.startswith(f"{split}/")]
     # Another program copied it there.
     names = folder.listing()
-    require_whole(folder, names.keys() - {WHOLE})
+    require_finished(folder, names.keys() - {WHOLE})
     places = [folder / name for name in names if re.fullmatch(rf"{split}/[^./][^/]*\.tar", name)]
     metadata = [folder / name for name in names if fnmatchcase(name, METADATA_GLOB)]
     if not places and not metadata:
@@ -62,9 +79,9 @@ def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
     return _counted(folder, split, indexes, dict(zip(metadata, side_by_side(BucketPath.read, metadata), strict=True)))
 
 
-def _read_whole(folder: BucketPath, content: bytes) -> Whole:
+def _read_whole(folder: BucketPath, content: bytes) -> CompletionMarker:
     try:
-        return Whole.from_bytes(zstandard.decompress(content), str(folder / WHOLE))
+        return CompletionMarker.from_bytes(zstandard.decompress(content), str(folder / WHOLE))
     except zstandard.ZstdError:
         raise DamagedError(f"{folder / WHOLE} is damaged. Run the command that wrote the folder again.") from None
 

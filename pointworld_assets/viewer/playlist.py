@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pointworld_assets.curation.reading import SubsetFolder
+from pointworld_assets.curation.reading import FolderReader
 from pointworld_assets.droid.ids import Id, key_of, parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection, names_a_shard
@@ -20,21 +20,21 @@ _MISFITS = "--where \"SELECT clip_id FROM alignment WHERE verdict = 'misfit'\""
 
 
 def open_gallery(project: Project, what: str | None, where: str | None) -> tuple[Gallery, list[str]]:
-    """`what` is a clip, an episode, a shard or a subset's folder. An unfetched episode stands for itself."""
+    """`what` is a clip, an episode, a shard or an output folder. An unfetched episode stands for itself."""
     parsed, gallery = parse_id(what or ""), Gallery(project)
     if what is None:
         chosen = _meeting(project.tables, where or _EVERY_CLIP)
     elif parsed:
         chosen = _named(gallery, parsed)
-    elif SubsetFolder.is_at(Path(what)):
-        folder = SubsetFolder(Path(what))
+    elif FolderReader.is_at(Path(what)):
+        folder = FolderReader(Path(what))
         gallery, chosen = Gallery(project, folder), list(folder.rows)
     elif names_a_shard(what):
         [shard_id] = Selection([what]).shard_ids(project)
         chosen = [clip.id for episode in Shard(project, shard_id).scan for clip in episode.clips]
         chosen = chosen or project.manifest.entry(shard_id).episodes
     else:
-        raise UsageError(f"{what!r} is not a clip id, an episode uuid, a shard or a subset's folder on disk.")
+        raise UsageError(f"{what!r} is not a clip id, an episode uuid, a shard or an output folder on disk.")
     if what is not None and where is not None:
         chosen = list(filter(set(_meeting(project.tables, where)).__contains__, chosen))
     if not chosen:

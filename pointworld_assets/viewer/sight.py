@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.clips.folders import SUBSET, clips_in, folders_anywhere
+from pointworld_assets.clips.folders import SUBSET, known_folders
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.curation.reading import SubsetFolder
+from pointworld_assets.curation.reading import FolderReader
 from pointworld_assets.droid.annotations import local_file
 from pointworld_assets.droid.fields import Fields, read_fields
 from pointworld_assets.droid.gate import expected_rows
@@ -54,7 +54,7 @@ class Sight:
 class Gallery:
     """A home's clips, or with `folder` a subset's, and what the home knows of them."""
 
-    def __init__(self, project: Project, folder: SubsetFolder | None = None) -> None:
+    def __init__(self, project: Project, folder: FolderReader | None = None) -> None:
         self.project = project
         self._folder = folder
 
@@ -63,7 +63,7 @@ class Gallery:
         shard = Shard(self.project, self.project.release.shard_of(uuid))
         if scanned := next((episode for episode in shard.scan if episode.uuid == uuid), None):
             return [clip.id for clip in scanned.clips]
-        held = (clips_in(store.receipt(shard.id, SUBSET)) for store in folders_anywhere(shard.home, SUBSET))
+        held = (folder.clips(shard.id) for folder in known_folders(shard.home, SUBSET))
         return sorted(
             {clip_id for clip_ids in held for clip_id in clip_ids if episode_of(clip_id) == uuid}, key=clip_order
         )
@@ -90,7 +90,7 @@ class Gallery:
 
     def _add_what_is_known(self, shard: Shard, sight: Sight) -> None:
         project, uuid = self.project, episode_in(sight.id)
-        sight.blocked = shard.verdict.shard_refusal
+        sight.blocked = shard.verdict.refusal()
         if project.settings.annotations != "none" and local_file(project.settings.annotations):
             with suppress(PointWorldError):
                 project.tables.prepare(["instructions"])

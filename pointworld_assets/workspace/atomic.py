@@ -181,6 +181,12 @@ def remove_durably(path: Path) -> None:
     _sync(path.parent)
 
 
+def remove_empty_folders(folder: Path) -> None:
+    for parent, _, _ in os.walk(folder, topdown=False):
+        with suppress(OSError):
+            os.rmdir(parent)
+
+
 def boot_id() -> str | None:
     """While it stays the same, files that were not synced read as they were written."""
     path = Path("/proc/sys/kernel/random/boot_id")

@@ -1,0 +1,273 @@
+"""An output folder in a bucket.
+
+It is worked on through a mirror on disk, which holds the receipts and the other small files. Tars and flows files
+leave the disk as soon as they are written. They wait in the bucket under their digests, so that a failure replaces
+nothing and a second try uploads nothing twice. Retired clips stay in the bucket.
+"""
+
+import fnmatch
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import zstandard
+
+from pointworld_assets.clips.folders import BUCKET_ADDRESS, BucketAddress, clips_in, note_folder, packages_in
+from pointworld_assets.clips.places import FlowsFiles, Place, Tars
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
+from pointworld_assets.outputs.chunks import Chunk
+from pointworld_assets.outputs.description import REPORT_FILE, Description
+from pointworld_assets.outputs.folder import OutputFolder
+from pointworld_assets.outputs.replaced import ClipTest, PartVersion
+from pointworld_assets.training.bucket_index import BucketSample, IndexSummary
+from pointworld_assets.training.folder import CLAIM, WHOLE, CompletionMarker
+from pointworld_assets.training.index import StoredSample, TarIndex
+from pointworld_assets.training.layout import METADATA_GLOB, index_name
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.background import side_by_side
+from pointworld_assets.workspace.digests import digest_file
+from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.text import some_of
+
+_LARGE = (".tar", ".h5")
+_HELD_BACK = (METADATA_GLOB, REPORT_FILE)
+"""Other programs go by these, so they appear only once the folder is whole."""
+
+
+class _Claim(Record):
+    kind: str
+
+
+class BucketFolder(OutputFolder):
+    uploads = True
+
+    def __init__(self, home: Home, mirror: Path, kind: str, chunk: Chunk, bucket: BucketPath) -> None:
+        super().__init__(home, mirror, kind, chunk)
+        self.bucket = bucket
+        self._sizes: dict[str, int] = {}
+        self._sealed = False
+
+    @property
+    def address(self) -> str:
+        return str(self.bucket)
+
+    def refresh(self) -> None:
+        """The bucket is the truth: another machine may have written to it."""
+        self._sizes = {name: stat.size for name, stat in self.bucket.listing().items()}
+        self._sealed = True
+        kept = tuple(f"{self.bookkeeping.name}/{folder}/" for folder in ("receipts", "rows"))
+        for path in [path for folder in kept for path in (self.root / folder).rglob("*") if path.is_file()]:
+            path.unlink()
+
+        def copy(name: str) -> None:
+            with suppress(NotFoundError):
+                self.download(name)
+
+        side_by_side(copy, [name for name in self._sizes if name.startswith(kept) and ".." not in name.split("/")])
+
+    def finish(self, description: Description, whole: bool = True) -> None:
+        """No lock reaches across machines here, so only the command that completes the folder describes it."""
+        if whole:
+            super().finish(description)
+            self._seal()
+        note_folder(self._home, self)
+
+    def places(self, shard_id: str, packages: Collection[str], thorough: bool = False) -> Iterator[Place]:
+        part = self.part_of(shard_id)
+        for receipt in (self.receipt(part, self.kind), *self.set_aside(part).values()):
+            if (
+                receipt
+                and not receipt.void
+                and set(packages) & set(packages_in(receipt))
+                and not self.why_lost(receipt)
+            ):
+                as_flows = any(name.endswith(FLOWS_SUFFIX) for name in receipt.outputs)
+                yield (_FlowsInBucket if as_flows else _TarsInBucket)(self, receipt)
+
+    def holds(self, name: str) -> bool:
+        return self._object(name) in self._sizes
+
+    def why_lost(self, receipt: Receipt) -> str | None:
+        lost = (name for name, (size, _) in receipt.outputs.items() if self._sizes.get(self._object(name)) != size)
+        return next((f"{name} is missing or has the wrong size" for name in lost), None)
+
+    def delete(self, name: str) -> None:
+        if self.holds(name):
+            self._delete_object(self._object(name))
+        super().delete(name)
+
+    def download(self, name: str, target: Path | None = None) -> Path:
+        """To the mirror, unless it has another `target`."""
+        path, stored = target or self.root / name, self._object(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.writelines((self.bucket / stored).blocks(0, self._sizes.get(stored, 0)))
+        return path
+
+    def send_ahead(self, file: Path, digest: str) -> None:
+        size, name = file.stat().st_size, self._waiting(digest)
+        if self._sizes.get(name) != size:
+            (self.bucket / name).upload(file)
+            self._sizes[name] = size
+
+    def put(self, name: str, file: Path | None, size: int, digest: str) -> None:
+        """Without a file, it was sent ahead."""
+        if file:
+            (self.bucket / self._object(name)).write(file.read_bytes())
+        else:
+            (self.bucket / self._waiting(digest)).copy_to(self.bucket / name)
+        self._sizes[self._object(name)] = size
+
+    def drop_waiting(self, digests: Collection[str]) -> None:
+        side_by_side(self._delete_object, set(map(self._waiting, digests)) & self._sizes.keys())
+
+    def _take_possession(self) -> None:
+        claim, names = _Claim(kind=self.kind).to_bytes(), self.bucket.listing()
+        if names and (CLAIM not in names or (self.bucket / CLAIM).read() != claim):
+            raise UsageError(
+                f"{self.bucket} holds other objects ({some_of(list(names))}) and is not a {self.kind}'s folder. "
+                "Choose a new or empty prefix."
+            )
+        if not names:
+            (self.bucket / CLAIM).write(claim)
+        BucketAddress(address=self.address).save(self.bookkeeping / BUCKET_ADDRESS)
+        self.refresh()
+
+    def _seal(self) -> None:
+        self._sizes = {name: stat.size for name, stat in self.bucket.listing().items()}
+        receipts = [self.receipt(scope, step) for scope in self.scopes() for step in self.steps(scope)]
+        for receipt in receipts:
+            if damage := self.why_outdated(receipt, receipt.inputs if receipt else {}):
+                raise DamagedError(f"{self.bucket} is not whole: {damage}. Run the command again.")
+        files = {name: digest for r in receipts if r for name, (_, digest) in r.outputs.items()}
+        small = [name for name in files if not name.endswith(_LARGE)]
+        side_by_side(lambda name: self._download_checked(name, files[name]), small)
+        tars = {name: IndexSummary.of(self.root / name) for name in sorted(files) if name.endswith(".tar")}
+        side_by_side(self._delete_object, self._matching(self._waiting("*")))
+        for pattern in _HELD_BACK:
+            side_by_side(
+                lambda name: (self.bucket / name).write((self.root / name).read_bytes()), fnmatch.filter(small, pattern)
+            )
+        (self.bucket / WHOLE).write(zstandard.compress(CompletionMarker(tars=tars).to_bytes()))
+
+    def _unseal(self) -> None:
+        if self._sealed:
+            self._delete_object(WHOLE)
+            side_by_side(self._delete_object, [name for pattern in _HELD_BACK for name in self._matching(pattern)])
+            super()._unseal()
+            self._sealed = False
+
+    def _mark(self, name: str) -> None:
+        (self.bucket / name).write(b"")
+        self._sizes[name] = 0
+
+    def _data_files(self, part: str) -> list[str]:
+        outputs = receipt.outputs if (receipt := self.receipt(part, self.kind)) else {}
+        return [name for name in outputs if name.endswith(_LARGE) and self.holds(name)]
+
+    def _move(self, targets: dict[str, str]) -> None:
+        """The store copies them by itself. The old names go when the part is published or withdrawn."""
+
+        def copy(name: str) -> None:
+            (self.bucket / name).copy_to(self.bucket / targets[name])
+            self._sizes[targets[name]] = self._sizes[name]
+
+        targets |= {index_name(name): index_name(target) for name, target in targets.items() if name.endswith(".tar")}
+        side_by_side(copy, filter(self.holds, targets))
+
+    def _retire(self, earlier: PartVersion, needless: ClipTest) -> bool:
+        return all(map(needless, earlier.clips)) or not any(map(self.holds, earlier.receipt.outputs))
+
+    def _staging(self, folder: Path) -> Staging:
+        return _Upload(self, folder)
+
+    def _matching(self, pattern: str) -> list[str]:
+        return fnmatch.filter(self._sizes, pattern)
+
+    def _object(self, name: str) -> str:
+        held = any(fnmatch.fnmatchcase(name, pattern) for pattern in _HELD_BACK)
+        return f"{self.bookkeeping.name}/held/{name}" if held else name
+
+    def _waiting(self, digest: str) -> str:
+        return f"{self.bookkeeping.name}/waiting/{digest}"
+
+    def _delete_object(self, name: str) -> None:
+        (self.bucket / name).delete()
+        self._sizes.pop(name, None)
+
+    def _download_checked(self, name: str, digest: str) -> None:
+        path = self.root / name
+        if not (path.exists() and digest_file(path) == digest) and digest_file(self.download(name)) != digest:
+            self.delete(name)
+            raise DamagedError(f"{self.bucket / name} was damaged. Run the command again, which replaces it.")
+
+
+class _Upload(Staging):
+    def __init__(self, folder: BucketFolder, staging: Path) -> None:
+        super().__init__(folder.root, staging)
+        self._target = folder
+        self._sent: dict[str, str] = {}
+        self.durable = False
+
+    def _finish(self, name: str, size: int, digest: str) -> None:
+        super()._finish(name, size, digest)
+        if name.endswith(_LARGE):
+            self._target.send_ahead(self.staged(name), digest)
+            self.discard(name)
+            self._sent[name] = digest
+
+    def publish(self) -> None:
+        for name in [*self._sent, *self._staged]:
+            self._target.put(name, self._staged.get(name), *self.outputs[name])
+        super().publish()
+
+    def __exit__(self, error_type: object = None, *rest: object) -> None:
+        super().__exit__()
+        if not error_type:
+            self._target.drop_waiting(self._sent.values())
+
+
+class _TarsInBucket(Tars):
+    def __init__(self, folder: BucketFolder, receipt: Receipt) -> None:
+        self._folder = folder
+        self._names = [name for name in receipt.outputs if name.endswith(".tar")]
+        self._clips = clips_in(receipt)
+
+    def holds(self, clip_id: str) -> bool:
+        return clip_id in self._clips
+
+    @cached_property
+    def samples(self) -> dict[str, StoredSample]:
+        found: dict[str, StoredSample] = {}
+        for name in self._names:
+            self._folder.download(index_name(name))
+            tar, stored = self._folder.bucket / name, TarIndex(self._folder.root / name).samples()
+            found |= {sample.key: BucketSample(str(tar), sample.key, sample.members, tar) for sample in stored}
+        return found
+
+
+class _FlowsInBucket(FlowsFiles):
+    """One file is on disk at a time."""
+
+    def __init__(self, folder: BucketFolder, receipt: Receipt) -> None:
+        super().__init__({})
+        self._folder = folder
+        self._files = {episode_of_file(name): (name, digest) for name, (_, digest) in receipt.outputs.items()}
+        self._scratch = tempfile.TemporaryDirectory()
+        self._clips = clips_in(receipt)
+
+    def holds(self, clip_id: str) -> bool:
+        return clip_id in self._clips
+
+    def checked_path(self, uuid: str) -> Path:
+        (name, digest), path = self._files[uuid], Path(self._scratch.name, "flows.h5")
+        path.unlink(missing_ok=True)  # A reader may still have the last one open.
+        if digest_file(self._folder.download(name, path)) != digest:
+            raise DamagedError(f"{self._folder.bucket / name} has changed since it was written.")
+        return path

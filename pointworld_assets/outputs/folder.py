@@ -1,0 +1,195 @@
+"""The output folder on disk. `bucket.py` changes only where the bytes go."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from pathlib import Path
+
+from pointworld_assets.clips.folders import (
+    MIXTURE,
+    REPORT,
+    Folder,
+    clips_in,
+    note_folder,
+    set_aside_name,
+    writable_home,
+)
+from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.droid.manifest import Manifest
+from pointworld_assets.droid.pinned import load_release
+from pointworld_assets.outputs.chunks import Chunk
+from pointworld_assets.outputs.description import CLIPS_FILE, README, Description
+from pointworld_assets.outputs.replaced import ClipTest, PartVersion
+from pointworld_assets.training.folder import CHUNK_MARK, UNFINISHED_MARK
+from pointworld_assets.training.layout import SPLITS, index_name, part_globs
+from pointworld_assets.workspace.atomic import Staging, move_file, remove_empty_folders, write_atomic
+from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Model
+from pointworld_assets.workspace.store import Inputs, Receipt
+
+
+def no_clip(clip_id: str) -> bool:
+    return False
+
+
+class OutputFolder(Folder):
+    """Without a `chunk`, it is the gate that takes clips out, and readers may go on with the rest."""
+
+    uploads = False
+
+    def __init__(self, home: Home, root: Path, kind: str, chunk: Chunk | None = None) -> None:
+        super().__init__(root, kind)
+        self._home = home
+        self._chunk = chunk
+        self.removed = Counter[str]()
+        """How many clips this process has `retired` and `deleted`."""
+
+    def claim(self, command: list[str] | None, layout: str = "wds", defined: bool = False) -> None:
+        """`command` writes the folder again. `defined` says that a file beside it in the home defines it."""
+        self.command = command
+        self._take_possession()
+        self.sweep()
+        if not self.scopes():
+            self._unseal()
+        for split in SPLITS if layout == "wds" else ():
+            (self.root / split).mkdir(exist_ok=True)
+        note_folder(self._home, self, defined)
+
+    def refresh(self) -> None:
+        """Learn what other processes have written. A disk shows that by itself."""
+
+    def publish_part(
+        self, part: str, staging: Staging, inputs: Inputs, facts: Model, unwanted: ClipTest = no_clip
+    ) -> Receipt:
+        """`unwanted` tells which of the part's earlier clips a changed request no longer chooses."""
+        with self._replacing(part, unwanted):
+            return self.publish(part, self.kind, staging, inputs, facts, owns=_globs(part))
+
+    def remove_part(self, part: str, unwanted: ClipTest = no_clip) -> None:
+        with self._replacing(part, unwanted):
+            self.withdraw(part, self.kind, _globs(part))
+
+    def finish(self, description: Description, whole: bool = True) -> None:
+        """Describe the parts that it has. If they are all, readers may open it from now on."""
+        with self.staging(REPORT) as staging:
+            files = {name: file for r in self.parts().values() if r for name, file in r.outputs.items()}
+            ours = earlier.outputs if (earlier := self.receipt(REPORT, REPORT)) else {}
+            theirs = [name for name in (CLIPS_FILE, README) if name not in ours and self.holds(name)]
+            description.report["notes"] += [f"{name} is somebody else's file, and is left as it is." for name in theirs]
+            for name, content in description.files(digest_value(files)).items():
+                if name not in theirs:
+                    staging.write(name, content)
+            self.publish(REPORT, REPORT, staging, {})
+        for name in (*self._matching(f"{CHUNK_MARK}*"), *self._matching(f"{UNFINISHED_MARK}*")) if whole else ():
+            self.delete(name)
+
+    def finish_chunk(self, choice: str) -> bool:
+        """Note that this chunk of the `choice` is written. Returns whether every chunk has run."""
+        assert self._chunk
+        number, count = self._chunk
+        others = set(self._matching(f"{CHUNK_MARK}*-of-{count}-*")) - set(self._matching(f"{CHUNK_MARK}{number}-*"))
+        for name in set(self._matching(f"{CHUNK_MARK}*")) - others:
+            self.delete(name)
+        self._mark(f"{CHUNK_MARK}{number}-of-{count}-{choice[:16]}")
+        self.delete(f"{UNFINISHED_MARK}{number}")
+        return len(others) + 1 == count
+
+    @contextmanager
+    def _replacing(self, part: str, unwanted: ClipTest) -> Iterator[None]:
+        """The old files are set aside until the new ones are in place, so that a kill loses neither."""
+        with self.lock(part):
+            self._unseal()
+            before = self.clips(part)
+            self._set_aside(part)
+            yield
+            now = self.receipt(part, self.kind)
+            successor = self._version(part, now) if now else None
+            for record, receipt in self.set_aside(part).items():
+                earlier = self._version(part, receipt)
+                with suppress(DamagedError):  # It then stays where it is.
+                    if self._retire(earlier, partial(earlier.is_needless, successor=successor, unwanted=unwanted)):
+                        self._discard(part, record, receipt)
+            if successor:
+                successor.prune_retired()
+            self.removed.update("deleted" if unwanted(clip_id) else "retired" for clip_id in before - clips_in(now))
+
+    def _set_aside(self, part: str) -> None:
+        if not (names := self._data_files(part)):
+            return
+        mark, receipt = os.urandom(4).hex(), self.receipt(part, self.kind) or _lost_receipt()
+        moved = {name: f"{self.bookkeeping.name}/retired/{mark}/{name}" for name in names}
+        outputs = {moved[name]: receipt.outputs.get(name, (0, "")) for name in names}
+        self.save_record(part, set_aside_name(mark), receipt.model_copy(update={"outputs": outputs}))
+        self._move(moved)
+
+    def _discard(self, part: str, record: str, receipt: Receipt) -> None:
+        for name in (*receipt.outputs, *map(index_name, receipt.outputs)):
+            self.delete(name)
+        self.forget(part, record)
+        remove_empty_folders(self.root / Path(*Path(next(iter(receipt.outputs))).parts[:3]))
+
+    def _version(self, part: str, receipt: Receipt) -> PartVersion:
+        owner = digest_value(str(self.root))[:8]
+        return PartVersion(writable_home(self._home, self), self._manifest, owner, part, receipt)
+
+    @cached_property
+    def _manifest(self) -> Manifest | None:
+        return release.manifest if (release := load_release(self._home)) else None
+
+    # A bucket does the rest in its own way.
+
+    def _take_possession(self) -> None:
+        folder = self.root
+        # One listing, since another machine's chunk may be claiming the folder at this moment.
+        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
+        if names and self.bookkeeping.name not in names:
+            raise UsageError(f"{folder} is not empty and is not a {self.kind}'s folder. Choose a new or empty folder.")
+        self._home.refuse_as_output(folder)
+        self.bookkeeping.mkdir(parents=True, exist_ok=True)
+
+    def _unseal(self) -> None:
+        """Before its first change. A description must not outlive the files that it describes."""
+        if self._chunk:
+            self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
+        self.withdraw(REPORT, REPORT)
+
+    def _mark(self, name: str) -> None:
+        (self.root / name).touch()
+
+    def _data_files(self, part: str) -> list[str]:
+        return [str(path.relative_to(self.root)) for path in self.files(part)]
+
+    def _move(self, targets: dict[str, str]) -> None:
+        for name, target in targets.items():
+            (self.root / target).parent.mkdir(parents=True, exist_ok=True)
+            if name.endswith(".tar") and (index := self.root / index_name(name)).exists():
+                write_atomic(self.root / index_name(target), index.read_bytes())
+            move_file(self.root / name, self.root / target)
+
+    def _retire(self, earlier: PartVersion, needless: ClipTest) -> bool:
+        """Returns whether the folder can do without the version's files now."""
+        earlier.retire(self.files_in(earlier.receipt), needless)
+        return True
+
+
+def describe_removed(removed: Mapping[str, int]) -> list[str]:
+    sentences = {
+        "deleted": "Deleted {} clips that the request no longer chooses.",
+        "retired": "Retired {} clips that the folder held. They come back with no download once the cause is undone.",
+    }
+    return [sentence.format(removed[fate]) for fate, sentence in sentences.items() if removed.get(fate)]
+
+
+def _globs(part: str) -> list[str]:
+    return part_globs("", part, 0 if part == MIXTURE else shard_number(part))
+
+
+def _lost_receipt() -> Receipt:
+    return Receipt(inputs={}, outputs={}, version="", facts={"clips": []}, time=datetime.now(UTC))
