@@ -117,7 +117,7 @@ def pretend_done(project, shard_id, specs):
             time=datetime.now(UTC),
         )
         put(Path(project.home.receipt_path(shard_id, step)), receipt.to_bytes())
-        if STEPS[step].costs_download:
+        if step == "shard" or STEPS[step].reads_clips:
             put(Path(project.home.receipt_path(shard_id, f"spare/{step}")), receipt.to_bytes())
 
 

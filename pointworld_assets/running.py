@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Protocol
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.stored import GATE
 from pointworld_assets.curation.named import Definition, survey_definitions
 from pointworld_assets.engine.evicting import finish_evictions
 from pointworld_assets.engine.materialize import materialize
@@ -14,9 +15,14 @@ from pointworld_assets.fetching.prices import plan_run
 from pointworld_assets.fetching.queue import Ended, RunQueue
 from pointworld_assets.snapshots.upkeep import repair_store
 from pointworld_assets.steps.alignment import worth_rechecking
-from pointworld_assets.steps.catalog import catalog_goal, roll_up
-from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, confidence_is_damaged, restore_confidence
+from pointworld_assets.steps.catalog import CATALOG, catalog_goal
+from pointworld_assets.steps.confidence import (
+    CONFIDENCE_STEP,
+    NOT_THE_PAPERS_SPLIT,
+    confidence_is_damaged,
+)
 from pointworld_assets.steps.release import keep_release_spare, needs_pinning, pin_release
+from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.splits import is_paper_split
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import for_terminal
@@ -28,7 +34,7 @@ class Executor(Protocol):
 
     def close_killed_runs(self) -> None: ...
 
-    def require(self, job: str) -> None: ...
+    def build(self, home_step: str) -> None: ...
 
     def rebuild(self, definition: Definition) -> None: ...
 
@@ -44,8 +50,8 @@ class DirectExecutor:
     def close_killed_runs(self) -> None:
         """They are Dagster's, and left to it."""
 
-    def require(self, job: str) -> None:
-        (roll_up if job == "refresh_catalog" else restore_confidence)(self._project)
+    def build(self, home_step: str) -> None:
+        HOME_STEPS[home_step].build(self._project)
 
     def rebuild(self, definition: Definition) -> None:
         definition.build()
@@ -59,7 +65,7 @@ class DirectExecutor:
         project, errors = self._project, []
         for asset in assets_to_run(Shard(project, shard_id), recheck):
             try:
-                materialize(project, asset, shard_id, force=recheck and asset == project.gate.name)
+                materialize(project, asset, shard_id, force=recheck and asset == GATE)
             except (PointWorldError, OSError) as error:
                 if isinstance(error, UsageError):
                     raise
@@ -124,18 +130,18 @@ def run(
             end(Shard(project, ended.shard_id), ended)
     everything = survey(project)
     if catalog_goal(project, everything)[1]:
-        executor.require("refresh_catalog")
+        executor.build(CATALOG)
     if confidence and not is_paper_split(home):
         warn(NOT_THE_PAPERS_SPLIT)
     if confidence or confidence_is_damaged(home):
-        executor.require("restore_confidence")
+        executor.build(CONFIDENCE_STEP)
     _renew_curated(project, executor, warn)
     return endings, everything
 
 
 def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
     steps, todo = shard.project.steps, shard.assets_todo
-    gated = {step.name for step in steps.values() if (step.is_gate or step.behind_gate) and step.is_due(shard)}
+    gated = {name for name in (GATE, *steps.behind_gate) if steps[name].is_due(shard)}
     return [name for name in steps.assets if name in todo or (recheck and name in gated)]
 
 

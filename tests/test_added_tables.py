@@ -134,7 +134,7 @@ def test_snapshots_keep_it_and_a_defined_subset_and_the_ui_follow_it(built):
     built.cli("snapshot", "create", "two")
     assert built.json("snapshot", "diff", "one", "two", "--json")["changed"] == [A]
 
-    flip_byte(built.project().tables.files("mine")[0])
+    flip_byte(built.project().tables.own["mine"].files(built.project().home)[0])
     assert "the table mine" in built.cli("verify", status=1).stdout
     built.cli("table", "drop", "mine")
     assert not shown.mirror().instance.get_latest_materialization_event(dg.AssetKey("mine"))

@@ -67,8 +67,9 @@ class GoogleStandIn(Handler):
         with (self.server.folder / self.path.removeprefix("/session/")).open("ab") as file:
             assert part.startswith(f"bytes {file.tell()}-")
             file.write(body)
-            done = part.endswith(f"/{file.tell()}")
-            return self.reply(200, b"{}") if done else self.reply(308, b"", {"Range": f"bytes=0-{file.tell() - 1}"})
+            size = file.tell()
+        done = part.endswith(f"/{size}")
+        return self.reply(200, b"{}") if done else self.reply(308, b"", {"Range": f"bytes=0-{size - 1}"})
 
     def described(self, name):
         content = (self.server.folder / name).read_bytes()

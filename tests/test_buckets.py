@@ -21,15 +21,11 @@ from tests.s3 import KEY, SECRET
 from tests.services import running
 from tests.test_automation import Daemon
 from tests.test_mirror import GREEN, Shown
+from tests.test_subsets import data
 from tests.world import COMMAND, EXPORTED, PLAIN, S0, S1, S2, SETTLED, SHORT, flip_byte, tree
 
 pytestmark = pytest.mark.slow
 ALL = ["--find", "lab IN ('Alpha', 'Beta')"]
-
-
-def data(files):
-    """The report has times in it."""
-    return {name: digest for name, digest in files.items() if not name.startswith((".", "report"))}
 
 
 def read(loader, most=None):

@@ -113,7 +113,7 @@ def test_a_block_loses_nothing_of_a_mixture_in_the_home(built, change):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_folder_with_refused_clips_is_named_until_its_command_has_mended_it(ready, kind):
     def said():
-        catalog = show_catalog(roll_up(ready.project()).receipt)["left out or warned about"]
+        catalog = show_catalog(ready.project(), roll_up(ready.project()).receipt)["left out or warned about"]
         texts = [ready.cli("run", "0").stderr, ready.cli("status").stdout, catalog]
         return {found for text in texts for found in re.findall(r"(/\S*my out) holds (\d+).*?`(.*?)`", text) or [None]}
 

@@ -40,7 +40,9 @@ def subset(world, entries, *options, out="out", status=0):
 
 
 def data(folder):
-    return {name: digest for name, digest in tree(folder).items() if not name.startswith((".", "report"))}
+    """Of a folder, or of the files in a bucket. The report has times in it."""
+    files = folder if isinstance(folder, dict) else tree(folder)
+    return {name: digest for name, digest in files.items() if not name.startswith((".", "report"))}
 
 
 def reasons(report):

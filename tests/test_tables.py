@@ -179,7 +179,8 @@ def test_a_camera_with_no_tracks_leaves_a_home_that_exported_it_with_no_download
     world.set(keep="training")
     with monkeypatch.context() as earlier:
         earlier.setattr(ClipScan, "contract_problem", property(lambda clip: clip.problem))
-        earlier.setattr("pointworld_assets.steps.clips._CONTRACT_VERSION", 1)
+        for module in ("steps.clips", "clips.legacy"):
+            earlier.setattr(f"pointworld_assets.{module}.CONTRACT_VERSION", 1)
         assert len(spoil(world, drop_tracks).exported()) == 4
     world.part(S0).unlink()
     assert world.states() == {S0: "stale"}

@@ -118,6 +118,6 @@ def test_reviews_from_many_writers_are_all_kept_and_close_the_loop(built):
     built.cli("subset", "--where", "review IS DISTINCT FROM 'reject'", "--out", "out")
     assert sorted(tar_keys("out")) == EXPORTED[4:] and "table=reviews" in built.cli("lineage", "out").stdout
 
-    flip_byte(built.project().tables.files("reviews")[0])
+    flip_byte(built.project().tables.own["reviews"].files(home)[0])
     with pytest.raises(DamagedError):
         save_review(home, EXPORTED[5], "review", "keep")

@@ -129,7 +129,7 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
     def files(paths: Iterable[Path]) -> list[str]:
         return [str(path) for path in paths if holds(clips_in_file(path))]
 
-    measured = [name for name, step in shard.project.steps.items() if step.is_own]
+    measured = [name for name, step in shard.project.steps.items() if step.is_measurement]
     return {
         "tables": [t for t in (GATE, "clips", "views", *measured) if holds(row["clip_id"] for row in _rows(shard, t))],
         "tars": files(part_tars(shard.home.root / WDS, shard.id)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pointworld_assets.clips.folders import MIXTURE, SUBSET, folders_in_home
-from pointworld_assets.clips.stored import PARTIAL
+from pointworld_assets.clips.legacy import is_partial
 from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE
 from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
@@ -57,9 +57,7 @@ def _lost_records(project: Project) -> Iterator[Damage]:
     for scope in (scope for scope in home.scopes() if scope.startswith("shard-")):
         with home.lock(scope):
             present = set(home.steps(scope))
-            whole = (
-                step for step in present & steps.keys() if (r := home.receipt(scope, step)) and PARTIAL not in r.inputs
-            )
+            whole = (step for step in present & steps.keys() if (r := home.receipt(scope, step)) and not is_partial(r))
             read = {name for step in whole for name in steps[step].reads}
             for step in (step for step in steps if step not in present):
                 if step in read or any(any(home.root.glob(pattern)) for pattern in steps[step].files(scope)):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot
-from pointworld_assets.droid.fields import encode_field, field_readers
-from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.fields import encode_field
+from pointworld_assets.droid.flows import Episode, field_readers
 from pointworld_assets.droid.ids import episode_of, key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
 from pointworld_assets.training.decode import stem

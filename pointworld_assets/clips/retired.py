@@ -22,6 +22,8 @@ from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import format_bytes, some_of
 
 ORIGIN = "origin.json"
+UNMEASURED = "unmeasured"
+"""The owner of the episodes that wait because a measurement failed on them."""
 _FETCHED = "fetched-"
 
 

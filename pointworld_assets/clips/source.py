@@ -15,8 +15,8 @@ from pointworld_assets.clips.snapshot_listings import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
 from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, decode_payloads
 from pointworld_assets.droid.adoption import find_restored
-from pointworld_assets.droid.fields import Fields, field_names
-from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.fields import Fields
+from pointworld_assets.droid.flows import Episode, field_names
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.training.index import StoredSample

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from pointworld_assets.clips.legacy import PARTIAL, is_partial
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
@@ -20,8 +21,6 @@ from pointworld_assets.workspace.store import SPARE, Receipt
 
 # The receipts that tell where clips are and what was judged.
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
-PARTIAL = "spot check of"
-"""Marks a scan or a verdict of only the episodes that subsets fetched, as earlier releases made them."""
 EVICTION = "clips.evicted"
 """The record of a shard that is kept as tables only."""
 _CUSTODY = "flows.custody"
@@ -63,7 +62,7 @@ class StoredShard:
             self.records = set()
         found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, SPARE})
         self.all_receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
-        self.receipts = {step: r for step, r in self.all_receipts.items() if PARTIAL not in r.inputs}
+        self.receipts = {step: r for step, r in self.all_receipts.items() if not is_partial(r)}
         """Those that are about the whole shard."""
 
     @property

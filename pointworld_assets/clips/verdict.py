@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from pointworld_assets.clips.legacy import FOUND_BY_SUBSET, FoundBySubset
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
 from pointworld_assets.droid.alignment import NO_RECORDINGS, GateFacts
-from pointworld_assets.droid.flows import FRAMES
-from pointworld_assets.droid.trajectories import SeenFile
+from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError
@@ -17,7 +17,6 @@ from pointworld_assets.workspace.records import Record
 _JOINT_BYTES = FRAMES * 7 * 4
 _FEW = 0.5
 _MISFITS = "misfits.known"
-_FOUND_BY_SUBSET = "misfit.found"
 
 
 class _KnownMisfits(Record):
@@ -26,13 +25,6 @@ class _KnownMisfits(Record):
     reasons: dict[str, str]
     joints: list[str]
     """A digest of each misfit's id and joints. It stays when a later package corrects the clip."""
-
-
-class FoundBySubset(Record):
-    """How subsets first recorded a misfit. It blocks the shard until a run reads those recordings."""
-
-    reason: str
-    trajectories: dict[str, SeenFile | None]
 
 
 class Verdict:
@@ -70,10 +62,10 @@ class Verdict:
 
     @cached_property
     def found_by_subset(self) -> FoundBySubset | None:
-        if _FOUND_BY_SUBSET not in self._shard.records:
+        if FOUND_BY_SUBSET not in self._shard.records:
             return None
-        found = FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, _FOUND_BY_SUBSET))
-        return found or FoundBySubset(reason="a subset found a misfit", trajectories={})
+        found = FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, FOUND_BY_SUBSET))
+        return found or FoundBySubset()
 
     @cached_property
     def _known(self) -> _KnownMisfits:
@@ -150,7 +142,7 @@ class Verdict:
         else:
             Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
         if misfits or not blocked:
-            Path(shard.home.receipt_path(shard.id, _FOUND_BY_SUBSET)).unlink(missing_ok=True)
+            Path(shard.home.receipt_path(shard.id, FOUND_BY_SUBSET)).unlink(missing_ok=True)
 
 
 def taints_shard(blocked: str | None) -> bool:

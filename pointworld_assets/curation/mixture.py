@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from pointworld_assets.clips.folders import MIXTURE, PartFacts
+from pointworld_assets.clips.legacy import without_description
 from pointworld_assets.curation.mix_fetching import MixtureClips
 from pointworld_assets.curation.mix_streams import ClipStream
 from pointworld_assets.curation.mixing import Mixture
@@ -20,7 +21,7 @@ from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
-from pointworld_assets.outputs.description import REPORT_FILE, Description
+from pointworld_assets.outputs.description import Description
 from pointworld_assets.outputs.folder import OutputFolder, describe_removed
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.tars import TarWriter, TrainingWriter
@@ -203,12 +204,6 @@ def _rows(project: Project, clips: dict[str, str] | list[str]) -> Iterator[Row]:
             yield from folder_rows(Shard(project, shard_id), labels)
         else:
             yield from (bare_row(None, clip_id) | {"split": split} for clip_id, split in labels.items())
-
-
-def without_description(receipt: Receipt) -> Receipt:
-    """Earlier releases listed the report and the licence among a mixture's data files."""
-    data = {name: file for name, file in receipt.outputs.items() if not name.startswith((REPORT_FILE, "LICENSE"))}
-    return receipt.model_copy(update={"outputs": data})
 
 
 def _refuse_own_source(mixture: Mixture, target: Destination) -> None:

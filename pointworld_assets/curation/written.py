@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from pointworld_assets.curation.choice import FAILED
-from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
+from pointworld_assets.engine.display import Check, Finding, Rows, Shown, warning
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import format_bytes

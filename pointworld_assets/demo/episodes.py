@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from pointworld_assets.demo.scene import look_at, render, tabletop
-from pointworld_assets.droid.flows import FRAMES
+from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.flows_writer import write_clip
 from pointworld_assets.droid.recording import CLOCK, JOINTS
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
 
 Floats = NDArray[np.float32]
 

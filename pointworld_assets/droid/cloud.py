@@ -1,12 +1,15 @@
-"""A clip's points from all its cameras, as one cloud."""
+"""A clip's points from all its cameras as one cloud, and their geometry."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.fields import Fields, by_camera
 
+MOVING_METRES = 0.01
+# A look-up converts float16 twice as fast as NumPy's cast.
+_AS_FLOAT32 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _PLY_VERTEX = np.dtype([("position", "<f4", 3), ("normal", "<f4", 3), ("colour", "u1", 3)])
 
 
@@ -31,6 +34,22 @@ def joined_cloud(fields: Fields) -> Cloud:
     )
     cameras = np.repeat(np.arange(len(views)), [view["scene_flows"].shape[1] for view in views])
     return Cloud(flows, colours, normals, visible & has_depth, cameras)
+
+
+def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
+    """First frame against last: converting all eleven from float16 would cost more than all other checks."""
+    first, last = (_AS_FLOAT32.take(flows[t].view(np.uint16), mode="wrap") for t in (0, -1))
+    squares = np.square(last - first)
+    return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
+
+
+def project(points: NDArray[Any], extrinsic: NDArray[Any], intrinsic: NDArray[Any]) -> NDArray[np.float64]:
+    """World points to column, row and depth in metres."""
+    matrix = intrinsic.astype(np.float64) @ extrinsic[:3]
+    pixels: NDArray[np.float64] = points.astype(np.float64) @ matrix[:, :3].T + matrix[:, 3]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        pixels[..., :2] /= pixels[..., 2:]
+    return pixels
 
 
 def cloud_ply(caption: str, fields: Fields) -> bytes:

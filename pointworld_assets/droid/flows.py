@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
@@ -13,14 +13,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
 from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.recording import read_actions
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.images import decode_image
 
-FRAMES = 11
-HEIGHT, WIDTH = 180, 320
 TRACKS = -1
 """In a declared shape: the number of tracks, which differs by clip and camera."""
 MOST_ARRAY_BYTES = 100_000_000
@@ -189,7 +188,6 @@ class Clip(_Group):
 
     def _repr_png_(self) -> bytes:
         """What Jupyter shows."""
-        from pointworld_assets.droid.fields import read_fields
         from pointworld_assets.droid.pictures import clip_png
 
         return clip_png(self.id, read_fields(self))
@@ -266,6 +264,28 @@ class Episode:
 
 def declared_arrays(owner: type) -> list[Array[Any]]:
     return [value for value in vars(owner).values() if isinstance(value, Array)]
+
+
+def field_readers(clip: Clip) -> Iterator[tuple[str, Callable[[], NDArray[Any] | bytes]]]:
+    """Each field's name, in order, with what reads it."""
+    names = sorted(["initial_rgb", *(array.name for array in declared_arrays(Camera))])
+    for serial, camera in clip.cameras.items():
+        for name in names:
+            attribute = "initial_jpeg" if name == "initial_rgb" else name
+            yield f"camera_{serial}_ext_{name}", partial(getattr, camera, attribute)
+    for name in ROBOT_FIELDS:
+        yield name, partial(clip.read, name)
+
+
+def read_fields(clip: Clip) -> Fields:
+    return {name: read() for name, read in field_readers(clip)}
+
+
+def field_names(serials: Iterable[str]) -> list[str]:
+    """The tar members of a clip with these cameras."""
+    arrays = [f"{array.name}.npy" for array in declared_arrays(Camera)]
+    views = [f"camera_{serial}_ext_{name}" for serial in serials for name in (*arrays, "initial_rgb.jpg")]
+    return [*views, *(f"{name}.npy" for name in ROBOT_FIELDS)]
 
 
 def _memory_type(dtype: np.dtype[Any]) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pointworld_assets.droid.flows import FRAMES, Episode
+from pointworld_assets.droid.fields import FRAMES
+from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import CLIP_KEY
 
 

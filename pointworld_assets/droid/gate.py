@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.flows import FRAMES
+from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.recording import Recording
 
 Grade = Literal["fits", "jitter", "misfit", "unverified"]

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.flows import HEIGHT, TRACKS, WIDTH, Camera, Clip, declared_arrays
+from pointworld_assets.droid.cloud import moving_tracks, project
+from pointworld_assets.droid.fields import HEIGHT, WIDTH
+from pointworld_assets.droid.flows import TRACKS, Camera, Clip, declared_arrays
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.images import open_image
 
-MOVING_METRES = 0.01
 _DEPTH_POINTS = 1000
-# A look-up converts float16 twice as fast as NumPy's cast.
-_AS_FLOAT32 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 _FLOAT16_INFINITY = 0x7C00
 
 
@@ -81,22 +80,6 @@ def measure_view(arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
         / (int(np.count_nonzero(lasting)) or 1),
         "depth_error_mm": _depth_error(arrays, valid[0]),
     }
-
-
-def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
-    """First frame against last: converting all eleven from float16 would cost more than all other checks."""
-    first, last = (_AS_FLOAT32.take(flows[t].view(np.uint16), mode="wrap") for t in (0, -1))
-    squares = np.square(last - first)
-    return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
-
-
-def project(points: NDArray[Any], extrinsic: NDArray[Any], intrinsic: NDArray[Any]) -> NDArray[np.float64]:
-    """World points to column, row and depth in metres."""
-    matrix = intrinsic.astype(np.float64) @ extrinsic[:3]
-    pixels: NDArray[np.float64] = points.astype(np.float64) @ matrix[:, :3].T + matrix[:, 3]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        pixels[..., :2] /= pixels[..., 2:]
-    return pixels
 
 
 def _depth_error(arrays: dict[str, NDArray[Any]], valid: NDArray[np.bool_]) -> float | None:

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from pointworld_assets.droid.fields import Fields, by_camera
-from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
-from pointworld_assets.droid.measure import moving_tracks, project
+from pointworld_assets.droid.cloud import moving_tracks, project
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera
 from pointworld_assets.workspace.images import decode_image
 
 _DRAWN_TRACKS = 40

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.flows import FRAMES, Camera, Clip, Episode
+from pointworld_assets.droid.fields import FRAMES
+from pointworld_assets.droid.flows import Camera, Clip, Episode
 from pointworld_assets.droid.gate import ClipJoints
 from pointworld_assets.droid.measure import ContractError, check_jpeg, measure_gripper, measure_view, read_checked
 from pointworld_assets.workspace.errors import DamagedError

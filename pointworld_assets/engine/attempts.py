@@ -4,8 +4,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pointworld_assets.clips.stored import GATE, RESTORE
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.digests import digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.records import Record
 
@@ -27,7 +28,12 @@ def attempts_at(shard: Shard) -> dict[str, Attempt]:
 
 def goal(shard: Shard, step: str) -> str:
     """Failures count against this, so the count starts over when a cause may have been mended."""
-    return digest_value([shard.inputs(step), shard.project.steps[step].places(shard)])
+    settings, declared = shard.settings, shard.project.steps[step]
+    places: list[object] = [stamp(shard.home.root / declared.own.origin)] if declared.is_measurement else []
+    if step == RESTORE:
+        parts = (stamp(f"{settings.source}/{file.path}") for file in shard.entry.files)
+        places = [settings.source, str(settings.restored), *parts]
+    return digest_value([shard.inputs(step), [settings.trajectories] if step == GATE else places])
 
 
 def failed_attempt(shard: Shard, step: str) -> Attempt | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from pointworld_assets.clips.stored import EXPORT, RESTORE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
@@ -49,9 +50,10 @@ class _Ledger(Record):
 
 
 def bytes_to_add(shard: Shard) -> int:
-    """The most that a run of the shard adds."""
-    names = {*shard.todo, *([shard.project.download.name] if shard.needs_download else [])}
-    return sum(shard.project.steps[name].bytes_to_add(shard) for name in names)
+    """The most that a run of the shard adds. The tars are about as large as the flows files."""
+    exports = EXPORT in shard.todo and EXPORT not in shard.receipts
+    restores = (RESTORE in shard.todo or shard.needs_download) and not shard.settings.restored
+    return shard.entry.raw_member_bytes * (exports + restores)
 
 
 class Budget:
@@ -177,12 +179,12 @@ class Budget:
         ledger.walked, self._walked_at_change = time.time(), ledger.changes
 
     def _promises(self, earlier: Collection[str]) -> Iterator[tuple[str, int]]:
-        project, download = self._project, self._project.download.name
+        project = self._project
         for shard_id in project.manifest.entries.keys() & project.home.scopes() if project.pinned else ():
             if not all(os.path.exists(project.home.receipt_path(shard_id, step)) for step in project.steps):
                 status = Status(shard := Shard(project, shard_id))
                 running = shard_id in earlier and status.state == "running"
-                if running or (not shard.evicted and download not in shard.todo and status.state != "failed"):
+                if running or (not shard.evicted and RESTORE not in shard.todo and status.state != "failed"):
                     yield shard_id, bytes_to_add(shard)
 
 

@@ -38,7 +38,7 @@ def lift_hold(home: Home, measurement: str | None = None) -> None:
 
 def is_untried(home: Home, step: Step[Any]) -> bool:
     """Whether it is a measurement in use whose present version has not succeeded on any shard yet."""
-    if not (step.is_own and step.asset):
+    if not (step.is_measurement and step.asset):
         return False
     receipts = (home.receipt(path.stem, step.name) for path in home.table_files(step.name))
     return not any(receipt and receipt.inputs["code version"] == step.code_version for receipt in receipts)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from pointworld_assets.clips.stored import RESTORE, RestoreFacts, flows_were_dropped
 from pointworld_assets.engine.project import Project
+from pointworld_assets.workspace.atomic import Outputs
 from pointworld_assets.workspace.digests import digest_file
+from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.store import Receipt, Store
 
 
@@ -31,9 +34,8 @@ def check_scope(
                 continue
             step = project.steps.get(name) if store is project.home else None
             found = []
-            for file, (size, digest) in (
-                step.stored_files(project.home, scope, receipt) if step else receipt.outputs
-            ).items():
+            files = _restored_files(project.home, scope, receipt) if step and name == RESTORE else receipt.outputs
+            for file, (size, digest) in files.items():
                 if cause := fault(store.root / file, digest):
                     found.append(Damage(str(store.root / file), cause, affects))
                 on_bytes(size)
@@ -42,10 +44,18 @@ def check_scope(
             if step and any(damage.cause == "altered" for damage in found):
                 # What was made from the file may have been made after the damage.
                 for reader in project.steps.values():
-                    if name in reader.reads or (step.downloads and reader.reads_clips):
+                    if name in reader.reads or (step.name == RESTORE and reader.reads_clips):
                         store.void(scope, reader.name, f"it was made from a damaged {name}")
             damages += found
     return damages
+
+
+def _restored_files(home: Home, shard_id: str, receipt: Receipt) -> Outputs:
+    """Those that should be on disk, or are."""
+    if adopted := receipt.facts_as(RestoreFacts).adopted:
+        return {file.path: (file.size, file.digest) for file in adopted.values()}
+    may_lack = home.settings.keep != "all" or flows_were_dropped(home, shard_id, receipt)
+    return {name: file for name, file in receipt.outputs.items() if not may_lack or (home.root / name).exists()}
 
 
 def fault(path: Path, digest: str) -> str | None:

@@ -109,4 +109,4 @@ def _why_held(status: Status, retry_failed: bool) -> str | None:
 
 def _can_go_on(shard: Shard, failed: str) -> bool:
     """A measurement that failed holds back no other step."""
-    return shard.project.steps[failed].is_own and not all(failed_attempt(shard, step) for step in shard.todo)
+    return shard.project.steps[failed].is_measurement and not all(failed_attempt(shard, step) for step in shard.todo)

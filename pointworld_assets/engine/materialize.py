@@ -1,9 +1,12 @@
 """Takes a shard's step: under its lock, behind the gate, and only if it is not current."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from pointworld_assets.clips.removal import drop_fetched, drop_flows, prune_retired, retire_export
+from pointworld_assets.clips.retired import UNMEASURED, fetched_files
+from pointworld_assets.clips.stored import EXPORT, RESTORE, forget_learned, note_eviction
 from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt, take_back_attempt
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.download_hold import hold_downloads, is_untried, lift_hold
@@ -12,8 +15,11 @@ from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Built, Job, Order, Step
 from pointworld_assets.outputs import retire_refused
+from pointworld_assets.training.index import TarIndex
+from pointworld_assets.training.layout import part_tars
+from pointworld_assets.workspace.atomic import Meter
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.home import WDS, Home
 
 
 def materialize(
@@ -29,21 +35,19 @@ def materialize(
             if not reused:
                 shard = take(shard, step, force, order)
             forget_attempt(shard.home, shard.id, step.name)
-            if step.costs_download:
-                project.home.keep_spare(shard_id, step.name)
-            step.finish(shard)
-        for step in project.steps.values():
-            step.settle(shard)
+            shard.back_up(step.name)
+            forget_learned(shard.home, shard.id, step.name)
+        _tidy(shard, asset)
     return Outcome(shard.receipts[asset], reused)
 
 
 def take(shard: Shard, step: Step[Any], force: bool = False, order: Order | None = None) -> Shard:
     """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
     project, home = shard.project, shard.home
-    with Budget(project).promising(shard) if step.downloads and not order else nullcontext():
+    with Budget(project).promising(shard) if step.name == RESTORE and not order else nullcontext():
         attempt = begin_attempt(shard, step.name)
     try:
-        if not step.downloads and step.needs_download(shard):
+        if step.name != RESTORE and step.needs_download(shard):
             shard = _download_again(shard)
         _build(shard, step, force, order)
     except (OverBudgetError, RepeatingError) as error:  # Neither is the shard's fault.
@@ -60,8 +64,8 @@ def take(shard: Shard, step: Step[Any], force: bool = False, order: Order | None
         if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):
             raise DamagedError(f"{error} The next run replaces what is damaged.") from error
         raise
-    if step.downloads or step.is_own:
-        lift_hold(home, step.name if step.is_own else None)
+    if step.name == RESTORE or step.is_measurement:
+        lift_hold(home, step.name if step.is_measurement else None)
     return Shard(project, shard.id)
 
 
@@ -69,7 +73,8 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
     """Take steps' results out of use, the last step first."""
     with home.lock(shard_id):
         for step in reversed(list(steps)):
-            step.make_way(home, shard_id, replaced=False)
+            if step.name == EXPORT:
+                retire_export(home, shard_id, replaced=False)
             home.withdraw(shard_id, step.name, step.files(shard_id))
 
 
@@ -83,26 +88,53 @@ def _build(shard: Shard, step: Step[Any], force: bool, order: Order | None) -> N
         # This comes before the verdict is published, so that no kill leaves a refused clip downstream.
         if built.refused or built.blocks:
             _withdraw_refused(shard, built)
-        step.make_way(shard.home, shard.id, replaced=True)
+        if step.name == EXPORT:
+            retire_export(shard.home, shard.id, replaced=True)
+            note_eviction(shard.home, shard.id, False)
         forget_attempt(shard.home, shard.id, step.name)
         options = {"owns": step.files(shard.id), "spared": built.spared, "version": built.version}
         shard.project.publish(shard.id, step.name, staging, shard.inputs(step.name), built.facts, **options)
 
 
+def _tidy(shard: Shard, asset: str) -> None:
+    """Clear away what KEEP and the asset's new result have made needless."""
+    home, steps = shard.home, shard.project.steps
+    if asset == EXPORT:
+        prune_retired(shard)
+        if shard.settings.keep != "all":
+            drop_flows(shard)
+    if steps[asset].is_measurement and not any(steps[n].is_measurement and shard.why_outdated(n) for n in shard.due):
+        drop_fetched(fetched_files(home, shard.id, UNMEASURED), Meter())
+    if shard.is_ready_to_evict:
+        note_eviction(home, shard.id, True)
+        drop_flows(shard)
+    for name, receipt in shard.receipts.items():
+        # Rows about other bytes are wrong, and must not stay while their measurement fails or is not due.
+        if steps[name].is_measurement and shard.flows_version not in (None, receipt.inputs["flows files"]):
+            withdraw(home, shard.id, [steps[name]])
+
+
 def _download_again(shard: Shard) -> Shard:
-    restored = take(shard, shard.project.download, force=True)
-    shard.home.keep_spare(shard.id, shard.project.download.name)
+    restored = take(shard, shard.project.steps[RESTORE], force=True)
+    shard.back_up(RESTORE)
     if restored.flows_version != shard.flows_version:
         raise DamagedError(f"The flows files of {shard.id} are not those that were checked. Run it again.")
     return restored
 
 
 def _withdraw_refused(shard: Shard, built: Built[Any]) -> None:
-    gated = [step for step in shard.project.steps.values() if step.behind_gate]
+    steps = shard.project.steps
     try:
-        offered = any(step.holds_any(shard, built.refused) for step in gated)
+        offered = not built.refused.isdisjoint(_offered_clips(shard))
     except DamagedError:
         offered = True
     retire_refused(shard.home, shard.id, built.refused)
     if offered or built.blocks:
-        withdraw(shard.home, shard.id, gated)
+        withdraw(shard.home, shard.id, (step for name, step in steps.items() if name in steps.behind_gate))
+
+
+def _offered_clips(shard: Shard) -> Iterator[str]:
+    """Those that the tables and tars behind the gate offer for use."""
+    for table in filter(shard.has_table, shard.project.steps.behind_gate):
+        yield from (row["clip_id"] for row in shard.table(table) if row.get("usable", "clip_id" in row))
+    yield from (sample.key for tar in part_tars(shard.home.root / WDS, shard.id) for sample in TarIndex(tar).samples())

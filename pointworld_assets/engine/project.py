@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pointworld_assets.clips.stored import GATE
 from pointworld_assets.droid.manifest import MANIFEST_PATH, MOST_MANIFEST_BYTES, Manifest, parse_manifest
 from pointworld_assets.droid.pinned import Release, load_release
 from pointworld_assets.droid.source import open_source
 from pointworld_assets.droid.trajectories import Trajectories
-from pointworld_assets.engine.graph import Graph
 from pointworld_assets.outputs.description import CLIPS_FILE, Provenance
 from pointworld_assets.tables.reading import HomeTables
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
@@ -24,6 +25,33 @@ from pointworld_assets.workspace.store import Inputs, Receipt
 from pointworld_assets.workspace.text import read_user_file
 
 
+class Graph(dict[str, Any]):
+    """The steps of a shard by name, in order, and the assets that they make up. `step.py` says what a step is."""
+
+    def __init__(self, steps: Iterable[Any]) -> None:
+        super().__init__((step.name, step) for step in steps)
+        self.behind_gate: set[str] = set()
+        """The steps that read the gate's result, directly or through others."""
+        for step in self.values():
+            if any(name == GATE or name in self.behind_gate for name in step.reads):
+                self.behind_gate.add(step.name)
+
+    @property
+    def assets(self) -> list[str]:
+        return [name for name, step in self.items() if step.asset]
+
+    def asset_of(self, name: str) -> str:
+        return next(later for later in dropwhile(name.__ne__, self) if self[later].asset)
+
+    def steps_of(self, asset: str) -> list[Any]:
+        return [s for n, s in self.items() if n == asset or (not s.is_measurement and self.asset_of(n) == asset)]
+
+    def parents(self, asset: str) -> list[str]:
+        steps = self.steps_of(asset)
+        read = {self.asset_of(name) for step in steps for name in step.reads} - {asset}
+        return sorted(read) or [step.asset.after for step in steps if step.asset and step.asset.after]
+
+
 class Outcome(NamedTuple):
     receipt: Receipt
     reused: bool
@@ -32,11 +60,18 @@ class Outcome(NamedTuple):
 class Project:
     """A view for one command, run or tick. Make a new one to see later changes to the release or the settings."""
 
-    def __init__(self, home: Home, steps: Graph, listener: Listener | None = None, run_id: str | None = None) -> None:
+    def __init__(
+        self,
+        home: Home,
+        steps: Graph,
+        state_of: Callable[["Project", str], str],
+        listener: Listener | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        """`state_of` gives a shard's state, for the table `inventory`."""
         self.home = home
         self.steps = steps
-        self.gate = next(step for step in steps.values() if step.is_gate)
-        self.download = next(step for step in steps.values() if step.downloads)
+        self.state_of = state_of
         self.settings = home.settings
         self.trajectories = Trajectories(home)
         self.listener = listener or Listener()
@@ -68,9 +103,7 @@ class Project:
 
     @cached_property
     def tables(self) -> HomeTables:
-        from pointworld_assets.engine.status import shard_state
-
-        return HomeTables(self.home, partial(shard_state, self))
+        return HomeTables(self.home, partial(self.state_of, self))
 
     def fetch_split(self) -> Split:
         self.split_on_disk = self.split_on_disk or load_split(self.home)
@@ -82,9 +115,9 @@ class Project:
             raise PointWorldError("SOURCE changed since the release was pinned. Materialize `release` first.")
         return self.source, self.release.revision
 
-    def beside(self, home: Home) -> "Project":
-        """The same release and split, with another home."""
-        other = Project(home, self.steps, self.listener)
+    def renewed(self, home: Home | None = None) -> "Project":
+        """The same release and split, with the tables as they are now. It may be in another home."""
+        other = Project(home or self.home, self.steps, self.state_of, self.listener)
         other.pinned, other.split_on_disk = self.pinned, self.split_on_disk
         return other
 

@@ -1,14 +1,14 @@
 """A shard and its steps: the one answer to "is it current?"."""
 
 from functools import cached_property
-from typing import Any
 
-from pointworld_assets.clips.stored import EXPORT, StoredShard
+from pointworld_assets.clips.legacy import with_contract_version
+from pointworld_assets.clips.removal import needs_pruning
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, own_flows
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.step import F, Step
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
-from pointworld_assets.workspace.store import Inputs
+from pointworld_assets.workspace.store import Inputs, Receipt
 
 EVICTED = "only its tables are kept; `pointworld-assets run` fetches its clips again"
 
@@ -31,9 +31,6 @@ class Shard(StoredShard):
         """That which its data came from. A later pin with the same package changes nothing."""
         return (self.restored or self.project.release).revision
 
-    def facts(self, step: Step[F]) -> F:
-        return self.receipts[step.name].facts_as(step.facts)
-
     def inputs(self, name: str) -> Inputs:
         step = self.project.steps[name]
         return {"code version": step.code_version, **step.inputs(self)}
@@ -53,17 +50,16 @@ class Shard(StoredShard):
         step, receipt = self.project.steps[name], self.receipts.get(name)
         if not receipt or not self.receipts.keys() >= set(step.reads):
             return "not made yet"
-        return self.home.why_outdated(receipt, self.inputs(name), check_outputs=False) or step.why_changed(
-            self, receipt
-        )
+        changed = self.home.why_outdated(receipt, self.inputs(name), check_outputs=False)
+        return changed or step.why_changed(self, receipt) or None
 
     def why_build(self, name: str) -> str | None:
-        return self.why_outdated(name) or self.project.steps[name].why_rebuild(self, self.receipts[name])
+        return self.why_outdated(name) or (self._why_restore_again() if name == RESTORE else None)
 
     def why_absent(self, name: str) -> str | None:
         """None if the step's result is on disk, even if it is stale."""
-        step, receipt = self.project.steps[name], self.receipts.get(name)
-        if self.verdict.blocked and (step.is_gate or step.behind_gate):
+        receipt = self.receipts.get(name)
+        if self.verdict.blocked and name in (GATE, *self.project.steps.behind_gate):
             return self.verdict.explanation
         if self.evicted and name == EXPORT:
             return EVICTED
@@ -71,23 +67,24 @@ class Shard(StoredShard):
             return "its results were removed, and no run has made them again"
         if name not in self.todo:
             return None
-        return receipt.void or (step.why_rebuild(self, receipt) if step.downloads else self.home.why_lost(receipt))
+        return receipt.void or (self._why_restore_again() if name == RESTORE else self.home.why_lost(receipt))
 
     @cached_property
     def held_by_gate(self) -> bool:
         """Blocked, and a run would not change that."""
-        return bool(self.verdict.blocked) and not self.why_outdated(self.project.gate.name)
+        return bool(self.verdict.blocked) and not self.why_outdated(GATE)
 
     @property
-    def due(self) -> list[Step[Any]]:
+    def due(self) -> list[str]:
         """The steps that the settings ask for and the gate allows."""
-        steps = self.project.steps.values()
-        return [step for step in steps if step.is_due(self) and not (step.behind_gate and self.held_by_gate)]
+        steps = self.project.steps
+        held = steps.behind_gate if self.held_by_gate else ()
+        return [name for name, step in steps.items() if step.is_due(self) and name not in held]
 
     @cached_property
     def todo(self) -> dict[str, str]:
         """The steps that a run would take, with the reasons."""
-        reasons = {step.name: self.why_build(step.name) or step.why_unfinished(self) for step in self.due}
+        reasons = {name: self.why_build(name) or self._why_untidy(name) for name in self.due}
         return {name: reason for name, reason in reasons.items() if reason}
 
     @property
@@ -102,7 +99,7 @@ class Shard(StoredShard):
     def require_ready(self, name: str) -> None:
         """Dagster's blocking check holds only inside one run, so every step asks this itself."""
         steps = self.project.steps
-        if steps[name].behind_gate and self.held_by_gate:
+        if name in steps.behind_gate and self.held_by_gate:
             raise BlockedError(self.verdict.explanation)
         if read := self.waiting_for(name):
             while earlier := self.waiting_for(read):
@@ -113,12 +110,57 @@ class Shard(StoredShard):
             )
 
     def mend_receipts(self) -> None:
-        """Upkeep that redoes no work: spare copies, and the new times of files that were only touched."""
+        """Upkeep that redoes no work: backup copies, and what spares the next command a second look."""
         for name, receipt in self.receipts.items():
-            step = self.project.steps[name]
-            if facts := step.refreshed(self):
+            updated = self._with_new_times(receipt) if name == GATE else with_contract_version(name, receipt)
+            if updated != receipt and not self.why_outdated(name):
                 with self.home.lock_if_free(self.id) as free:
                     if free and self.home.receipt(self.id, name) == receipt:
-                        self.home.save_record(self.id, name, receipt.with_facts(facts))
-            if step.costs_download:
-                self.home.keep_spare(self.id, name)
+                        self.home.save_record(self.id, name, updated)
+            self.back_up(name)
+
+    def back_up(self, name: str) -> None:
+        """A receipt whose loss could cost a download has a backup copy."""
+        if name == RESTORE or self.project.steps[name].reads_clips:
+            self.home.keep_spare(self.id, name)
+
+    def _with_new_times(self, gate: Receipt) -> Receipt:
+        """Of the trajectories that were touched and not changed."""
+        facts, touched = self.verdict.facts, self.project.trajectories.touched
+        if not facts or self.why_outdated(GATE) or touched.keys().isdisjoint(facts.trajectories):
+            return gate
+        seen = {name: touched.get(name, then) for name, then in facts.trajectories.items()}
+        return gate.with_facts(facts.model_copy(update={"trajectories": seen}))
+
+    # What KEEP asks for.
+
+    @property
+    def insists_on_flows(self) -> bool:
+        """Only when a person says so: the default must not undo what they chose earlier."""
+        return self.settings.keep == "all" and self.settings.was_given("keep")
+
+    @property
+    def is_ready_to_evict(self) -> bool:
+        """Whether KEEP=tables has nothing more to learn from its flows files."""
+        if self.settings.keep != "tables" or EXPORT in self.receipts or any(map(self.why_outdated, self.due)):
+            return False
+        return not self.evicted or bool(own_flows(self.home, self.receipts[RESTORE]))
+
+    def _why_restore_again(self) -> str | None:
+        """The steps that read the flows files need not wait for that."""
+        keep, receipt = self.settings.keep, self.receipts[RESTORE]
+        comes_back = self.evicted and keep != "tables" and not self.held_by_gate
+        if not (comes_back or keep == "all") or not (lost := self.home.why_lost(receipt)):
+            return None
+        if comes_back:
+            return EVICTED
+        if not flows_were_dropped(self.home, self.id, receipt):
+            return lost
+        return "its flows files were dropped, and KEEP is now all" if self.insists_on_flows else None
+
+    def _why_untidy(self, name: str) -> str | None:
+        """For a step that is current: why files should still be cleared away after it."""
+        exported = name == EXPORT and self.settings.keep != "all" and own_flows(self.home, self.receipts[RESTORE])
+        if exported or (name == RESTORE and self.is_ready_to_evict):
+            return "its flows files are to be dropped"
+        return "its replaced tars are still in retired/" if name == EXPORT and needs_pruning(self) else None

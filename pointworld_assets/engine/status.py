@@ -29,7 +29,7 @@ class Status:
     @cached_property
     def failure(self) -> Failure | None:
         """The first of our steps that failed, or else of the user's."""
-        steps = sorted(self.shard.todo, key=lambda name: self.shard.project.steps[name].is_own)
+        steps = sorted(self.shard.todo, key=lambda name: self.shard.project.steps[name].is_measurement)
         tried = ((step, failed_attempt(self.shard, step)) for step in steps if step in self.attempts)
         return next((Failure(step, attempt) for step, attempt in tried if attempt), None)
 

@@ -1,61 +1,19 @@
 """What a step declares. The engine, the Dagster assets and the commands work from this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+from pointworld_assets.engine.display import Asset, Check, Finding, Shown
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.schemas import Row, Table
-from pointworld_assets.workspace.atomic import Meter, Outputs, Staging
-from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.atomic import Meter, Staging
+from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs, Receipt
 
-if TYPE_CHECKING:
-    from pointworld_assets.engine.shard import Shard
-
 F = TypeVar("F", bound=Model)
-
-
-class Rows(NamedTuple):
-    header: Sequence[str]
-    rows: Iterable[Iterable[object]]
-
-
-class Picture(NamedTuple):
-    png: bytes
-
-
-Shown = dict[str, str | int | float | Rows | Picture | None]
-"""What the UI shows, by label."""
-
-
-class Check(NamedTuple):
-    name: str
-    description: str
-    blocking: bool = False
-
-
-class Finding(NamedTuple):
-    check: Check
-    passed: bool
-    description: str
-    shown: Shown
-
-
-def warning(check: Check, count: int, meaning: str, examples: Iterable[Iterable[object]]) -> Finding:
-    shown: Shown = {"count": count, "examples": Rows(["what", "why"], examples)}
-    return Finding(check, not count, f"{count} {meaning}" if count else "Passed.", shown)
-
-
-class Asset(NamedTuple):
-    description: str
-    group: str
-    kind: str
-    table: Table | None = None
-    """Its schema and first rows are shown."""
-    after: str | None = None
-    """The asset that it follows in the graph, if it reads no step."""
 
 
 @dataclass
@@ -83,7 +41,7 @@ class Order(NamedTuple):
 
 @dataclass
 class Job:
-    shard: "Shard"
+    shard: Shard
     staging: Staging
     afresh: bool
     """Trust no cache."""
@@ -106,21 +64,18 @@ class Step(ABC, Generic[F]):
     """Raise it when the step's results change: all that it made becomes stale."""
     reads: tuple[str, ...] = ()
     asset: Asset | None = None
-    """Without one, it is taken as a part of the next step's asset, unless it is the user's own."""
+    """A step without one is taken as a part of the next step's asset."""
     checks: tuple[Check, ...] = ()
-
-    downloads = False
-    """It brings the shard's flows files."""
     reads_clips = False
-    is_gate = False
-    behind_gate = False
-    is_own = False
-    """It is the user's. Nothing of ours waits for it."""
-    costs_download = False
-    """Redoing it may take a download, so its receipt is held twice."""
+    """Redoing it may then take a download."""
+    is_measurement = False
+    """True for a user's measurement. Built-in steps never depend on one."""
+
+    def facts_of(self, shard: Shard) -> F:
+        return shard.receipts[self.name].facts_as(self.facts)
 
     @abstractmethod
-    def inputs(self, shard: "Shard") -> Inputs:
+    def inputs(self, shard: Shard) -> Inputs:
         """What shapes the result now. The steps that it reads have receipts."""
 
     @abstractmethod
@@ -131,67 +86,27 @@ class Step(ABC, Generic[F]):
         """Globs for its files, so that they can be withdrawn even if their receipt is lost."""
         return []
 
-    def show(self, shard: "Shard") -> Shown:
+    def show(self, shard: Shard) -> Shown:
         return {}
 
-    def findings(self, shard: "Shard") -> list[Finding]:
+    def findings(self, shard: Shard) -> list[Finding]:
         """The result of each of `checks`."""
         return []
 
-    def notes(self, shard: "Shard") -> dict[str, int]:
+    def notes(self, shard: Shard) -> dict[str, int]:
         """What it left out or warns about: a count for each phrase, which has the way out."""
         return {}
 
     # Most steps need none of the rest.
 
-    def is_due(self, shard: "Shard") -> bool:
+    def is_due(self, shard: Shard) -> bool:
         """Whether the settings ask for it."""
         return True
 
-    def why_changed(self, shard: "Shard", receipt: Receipt) -> str | None:
+    def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         """Why the result is outdated although its inputs are the same."""
         return shard.home.why_lost(receipt)
 
-    def why_rebuild(self, shard: "Shard", receipt: Receipt) -> str | None:
-        """Why a run should build it again, although its readers need not wait for that."""
-        return None
-
-    def why_unfinished(self, shard: "Shard") -> str | None:
-        """Why `finish` has work to do."""
-        return None
-
-    def finish(self, shard: "Shard") -> None:
-        """Runs whenever the step is taken, once it is current."""
-        return
-
-    def settle(self, shard: "Shard") -> None:
-        """Runs after any of the shard's assets is brought up to date."""
-        return
-
-    def make_way(self, home: Home, shard_id: str, replaced: bool) -> None:
-        """Runs before its files are replaced or withdrawn."""
-        return
-
-    def needs_download(self, shard: "Shard") -> bool:
+    def needs_download(self, shard: Shard) -> bool:
         """Whether building it needs flows files that are not on disk."""
         return False
-
-    def bytes_to_add(self, shard: "Shard") -> int:
-        """For the disk budget."""
-        return 0
-
-    def holds_any(self, shard: "Shard", clip_ids: set[str]) -> bool:
-        """Whether its files offer any of these clips for use."""
-        return False
-
-    def places(self, shard: "Shard") -> list[Any]:
-        """Where it reads from. When these change, its failures are counted anew."""
-        return []
-
-    def stored_files(self, home: Home, shard_id: str, receipt: Receipt) -> Outputs:
-        """What `verify` hashes."""
-        return receipt.outputs
-
-    def refreshed(self, shard: "Shard") -> F | None:
-        """Its facts with what was found unchanged noted, if that spares looking again."""
-        return None

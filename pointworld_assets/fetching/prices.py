@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.clips.stored import StoredShard
-from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.clips.stored import RESTORE, StoredShard
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget, bytes_to_add
 from pointworld_assets.engine.project import Project
@@ -123,11 +123,11 @@ def plan_run(project: Project, shards: Iterable[Shard], workers: int = 1, confid
 
 
 def price_run(shard: Shard) -> Price:
-    entry, settings, download = shard.entry, shard.settings, shard.project.download
+    entry, settings = shard.entry, shard.settings
     downloads = shard.needs_download and not settings.restored
-    passing = download.bytes_to_add(shard) if shard.needs_download and settings.keep != "all" else 0
+    passing = entry.raw_member_bytes if downloads and settings.keep != "all" else 0
     # An outdated verdict may block the shard, or prove the same as before.
-    certain = bool(shard.why_outdated(download.name)) or not shard.why_outdated("clips")
+    certain = bool(shard.why_outdated(RESTORE)) or not shard.why_outdated("clips")
     return Price(
         shard.id, len(entry.episodes), entry.packed_bytes * downloads, bytes_to_add(shard) - passing, passing, certain
     )

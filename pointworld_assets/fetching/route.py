@@ -202,7 +202,7 @@ class Route:
             raise PointWorldError(
                 f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
             )
-        return Shard(self.project.beside(self.home), shard_id)
+        return Shard(self.project.renewed(self.home), shard_id)
 
     def _in_release(self, shard: StoredShard) -> Shard | None:
         """None for a snapshot's shard of another release, or in a home that cannot be written."""
@@ -212,7 +212,7 @@ class Route:
         return Shard(project, shard.id) if pinned_here else None
 
     def _verdict_stands(self, shard: Shard) -> bool:
-        verdict, gate = shard.verdict, shard.project.gate
+        verdict, gate = shard.verdict, shard.project.steps[GATE]
         if not (verdict.receipt and verdict.covers_scan) or verdict.unreadable:
             return False
         if shard.project.trajectories.disabled:  # Judging with no recordings would only erase what is known.
@@ -229,7 +229,7 @@ class Route:
         if RESTORE not in shard.receipts:
             return not _partial_verdict_serves(shard, uuids)
         if shard.why_outdated(RESTORE):
-            return steps[RESTORE].needs_download(shard)
+            return bool(steps[RESTORE].needs_download(shard))
         return bool(shard.why_outdated(SCAN)) and steps[SCAN].needs_download(shard)
 
     def _download(self, stored: StoredShard, uuids: Collection[str], origin: Origin | None) -> None:
@@ -272,14 +272,14 @@ class Route:
             for asset in (RESTORE, GATE) if shard.why_outdated(RESTORE) else (GATE,):
                 materialize(project, asset, shard.id, order=order._replace(episodes=None))
         elif shard.scanned and not self._verdict_stands(shard):
-            take(shard, project.gate, order=order)
+            take(shard, project.steps[GATE], order=order)
         if RESTORE not in shard.receipts or project is not self.project:  # These have no tables.
             return
         for step in (
             step for step in project.steps.values() if step.asset and step.name not in (RESTORE, GATE, EXPORT)
         ):
             shard = Shard(project, shard.id)
-            if step not in shard.due or not shard.why_outdated(step.name) or shard.waiting_for(step.name):
+            if step.name not in shard.due or not shard.why_outdated(step.name) or shard.waiting_for(step.name):
                 continue
             if isinstance(step, MeasurementStep):
                 self._measure(shard, step.name, order, downloaded)

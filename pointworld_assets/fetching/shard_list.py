@@ -56,7 +56,7 @@ def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
     """What a search saves, and whether the plan fits."""
     totals, shards = plan_totals(rows), [Shard(project, row["shard_id"]) for row in rows]
     notes = list(project.tables.notes)
-    for step in (step for step in project.steps.values() if step.is_own):
+    for step in (step for step in project.steps.values() if step.is_measurement):
         if lacking := [shard for shard in shards if step.name in shard.todo and step.needs_download(shard)]:
             size = format_bytes(sum(shard.entry.packed_bytes for shard in lacking))
             notes.append(

@@ -6,7 +6,7 @@ import dagster as dg
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
 from pointworld_assets.engine.project import Project
-from pointworld_assets.orchestration.assets import home_assets, table_asset
+from pointworld_assets.orchestration.assets import home_asset, snapshots_asset, table_asset
 from pointworld_assets.orchestration.automation import Automation, sensor, skip
 from pointworld_assets.orchestration.curated import folder_asset, folder_tick
 from pointworld_assets.orchestration.mirror import Mirror
@@ -16,6 +16,7 @@ from pointworld_assets.orchestration.shard_assets import shard_asset
 from pointworld_assets.orchestration.wanting import wanting_job
 from pointworld_assets.steps import graph_with
 from pointworld_assets.steps.measurement import load_steps
+from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.home import Home
 
 
@@ -32,10 +33,8 @@ def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
     jobs = {
         name: mount.job(name, assets, description)
         for name, assets, description in (
-            ("pin_release", ["release"], "Pin the source's present revision."),
+            *((step.job, [name], step.asset.description) for name, step in HOME_STEPS.items() if step.job),
             (SHARDS, mount.steps.assets, "A shard, from its package to its training tars."),
-            ("refresh_catalog", ["catalog"], "Roll up whatever shards are done."),
-            ("restore_confidence", ["confidence"], "Fetch the confidence file."),
             ("build_subsets", [SUBSETS], "Build one subset."),
             ("build_mixtures", [MIXTURES], "Build one mixture."),
         )
@@ -54,7 +53,8 @@ def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
     automation = Automation(mount)
     definitions = dg.Definitions(
         assets=[
-            *home_assets(mount),
+            *(home_asset(mount, name) for name in HOME_STEPS),
+            snapshots_asset(mount),
             *(table_asset(mount, own) for own in mount.tables),
             *(shard_asset(mount, name) for name in mount.steps.assets),
             *(folder_asset(mount, kind) for kind in (SUBSETS, MIXTURES)),

@@ -13,8 +13,8 @@ from pointworld_assets.clips.folders import MIXTURES, SUBSETS, Folder, folders_i
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.curation.named import Definition, survey_definitions, was_defined
 from pointworld_assets.curation.written import COMPLETE, Written, read_folder, show_mixture, show_subset, subset_finding
+from pointworld_assets.engine.display import Finding
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.step import Finding
 from pointworld_assets.orchestration.automation import Tick, skip
 from pointworld_assets.orchestration.liveness import PARTITION_TAG, unfinished_runs
 from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, overall_result

@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.curation.named import Definition
 from pointworld_assets.engine.download_hold import download_hold
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import Ended
 from pointworld_assets.orchestration.head_start import start_download
+from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.workers import CAN_FORK
 
 if TYPE_CHECKING:
@@ -29,9 +31,9 @@ class DagsterExecutor:
     def close_killed_runs(self) -> None:
         self._runner.close_killed_runs()
 
-    def require(self, job: str) -> None:
+    def build(self, home_step: str) -> None:
         self._runner.record_release(self._project)
-        self._runner.require(job)
+        self._runner.require(f"{HOME_STEPS[home_step].job}")
 
     def rebuild(self, definition: Definition) -> None:
         self._runner.rebuild(definition.kind, definition.name)
@@ -42,7 +44,7 @@ class DagsterExecutor:
         careful = project.settings.disk_budget or (project.settings.keep == "tables" and project.settings.measurements)
         if workers > 1 and len(shard_ids) > 1 and CAN_FORK and not careful:
             shard = Shard(project, shard_ids[1])
-            if project.download.name in shard.todo and not download_hold(project):
+            if RESTORE in shard.todo and not download_hold(project):
                 begun[shard.id] = start_download(project, shard.id)
         self._runner.record_release(project)
         return self._runner.run_shards(project, shard_ids, recheck, workers, begun)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import uuid
 
+from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.engine.attempts import failed_attempt, take_back_attempt
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
@@ -22,7 +23,7 @@ def start_download(project: Project, shard_id: str) -> str:
 
 def _download(project: Project, shard_id: str, run_id: str, parent: int) -> None:
     follow_parent(parent)
-    own, step = Project(project.home, project.steps, run_id=run_id), project.download.name
+    own, step = Project(project.home, project.steps, project.state_of, run_id=run_id), RESTORE
     with own.home.lock(shard_id):
         try:
             materialize(own, step, shard_id)

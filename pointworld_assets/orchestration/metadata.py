@@ -7,11 +7,13 @@ from typing import Any
 import dagster as dg
 
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.engine.project import Outcome
+from pointworld_assets.engine.display import Check, Finding, Picture, Rows, Shown
+from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
-from pointworld_assets.orchestration.mount import Mount
-from pointworld_assets.steps.catalog import CatalogFacts, show_catalog
+from pointworld_assets.engine.step import Step
+from pointworld_assets.orchestration.mount import Mount, column_schema
+from pointworld_assets.steps.catalog import CATALOG, CatalogFacts
+from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.own import OwnTable
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row, Table
@@ -49,10 +51,6 @@ def as_metadata(shown: Shown) -> Metadata:
         return markdown_table(*item) if isinstance(item, Rows) else item
 
     return {label: value(item) for label, item in shown.items()}
-
-
-def column_schema(table: Table) -> dg.TableSchema:
-    return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in table.columns])
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> dg.MarkdownMetadataValue:
@@ -93,8 +91,11 @@ def neighbours(mount: Mount, asset: str, shard_id: str) -> Metadata:
     }
 
 
-def catalog_metadata(mount: Mount, receipt: Receipt) -> Metadata:
-    """The first blocked shards stand in plain view. Markdown is behind a click."""
+def home_metadata(mount: Mount, project: Project, name: str, receipt: Receipt) -> Metadata:
+    """For the catalog, the first blocked shards stand in plain view. Markdown is behind a click."""
+    of_step = as_metadata(HOME_STEPS[name].show(project, receipt))
+    if name != CATALOG:
+        return of_step
     shown: Metadata = {}
     for shard_id, why in receipt.facts_as(CatalogFacts).blocked[:_LINKED_SHARDS]:
         shown |= {
@@ -106,7 +107,7 @@ def catalog_metadata(mount: Mount, receipt: Receipt) -> Metadata:
         + "\n".join(f"- `{c.name}`: {c.explained}" for c in table.columns)
         for table in (INVENTORY, *TABLES.values())
     )
-    return shown | as_metadata(show_catalog(receipt)) | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
+    return shown | of_step | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
 
 
 def check_result(finding: Finding, partition: str | None = None) -> dg.AssetCheckResult:

@@ -17,16 +17,13 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetC
 
 from pointworld_assets.clips.folders import MIXTURES, SUBSETS
 from pointworld_assets.curation.written import COMPLETE
-from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.curated import folders_by_partition
 from pointworld_assets.orchestration.metadata import Metadata, check_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, of_own_tables, of_shards, of_snapshots
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
-from pointworld_assets.steps.catalog import CATALOG
-from pointworld_assets.steps.confidence import CONFIDENCE_STEP
-from pointworld_assets.tables.instructions import ANNOTATIONS_STEP
+from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.text import for_markdown, for_terminal
@@ -64,17 +61,8 @@ class Mirror:
         # Dagster first and the disk after it, so that work which ends in between is not taken for undone.
         kinds = dict.fromkeys(mount.steps.assets, SHARDS) | {kind: kind for kind in folders}
         seen = {asset: self._seen_by_partition(asset, kind, keys[kind]) for asset, kind in kinds.items()}
-        seen |= {
-            asset: {None: self._seen_whole(asset)}
-            for asset in (
-                RELEASE,
-                ANNOTATIONS_STEP,
-                CONFIDENCE_STEP,
-                CATALOG,
-                SNAPSHOTS,
-                *(own.name for own in mount.tables),
-            )
-        }
+        unpartitioned = (*HOME_STEPS, SNAPSHOTS, *(own.name for own in mount.tables))
+        seen |= {asset: {None: self._seen_whole(asset)} for asset in unpartitioned}
         if dropped := [
             own.name for own in mount.tables if own.name not in project.tables.own and seen[own.name][None].version
         ]:

@@ -9,10 +9,11 @@ from urllib.parse import quote
 
 import dagster as dg
 
-from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.display import Asset
+from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.steps import open_project
 from pointworld_assets.tables.own import OwnTable, own_tables
+from pointworld_assets.tables.schemas import Table
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.progress import Listener
 from pointworld_assets.workspace.settings import Settings
@@ -55,7 +56,10 @@ class Mount:
 
     @property
     def own_assets(self) -> list[str]:
-        return [*(name for name in self.steps.assets if self.steps[name].is_own), *(own.name for own in self.tables)]
+        return [
+            *(name for name in self.steps.assets if self.steps[name].is_measurement),
+            *(own.name for own in self.tables),
+        ]
 
     def open(self, home: Path | str | None = None) -> Project:
         """With the settings and the measurements as they are now. A new measurement waits for a reload."""
@@ -65,9 +69,20 @@ class Mount:
         project: Project = getattr(context.resources, self.name("project"))
         return project
 
-    def asset(self, name: str, *, deps: Iterable[str] = (), **options: Any) -> Callable[[Any], dg.AssetsDefinition]:
-        options |= {"deps": list(map(self.key, deps)), "required_resource_keys": {self.name("project")}}
+    def asset(
+        self, name: str, declared: Asset, deps: Iterable[str], **options: Any
+    ) -> Callable[[Any], dg.AssetsDefinition]:
+        options |= self.spec_options(declared, deps) | {"required_resource_keys": {self.name("project")}}
         return lambda function: dg.asset(function, key=self.key(name), **options)
+
+    def spec_options(self, declared: Asset, deps: Iterable[str] = ()) -> dict[str, Any]:
+        return {
+            "deps": list(map(self.key, deps)),
+            "description": declared.description,
+            "group_name": self.name(declared.group),
+            "kinds": {declared.kind},
+            "metadata": {"dagster/column_schema": column_schema(declared.table)} if declared.table else None,
+        }
 
     def job(self, name: str, assets: Iterable[str], description: str) -> Any:
         selection = list(map(self.key, assets))
@@ -89,3 +104,7 @@ class Mount:
         if added := sorted(set(keys) - set(instance.get_dynamic_partitions(self.name(kind)))):
             instance.add_dynamic_partitions(self.name(kind), added)
         return added
+
+
+def column_schema(table: Table) -> dg.TableSchema:
+    return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in table.columns])

@@ -7,18 +7,19 @@ from typing import Any
 
 from pointworld_assets.clips.folders import Folder
 from pointworld_assets.clips.snapshot_listings import VERSIONS
+from pointworld_assets.clips.stored import GATE
 from pointworld_assets.curation.named import Definition
 from pointworld_assets.curation.written import Written, read_folder
-from pointworld_assets.droid.pinned import RELEASE
+from pointworld_assets.engine.display import Finding
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import doubtful_shards, why_refused
-from pointworld_assets.engine.step import Finding, Step
+from pointworld_assets.engine.step import Step
 from pointworld_assets.orchestration.curated import folder_findings, folder_metadata
 from pointworld_assets.orchestration.metadata import (
     Metadata,
     as_metadata,
-    catalog_metadata,
+    home_metadata,
     neighbours,
     own_table_metadata,
     shard_metadata,
@@ -26,12 +27,8 @@ from pointworld_assets.orchestration.metadata import (
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.snapshots.showing import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
-from pointworld_assets.steps.annotations import show_annotations
-from pointworld_assets.steps.catalog import CATALOG
-from pointworld_assets.steps.confidence import CONFIDENCE_STEP, show_confidence
-from pointworld_assets.steps.release import show_release
-from pointworld_assets.tables.instructions import ANNOTATIONS_STEP
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.steps.whole_home import HOME_STEPS
+from pointworld_assets.workspace.store import Store
 from pointworld_assets.workspace.text import some_of
 
 
@@ -66,7 +63,10 @@ def of_shards(mount: Mount, project: Project, partitions: Collection[str]) -> It
 def _of_step(mount: Mount, shard: Shard, step: Step[Any]) -> Truth:
     reason, blocked = shard.why_absent(step.name), bool(shard.verdict.blocked)
     truth = Truth(step.name, shard.id, None, reason or "", in_flux=partial(shard.home.is_locked, shard.id))
-    truth.is_verdict, truth.behind_block = blocked and step.is_gate, blocked and step.behind_gate
+    truth.is_verdict, truth.behind_block = (
+        blocked and step.name == GATE,
+        blocked and step.name in mount.steps.behind_gate,
+    )
     truth.metadata = partial(neighbours, mount, step.name, shard.id)
     if not reason:
         truth.version, truth.metadata = shard.receipts[step.name].version, partial(shard_metadata, mount, shard, step)
@@ -97,18 +97,12 @@ def _is_being_written(store: Store) -> bool:
 
 def of_home(mount: Mount, project: Project) -> Iterator[Truth]:
     home = project.home
-    shown: dict[str, Callable[[Receipt], Metadata]] = {
-        RELEASE: lambda receipt: as_metadata(show_release(project)),
-        CONFIDENCE_STEP: lambda receipt: as_metadata(show_confidence(receipt)),
-        ANNOTATIONS_STEP: lambda receipt: as_metadata(show_annotations(receipt)),
-        CATALOG: partial(catalog_metadata, mount),
-    }
-    for name, metadata in shown.items():
+    for name in HOME_STEPS:
         receipt = home.receipt(name, name)
         reason = home.why_outdated(receipt, receipt.inputs) if receipt else "its receipt is gone"
         truth = Truth(name, None, None, reason or "", in_flux=partial(home.is_locked, name))
         if receipt and not reason:
-            truth.version, truth.metadata = receipt.version, partial(metadata, receipt)
+            truth.version, truth.metadata = receipt.version, partial(home_metadata, mount, project, name, receipt)
         yield truth
 
 

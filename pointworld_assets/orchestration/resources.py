@@ -40,7 +40,7 @@ def project_resource(mount: Mount) -> dg.ResourceDefinition:
         run, listener = context.run, mount.listener or _RunLog(context)
         in_one_process = run and (not mount.guest or run.tags.get(HOME_TAG) == str(opened.home.root))
         with opened.home.running(run.run_id) if run and in_one_process else nullcontext():
-            yield ProjectResource(opened.home, opened.steps, listener, run.run_id if run else None)
+            yield ProjectResource(opened.home, opened.steps, opened.state_of, listener, run.run_id if run else None)
 
     return project.configured({"home": str(mount.settings.home)}, description=description)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import dagster as dg
 
-from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Project
+from pointworld_assets.clips.stored import GATE, RESTORE
+from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import Ended, RunQueue
 from pointworld_assets.orchestration.build import definitions_of
@@ -45,7 +45,6 @@ class _Forward(Listener):
 class Runner:
     def __init__(self, home: Home, steps: Graph, listener: Listener) -> None:
         self.home = home
-        self.steps = steps
         self._forward = _Forward(listener)
         self._mount = Mount(home.settings, steps, self._forward)
         self._definitions = definitions_of(self._mount)
@@ -114,7 +113,7 @@ class Runner:
 
         def work(shard_id: str, listener: Listener) -> str | None:
             self._forward.listener = listener
-            return self._run_shard(shard_id, shard_id in recheck, begun.get(shard_id))
+            return self._run_shard(project.renewed(), shard_id, shard_id in recheck, begun.get(shard_id))
 
         try:
             yield from RunQueue(project, shard_ids).run(work, workers)
@@ -123,12 +122,11 @@ class Runner:
                 fail_dead_runs(self.instance, self.home, "The run was interrupted.")
             raise
 
-    def _run_shard(self, shard_id: str, recheck: bool, run_id: str | None) -> str | None:
-        project = Project(self.home, self.steps)
+    def _run_shard(self, project: Project, shard_id: str, recheck: bool, run_id: str | None) -> str | None:
         assets = assets_to_run(Shard(project, shard_id), recheck)
         if run_id:
-            assets = list(dict.fromkeys([project.download.name, *assets]))
-        ops = {project.gate.name: {"config": {"force": True}}} if recheck else None
+            assets = list(dict.fromkeys([RESTORE, *assets]))
+        ops = {GATE: {"config": {"force": True}}} if recheck else None
         # The whole job is built already, and a selection from it would be built again.
         selection = assets if len(assets) < len(project.steps.assets) else None
         error = self.execute(SHARDS, shard_id, selection, ops, run_id) if assets else None

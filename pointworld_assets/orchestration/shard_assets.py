@@ -6,12 +6,13 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from pointworld_assets.clips.stored import GATE, RESTORE
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import save_wanted, wanted_shards
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Step
-from pointworld_assets.orchestration.metadata import check_result, column_schema, overall_result, result, shard_metadata
+from pointworld_assets.orchestration.metadata import check_result, overall_result, result, shard_metadata
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resources import ATTENDED_TAG, plain_failures
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
@@ -29,13 +30,9 @@ def shard_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
     assert step.asset
     spec = dg.AssetSpec(
         key,
-        deps=list(map(mount.key, mount.steps.parents(name))),
-        description=step.asset.description,
-        group_name=mount.name(step.asset.group),
-        kinds={step.asset.kind},
+        **mount.spec_options(step.asset, mount.steps.parents(name)),
         partitions_def=partitions,
         code_version=".".join(str(part.code_version) for part in mount.steps.steps_of(name)),
-        metadata={"dagster/column_schema": column_schema(step.asset.table)} if step.asset.table else None,
         skippable=True,
     )
 
@@ -50,8 +47,8 @@ def shard_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
             for c in step.checks
         ],
         can_subset=True,
-        pool=mount.name("downloads") if step.downloads else None,
-        op_tags={"dagster/priority": "1"} if step.is_own else None,  # Before the export drops the flows files.
+        pool=mount.name("downloads") if step.name == RESTORE else None,
+        op_tags={"dagster/priority": "1"} if step.is_measurement else None,  # Before the export drops the flows files.
         required_resource_keys={mount.name("project")},
     )
     def take_step(context: dg.AssetExecutionContext, config: ShardConfig) -> Iterator[Any]:
@@ -82,7 +79,7 @@ def _for_one_shard(
         return
     if context.selected_asset_keys:
         by_hand = _AUTOMATIC_TAGS.isdisjoint(context.run.tags)
-        if step.downloads and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):
+        if step.name == RESTORE and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):
             save_wanted(project, [shard_id])  # So that the schedule finishes it after a failure.
         outcome = materialize(project, step.name, shard_id, force=force)
     shard = Shard(project, shard_id)
@@ -90,7 +87,7 @@ def _for_one_shard(
     if not outcome and (reason := shard.why_outdated(step.name)):
         raise PointWorldError(f"{step.name} of {shard_id} is not current ({reason}). Materialize it first.")
     checks = [check_result(finding, shard_id) for finding in step.findings(shard) if finding.check.name in chosen]
-    if step.is_gate and shard.verdict.blocked:
+    if step.name == GATE and shard.verdict.blocked:
         context.instance.add_run_tags(context.run.run_id, {_VERDICT_TAG: shard.verdict.block_notice})
         yield from checks
         raise BlockedError(shard.verdict.explanation)

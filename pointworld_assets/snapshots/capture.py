@@ -16,7 +16,7 @@ from pointworld_assets.clips.snapshot_listings import (
     Version,
 )
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.droid.fields import field_names
+from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan

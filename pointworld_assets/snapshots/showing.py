@@ -1,7 +1,7 @@
 """The snapshots of a home, for people."""
 
 from pointworld_assets.clips.snapshot_listings import VERSIONS, Version, list_versions
-from pointworld_assets.engine.step import Rows, Shown
+from pointworld_assets.engine.display import Rows, Shown
 from pointworld_assets.outputs.description import describe_data
 from pointworld_assets.snapshots.reading import provenance_of
 from pointworld_assets.workspace.digests import digest_value, stamp

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from typing import Any
 
-from pointworld_assets.engine.graph import Graph
-from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.project import Graph, Project
+from pointworld_assets.engine.status import shard_state
 from pointworld_assets.engine.step import Step
 from pointworld_assets.steps.measurement import MeasurementStep, declare, declared_steps, load_steps
 from pointworld_assets.workspace.home import Home
@@ -50,7 +50,8 @@ def open_project(
     home = home or Home.open()
     loaded = {name: step for name, step in load_steps(home).items() if only is None or name in only} if load else {}
     declare(home, loaded.values())
-    return Project(home, graph_with((declared_steps(home, active=not load) | loaded).values()), listener, run_id)
+    steps = graph_with((declared_steps(home, active=not load) | loaded).values())
+    return Project(home, steps, shard_state, listener, run_id)
 
 
 def load_code(project: Project) -> None:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
-from pointworld_assets.clips.stored import GATE, PARTIAL, SCAN
+from pointworld_assets.clips.legacy import PARTIAL
+from pointworld_assets.clips.stored import GATE, SCAN
 from pointworld_assets.clips.verdict import taints_shard
 from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.display import Asset, Check, Finding, Rows, Shown, warning
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
@@ -36,7 +37,6 @@ class AlignmentStep(Step[GateFacts]):
         TABLES["alignment"],
     )
     checks = (_STRIDE_FITS, _FOUND)
-    is_gate = True
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
@@ -66,7 +66,7 @@ class AlignmentStep(Step[GateFacts]):
         return Built(facts, version, refused, blocks=bool(facts.blocked), spared=cached)
 
     def findings(self, shard: Shard) -> list[Finding]:
-        facts, unchecked = shard.facts(self), shard.project.trajectories.disabled
+        facts, unchecked = self.facts_of(shard), shard.project.trajectories.disabled
         strides = ", ".join(f"{stride} in {count} episodes" for stride, count in facts.strides.items())
         description = (
             f"Blocked: {facts.blocked}. {shard.verdict.way_out}"
@@ -103,15 +103,6 @@ class AlignmentStep(Step[GateFacts]):
         assert shard.verdict.facts
         replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)
         return shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
-
-    def places(self, shard: Shard) -> list[Any]:
-        return [shard.settings.trajectories]
-
-    def refreshed(self, shard: Shard) -> GateFacts | None:
-        facts, touched = shard.verdict.facts, shard.project.trajectories.touched
-        if not facts or shard.why_outdated(self.name) or touched.keys().isdisjoint(facts.trajectories):
-            return None
-        return facts.model_copy(update={"trajectories": {n: touched.get(n, s) for n, s in facts.trajectories.items()}})
 
 
 def judge(shard: Shard) -> Alignment:

@@ -2,8 +2,9 @@
 
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name
 from pointworld_assets.droid.pinned import RELEASE
+from pointworld_assets.engine.display import Asset, Shown
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, camera_rows
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.digests import digest_file
@@ -44,7 +45,7 @@ class CamerasStep(Step[CamerasFacts]):
         )
 
     def notes(self, shard: Shard) -> dict[str, int]:
-        return {"episodes have no readable cameras file": len(shard.facts(self).problems)}
+        return {"episodes have no readable cameras file": len(self.facts_of(shard).problems)}
 
     def show(self, shard: Shard) -> Shown:
-        return {"revision": shard.facts(self).revision or shard.revision}
+        return {"revision": self.facts_of(shard).revision or shard.revision}

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import Field
 
 from pointworld_assets.clips.stored import EXPORT, GATE
+from pointworld_assets.engine.display import Picture, Rows, Shown
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
-from pointworld_assets.engine.step import Picture, Rows, Shown
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
 from pointworld_assets.workspace.digests import digest_value
@@ -43,7 +43,11 @@ def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | 
 
 def _inputs(project: Project, states: list[Status], state_of: Callable[[Status], str]) -> Inputs:
     shards = [
-        [s.shard.id, state_of(s), [r.version for name, r in s.shard.receipts.items() if not project.steps[name].is_own]]
+        [
+            s.shard.id,
+            state_of(s),
+            [r.version for name, r in s.shard.receipts.items() if not project.steps[name].is_measurement],
+        ]
         for s in states
         if GATE in s.shard.receipts or s.state in ("failed", "blocked")
     ]
@@ -53,7 +57,7 @@ def _inputs(project: Project, states: list[Status], state_of: Callable[[Status],
 def _state_of_our_steps(status: Status) -> str:
     """The catalog's version goes by this, so that a measurement makes nothing stale that does not read it."""
     todo, steps = status.shard.todo, status.shard.project.steps
-    return "done" if todo and all(steps[name].is_own for name in todo) else status.state
+    return "done" if todo and all(steps[name].is_measurement for name in todo) else status.state
 
 
 def roll_up(project: Project) -> Outcome:
@@ -67,7 +71,7 @@ def roll_up(project: Project) -> Outcome:
         return Outcome(receipt, reused=False)
 
 
-def show_catalog(receipt: Receipt) -> Shown:
+def show_catalog(project: Project, receipt: Receipt) -> Shown:
     from pointworld_assets.droid.pictures import coverage_chart
 
     facts = receipt.facts_as(CatalogFacts)
@@ -87,7 +91,7 @@ def show_catalog(receipt: Receipt) -> Shown:
 
 def shard_summary(status: Status) -> dict[str, Any]:
     shard, gate = status.shard, status.shard.verdict.facts
-    export = shard.facts(ExportStep()) if EXPORT in shard.receipts else None
+    export = ExportStep().facts_of(shard) if EXPORT in shard.receipts else None
     return {
         "shard_id": shard.id,
         "state": status.state,
@@ -110,9 +114,9 @@ def summarize(states: list[Status]) -> CatalogFacts:
     overlapping = 0
     for shard in (status.shard for status in states):
         if ClipsStep.name in shard.receipts:
-            rows.update(shard.facts(ClipsStep()).rows)
+            rows.update(ClipsStep().facts_of(shard).rows)
         if EXPORT in shard.receipts:
-            export = shard.facts(ExportStep())
+            export = ExportStep().facts_of(shard)
             exported.update(export.counts)
             overlapping += export.overlapping
         for lab, verdicts in shard.verdict.facts.by_lab.items() if shard.verdict.facts else ():

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Self
 
+from pointworld_assets.clips.legacy import CONTRACT_VERSION, why_contract_changed
 from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
 from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.scan import EpisodeScan
+from pointworld_assets.engine.display import Asset, Check, Finding, Picture, Shown, warning
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.steps.alignment import foresee
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
 from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
@@ -28,8 +30,6 @@ _CALIBRATION = Check(
 )
 _BREAK = "clips or episodes break the contract and are not exported"
 _SHEET_CLIPS = 6
-_CONTRACT_VERSION = 2
-"""From 2 on, a camera must have tracks."""
 
 
 class Problems(Model):
@@ -58,7 +58,6 @@ class ClipsStep(Step[ClipsFacts]):
     reads = (RESTORE, SCAN, GATE, "cameras")
     asset = Asset("The tables `episodes`, `clips` and `views`.", "verified", "parquet", TABLES["clips"])
     checks = (_CONTRACT, _CALIBRATION)
-    behind_gate = True
 
     def inputs(self, shard: Shard) -> Inputs:
         split, gate = shard.project.split_on_disk, shard.verdict.facts
@@ -82,7 +81,7 @@ class ClipsStep(Step[ClipsFacts]):
             usable=len(usable),
             selection=digest_value(export_labels(tables["clips"])),
             contract=Problems.of(list(_contract_problems(shard.scan))),
-            contract_version=_CONTRACT_VERSION,
+            contract_version=CONTRACT_VERSION,
             excluded=sum(row["usable"] and row["split"] == "excluded" for row in tables["clips"]),
             calibration=Problems.of(calibration_problems(tables["views"])),
         )
@@ -92,21 +91,21 @@ class ClipsStep(Step[ClipsFacts]):
         return [_sheet_name(shard_id), *(table_name(table, shard_id) for table in GATED_TABLES)]
 
     def show(self, shard: Shard) -> Shown:
-        facts, sheet = shard.facts(self), _sheet_name(shard.id)
+        facts, sheet = self.facts_of(shard), _sheet_name(shard.id)
         shown: Shown = {**{f"{table} rows": count for table, count in facts.rows.items()}, "usable": facts.usable}
         if sheet in shard.receipts[self.name].outputs:
             shown["contact sheet"] = Picture((shard.home.root / sheet).read_bytes())
         return shown
 
     def findings(self, shard: Shard) -> list[Finding]:
-        contract, calibration = shard.facts(self).contract, shard.facts(self).calibration
+        contract, calibration = self.facts_of(shard).contract, self.facts_of(shard).calibration
         return [
             warning(_CONTRACT, contract.count, _BREAK, contract.worst),
             warning(_CALIBRATION, calibration.count, "cameras disagree with their calibration", calibration.worst),
         ]
 
     def notes(self, shard: Shard) -> dict[str, int]:
-        facts = shard.facts(self)
+        facts = self.facts_of(shard)
         return {
             f"{_BREAK} (`lineage` of the shard says why)": facts.contract.count,
             "clips are excluded by SPLIT": facts.excluded,
@@ -114,24 +113,7 @@ class ClipsStep(Step[ClipsFacts]):
         }
 
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
-        if lost := shard.home.why_lost(receipt):
-            return lost
-        try:
-            outdated = shard.facts(self).contract_version < _CONTRACT_VERSION
-            empty = outdated and any(not view["track_count"] for view in shard.table("views"))
-        except DamagedError as error:
-            return str(error)
-        return "a camera has no tracks, which now breaks the contract" if empty else None
-
-    def refreshed(self, shard: Shard) -> ClipsFacts | None:
-        facts = shard.facts(self)
-        if facts.contract_version == _CONTRACT_VERSION or shard.why_outdated(self.name):
-            return None
-        return facts.model_copy(update={"contract_version": _CONTRACT_VERSION})
-
-    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
-        rows = shard.table("clips") if shard.has_table("clips") else ()
-        return any(row["usable"] and row["clip_id"] in clip_ids for row in rows)
+        return shard.home.why_lost(receipt) or why_contract_changed(receipt, lambda: shard.table("views"))
 
 
 def lacks_clips(

@@ -5,8 +5,8 @@ import shutil
 from pointworld_assets.clips.folders import writable_home
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget
+from pointworld_assets.engine.display import Shown
 from pointworld_assets.engine.project import Outcome, Project
-from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.release import package_parts, unpack_package
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import WDS, Home
@@ -60,7 +60,7 @@ def restore_confidence(project: Project, subset: Store | None = None) -> Outcome
         return Outcome(receipt, reused=False)
 
 
-def show_confidence(receipt: Receipt) -> Shown:
+def show_confidence(project: Project, receipt: Receipt) -> Shown:
     return receipt.facts_as(ConfidenceFacts).stored() | {"bytes": receipt.size}
 
 

@@ -2,22 +2,21 @@
 
 import time
 
-from pointworld_assets.clips.removal import drop_flows, needs_pruning, prune_retired, retire_export
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import EXPORT, RESTORE, note_eviction, own_flows
+from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.attempts import was_attempted
+from pointworld_assets.engine.display import Asset, Rows, Shown
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.training.index import TarIndex
-from pointworld_assets.training.layout import SPLITS, metadata_name, part_globs, part_tars
+from pointworld_assets.training.layout import SPLITS, metadata_name, part_globs
 from pointworld_assets.training.tars import TrainingWriter
 from pointworld_assets.workspace.atomic import require_free_space
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.home import WDS
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs
 from pointworld_assets.workspace.text import format_bytes
@@ -36,13 +35,11 @@ class ExportStep(Step[ExportFacts]):
     reads = (ClipsStep.name,)
     asset = Asset("The usable clips as indexed WebDataset tars in wds/.", "training", "webdataset")
     reads_clips = True
-    behind_gate = True
-    costs_download = True
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
             "flows files": shard.flows_version,
-            "exported clips": shard.facts(ClipsStep()).selection,
+            "exported clips": ClipsStep().facts_of(shard).selection,
             "TAR_SIZE": int(shard.settings.tar_size),
         }
 
@@ -64,7 +61,7 @@ class ExportStep(Step[ExportFacts]):
         return part_globs(WDS, shard_id, shard_number(shard_id))
 
     def show(self, shard: Shard) -> Shown:
-        facts, receipt = shard.facts(self), shard.receipts[self.name]
+        facts, receipt = self.facts_of(shard), shard.receipts[self.name]
         return {
             **{f"{split} clips": count for split, count in facts.counts.items()},
             "test clips that share frames with a train clip": facts.overlapping,
@@ -77,31 +74,8 @@ class ExportStep(Step[ExportFacts]):
         """KEEP=tables makes no tars. Those that exist are kept current until they are evicted."""
         return shard.settings.keep != "tables" or (self.name in shard.receipts and not shard.evicted)
 
-    def why_unfinished(self, shard: Shard) -> str | None:
-        if shard.settings.keep != "all" and own_flows(shard.home, shard.receipts[RESTORE]):
-            return "its flows files are to be dropped"
-        return "its replaced tars are still in retired/" if needs_pruning(shard) else None
-
-    def finish(self, shard: Shard) -> None:
-        prune_retired(shard)
-        if shard.settings.keep != "all":
-            drop_flows(shard)
-
-    def make_way(self, home: Home, shard_id: str, replaced: bool) -> None:
-        retire_export(home, shard_id, replaced)
-        if replaced:
-            note_eviction(home, shard_id, False)
-
     def needs_download(self, shard: Shard) -> bool:
         return lacks_clips(shard, self.name, self._source(shard))
-
-    def bytes_to_add(self, shard: Shard) -> int:
-        """The tars are about as large as the flows files."""
-        return 0 if self.name in shard.receipts else shard.entry.raw_member_bytes
-
-    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
-        tars = part_tars(shard.home.root / WDS, shard.id)
-        return any(sample.key in clip_ids for tar in tars for sample in TarIndex(tar).samples())
 
     def _source(self, shard: Shard) -> ClipSource:
         receipt = shard.receipts.get(self.name)

@@ -1,8 +1,9 @@
 """The `manifest` step: a shard's entry in the pinned release."""
 
 from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.engine.display import Asset, Rows, Shown
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.store import Inputs
 from pointworld_assets.workspace.text import format_bytes
@@ -26,7 +27,7 @@ class ManifestStep(Step[ManifestFacts]):
         return Built(ManifestFacts(revision=shard.project.release.revision, entry=shard.entry), shard.entry.digest)
 
     def show(self, shard: Shard) -> Shown:
-        facts = shard.facts(self)
+        facts = self.facts_of(shard)
         return show_entry(facts.entry) | {
             "revision": facts.revision,
             "dagster/partition_row_count": len(facts.entry.members),

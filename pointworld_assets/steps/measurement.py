@@ -3,30 +3,23 @@
 import inspect
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
-from pointworld_assets.clips.removal import drop_fetched
-from pointworld_assets.clips.retired import fetched_files
 from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import GATE, SCAN, forget_learned, learned_name
+from pointworld_assets.clips.stored import GATE, SCAN, learned_name
 from pointworld_assets.engine.access import open_clips
-from pointworld_assets.engine.materialize import withdraw
+from pointworld_assets.engine.display import Asset, Shown
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.measurement import Measurement
 from pointworld_assets.tables.measurement_code import load_measurements, stated_version
 from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, record_path, require_no_clash, short_origin
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.atomic import Meter
-from pointworld_assets.workspace.digests import digest_value, stamp
+from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.store import Inputs, Receipt
-
-UNMEASURED = "unmeasured"
-"""The owner of the episodes that wait in `retired/` because a measurement failed on them."""
 
 
 class MeasuredFacts(Model):
@@ -53,9 +46,7 @@ class MeasurementStep(Step[MeasuredFacts]):
     facts = MeasuredFacts
     reads = (ClipsStep.name,)
     reads_clips = True
-    behind_gate = True
-    costs_download = True
-    is_own = True
+    is_measurement = True
 
     def __init__(self, own: OwnTable, code: Measurement | None = None, active: bool = True) -> None:
         self.name, self.code_version = own.name, own.version
@@ -75,7 +66,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         passed_by = set(source.missing(excluded)) - self.learned(shard, shard.table(GATE)).keys()
         rows = self.measure(shard, source, [clip_id for clip_id in usable if clip_id not in passed_by])
         job.stage_table(self.own.table, rows)
-        selection = shard.facts(ClipsStep()).selection
+        selection = ClipsStep().facts_of(shard).selection
         facts = MeasuredFacts(rows=len(rows), passed_by=len(passed_by), selection=selection)
         return Built(facts, digest_value([self.code_version, job.staging.outputs]))
 
@@ -99,11 +90,6 @@ class MeasurementStep(Step[MeasuredFacts]):
         judged = {row["clip_id"]: row["trajectory_rows"] for row in alignment}
         return {c: row for c, row in learned.rows.items() if learned.trajectory_rows[c] == judged.get(c)}
 
-    def finish(self, shard: Shard) -> None:
-        forget_learned(shard.home, shard.id, self.name)
-        if not any(step.is_own and shard.why_outdated(step.name) for step in shard.due):
-            drop_fetched(fetched_files(shard.home, shard.id, UNMEASURED), Meter())
-
     def files(self, shard_id: str) -> list[str]:
         return [table_name(self.name, shard_id)]
 
@@ -111,31 +97,19 @@ class MeasurementStep(Step[MeasuredFacts]):
         return {"version": shard.receipts[self.name].inputs["code version"], "code": self.own.origin}
 
     def notes(self, shard: Shard) -> dict[str, int]:
-        return {f"clips that SPLIT excludes were not on disk, and lack {self.name}": shard.facts(self).passed_by}
+        return {f"clips that SPLIT excludes were not on disk, and lack {self.name}": self.facts_of(shard).passed_by}
 
     def is_due(self, shard: Shard) -> bool:
         return self.asset is not None
 
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
-        facts = shard.facts(self)
-        if facts.passed_by and facts.selection != shard.facts(ClipsStep()).selection:
+        facts = self.facts_of(shard)
+        if facts.passed_by and facts.selection != ClipsStep().facts_of(shard).selection:
             return "SPLIT changed"
         return shard.home.why_lost(receipt)
 
-    def settle(self, shard: Shard) -> None:
-        """Rows about other bytes are wrong, and must not stay while it fails or is not due."""
-        receipt = shard.receipts.get(self.name)
-        if receipt and shard.flows_version and receipt.inputs["flows files"] != shard.flows_version:
-            withdraw(shard.home, shard.id, [self])
-
     def needs_download(self, shard: Shard) -> bool:
         return lacks_clips(shard, self.name, ClipSource(shard), partial(self.learned, shard))
-
-    def holds_any(self, shard: Shard, clip_ids: set[str]) -> bool:
-        return shard.has_table(self.name) and any(row["clip_id"] in clip_ids for row in shard.table(self.name))
-
-    def places(self, shard: Shard) -> list[Any]:
-        return [stamp(shard.home.root / self.own.origin)]
 
 
 def load_steps(home: Home) -> dict[str, MeasurementStep]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from pointworld_assets.clips.retired import fetched_name
+from pointworld_assets.clips.retired import UNMEASURED, fetched_name
 from pointworld_assets.clips.stored import SCAN
 from pointworld_assets.droid.alignment import align, lets_through, trajectory_names
 from pointworld_assets.droid.flows import Episode
@@ -15,7 +15,7 @@ from pointworld_assets.droid.source import restore_shard
 from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Job, Order
-from pointworld_assets.steps.measurement import UNMEASURED, LearnedRows, MeasurementStep
+from pointworld_assets.steps.measurement import LearnedRows, MeasurementStep
 from pointworld_assets.steps.scan import learned_scan_name
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.packages import Progress

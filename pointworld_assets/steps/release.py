@@ -18,9 +18,9 @@ from pointworld_assets.droid.manifest import (
     part_path,
 )
 from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE, CamerasOfShard, ReleaseFacts
+from pointworld_assets.engine.display import Shown
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Outcome, Project
-from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.cameras import CAMERA_FILES
 from pointworld_assets.transfer.sources import AbsentFolderError, RemoteFile
 from pointworld_assets.workspace.atomic import Staging
@@ -93,7 +93,7 @@ def pin_release(project: Project) -> Outcome:
     return Outcome(project.release.receipt, reused=not reason)
 
 
-def show_release(project: Project) -> Shown:
+def show_release(project: Project, receipt: Receipt) -> Shown:
     release = project.release
     shards = release.manifest.shards
     return {

@@ -2,9 +2,8 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
-from pointworld_assets.clips.removal import drop_flows, retire_flows
+from pointworld_assets.clips.removal import retire_flows
 from pointworld_assets.clips.retired import retired_origin
 from pointworld_assets.clips.stored import (
     EXPORT,
@@ -12,22 +11,20 @@ from pointworld_assets.clips.stored import (
     RESTORE,
     AdoptedFile,
     RestoreFacts,
-    flows_were_dropped,
     note_eviction,
     note_flows,
-    own_flows,
 )
 from pointworld_assets.droid.adoption import find_restored
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.source import restore_shard
-from pointworld_assets.engine.shard import EVICTED, Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.engine.display import Asset, Shown
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Built, Job, Step
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest import show_entry
 from pointworld_assets.steps.passing import pass_through
-from pointworld_assets.workspace.atomic import Outputs, boot_id, require_free_space
-from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.atomic import boot_id, require_free_space
+from pointworld_assets.workspace.digests import digest_file, digest_value
 from pointworld_assets.workspace.store import Inputs, Receipt
 
 
@@ -35,8 +32,6 @@ class RestoreStep(Step[RestoreFacts]):
     name = RESTORE
     facts = RestoreFacts
     asset = Asset("The shard's flows files, restored and checksummed.", "source", "hdf5", after="manifest")
-    downloads = True
-    costs_download = True
 
     def inputs(self, shard: Shard) -> Inputs:
         return {"manifest entry": shard.entry.digest}
@@ -72,7 +67,7 @@ class RestoreStep(Step[RestoreFacts]):
         return Built(facts, version, spared=listed)
 
     def show(self, shard: Shard) -> Shown:
-        facts = shard.facts(self)
+        facts = self.facts_of(shard)
         return show_entry(shard.entry) | {
             "origin": "adopted from RESTORED" if facts.adopted else "restored and checksummed",
             "MB per second": round(shard.entry.raw_member_bytes / 1e6 / facts.seconds, 1),
@@ -82,59 +77,8 @@ class RestoreStep(Step[RestoreFacts]):
         adopted = () if receipt.outputs else receipt.facts_as(RestoreFacts).adopted.values()
         return next((f"{file.path} changed or is gone" for file in adopted if not file.unchanged), None)
 
-    def why_rebuild(self, shard: Shard, receipt: Receipt) -> str | None:
-        if (
-            shard.evicted
-            and shard.settings.keep != "tables"
-            and not shard.held_by_gate
-            and shard.home.why_lost(receipt)
-        ):
-            return EVICTED
-        if shard.settings.keep != "all" or not (lost := shard.home.why_lost(receipt)):
-            return None
-        if not flows_were_dropped(shard.home, shard.id, receipt):
-            return lost
-        return "its flows files were dropped, and KEEP is now all" if _insists_on_flows(shard) else None
-
-    def why_unfinished(self, shard: Shard) -> str | None:
-        return "its flows files are to be dropped" if _is_spent(shard) else None
-
-    def settle(self, shard: Shard) -> None:
-        if _is_spent(shard):
-            note_eviction(shard.home, shard.id, True)
-            drop_flows(shard)
-
     def needs_download(self, shard: Shard) -> bool:
         return bool(shard.why_build(self.name)) and not _earlier_restore(shard)
-
-    def bytes_to_add(self, shard: Shard) -> int:
-        return 0 if shard.settings.restored else shard.entry.raw_member_bytes
-
-    def places(self, shard: Shard) -> list[Any]:
-        source = shard.settings.source
-        return [source, str(shard.settings.restored), *(stamp(f"{source}/{file.path}") for file in shard.entry.files)]
-
-    def stored_files(self, home: Home, shard_id: str, receipt: Receipt) -> Outputs:
-        if adopted := receipt.facts_as(RestoreFacts).adopted:
-            return {file.path: (file.size, file.digest) for file in adopted.values()}
-        may_lack = home.settings.keep != "all" or flows_were_dropped(home, shard_id, receipt)
-        return {name: file for name, file in receipt.outputs.items() if not may_lack or (home.root / name).exists()}
-
-
-def _is_spent(shard: Shard) -> bool:
-    """Whether KEEP=tables has nothing more to learn from its flows files."""
-    if (
-        shard.settings.keep != "tables"
-        or EXPORT in shard.receipts
-        or any(shard.why_outdated(s.name) for s in shard.due)
-    ):
-        return False
-    return not shard.evicted or bool(own_flows(shard.home, shard.receipts[RESTORE]))
-
-
-def _insists_on_flows(shard: Shard) -> bool:
-    """Only when a person says so: the default must not undo what they chose earlier."""
-    return shard.settings.keep == "all" and shard.settings.was_given("keep")
 
 
 def _restore_whole(job: Job) -> None:
@@ -146,14 +90,15 @@ def _restore_whole(job: Job) -> None:
 
 def _earlier_restore(shard: Shard) -> Receipt | None:
     """A receipt that serves again with no download, since the shard's clips are on disk in another form."""
-    if _insists_on_flows(shard) or RESTORE not in shard.receipts:
+    if shard.insists_on_flows or RESTORE not in shard.receipts:
         return None
     if not shard.flows_version:  # The manifest may have gone back to an entry whose clips are in `retired/`.
         origin = retired_origin(shard)
         return origin.restored if origin and origin.restored.outputs else None
     if not shard.evicted or shard.why_outdated(RESTORE):
         return None
-    readers = (step for step in shard.due if step.reads_clips and shard.why_outdated(step.name))
+    due = (shard.project.steps[name] for name in shard.due)
+    readers = (step for step in due if step.reads_clips and shard.why_outdated(step.name))
     return None if any(step.needs_download(shard) for step in readers) else shard.receipts[RESTORE]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pointworld_assets.clips.retired import retired_origin
-from pointworld_assets.clips.stored import RESTORE, SCAN, forget_learned, learned_name, scan_name
+from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_name
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.shard import Shard
@@ -21,7 +21,6 @@ class ScanStep(Step[Model]):
     facts = Model
     reads = (RESTORE,)
     reads_clips = True
-    costs_download = True
 
     def inputs(self, shard: Shard) -> Inputs:
         return {"flows files": shard.receipts[RESTORE].version}
@@ -35,9 +34,6 @@ class ScanStep(Step[Model]):
                 _require_as_restored(shard, episode.uuid)
         job.staging.write(scan_name(shard.id), ShardScan(episodes=episodes).to_bytes())
         return Built(Model())
-
-    def finish(self, shard: Shard) -> None:
-        forget_learned(shard.home, shard.id, SCAN)
 
     def needs_download(self, shard: Shard) -> bool:
         return not shard.has_all_flows and _known_scan(shard) is None

@@ -2,25 +2,37 @@
 
 import hashlib
 import re
+import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of, parse_id
-from pointworld_assets.tables.column_types import Typed, as_text, decimal_marks, from_text, from_values
-from pointworld_assets.tables.id_cells import CLIP_COLUMNS, EPISODE_COLUMNS, bare_name, clean, id_in
+from pointworld_assets.tables.column_types import Typed, decimal_marks, from_text, from_values
 from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, require_no_clash, short_origin, store_table
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.reading import Tables
-from pointworld_assets.tables.saved_columns import Columns, read_columns
+from pointworld_assets.tables.saved_files import (
+    CLIP_COLUMNS,
+    EPISODE_COLUMNS,
+    Saved,
+    as_text,
+    bare_name,
+    clean,
+    id_in,
+    read_saved,
+)
 from pointworld_assets.tables.sql import query
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import read_user_file, some_of
 
 MOST_TABLE_BYTES = 200_000_000
+MOST_COLUMNS = 1000
+MOST_CELLS = 30_000_000
 _ROW_NUMBERS = re.compile(r"|unnamed_[0-9]+|index_level_[0-9]+")
 """What pandas and R name the column that they add."""
 
@@ -32,10 +44,16 @@ class Added(NamedTuple):
     """Their rows are kept, and match nothing."""
 
 
+class Columns(NamedTuple):
+    headers: list[str]
+    values: list[list[Any]]
+    typed: bool
+
+
 def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[[str], None]) -> Added:
     """A table of that name that came from a file is replaced."""
     content = read_user_file(path, MOST_TABLE_BYTES)
-    saved = read_columns(content, path, warn)
+    saved = _as_columns(read_saved(content, path, warn), path, warn)
     place = _key_column(saved, path)
     ids = _ids(saved.values[place], path, warn)
     columns = _value_columns(saved, place, ids, path, warn)
@@ -61,6 +79,26 @@ def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[
         return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
 
 
+def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Columns:
+    if not (headers := saved.header):
+        raise UsageError(f"{path} has no header. It must name its columns, as in the first row clip_id,score")
+    values, short = [list[Any]() for _ in headers], []
+    for number, row in enumerate(saved.rows, 1):
+        if len(headers) > MOST_COLUMNS or max(number, saved.length) * len(headers) > MOST_CELLS:
+            raise UsageError(f"{path} is over the limit of {MOST_COLUMNS:,} columns or {MOST_CELLS:,} cells.")
+        if any(map(clean, row[len(headers) :])):
+            raise UsageError(
+                f"{path} has a row with more cells than its header's {len(headers)}: {reprlib.repr(row)}. "
+                "A cell that holds the separator, as a decimal comma may, needs quotation marks."
+            )
+        short += row[:1] if any(headers[len(row) :]) else []
+        for column, cell in zip(values, chain(row, repeat("")), strict=False):
+            column.append(cell)
+    if short:
+        warn(f"{path}: {len(short)} rows end early, and have no value in the last columns: {some_of(short)}.")
+    return Columns(headers, values, saved.typed)
+
+
 def _key_column(saved: Columns, path: Path) -> int:
     names = [bare_name(header) for header in saved.headers]
     for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, {"", "unnamed", "indexlevel"}):
@@ -74,7 +112,7 @@ def _key_column(saved: Columns, path: Path) -> int:
 
 
 def _texts(values: list[Any]) -> Iterator[str]:
-    return (clean(as_text(value)) if value is not None else "" for value in values)
+    return (clean(as_text(value)) for value in values)
 
 
 def _ids(values: list[Any], path: Path, warn: Callable[[str], None]) -> list[str]:

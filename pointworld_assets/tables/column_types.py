@@ -1,6 +1,5 @@
 """A column's SQL type, from its values. What could be read in two ways is refused."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -9,6 +8,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
+from pointworld_assets.tables.saved_files import as_text
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import some_of
 
@@ -91,9 +91,3 @@ def _require_unambiguous(name: str, cells: list[str], marks: set[str]) -> None:
                 f"The column {name} holds {cell!r}, which may have a thousands separator. "
                 "Save its numbers without one, and with a decimal point."
             )
-
-
-def as_text(value: object) -> str:
-    if isinstance(value, dict | list):
-        value = json.dumps(value, default=str, ensure_ascii=False)
-    return (value if isinstance(value, bytes) else str(value).encode(errors="replace")).decode(errors="replace")

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pointworld_assets.tables.column_types import as_text
 from pointworld_assets.tables.own import REVIEWS, TABLES_SCOPE, OwnTable, record_path, store_table
 from pointworld_assets.tables.parquet import encode_table, read_rows
+from pointworld_assets.tables.saved_files import as_text
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError

@@ -7,10 +7,8 @@ import viser
 from numpy.typing import NDArray
 from viser.transforms import SO3
 
-from pointworld_assets.droid.cloud import Cloud, joined_cloud
-from pointworld_assets.droid.fields import Fields, by_camera
-from pointworld_assets.droid.flows import FRAMES, HEIGHT, WIDTH
-from pointworld_assets.droid.measure import MOVING_METRES, moving_tracks
+from pointworld_assets.droid.cloud import MOVING_METRES, Cloud, joined_cloud, moving_tracks
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera
 from pointworld_assets.workspace.images import decode_image
 
 COLOURINGS = ("image", "camera", "motion")

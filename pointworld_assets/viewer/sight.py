@@ -12,7 +12,8 @@ from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.curation.reading import FolderReader
 from pointworld_assets.droid.annotations import local_file
-from pointworld_assets.droid.fields import Fields, read_fields
+from pointworld_assets.droid.fields import Fields
+from pointworld_assets.droid.flows import read_fields
 from pointworld_assets.droid.gate import expected_rows
 from pointworld_assets.droid.ids import clip_order, episode_in, episode_of, key_of
 from pointworld_assets.droid.recording import read_recording
@@ -69,7 +70,7 @@ class Gallery:
         )
 
     def look(self, published_id: str) -> Sight:
-        project, sight = self.project.beside(self.project.home), Sight(published_id)  # Afresh: runs may have ended.
+        project, sight = self.project.renewed(), Sight(published_id)  # Afresh: runs may have ended.
         uuid = episode_in(published_id)
         shard_id = project.manifest.shard_by_episode.get(uuid) if project.pinned else None
         shard = Shard(project, shard_id) if shard_id else None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import viser
 
 from pointworld_assets.curation.fetched import fetch_episode
-from pointworld_assets.droid.flows import FRAMES
+from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of
 from pointworld_assets.tables.reviews import read_reviews, save_review
 from pointworld_assets.tables.schemas import Row
@@ -150,6 +150,6 @@ class Tab:
         )
         project = self._gallery.project
         try:
-            fetch_episode(project.beside(project.home), episode_in(published_id))
+            fetch_episode(project.renewed(), episode_in(published_id))
         finally:
             self._show()

@@ -1,0 +1,200 @@
+"""The one reader for lists and tables as people save them: CSV with titles and totals, JSON or Parquet."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from pointworld_assets.droid.ids import Id, parse_id
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.text import open_text, some_of
+
+Warn = Callable[[str], None]
+
+CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "key", "id", "ids"}
+EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
+RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm")
+_PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
+COMMENT = re.compile(r"[ \t]*(#|//|```)")
+_NUMBERED = re.compile(r"[ \t]*#[0-9]")
+_TOTAL = re.compile(r"""[ \t]*"?(grand )?total\b""", re.IGNORECASE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
+_MOST_TITLE_LINES = 1000
+_MOST_CELL_LENGTH = 10_000_000
+
+
+class Saved(NamedTuple):
+    header: list[str]
+    """Empty if no row stands above the first id."""
+    rows: Iterator[list[Any]]
+    typed: bool = False
+    """If so, a text is a text, whatever it looks like."""
+    length: int = 0
+    """How many rows it has, if that is known before they are read."""
+
+
+def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{path} is a spreadsheet or an archive. Save the list as CSV.")
+    if content.startswith(b"PAR1"):
+        rows = _parquet_rows(content, path)
+        header, length = next(rows)
+        return Saved(header, rows, typed=True, length=length)
+    text = open_text(content, path)
+    opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
+    text.seek(0)
+    if opening.startswith(("[", "{")):
+        return _from_json(_json_document(text, path), path)
+    return _below_header(row for row in _csv_rows(text, path, warn) if any(map(clean, row)))
+
+
+def bare_name(header: str) -> str:
+    """As in `CLIP_COLUMNS`."""
+    return re.sub(r"[^a-z]", "", header.lower())
+
+
+def clean(cell: str) -> str:
+    return cell.strip().strip(_PADDING)
+
+
+def id_in(cell: str) -> Id | None:
+    return parse_id(clean(cell))
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, dict | list):
+        value = json.dumps(value, default=str, ensure_ascii=False)
+    content = value if isinstance(value, bytes) else str("" if value is None else value).encode(errors="replace")
+    return content.decode(errors="replace")
+
+
+def _parquet_rows(content: bytes, path: Path) -> Iterator[list[Any]]:
+    """First the names and the number of rows, and then each row."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        yield [file.schema_arrow.names, file.metadata.num_rows]
+        for batch in file.iter_batches(1000):
+            # By way of text, so that a float32 of 0.1 does not become more than 0.1.
+            columns = (c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch.columns)
+            yield from map(list, zip(*(column.to_pylist() for column in columns), strict=True))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UsageError(f"{path} is not readable Parquet: {error}") from None
+
+
+def _from_json(document: Any, path: Path) -> Saved:
+    items = _items_in(document, path) if isinstance(document, dict) else document
+    if not all(isinstance(item, dict) for item in items):
+        return Saved([], ([item] for item in items))
+    header = list(dict.fromkeys(name for item in items for name in item))
+    return Saved(header, ([item.get(name) for name in header] for item in items), length=len(items))
+
+
+def _items_in(document: dict[str, Any], path: Path) -> list[Any]:
+    if document and all(isinstance(column, dict) for column in document.values()):  # As pandas writes it.
+        labels = dict.fromkeys(label for column in document.values() for label in column)
+        return [{name: column.get(label) for name, column in document.items()} for label in labels]
+    lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    if "test_clip_keys" in lists:  # A split file names all its clips in the include list, if it has one.
+        return lists.get("include_clip_keys", lists["test_clip_keys"])
+    if not any(RESEMBLES_ID.search(str(value[:_MOST_TITLE_LINES])) for value in lists.values()):
+        return [document]
+    if len(lists) > 1:
+        raise UsageError(f"{path} holds several lists ({', '.join(lists)}). Keep the one that is meant.")
+    return next(iter(lists.values()))
+
+
+def _below_header(rows: Iterator[list[str]]) -> Saved:
+    """The header is above the first id: the widest row that names a column of ids, or else the last."""
+    above: list[list[str]] = []
+    for row in islice(rows, _MOST_TITLE_LINES):
+        if any(map(RESEMBLES_ID.search, row)):
+            rows = chain([row], rows)
+            break
+        above.append(row)
+    keyed = [n for n, row in enumerate(above) if (CLIP_COLUMNS | EPISODE_COLUMNS).intersection(map(bare_name, row))]
+    place = max(keyed, key=lambda n: (len(above[n]), n), default=len(above) - 1)
+    header = list(map(clean, above[place])) if above else []
+    body = chain(above[place + 1 :], rows)  # Files that were joined repeat the header.
+    return Saved(header, (row for row in body if not header or list(map(clean, row[: len(header)])) != header))
+
+
+def _json_document(text: IO[str], path: Path) -> Any:
+    """JSON, or JSON Lines as a list."""
+    lines = ["\n" if COMMENT.match(line) else line for line in text]
+    number = 0
+    try:
+        try:
+            return json.loads("".join(lines))
+        except json.JSONDecodeError as error:
+            if error.msg != "Extra data":
+                raise
+        items = []
+        for number, line in enumerate(lines, 1):  # noqa: B007 - the error names it
+            items += [json.loads(line)] if line.strip() else []
+        return items
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} is not valid JSON, at line {number or error.lineno}: {error.msg}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+
+
+def _csv_rows(text: IO[str], path: Path, warn: Warn) -> Iterator[list[str]]:
+    """The rows, less comments and totals. A line that holds an id is never dropped in silence."""
+    delimiter, number, row_start, commented = _delimiter(text), 0, 0, []
+
+    def lines() -> Iterator[str]:
+        nonlocal number, row_start
+        for number, line in enumerate(text, 1):
+            if "\0" in line:
+                raise UsageError(f"{path} is not text, CSV, JSON or Parquet. Save it as UTF-8.")
+            line = _COLOURS.sub("", line) if "\x1b" in line else line
+            if row_start:  # Inside a quoted cell, which a line of its own with an id suggests was left open.
+                if RESEMBLES_ID.search(line.partition('"')[0]):
+                    raise UsageError(
+                        f"{path} has a quotation mark that is not closed, in line {row_start}, and hides ids."
+                    )
+            elif COMMENT.match(line) and not (
+                _NUMBERED.match(line) and RESEMBLES_ID.search(line.partition(delimiter)[2])
+            ):
+                commented.extend([f"line {number} ({line.strip()[:200]})"] if RESEMBLES_ID.search(line) else [])
+                continue
+            elif _TOTAL.match(line) and not RESEMBLES_ID.search(line):
+                continue
+            row_start = row_start or number
+            yield line
+
+    csv.field_size_limit(_MOST_CELL_LENGTH)
+    try:
+        for row in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+            row_start = 0
+            yield row
+    except csv.Error as error:
+        raise UsageError(f"{path} cannot be read as CSV, at line {number}: {error}.") from None
+    if commented:
+        warn(
+            f"{path}: {len(commented)} lines hold an id but look commented out, and were left out: "
+            f"{some_of(commented)}. To have one read, put its first cell in quotation marks."
+        )
+
+
+def _delimiter(text: IO[str]) -> str:
+    """Sniffed from the header, or else the first row: free text further down would only mislead."""
+    lines = [
+        line for line in islice(iter(text.readline, ""), _MOST_TITLE_LINES) if line.strip() and not COMMENT.match(line)
+    ]
+    text.seek(0)
+    first = next((number for number, line in enumerate(lines) if RESEMBLES_ID.search(line)), 0)
+    header = [line for line in lines[:first] if re.search(r"(?i)clip|episode|uuid|\bids?\b|key", line)][-1:]
+    sample = "".join(line[:10_000] for line in header or lines[first : first + 1])
+    # Spaces are tried last, and only between the names of a header.
+    for delimiters in (",;\t|", " " if header and re.search(r"\S +\S", lines[first]) else ""):
+        with suppress(csv.Error):
+            return csv.Sniffer().sniff(re.sub(r'"[^"]*"', "x", sample), delimiters).delimiter
+    return ","
