@@ -54,7 +54,7 @@ class MixtureClips:
     def read(self, shard_id: str, clip_id: str) -> list[Payload]:
         draws = self._draws[shard_id]
         if shard_id not in self._sources:
-            self._sources[shard_id] = ClipSource(Shard(self._route.project, shard_id))
+            self._sources[shard_id] = self._route.source(Shard(self._route.project, shard_id))
             self._route.supply(self._sources[shard_id], draws)
         payloads = self._sources[shard_id].read(clip_id)
         draws[clip_id] -= 1
@@ -82,5 +82,7 @@ class MixtureClips:
     def _price(self, shard_id: str) -> Price:
         shard, draws = Shard(self._route.project, shard_id), self._draws[shard_id]
         size = sum(size * draws[clip_id] for clip_id, size in clip_sizes(shard, draws).items())
-        price = self._route.price(shard, set(map(episode_of, draws)), bool(ClipSource(shard).missing(draws)), size)
+        price = self._route.price(
+            shard, set(map(episode_of, draws)), bool(self._route.source(shard).missing(draws)), size
+        )
         return price._replace(certain=self._exact)

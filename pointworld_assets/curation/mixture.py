@@ -17,12 +17,12 @@ from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.engine.access import bare_row, folder_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
 from pointworld_assets.outputs.description import Description
 from pointworld_assets.outputs.folder import OutputFolder, describe_removed
+from pointworld_assets.tables.conditions import versions_read
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.tars import TarWriter, TrainingWriter
 from pointworld_assets.workspace.atomic import staging_beside
@@ -47,12 +47,12 @@ class MixtureFacts(PartFacts):
 
 def plan_mixture(project: Project, mixture: Mixture, place: Destination | None, skip: int) -> Plan:
     """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
-    if place and not is_tar(place):
-        with peek_at_folder(project.home, place, MIXTURE) as out:
-            if _finished(project, mixture, out, skip):
-                return Plan(project, "mix", [])
-    route = Route(project, place if isinstance(place, Path) else "-")
-    return MixtureClips(route, mixture, skip, keeps=bool(place)).plan()
+    if not place or is_tar(place):
+        route = Route(project, place if isinstance(place, Path) else "-")
+        return MixtureClips(route, mixture, skip, keeps=bool(place)).plan()
+    with peek_at_folder(project.home, place, MIXTURE) as out:
+        finished = _finished(project, mixture, out, skip)
+        return Plan(project, "mix", []) if finished else MixtureClips(Route(project, out), mixture, skip).plan()
 
 
 def is_tar(place: Destination) -> bool:
@@ -97,7 +97,7 @@ def write_folder(
     defined: bool = False,
 ) -> dict[str, Any]:
     _refuse_own_source(mixture, folder)
-    out, tables = output_folder(project.home, folder, MIXTURE), versions_read(project, mixture.spec.sql)
+    out, tables = output_folder(project.home, folder, MIXTURE), versions_read(project.tables, mixture.spec.sql)
     out.claim([*mixture.command, *([f"--skip={skip}"] if skip else []), "-o", out.address], defined=defined)
     # The gate takes the lock of MIXTURE while it holds a shard's, so that lock is not held while shards are fetched.
     with out.lock(_WRITING):

@@ -22,9 +22,9 @@ from pointworld_assets.curation.subset_shard import SubsetFacts
 from pointworld_assets.curation.written import read_folder
 from pointworld_assets.droid.pinned import RELEASE
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import CATALOG
+from pointworld_assets.tables.conditions import versions_read
 from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
@@ -113,8 +113,10 @@ class Definition:
         """The versions of the tables that its conditions read."""
         try:
             if self.kind == MIXTURES:
-                return versions_read(self.project, read_spec(self.path).sql)
-            return versions_read(self.project, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
+                return versions_read(self.project.tables, read_spec(self.path).sql)
+            return (
+                versions_read(self.project.tables, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
+            )
         except UsageError:  # The run will report it.
             return {}
 

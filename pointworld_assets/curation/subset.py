@@ -14,7 +14,6 @@ from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import refused_in
-from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
@@ -24,7 +23,7 @@ from pointworld_assets.outputs.folder import OutputFolder, describe_removed
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
-from pointworld_assets.tables.conditions import describe_gaps
+from pointworld_assets.tables.conditions import describe_gaps, versions_read
 from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
 from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError
@@ -208,7 +207,7 @@ def _report(project: Project, request: Request, layout: Layout, shards: list[Rep
         "revision": project.release.revision,
         "output": layout,
         "chosen_by": request.chosen_by,
-        "tables": versions_read(project, request.sql),
+        "tables": versions_read(project.tables, request.sql),
         "no_value": gaps,
         "notes": notes,
         "expected": sum(shard["expected"] for shard in shards) + len(unknown),

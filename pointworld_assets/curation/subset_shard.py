@@ -25,7 +25,6 @@ from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.engine.access import folder_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.table_versions import versions_read
 from pointworld_assets.fetching.prices import Price, tar_bytes
 from pointworld_assets.fetching.route import Judged, Route
 from pointworld_assets.outputs.chunks import Chunk
@@ -34,6 +33,7 @@ from pointworld_assets.outputs.replaced import ClipTest
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import worth_rechecking
 from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.tables.conditions import versions_read
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
@@ -99,12 +99,14 @@ class SubsetShard:
             return Price(self.shard_id, len(self.episodes))
         if not (judged := self.route.foresee(self.shard_id, self.episodes)):
             return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
-        condition, meeting, source = self.request.condition, self.request.meeting, self._source(judged)
+        condition, meeting, source = self.request.condition, self.request.meeting, self.route.source(judged.shard)
         unmeasured = condition.unmeasured(judged) if condition else []
         if condition and condition.is_local and not unmeasured:
             meeting = condition.decide([Candidates(judged, self.episodes, {})]).clip_ids
         labels = choose(judged, self.wanted, self.request, meeting, 0).labels
         to_measure = source.missing(self._to_measure(judged, unmeasured))
+        if not to_measure and self._holding(judged.shard, labels):
+            return Price(self.shard_id, len(self.episodes))
         downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
         kept = self.episodes if unmeasured or (condition and meeting is None) else set(map(episode_of, labels))
         price = self.route.price(judged.shard, kept, downloads, tar_bytes(judged.shard, labels))
@@ -129,7 +131,7 @@ class SubsetShard:
         """Judged, and measured for the condition."""
         assert self.request.condition
         judged = self.route.judge(self.shard_id, self.episodes)
-        source = self._source(judged)
+        source = self.route.source(judged.shard)
         self.route.supply(
             source, self._to_measure(judged, self.request.condition.unmeasured(judged)), also=self.episodes
         )
@@ -145,9 +147,6 @@ class SubsetShard:
     @property
     def _receipt(self) -> Receipt | None:
         return self.out.receipt(self.shard_id, SUBSET)
-
-    def _source(self, judged: Judged) -> ClipSource:
-        return ClipSource(judged.shard, folder=self.out)
 
     def _to_measure(self, judged: Judged, steps: list[MeasurementStep]) -> list[str]:
         learned = [step.learned(judged.shard, judged.alignment) for step in steps]
@@ -194,7 +193,8 @@ class SubsetShard:
         excluded = sorted(name for name in request.excluded if episode_in(name) in self.episodes)
         inputs = {
             "excluded": excluded and digest_value(excluded),
-            "condition": condition and [condition.sql, versions_read(self.project, condition.sql, with_rows=False)],
+            "condition": condition
+            and [condition.sql, versions_read(self.project.tables, condition.sql, with_rows=False)],
             "clips that meet it": condition
             and not condition.is_local
             and digest_value(sorted(name for name in request.meeting or "?" if episode_in(name) in self.episodes)),
@@ -214,6 +214,14 @@ class SubsetShard:
         if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
             return None
         return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
+
+    def _holding(self, shard: Shard, labels: dict[str, str]) -> Receipt | None:
+        """The folder's part, if writing these clips would give the same files."""
+        if not (receipt := self._receipt) or receipt.facts["clips"] != labels:
+            return None
+        inputs = self._inputs(shard)
+        shaping = {name: inputs[name] for name in ("code version", "format", "manifest entry", "TAR_SIZE")}
+        return None if self.out.why_outdated(receipt, receipt.inputs | shaping) else receipt
 
     def _reuse(self) -> Filled | None:
         if not (receipt := self.finished()):
@@ -251,9 +259,10 @@ class SubsetShard:
             judged, (meeting, gaps) = candidates.judged, condition.decide([candidates])
         else:
             judged = self.route.judge(shard_id, self.episodes)
-        shard, source = judged.shard, self._source(judged)
+        shard, source = judged.shard, self.route.source(judged.shard)
         labels, absent, passed_over = choose(judged, self.wanted, self.request, meeting, self.most_missing)
-        self.route.supply(source, labels, as_flows=self.output == "h5")
+        if not (same := self._holding(shard, labels)):
+            self.route.supply(source, labels, as_flows=self.output == "h5")
         facts = SubsetFacts(
             clips=labels,
             missing=absent.listed,
@@ -267,6 +276,10 @@ class SubsetShard:
             share_to_pass=shard.verdict.share_to_pass,
             sql=self.request.sql,
         )
+        if same:
+            self._keep_rows(shard, labels)
+            out.save_record(shard_id, SUBSET, same.with_facts(facts).model_copy(update={"inputs": self._inputs(shard)}))
+            return Filled(facts, same.size)
         with out.staging(shard_id) as staging:
             staging.meter = meter
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)

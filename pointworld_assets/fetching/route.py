@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pointworld_assets.clips.folders import writable_home
+from pointworld_assets.clips.folders import Folder, writable_home
 from pointworld_assets.clips.places import FlowsFiles
 from pointworld_assets.clips.removal import drop_fetched
 from pointworld_assets.clips.retired import fetched_files
@@ -86,6 +86,10 @@ class Route:
         """The bytes that this process has downloaded, by shard."""
 
     # Before the work.
+
+    def source(self, shard: StoredShard) -> ClipSource:
+        """Where the shard's clips are on disk, or in the command's own folder."""
+        return ClipSource(shard, folder=self._output if isinstance(self._output, Folder) else None)
 
     def foresee(self, shard_id: str, uuids: Collection[str]) -> Judged | None:
         """What `judge` would give, with no download and no change. None if the shard has not been scanned."""

@@ -8,10 +8,12 @@ from typing import Any
 
 import duckdb
 
+from pointworld_assets.tables.instructions import ANNOTATIONS_STEP, AnnotationsFacts, current_annotations
 from pointworld_assets.tables.own import tables_named
-from pointworld_assets.tables.reading import Tables
+from pointworld_assets.tables.reading import HomeTables, Tables
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Table
 from pointworld_assets.tables.sql import connect, declared_tables, literal, names_in, rows_of
+from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import UsageError
 
 _CLIPS = TABLES["clips"]
@@ -138,3 +140,17 @@ def _hint(declared: Mapping[str, Table], base: Table, message: str) -> str:
     if name := meant.get("views"):
         return f" {name} has a value per camera. Write: clip_id IN (SELECT clip_id FROM views WHERE {name} ...)"
     return ""
+
+
+def versions_read(tables: HomeTables, sql: str, with_rows: bool = True) -> dict[str, str]:
+    """For `lineage`: the tables that it reads and that can change while the shards do not."""
+    words, versions = names_in(sql), {}
+    if "instructions" in words and (annotations := current_annotations(tables.home, tables.home)):
+        versions[ANNOTATIONS_STEP] = f"revision {annotations.facts_as(AnnotationsFacts).revision}"
+    for own in tables_named(tables.own, words):
+        versions[own.name] = own.edition
+        if with_rows and (receipts := tables.receipts_of(own)):
+            used = " and ".join(sorted({receipt.inputs["code version"] for receipt in receipts}))
+            rows = digest_value([receipt.version for receipt in receipts])
+            versions[own.name] = f"{own.model_copy(update={'version': used}).edition}, rows {rows[:16]}"
+    return versions

@@ -69,12 +69,12 @@ class HomeTables(Tables):
 
     def __init__(self, home: Home, state_of: Callable[[str], str]) -> None:
         super().__init__()
-        self._home = home
+        self.home = home
         self._state_of = cache(state_of)
         self._held: dict[str, mmap.mmap] = {}
 
     def files(self, table: str) -> list[Path]:
-        home = self._home
+        home = self.home
         if table == INVENTORY.name:
             return list(filter(None, [inventory_file(home, self._store)]))
         if table == ANNOTATIONS.name:
@@ -89,14 +89,14 @@ class HomeTables(Tables):
     @cached_property
     def own(self) -> Mapping[str, OwnTable]:
         """A table that is one file is held as it is now, whatever is saved over it later."""
-        found = own_tables(self._home)
+        found = own_tables(self.home)
         for own in (own for own in found.values() if own.rows_digest):
-            with suppress(OSError, ValueError), own.files(self._home)[0].open("rb") as file:
+            with suppress(OSError, ValueError), own.files(self.home)[0].open("rb") as file:
                 self._held[own.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return found
 
     def reload_measurements(self) -> None:
-        now = own_tables(self._home)
+        now = own_tables(self.home)
         self.own = {name: self.own.get(name, own) if own.rows_digest else own for name, own in now.items()}
 
     def _copy_of(self, table: str) -> Path:
@@ -108,7 +108,7 @@ class HomeTables(Tables):
         """A measurement's, for the shards that have its rows."""
         if own.kind != "measurement":
             return []
-        return list(filter(None, (self._home.receipt(path.stem, own.name) for path in own.files(self._home))))
+        return list(filter(None, (self.home.receipt(path.stem, own.name) for path in own.files(self.home))))
 
     def _note_versions(self, own: OwnTable) -> None:
         if old := sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own)):
@@ -121,7 +121,7 @@ class HomeTables(Tables):
             "test_clips": self._fetch_split,
             "has_test_clips": self._fetch_split,
         }
-        for column, fetch in needs.items() if self._home.receipts.is_dir() else ():
+        for column, fetch in needs.items() if self.home.receipts.is_dir() else ():
             if column in columns:
                 fetch()
             elif EVERY_COLUMN in columns and column != "has_test_clips":
@@ -139,7 +139,7 @@ class HomeTables(Tables):
         return ALL_OF_THEM if self._split.tests_all_of(uuid) else self._split.test_clip_count([uuid]) or 0
 
     def _fetch_instructions(self) -> None:
-        home = self._home
+        home = self.home
         if home.settings.annotations == "none":
             self.note("ANNOTATIONS is none, so no episode has an instruction.")
             return
@@ -149,16 +149,16 @@ class HomeTables(Tables):
         self.note(receipt.facts_as(AnnotationsFacts).coverage)
 
     def _fetch_split(self) -> None:
-        self._split = self._split or load_split(self._home)
+        self._split = self._split or load_split(self.home)
 
     @cached_property
     def _split(self) -> Split | None:
-        return split_on_disk(self._home)
+        return split_on_disk(self.home)
 
     @cached_property
     def _store(self) -> Store:
         """Where tables that are made on first use go."""
-        return self._home if self._home.writable else Store(self._scratch)
+        return self.home if self.home.writable else Store(self._scratch)
 
     @cached_property
     def _scratch(self) -> Path:
