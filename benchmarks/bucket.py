@@ -16,8 +16,7 @@ import zstandard
 
 from benchmarks.common import COMMAND, CORES, DATA, exported_home, heading, measure, spread
 from pointworld_assets import ClipLoader
-from pointworld_assets.training.bucket_index import IndexSummary
-from pointworld_assets.training.folder import WHOLE, CompletionMarker
+from pointworld_assets.training.opening import WHOLE, CompletionMarker, IndexSummary
 from tests.folders import numbered_folder
 from tests.s3 import BUCKET, NO_CLOUD, Proxy, direct, s3_server
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_release
+from pointworld_assets.demo.replica import write_release
 
 DATA = Path(os.environ.get("BENCH_DATA", "bench-data")).absolute()
 COMMAND = [sys.executable, "-m", "pointworld_assets"]

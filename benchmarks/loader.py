@@ -7,7 +7,7 @@ import webdataset
 
 from benchmarks.common import CORES, exported_home, heading, spread, timed
 from pointworld_assets import ClipLoader
-from pointworld_assets.training.order import permutation
+from pointworld_assets.training.loader import permutation
 
 ROUNDS, EPOCHS = 5, 4
 

@@ -17,7 +17,7 @@ import dagster as dg
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
 from pointworld_assets import build_definitions
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_annotations, write_package
+from pointworld_assets.demo.replica import write_annotations, write_package
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
 from pointworld_assets.engine.shard import Shard
@@ -26,9 +26,8 @@ from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables.parquet import encode_table
-from pointworld_assets.workspace.digests import digest_bytes, digest_value, stamp
-from pointworld_assets.workspace.home import table_name
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.files import digest_bytes, digest_value, stamp
+from pointworld_assets.workspace.home import Receipt, table_name
 
 SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
 QUERY = "SELECT lab, count(*), avg(gripper_path_m) FROM clips WHERE grasps > 0 AND task LIKE '%7%' GROUP BY lab"

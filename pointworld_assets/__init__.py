@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from pointworld_assets.droid.calibration import Calibration
     from pointworld_assets.droid.flows import Camera, Clip, Episode
     from pointworld_assets.orchestration.guest import build_definitions
-    from pointworld_assets.tables.measurement import measurement
     from pointworld_assets.training.batches import SamplePoints, stack
     from pointworld_assets.training.clip_dataset import ClipDataset
     from pointworld_assets.training.loader import ClipLoader
+    from pointworld_assets.user_tables.measurements import measurement
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
 
 __all__ = [
@@ -40,7 +40,7 @@ _MODULES = {
     "droid.calibration": ("Calibration",),
     "droid.flows": ("Camera", "Clip", "Episode"),
     "orchestration.guest": ("build_definitions",),
-    "tables.measurement": ("measurement",),
+    "user_tables.measurements": ("measurement",),
     "training.batches": ("SamplePoints", "stack"),
     "training.clip_dataset": ("ClipDataset",),
     "training.loader": ("ClipLoader",),

@@ -7,13 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pointworld_assets import running
-from pointworld_assets.clips.folders import Layout
-from pointworld_assets.clips.snapshot_listings import open_snapshot
-from pointworld_assets.curation.fetched import fetch_episode
-from pointworld_assets.curation.reading import FolderReader
-from pointworld_assets.curation.request import Listed, make_request
-from pointworld_assets.curation.subset import make_subset, plan_subset
-from pointworld_assets.curation.written import count_reasons
+from pointworld_assets.clips.known_folders import Layout
+from pointworld_assets.clips.snapshot_store import open_snapshot
+from pointworld_assets.defined import count_reasons
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import parse_clip_id, parse_id
@@ -21,17 +17,21 @@ from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.status import describe_notes, describe_refused
-from pointworld_assets.snapshots.reading import open_stored_episode, stored_calibration
+from pointworld_assets.outputs.reader import FolderReader
+from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
+from pointworld_assets.subsets.choice import Listed, make_request
+from pointworld_assets.subsets.fetched import fetch_episode
+from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
 from pointworld_assets.tables.parquet import read_rows
-from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.schemas import INVENTORY
 from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
+from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.progress import ProgressLine
+from pointworld_assets.workspace.text import ProgressLine
 
 if TYPE_CHECKING:
     import pandas as pd

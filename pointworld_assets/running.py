@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Protocol
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.curation.named import Definition, survey_definitions
+from pointworld_assets.defined import Definition, survey_definitions
 from pointworld_assets.engine.evicting import finish_evictions
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project

@@ -9,9 +9,9 @@ import pytest
 from dagster._core.storage.defs_state.base import DefsStateStorage
 from hypothesis import HealthCheck, settings
 
-from pointworld_assets.demo.release import write_annotations
+from pointworld_assets.demo.replica import write_annotations
 from pointworld_assets.droid.annotations import FILE
-from pointworld_assets.orchestration import executor, mirror, ticks
+from pointworld_assets.orchestration import automation, executor, mirror
 from pointworld_assets.running import DirectExecutor
 from tests.s3 import NO_CLOUD, Proxy, s3_server
 from tests.servers import Cdn, Server
@@ -51,7 +51,7 @@ def dagster_apart(request, monkeypatch):
         monkeypatch.setattr(executor, "DagsterExecutor", DirectExecutor)
     # On a busy machine, a tick would give up part of the way.
     monkeypatch.setattr(mirror, "_MOST_SECONDS", 3600)
-    monkeypatch.setattr(ticks, "_LONGEST_WAIT_SECONDS", 3600)
+    monkeypatch.setattr(automation, "_LONGEST_WAIT_SECONDS", 3600)
     terminate = signal.getsignal(signal.SIGTERM)
     yield
     # A run gives SIGTERM the handler of SIGINT, which a background job ignores. Forked children would inherit that.

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from pointworld_assets.workspace.atomic import StagedFile
+from pointworld_assets.workspace.files import StagedFile
 
 _BOOKKEEPING = {"receipts", "locks", "dagster", "release", "elsewhere"}
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from pointworld_assets.droid.fields import encode_field
 from pointworld_assets.training.tars import Payload, TrainingWriter
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.files import Staging
 
 
 def numbered_folder(folder, count, per_tar=7):

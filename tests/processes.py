@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from pointworld_assets import cli
-from pointworld_assets.workspace.atomic import StagedFile
+from pointworld_assets.workspace.files import StagedFile
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["pointworld_assets.cli.commands", "pointworld_assets.orchestration.runner"])
+_processes.set_forkserver_preload(["pointworld_assets.cli.app", "pointworld_assets.orchestration.runner"])
 
 
 class Command:

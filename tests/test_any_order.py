@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from typer.testing import CliRunner
 
 from pointworld_assets import Dataset
-from pointworld_assets.cli.commands import app
+from pointworld_assets.cli.app import app
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.workspace.errors import PointWorldError
 from tests.disk import watch_disk

@@ -13,7 +13,7 @@ from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload, TrainingWriter
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.files import Staging
 from tests.world import HOSTILE, JITTERY, S0, SHORT, flip_byte
 
 

@@ -13,11 +13,10 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 import numpy as np
 import pytest
 
-from pointworld_assets import ClipDataset, PointWorldError
-from pointworld_assets.curation import named
-from pointworld_assets.transfer import uploads
+from pointworld_assets import ClipDataset, PointWorldError, defined
+from pointworld_assets.transfer import buckets
 from pointworld_assets.transfer.buckets import place_at
-from pointworld_assets.transfer.retrying import ATTEMPTS
+from pointworld_assets.transfer.remote import ATTEMPTS
 from tests.folders import numbered_folder
 from tests.s3 import KEY, SECRET
 from tests.servers import Handler, Request, Server
@@ -132,7 +131,7 @@ def google(world):
 
 @pytest.fixture
 def three_parts(monkeypatch):
-    monkeypatch.setattr(uploads, "PART_BYTES", 1000)
+    monkeypatch.setattr(buckets, "PART_BYTES", 1000)
     Path("large.tar").write_bytes(np.random.default_rng(0).bytes(2500))
     return Path("large.tar")
 
@@ -226,5 +225,5 @@ def test_a_defined_mixtures_remote_tars_are_asked_for_rarely(world, serve, monke
     daemon.launch("build_mixtures"), server.requests.clear()
     (server.folder / "part000-train-00000.tar").rename(server.folder / "part005-train-00000.tar")
     assert daemon.tick("mixtures_sensor") == daemon.tick("mixtures_sensor") == server.requests == []
-    monkeypatch.setattr(named, "_REMOTE_SECONDS", 0)
+    monkeypatch.setattr(defined, "_REMOTE_SECONDS", 0)
     assert daemon.tick("mixtures_sensor") == ["far"] and len(server.requests) == 6

@@ -13,9 +13,9 @@ import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader, DamagedError, PointWorldError, SamplePoints, UsageError, stack
 from pointworld_assets.droid.manifest import FLOWS
-from pointworld_assets.training.folder import WHOLE
 from pointworld_assets.training.index import TarIndex
-from pointworld_assets.workspace.digests import tree_size
+from pointworld_assets.training.opening import WHOLE
+from pointworld_assets.workspace.files import tree_size
 from tests.folders import numbered_folder
 from tests.s3 import KEY, SECRET
 from tests.services import running

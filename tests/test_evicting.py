@@ -9,7 +9,7 @@ from pointworld_assets import Dataset
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.engine.launching import choose_launches
 from pointworld_assets.training.clip_dataset import ClipDataset
-from pointworld_assets.workspace.digests import tree_size
+from pointworld_assets.workspace.files import tree_size
 from pointworld_assets.workspace.text import format_bytes
 from tests.processes import killed
 from tests.test_finding import parts

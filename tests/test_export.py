@@ -11,7 +11,7 @@ import pytest
 import webdataset
 from xxhash import xxh3_64_hexdigest
 
-from pointworld_assets.demo.release import write_package
+from pointworld_assets.demo.replica import write_package
 from pointworld_assets.tables.splits import EpisodeSplit
 from tests.world import (
     EXPORTED,

@@ -10,13 +10,12 @@ from unittest import mock
 import pytest
 
 from pointworld_assets import Dataset
-from pointworld_assets.clips.folders import Folder
+from pointworld_assets.clips.known_folders import Folder
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_annotations, write_package
+from pointworld_assets.demo.replica import write_annotations, write_package
 from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.droid.manifest import CONFIDENCE
-from pointworld_assets.workspace.atomic import StagedFile
-from pointworld_assets.workspace.digests import tree_size
+from pointworld_assets.workspace.files import StagedFile, tree_size
 from tests.world import (
     DRAWER,
     EMPTY,

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pointworld_assets.droid.alignment import why_blocked
 from pointworld_assets.droid.gate import ClipJoints, judge_episode
+from pointworld_assets.droid.judging import why_blocked
 from pointworld_assets.droid.recording import Recording
 from pointworld_assets.workspace.settings import Settings
 

@@ -16,8 +16,7 @@ import google_crc32c
 import httpx2
 import pytest
 
-from pointworld_assets.orchestration.instance import open_instance
-from pointworld_assets.orchestration.liveness import unfinished_runs
+from pointworld_assets.orchestration.instance import open_instance, unfinished_runs
 from pointworld_assets.transfer import ranges
 from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.workspace.errors import PointWorldError

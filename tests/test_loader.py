@@ -13,9 +13,9 @@ from PIL import Image
 
 from pointworld_assets import ClipDataset, ClipLoader, DamagedError, Dataset, UsageError
 from pointworld_assets.training.index import StoredSample, TarIndex
-from pointworld_assets.training.order import permutation
+from pointworld_assets.training.loader import permutation
 from pointworld_assets.training.tars import Payload, TrainingWriter
-from pointworld_assets.workspace.atomic import Staging
+from pointworld_assets.workspace.files import Staging
 from tests.folders import numbered_folder
 from tests.world import PLAIN, flip_byte
 

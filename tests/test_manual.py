@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pointworld_assets.demo.home import prepare_demo_home
+from pointworld_assets.demo.replica import prepare_demo_home
 from pointworld_assets.workspace.settings import Settings
 from tests.s3 import NO_CLOUD
 from tests.services import accepts, free_port, running

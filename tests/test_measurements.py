@@ -11,7 +11,7 @@ from pointworld_assets import Dataset, UsageError, build_definitions, measuremen
 from pointworld_assets.droid.ids import clip_order
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
-from pointworld_assets.tables.own import OwnTable, require_no_clash
+from pointworld_assets.tables.user_table import OwnTable, require_no_clash
 from tests.test_automation import Daemon, settle
 from tests.test_mirror import GREEN, RED, Shown
 from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, tar_keys, tree

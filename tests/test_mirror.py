@@ -200,7 +200,7 @@ def test_only_this_homes_runs_are_closed_as_killed(built, monkeypatch):
     ours = daemon.instance.create_run_for_job(job, status=started, tags={"dagster/partition": S0, **job.tags})
     daemon.queue(S1, status=started, tags={"pointworld/home": "/another/home"})
     daemon.instance.create_run_for_job(dg.job(name="theirs")(lambda: None), status=started)
-    monkeypatch.setattr("pointworld_assets.orchestration.liveness._LONGEST_START_SECONDS", -1)
+    monkeypatch.setattr("pointworld_assets.orchestration.instance._LONGEST_START_SECONDS", -1)
     daemon.tick("shard_sensor")
     assert [run.run_id for run in daemon.instance.get_runs() if run.is_failure] == [ours.run_id]
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from pointworld_assets import ClipDataset, DamagedError, Dataset
-from pointworld_assets.curation.subset_shard import SubsetShard
 from pointworld_assets.steps.catalog import roll_up, show_catalog
-from pointworld_assets.tables.reviews import save_review
+from pointworld_assets.subsets.part import SubsetShard
 from pointworld_assets.training.index import TarIndex
+from pointworld_assets.user_tables.reviews import save_review
 from tests.processes import killed
 from tests.test_keeping import remove_packages, retired
 from tests.test_mirror import GREEN, RED, Shown

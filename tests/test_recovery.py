@@ -11,8 +11,7 @@ import pytest
 from PIL import Image, ImageChops, ImageSequence
 
 from pointworld_assets import DamagedError
-from pointworld_assets.orchestration.instance import open_instance
-from pointworld_assets.orchestration.liveness import fail_dead_runs, unfinished_runs
+from pointworld_assets.orchestration.instance import fail_dead_runs, open_instance, unfinished_runs
 from pointworld_assets.workspace.home import Home
 from tests.processes import Command, die_at_the_catalogs_last_event, killed
 from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHIFTED, flip_byte, wait_until

@@ -10,7 +10,7 @@ import dagster as dg
 import pytest
 
 from pointworld_assets import ClipLoader, Dataset
-from pointworld_assets.demo.release import write_release
+from pointworld_assets.demo.replica import write_release
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.released.make import SHARDS

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pointworld_assets import BlockedError, ClipLoader, Dataset
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.files import digest_value
 from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
 from tests.test_released import RELEASED, opened
 from tests.world import S2, tar_keys, tree

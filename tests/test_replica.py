@@ -10,7 +10,7 @@ from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.tables.splits import PAPER_SHA256
 from pointworld_assets.transfer import ranges
-from pointworld_assets.viewer.playlist import open_gallery
+from pointworld_assets.viewer.gallery import open_gallery
 from tests.conftest import SHARED, as_hub
 from tests.world import DRAWER, SETTLED, folder_samples, tar_keys
 

@@ -13,7 +13,7 @@ from pointworld_assets import BlockedError, Dataset
 from pointworld_assets.engine import budget
 from pointworld_assets.engine.launching import choose_launches
 from pointworld_assets.engine.selection import save_wanted
-from pointworld_assets.workspace.atomic import StagedFile
+from pointworld_assets.workspace.files import StagedFile
 from pointworld_assets.workspace.text import format_bytes
 from tests.disk import stored_bytes, watch_disk
 from tests.processes import Command

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pointworld_assets import Dataset, Episode, PointWorldError, build_definitions
-from pointworld_assets.clips.blobs import Blobs
+from pointworld_assets.clips.snapshot_store import Blobs
 from pointworld_assets.droid.flows import Camera, Clip, declared_arrays
 from tests.processes import killed
 from tests.world import (

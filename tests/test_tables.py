@@ -273,7 +273,7 @@ def test_the_public_api_and_read_only_commands_import_neither_dagster_nor_torch(
     code = """
 import json, sys
 from pointworld_assets import *
-from pointworld_assets.cli.commands import app
+from pointworld_assets.cli.app import app
 for arguments in json.loads(sys.argv[1]):
     assert not app(arguments, standalone_mode=False)
 assert not {"dagster", "torch"} & set(sys.modules)

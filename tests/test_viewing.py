@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from pointworld_assets import DamagedError, Dataset
-from pointworld_assets.tables.reviews import save_review, start_reviews
+from pointworld_assets.user_tables.reviews import save_review, start_reviews
 from pointworld_assets.viewer import panel
-from pointworld_assets.viewer.playlist import open_gallery
+from pointworld_assets.viewer.gallery import open_gallery
 from pointworld_assets.workspace.text import format_bytes
 from tests.world import (
     BESIDE_SHIFTED,

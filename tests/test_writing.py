@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pointworld_assets.workspace import uncached
-from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.digests import digest_bytes
+from pointworld_assets.workspace import files
+from pointworld_assets.workspace.files import Staging, digest_bytes
 from tests.world import S0, S1
 
 BUFFER = 8192
@@ -18,7 +17,7 @@ BUFFER = 8192
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("size", [0, 1, 512, BUFFER - 1, BUFFER, 2 * BUFFER, 5 * BUFFER + 77])
 def test_any_size_written_in_any_pieces_arrives_whole_and_only_when_published(tmp_path, monkeypatch, size, cached):
-    monkeypatch.setattr(uncached, "_BUFFER_BYTES", BUFFER)
+    monkeypatch.setattr(files, "_BUFFER_BYTES", BUFFER)
     rng = random.Random(size)
     content = rng.randbytes(size)
     cuts = sorted(rng.randint(0, size) for _ in range(3))
@@ -33,8 +32,8 @@ def test_any_size_written_in_any_pieces_arrives_whole_and_only_when_published(tm
 
 
 def test_a_write_that_fails_in_the_background_is_reported():
-    file = uncached.UncachedFile(Path("/dev/full"))
-    file.write(bytes(uncached._BUFFER_BYTES))
+    file = files.UncachedFile(Path("/dev/full"))
+    file.write(bytes(files._BUFFER_BYTES))
     with pytest.raises(OSError, match="No space left"):
         file.close()
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import h5py
 from typer.testing import CliRunner
 
-from pointworld_assets.cli.commands import app
+from pointworld_assets.cli.app import app
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_release
+from pointworld_assets.demo.replica import write_release
 from pointworld_assets.droid.manifest import FLOWS, MANIFEST_PATH, flows_name
 from pointworld_assets.droid.recording import JOINTS
 from pointworld_assets.engine.materialize import materialize

@@ -18,7 +18,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack letters that tasks have.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from pointworld_assets.cli.commands import app
+        from pointworld_assets.cli.app import app
     except KeyboardInterrupt:
         sys.exit(130)
     app(prog_name="pointworld-assets")

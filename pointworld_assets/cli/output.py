@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.cells import cell_len
 
-from pointworld_assets.tables.saved_files import COMMENT
+from pointworld_assets.user_tables.saved_files import COMMENT
 from pointworld_assets.workspace.text import for_spreadsheet, for_terminal, format_bytes
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from pydantic import Field
 from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.home import Receipt
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.store import Receipt
 
 PARTIAL = "spot check of"
 """Among a receipt's inputs: this scan or verdict is of only the episodes that subsets had fetched."""

@@ -1,22 +1,28 @@
-"""The kinds of place that hold clips' bytes. Each gives a clip as the members of a training tar."""
+"""The kinds of place that hold clips' bytes, and episodes whose clips come from any of them."""
 
 import io
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
-from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot
-from pointworld_assets.droid.fields import encode_field
-from pointworld_assets.droid.flows import Episode, field_readers
-from pointworld_assets.droid.ids import episode_of, key_of
+import numpy as np
+from numpy.typing import NDArray
+
+from pointworld_assets.clips.snapshot_store import ClipListing, Snapshot
+from pointworld_assets.droid.fields import FRAMES, Fields, by_camera, encode_field
+from pointworld_assets.droid.flows import Camera, Clip, Episode, field_readers
+from pointworld_assets.droid.ids import episode_of, frame_range, key_of, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
-from pointworld_assets.training.decode import stem
+from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.tars import Payload, stored_payloads
-from pointworld_assets.workspace.digests import digest_file
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.files import digest_file
+
+Loaders = dict[str, Callable[[], Any]]
+Reader = Callable[[str, Collection[str]], list[Payload]]
 
 
 class Place(Protocol):
@@ -135,3 +141,90 @@ def _reads(sample: StoredSample) -> bool:
         return bool(sample.read())
     except DamagedError:
         return False
+
+
+class StoredFields(NamedTuple):
+    members: list[str]
+    joints: Mapping[str, bytes]
+    """Joint arrays, for those that tars lack."""
+
+
+def decode_payloads(payloads: Iterable[Payload]) -> Fields:
+    """Arrays, and JPEGs as bytes."""
+    contents = ((payload.field, np.frombuffer(payload.content, np.uint8).copy()) for payload in payloads)
+    return {stem(field): decode_field(field, content, images=False) for field, content in contents}
+
+
+def decode_joints(content: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(content, "<f4").reshape(FRAMES, 7).copy()
+
+
+class _Stored:
+    _loaders: Loaders
+
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted(self._loaders)
+
+    def read(self, name: str) -> Any:
+        if name not in self._loaders:
+            raise PointWorldError(f"Training tars do not hold {name}. Open the clip through its home.")
+        return self._loaders[name]()
+
+    def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        array = self.read(name)
+        return array.shape, array.dtype
+
+
+class _StoredCamera(_Stored, Camera):
+    def __init__(self, name: str, loaders: Loaders) -> None:
+        self._name = name
+        self._loaders = loaders
+
+    @property
+    def initial_jpeg(self) -> bytes:
+        return bytes(self.read("initial_rgb"))
+
+
+class _StoredClip(_Stored, Clip):
+    def __init__(self, episode: Episode, key: str, stored: StoredFields, read: Reader) -> None:
+        self.episode, self.key, self.id = episode, key, f"{episode.uuid}-{key}"
+        self.start, self.end = frame_range(key)
+
+        def load(member: str) -> Any:
+            return decode_payloads(read(self.id, [member]))[stem(member)]
+
+        self._loaders = {name: partial(decode_joints, content) for name, content in stored.joints.items()}
+        self._loaders |= {stem(member): partial(load, member) for member in stored.members}
+
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        cameras = (_StoredCamera(name, loaders) for name, loaders in by_camera(self._loaders).items())
+        return {camera.serial: camera for camera in cameras}
+
+
+class StoredEpisode(Episode):
+    def __init__(
+        self,
+        uuid: str,
+        attributes: dict[str, Any],
+        clips: dict[str, StoredFields],
+        read: Reader,
+        absent: Iterable[str] = (),
+    ) -> None:
+        self._absent = set(map(key_of, absent))
+        self.uuid, self.lab, self.attributes = uuid, lab_of(uuid), attributes
+        self.clip_keys = list(map(key_of, clips))
+        self._clips = clips
+        self._read = read
+
+    def clip(self, key: str) -> Clip:
+        if key in self._absent:
+            self._read(f"{self.uuid}-{key}", [])  # It says what fetching the clip would cost.
+        return super().clip(key)
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _open_clip(self, key: str) -> Clip:
+        return _StoredClip(self, key, self._clips[f"{self.uuid}-{key}"], self._read)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pointworld_assets.clips.folders import SUBSET, Folder, folders_in_home, packages_in
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.known_folders import SUBSET, Folder, folders_in_home, packages_in
 from pointworld_assets.clips.places import Tars
 from pointworld_assets.clips.retired import ORIGIN, Origin, clips_in_file, retired_files
-from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.clips.stored import (
     EXPORT,
     RESTORE,
@@ -25,12 +25,19 @@ from pointworld_assets.clips.stored import (
     own_flows,
 )
 from pointworld_assets.droid.ids import shard_number
-from pointworld_assets.training.index import StoredSample, TarIndex
-from pointworld_assets.training.layout import index_name, metadata_name, part_globs, part_tars
+from pointworld_assets.training.index import StoredSample, TarIndex, index_name, metadata_name, part_globs, part_tars
 from pointworld_assets.training.tars import IndexedTar, stored_payloads
-from pointworld_assets.workspace.atomic import Meter, Outputs, move_file, remove_empty_folders, write_atomic
-from pointworld_assets.workspace.digests import digest_value, stamp, tree_size
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import (
+    Meter,
+    Outputs,
+    digest_value,
+    move_file,
+    remove_empty_folders,
+    stamp,
+    tree_size,
+    write_atomic,
+)
 from pointworld_assets.workspace.home import RETIRED, WDS, Home
 
 _UNPRUNED = ".unpruned"

@@ -14,11 +14,10 @@ from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.training.index import TarIndex
-from pointworld_assets.workspace.digests import tree_size
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
-from pointworld_assets.workspace.home import RETIRED, Home
+from pointworld_assets.workspace.files import tree_size
+from pointworld_assets.workspace.home import RETIRED, Home, Receipt
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import format_bytes, some_of
 
 ORIGIN = "origin.json"

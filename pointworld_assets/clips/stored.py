@@ -13,11 +13,9 @@ from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import RemoteFile
-from pointworld_assets.workspace.atomic import boot_id
-from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
-from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.workspace.files import boot_id, digest_file, digest_value, stamp
+from pointworld_assets.workspace.home import SPARE, Home, Receipt, table_name
 from pointworld_assets.workspace.records import Model, Record
-from pointworld_assets.workspace.store import SPARE, Receipt
 
 # The receipts that tell where clips are and what was judged.
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pointworld_assets.clips.legacy import FOUND_BY_SUBSET, FoundBySubset
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
-from pointworld_assets.droid.alignment import NO_RECORDINGS, GateFacts
 from pointworld_assets.droid.fields import FRAMES
+from pointworld_assets.droid.judging import NO_RECORDINGS, GateFacts
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.digests import Bytes, digest_bytes
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import Bytes, digest_bytes
 from pointworld_assets.workspace.records import Record
 
 _JOINT_BYTES = FRAMES * 7 * 4

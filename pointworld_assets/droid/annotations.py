@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import read_user_file
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.manifest import CAMERAS
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import digest_value
 
 
 @dataclass(frozen=True)

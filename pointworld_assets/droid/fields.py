@@ -1,9 +1,9 @@
-"""A clip as the named fields that training code reads."""
+"""A clip as the named fields that training code reads, and its points as one cloud. It needs only NumPy."""
 
 import io
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,6 +16,10 @@ Fields = dict[str, Any]
 
 ROBOT_FIELDS = ("gripper_open", "gripper_pose", "gripper_positions", "joint_positions")
 CAMERA_FIELD = re.compile(r"(camera_[A-Za-z0-9]+_ext)_(\w+)")
+MOVING_METRES = 0.01
+# A look-up converts float16 twice as fast as NumPy's cast.
+_AS_FLOAT32 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_PLY_VERTEX = np.dtype([("position", "<f4", 3), ("normal", "<f4", 3), ("colour", "u1", 3)])
 
 
 def by_camera(fields: Fields) -> dict[str, Fields]:
@@ -39,3 +43,61 @@ def _npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     header = io.BytesIO()
     npy.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return header.getvalue()
+
+
+class Cloud(NamedTuple):
+    """Each array is by frame and track."""
+
+    positions: NDArray[np.float16]
+    colours: NDArray[np.uint8]
+    normals: NDArray[np.int8]
+    valid: NDArray[np.bool_]
+    cameras: NDArray[np.intp]
+    """The number of each track's camera."""
+
+
+CLOUD_ARRAYS = ("scene_flows", "scene_colors", "scene_normals", "scene_visibility", "scene_depth_valid_mask")
+
+
+def joined_cloud(fields: Fields) -> Cloud:
+    views = [view for _, view in sorted(by_camera(fields).items()) if "scene_flows" in view]
+    flows, colours, normals, visible, has_depth = (
+        np.concatenate([view[name] for view in views], axis=1) for name in CLOUD_ARRAYS
+    )
+    cameras = np.repeat(np.arange(len(views)), [view["scene_flows"].shape[1] for view in views])
+    return Cloud(flows, colours, normals, visible & has_depth, cameras)
+
+
+def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
+    """First frame against last: converting all eleven from float16 would cost more than all other checks."""
+    first, last = (_AS_FLOAT32.take(flows[t].view(np.uint16), mode="wrap") for t in (0, -1))
+    squares = np.square(last - first)
+    return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
+
+
+def project(points: NDArray[Any], extrinsic: NDArray[Any], intrinsic: NDArray[Any]) -> NDArray[np.float64]:
+    """World points to column, row and depth in metres."""
+    matrix = intrinsic.astype(np.float64) @ extrinsic[:3]
+    pixels: NDArray[np.float64] = points.astype(np.float64) @ matrix[:, :3].T + matrix[:, 3]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        pixels[..., :2] /= pixels[..., 2:]
+    return pixels
+
+
+def cloud_ply(caption: str, fields: Fields) -> bytes:
+    """The valid points of the first frame, in metres."""
+    cloud = joined_cloud(fields)
+    valid = cloud.valid[0]
+    vertices = np.empty(np.count_nonzero(valid), _PLY_VERTEX)
+    vertices["position"], vertices["colour"] = cloud.positions[0, valid], cloud.colours[0, valid]
+    vertices["normal"] = cloud.normals[0, valid] / 127
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        f"comment {caption}",
+        f"element vertex {len(vertices)}",
+        *(f"property float {name}" for name in ("x", "y", "z", "nx", "ny", "nz")),
+        *(f"property uchar {name}" for name in ("red", "green", "blue")),
+        "end_header\n",
+    ]
+    return "\n".join(header).encode() + vertices.tobytes()

@@ -1,17 +1,21 @@
-"""The release's manifest: which shard holds which episode, with sizes and checksums."""
+"""The release's manifest, which says which shard holds which episode, and the revision that a home is pinned to."""
 
 import json
 import re
 from collections import Counter
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from pointworld_assets.droid.ids import EPISODE, SHARD
 from pointworld_assets.transfer.sources import RemoteFile
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, explain
+from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value
+from pointworld_assets.workspace.home import Home, Receipt
+from pointworld_assets.workspace.records import Model
 
 FLOWS = "droid/flows-fs-optimized"
 CAMERAS = "droid/cameras"
@@ -24,6 +28,8 @@ DEPTH_REFUSAL = (
     "taken without reading all that precedes it. Each clip already holds its first frame's depth, as initial_depth."
 )
 _MEMBER = re.compile(rf"{FLOWS}/{EPISODE}_flows\.h5", re.ASCII)
+RELEASE = "release"
+MANIFEST_COPY = "release/manifest.json"
 
 
 class Part(BaseModel):
@@ -134,3 +140,60 @@ def part_path(package: str, number: int) -> str:
 
 def is_depth(path: str) -> bool:
     return "depth_320x180" in path.lower()
+
+
+class CamerasOfShard(Model):
+    """What `plan` and staleness need of the cameras files, so that neither opens all 42,935."""
+
+    digest: str
+    successes: int
+
+
+class ReleaseFacts(Model):
+    files: list[RemoteFile]
+    cameras: dict[str, CamerasOfShard]
+
+
+@dataclass(frozen=True)
+class Release:
+    manifest: Manifest
+    receipt: Receipt
+
+    @property
+    def revision(self) -> str:
+        return str(self.receipt.inputs["revision"])
+
+    @property
+    def source(self) -> str:
+        return str(self.receipt.inputs["source"])
+
+    @cached_property
+    def facts(self) -> ReleaseFacts:
+        return self.receipt.facts_as(ReleaseFacts)
+
+    def has_manifest(self, path: Path) -> bool:
+        return digest_file(path) == self.receipt.outputs[MANIFEST_COPY][1]
+
+    def shard_of(self, episode: str) -> str:
+        if episode not in self.manifest.shard_by_episode:
+            raise PointWorldError(f"The release has no episode {episode!r}. The `manifest` table lists them.")
+        return self.manifest.shard_by_episode[episode]
+
+
+def load_release(home: Home) -> Release | None:
+    if release := _read(home):
+        return release
+    if not (home.root / MANIFEST_COPY).exists():
+        return None
+    with home.lock(RELEASE):  # Another process may be replacing it.
+        return _read(home)
+
+
+def _read(home: Home) -> Release | None:
+    receipt, path = home.receipt(RELEASE, RELEASE), home.root / MANIFEST_COPY
+    if not receipt or not path.exists():
+        return None
+    content = path.read_bytes()
+    if digest_bytes(content) != receipt.outputs[MANIFEST_COPY][1]:
+        return None
+    return Release(parse_manifest(content, path), receipt)

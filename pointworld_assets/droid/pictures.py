@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from pointworld_assets.droid.cloud import moving_tracks, project
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera, moving_tracks, project
 from pointworld_assets.workspace.images import decode_image
 
 _DRAWN_TRACKS = 40

@@ -10,11 +10,11 @@ from urllib.parse import quote
 
 from pointworld_assets.transfer.bucket_clients import EXTRAS
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.background import start_all
-from pointworld_assets.workspace.digests import digest_file, digest_value, stamp
 from pointworld_assets.workspace.errors import NotFoundError, UsageError, without_secrets
+from pointworld_assets.workspace.files import digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import scheme_of
+from pointworld_assets.workspace.workers import start_all
 
 MOST_TRAJECTORY_BYTES = 500_000_000
 _FETCH_THREADS = 8

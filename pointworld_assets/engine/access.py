@@ -4,18 +4,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import groupby
 
-from pointworld_assets.clips.source import ClipSource, NotOnDiskError
+from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, StoredShard
-from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
+from pointworld_assets.droid.judging import lets_through
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.tables.reading import Tables
 from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split
+from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 
 

@@ -16,9 +16,8 @@ from pointworld_assets.clips.stored import EXPORT, RESTORE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
-from pointworld_assets.workspace.atomic import Meter
-from pointworld_assets.workspace.digests import tree_size
 from pointworld_assets.workspace.errors import PointWorldError, RepeatingError
+from pointworld_assets.workspace.files import Meter, tree_size
 from pointworld_assets.workspace.home import DATA_FOLDERS, Home
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import format_bytes

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pointworld_assets.clips.folders import FETCHED, REPORT, SUBSET, Folder
+from pointworld_assets.clips.known_folders import FETCHED, REPORT, SUBSET, Folder
 from pointworld_assets.clips.removal import empty_retired, evict, evict_part
 from pointworld_assets.clips.stored import EVICTION, EXPORT
 from pointworld_assets.engine.project import Project

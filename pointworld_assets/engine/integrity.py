@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.stored import RESTORE, RestoreFacts, flows_were_dropped
 from pointworld_assets.engine.project import Project
-from pointworld_assets.workspace.atomic import Outputs
-from pointworld_assets.workspace.digests import digest_file
-from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Receipt, Store
+from pointworld_assets.workspace.files import Outputs, digest_file
+from pointworld_assets.workspace.home import Home, Receipt, Store
 
 
 class Damage(NamedTuple):

@@ -5,17 +5,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from pointworld_assets.droid.adoption import find_restored
-from pointworld_assets.engine.attempts import attempts_at, failed_attempt, goal
+from pointworld_assets.droid.restoring import find_restored
 from pointworld_assets.engine.budget import Budget, OverBudgetError
-from pointworld_assets.engine.download_hold import download_hold
+from pointworld_assets.engine.failures import attempts_at, download_hold, failed_attempt, goal
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.transfer.sources import abilities_of
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.files import digest_value
 
 
 @dataclass

@@ -7,18 +7,24 @@ from typing import Any
 from pointworld_assets.clips.removal import drop_fetched, drop_flows, prune_retired, retire_export
 from pointworld_assets.clips.retired import UNMEASURED, fetched_files
 from pointworld_assets.clips.stored import EXPORT, RESTORE, forget_learned, note_eviction
-from pointworld_assets.engine.attempts import begin_attempt, fail_attempt, forget_attempt, take_back_attempt
 from pointworld_assets.engine.budget import Budget, OverBudgetError
-from pointworld_assets.engine.download_hold import hold_downloads, is_untried, lift_hold
+from pointworld_assets.engine.failures import (
+    begin_attempt,
+    fail_attempt,
+    forget_attempt,
+    hold_downloads,
+    is_untried,
+    lift_hold,
+    take_back_attempt,
+)
 from pointworld_assets.engine.integrity import check_scope
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Built, Job, Order, Step
 from pointworld_assets.outputs import retire_refused
-from pointworld_assets.training.index import TarIndex
-from pointworld_assets.training.layout import part_tars
-from pointworld_assets.workspace.atomic import Meter
+from pointworld_assets.training.index import TarIndex, part_tars
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
+from pointworld_assets.workspace.files import Meter
 from pointworld_assets.workspace.home import WDS, Home
 
 

@@ -7,22 +7,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.droid.manifest import MANIFEST_PATH, MOST_MANIFEST_BYTES, Manifest, parse_manifest
-from pointworld_assets.droid.pinned import Release, load_release
-from pointworld_assets.droid.source import open_source
+from pointworld_assets.droid.manifest import (
+    MANIFEST_PATH,
+    MOST_MANIFEST_BYTES,
+    Manifest,
+    Release,
+    load_release,
+    parse_manifest,
+)
+from pointworld_assets.droid.restoring import open_source
 from pointworld_assets.droid.trajectories import Trajectories
 from pointworld_assets.outputs.description import CLIPS_FILE, Provenance
-from pointworld_assets.tables.reading import HomeTables
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
+from pointworld_assets.tables.table_sets import HomeTables
 from pointworld_assets.transfer.sources import Source, abilities_of
-from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import PointWorldError
-from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.progress import Listener
+from pointworld_assets.workspace.files import Staging
+from pointworld_assets.workspace.home import Home, Inputs, Receipt
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS
-from pointworld_assets.workspace.store import Inputs, Receipt
-from pointworld_assets.workspace.text import read_user_file
+from pointworld_assets.workspace.text import Listener, read_user_file
 
 
 class Graph(dict[str, Any]):

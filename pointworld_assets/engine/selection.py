@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from pointworld_assets.droid.ids import lab_of, parse_id
-from pointworld_assets.droid.manifest import DEPTH_REFUSAL
-from pointworld_assets.droid.pinned import Release
+from pointworld_assets.droid.manifest import DEPTH_REFUSAL, Release
 from pointworld_assets.engine.project import Project
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
@@ -50,7 +49,7 @@ class Selection:
 
     def matches(self, project: Project) -> dict[str, list[str]]:
         """The episodes that `find` matches, by shard. There is at least one."""
-        from pointworld_assets.tables.conditions import episodes_where
+        from pointworld_assets.tables.sql import episodes_where
 
         assert self.find is not None
         named = set(self._named(project))

@@ -8,7 +8,7 @@ from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, f
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
-from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.home import Inputs, Receipt
 
 EVICTED = "only its tables are kept; `pointworld-assets run` fetches its clips again"
 

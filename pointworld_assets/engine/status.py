@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
-from pointworld_assets.clips.folders import CHECKOUT, KINDS, Folder, known_folders, packages_in
+from pointworld_assets.clips.known_folders import CHECKOUT, KINDS, Folder, known_folders, packages_in
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
 from pointworld_assets.droid.ids import episode_of
-from pointworld_assets.engine.attempts import Attempt, attempts_at, failed_attempt
+from pointworld_assets.engine.failures import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import EVICTED, Shard
 

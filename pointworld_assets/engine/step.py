@@ -1,19 +1,58 @@
 """What a step declares. The engine, the Dagster assets and the commands work from this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from pointworld_assets.engine.display import Asset, Check, Finding, Shown
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.schemas import Row, Table
-from pointworld_assets.workspace.atomic import Meter, Staging
-from pointworld_assets.workspace.home import table_name
+from pointworld_assets.workspace.files import Meter, Staging
+from pointworld_assets.workspace.home import Inputs, Receipt, table_name
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt
 
 F = TypeVar("F", bound=Model)
+
+
+class Rows(NamedTuple):
+    header: Sequence[str]
+    rows: Iterable[Iterable[object]]
+
+
+class Picture(NamedTuple):
+    png: bytes
+
+
+Shown = dict[str, str | int | float | Rows | Picture | None]
+"""What the UI shows, by label."""
+
+
+class Check(NamedTuple):
+    name: str
+    description: str
+    blocking: bool = False
+
+
+class Finding(NamedTuple):
+    check: Check
+    passed: bool
+    description: str
+    shown: Shown
+
+
+def warning(check: Check, count: int, meaning: str, examples: Iterable[Iterable[object]]) -> Finding:
+    shown: Shown = {"count": count, "examples": Rows(["what", "why"], examples)}
+    return Finding(check, not count, f"{count} {meaning}" if count else "Passed.", shown)
+
+
+class Asset(NamedTuple):
+    description: str
+    group: str
+    kind: str
+    table: Table | None = None
+    """Its schema and first rows are shown."""
+    after: str | None = None
+    """The asset that it follows in the graph, if it reads no step."""
 
 
 @dataclass

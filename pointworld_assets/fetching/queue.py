@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pointworld_assets.engine.budget import Budget, OverBudgetError
-from pointworld_assets.engine.download_hold import download_hold, is_untried
+from pointworld_assets.engine.failures import download_hold, is_untried
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.workspace.progress import Listener
-from pointworld_assets.workspace.text import for_terminal
+from pointworld_assets.workspace.text import Listener, for_terminal
 from pointworld_assets.workspace.workers import R, in_workers
 
 

@@ -12,17 +12,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from pointworld_assets.clips.folders import Folder, writable_home
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.known_folders import Folder, writable_home
 from pointworld_assets.clips.places import FlowsFiles
 from pointworld_assets.clips.removal import drop_fetched
 from pointworld_assets.clips.retired import fetched_files
-from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
 from pointworld_assets.clips.verdict import taints_shard
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
 from pointworld_assets.engine.budget import Budget, Claim
-from pointworld_assets.engine.download_hold import hold_downloads, lift_hold
+from pointworld_assets.engine.failures import hold_downloads, lift_hold
 from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -31,12 +31,10 @@ from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import foresee, worth_rechecking
 from pointworld_assets.steps.measurement import MeasurementStep
-from pointworld_assets.steps.passing import measurements_due, stage_episodes
+from pointworld_assets.steps.restore import measurements_due, stage_episodes
 from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import Source
-from pointworld_assets.workspace.atomic import Meter, require_free_space
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     DamagedError,
@@ -44,8 +42,8 @@ from pointworld_assets.workspace.errors import (
     PointWorldError,
     RepeatingError,
 )
-from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.files import Meter, digest_value, require_free_space
+from pointworld_assets.workspace.home import Home, Store
 from pointworld_assets.workspace.text import format_bytes
 
 Origin = Callable[[], tuple[Source, str]]

@@ -1,4 +1,7 @@
-"""The sensors and the nightly schedule for shards."""
+"""The sensors and the nightly schedule for shards, and the job that marks shards as wanted.
+
+The shard sensor and the schedule take turns: a tick's runs exist only at its end, so both could pick one shard.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,20 +10,22 @@ from datetime import UTC, datetime
 from typing import Any
 
 import dagster as dg
+from pydantic import Field
 
 from pointworld_assets.engine.evicting import finish_evictions
 from pointworld_assets.engine.launching import choose_launches, launch_key
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import Selection, save_wanted
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
-from pointworld_assets.orchestration.liveness import PARTITION_TAG, fail_dead_runs, unfinished_runs
-from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.ticks import is_ticking, wait_for_tick
+from pointworld_assets.fetching.prices import Rank, describe_plan, plan_notes, plan_rows
+from pointworld_assets.orchestration.instance import PARTITION_TAG, fail_dead_runs, unfinished_runs
+from pointworld_assets.orchestration.mount import SHARDS, Mount, plain_failures
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.release import release_goal
 from pointworld_assets.transfer.sources import abilities_of
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.text import for_terminal
 
 Tick = Callable[[dg.SensorEvaluationContext, Project], dg.SensorResult]
@@ -31,6 +36,10 @@ _RETRY_SECONDS = 300
 _QUEUED_PER_DOWNLOAD = 3
 _NIGHT_TAG = "pointworld/night"
 _SCHEDULE = "nightly_backfill"
+_LONGEST_TICK_SECONDS = 120
+"""A killed daemon leaves its tick marked as started."""
+_LONGEST_WAIT_SECONDS = 20
+_POLL_SECONDS = 0.1
 
 
 def sensor(mount: Mount, tick: Tick, job: Any = None) -> dg.SensorDefinition:
@@ -157,3 +166,56 @@ def _was_run(context: dg.SensorEvaluationContext, run_key: str) -> bool:
 def _one_run(goal: object) -> dg.SensorResult:
     # A failed run uses up its key, so the key changes now and then.
     return dg.SensorResult([dg.RunRequest(run_key=digest_value([goal, time.time() // _RETRY_SECONDS]))])
+
+
+def is_ticking(instance: dg.DagsterInstance, name: str) -> bool:
+    return any(
+        tick.status.value == "STARTED" and time.time() - tick.timestamp < _LONGEST_TICK_SECONDS
+        for state in instance.all_instigator_state()
+        if state.instigator_name == name
+        for tick in instance.get_ticks(state.instigator_origin_id, state.selector_id, limit=1)
+    )
+
+
+def wait_for_tick(instance: dg.DagsterInstance, name: str) -> None:
+    """Giving up is safe: a second run of a shard waits for its lock, and finds the work done."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while is_ticking(instance, name) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+class WantedConfig(dg.Config):
+    shards: str = Field("", description="Such as shard-000007, 7 or 0-9, joined by commas.")
+    labs: list[str] = Field([], description="Shards that hold these labs' episodes.")
+    episodes: list[str] = Field([], description="The shards that hold these episodes.")
+    all: bool = Field(False, description="Every shard.")
+    find: str | None = Field(None, description="A condition over inventory, such as instructions ILIKE '%drawer%'.")
+    rank: str = Field("id", description=f"The order for `top`: {' or '.join(Rank)}.")
+    top: int | None = Field(None, ge=1, description="Keep only the first so many shards.")
+    forget: bool = Field(False, description="Mark them no longer wanted. No data is deleted.")
+
+
+def wanting_job(mount: Mount) -> dg.JobDefinition:
+    @dg.op(name=mount.name("choose"), required_resource_keys={mount.name("project")})
+    def choose(context: dg.OpExecutionContext, config: WantedConfig) -> None:
+        project = mount.project(context)
+        with plain_failures(context):
+            selection = Selection([config.shards], config.labs, config.episodes, config.all, config.find)
+            if not (selection or config.top):
+                raise UsageError("Say which shards in the launchpad: shards, labs, episodes, find, top or all.")
+            rows = plan_rows(project, selection, config.rank, config.top)
+            wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=not config.forget)
+        context.log.info(f"{describe_plan(rows)} {len(wanted)} shards are now wanted.")
+        for note in plan_notes(project, rows):
+            context.log.info(for_terminal(note))
+
+    @dg.job(
+        name=mount.name("want_shards"),
+        description="Mark shards wanted, so that the daemon restores them, or no longer wanted. As `plan --save`.",
+        tags=mount.tags,
+        executor_def=dg.in_process_executor,
+    )
+    def want_shards() -> None:
+        choose()
+
+    return want_shards

@@ -4,16 +4,13 @@ import warnings
 
 import dagster as dg
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
 from pointworld_assets.engine.project import Project
-from pointworld_assets.orchestration.assets import home_asset, snapshots_asset, table_asset
-from pointworld_assets.orchestration.automation import Automation, sensor, skip
-from pointworld_assets.orchestration.curated import folder_asset, folder_tick
+from pointworld_assets.orchestration.assets import home_asset, shard_asset, snapshots_asset, table_asset
+from pointworld_assets.orchestration.automation import Automation, sensor, skip, wanting_job
+from pointworld_assets.orchestration.folder_assets import folder_asset, folder_tick
 from pointworld_assets.orchestration.mirror import Mirror
-from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.resources import project_resource
-from pointworld_assets.orchestration.shard_assets import shard_asset
-from pointworld_assets.orchestration.wanting import wanting_job
+from pointworld_assets.orchestration.mount import SHARDS, Mount, project_resource
 from pointworld_assets.steps import graph_with
 from pointworld_assets.steps.measurement import load_steps
 from pointworld_assets.steps.whole_home import HOME_STEPS

@@ -1,18 +1,21 @@
-"""Carries out a command's run through Dagster, which takes seconds to import and so is only imported when needed."""
+"""Carries out a command's run through Dagster. That takes seconds to import, so one download starts meanwhile."""
 
+import multiprocessing
+import os
+import uuid
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pointworld_assets.clips.stored import RESTORE
-from pointworld_assets.curation.named import Definition
-from pointworld_assets.engine.download_hold import download_hold
+from pointworld_assets.defined import Definition
+from pointworld_assets.engine.failures import download_hold, failed_attempt, take_back_attempt
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import Ended
-from pointworld_assets.orchestration.head_start import start_download
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.workspace.workers import CAN_FORK
+from pointworld_assets.workspace.workers import CAN_FORK, follow_parent
 
 if TYPE_CHECKING:
     from pointworld_assets.orchestration.runner import Runner
@@ -48,3 +51,24 @@ class DagsterExecutor:
                 begun[shard.id] = start_download(project, shard.id)
         self._runner.record_release(project)
         return self._runner.run_shards(project, shard_ids, recheck, workers, begun)
+
+
+def start_download(project: Project, shard_id: str) -> str:
+    """Returns the id for the shard's run, which finds the work done or under way."""
+    run_id = str(uuid.uuid4())
+    multiprocessing.get_context("fork").Process(
+        target=_download, args=(project, shard_id, run_id, os.getpid()), daemon=True
+    ).start()
+    return run_id
+
+
+def _download(project: Project, shard_id: str, run_id: str, parent: int) -> None:
+    follow_parent(parent)
+    own, step = Project(project.home, project.steps, project.state_of, run_id=run_id), RESTORE
+    with own.home.lock(shard_id):
+        try:
+            materialize(own, step, shard_id)
+        except Exception:  # The run meets the same failure, and reports it.
+            shard = Shard(own, shard_id)
+            if failed := failed_attempt(shard, step):
+                take_back_attempt(shard, step, failed)

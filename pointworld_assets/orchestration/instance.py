@@ -1,10 +1,15 @@
-"""The Dagster instance that keeps a home's history."""
+"""The Dagster instance that keeps a home's history, and which of its runs are still alive.
+
+Dagster would show a killed run as started for ever. So a run holds a lock in the home while it lives, which works alike
+for the command line, the daemon and other machines.
+"""
 
 import os
 import re
 import shutil
 import sqlite3
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,13 +18,19 @@ from typing import Any
 import dagster as dg
 import yaml
 
-from pointworld_assets.workspace.atomic import write_atomic
+from pointworld_assets.orchestration.mount import HOME_TAG
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.files import write_atomic
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import PREFIX, Settings
 
 _HEADING = "# Written from the settings at every start: change those, not this file.\n"
 _RUNS_BESIDE_DOWNLOADS = 2
+PARTITION_TAG = "dagster/partition"
+_Status = dg.DagsterRunStatus
+_BEGUN = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
+_LONGEST_START_SECONDS = 300
+_SECOND_LOOK_SECONDS = 1
 
 
 def history_folder(home: Home) -> Path:
@@ -134,3 +145,31 @@ def _export_cluster(settings: Settings) -> None:
     os.environ[f"{PREFIX}POSTGRES_URL"] = f"postgresql+psycopg2://{rest}"
     if settings.redis_url:
         os.environ[f"{PREFIX}REDIS_URL"] = settings.redis_url
+
+
+def unfinished_runs(instance: dg.DagsterInstance, home: Home | None = None) -> list[dg.DagsterRun]:
+    """With `home`, less those that are marked as another home's."""
+    runs = (r.dagster_run for r in instance.get_run_records(dg.RunsFilter(statuses=[_Status.QUEUED, *_BEGUN])))
+    return [run for run in runs if not home or run.tags.get(HOME_TAG, str(home.root)) == str(home.root)]
+
+
+def fail_dead_runs(instance: dg.DagsterInstance, home: Home, message: str = "The run's process was killed.") -> None:
+    def dead() -> set[str]:
+        records, locks = instance.get_run_records(dg.RunsFilter(statuses=_BEGUN)), home.run_locks()
+        overdue = {record.dagster_run.run_id for record in records if _should_have_begun(record, home)}
+        return {run_id for run_id in overdue | locks.keys() if not locks.get(run_id)}
+
+    if suspects := dead():
+        time.sleep(_SECOND_LOOK_SECONDS)  # A live run is without its lock for a moment at each end.
+        for run_id in suspects & dead():
+            if (run := instance.get_run_by_id(run_id)) and run.status in _BEGUN:
+                instance.report_run_failed(run, message)
+            home.forget_run(run_id)
+
+
+def _should_have_begun(record: dg.RunRecord, home: Home) -> bool:
+    if record.dagster_run.tags.get(HOME_TAG) != str(home.root):
+        return False  # Somebody else's, which would never take our lock.
+    if home.settings.redis_url and record.dagster_run.status == _Status.STARTING:
+        return False  # It is waiting for a free worker.
+    return time.time() - record.update_timestamp.timestamp() > _LONGEST_START_SECONDS

@@ -7,18 +7,16 @@ from typing import Any
 import dagster as dg
 
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.engine.display import Check, Finding, Picture, Rows, Shown
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Step
+from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
 from pointworld_assets.orchestration.mount import Mount, column_schema
 from pointworld_assets.steps.catalog import CATALOG, CatalogFacts
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.tables.own import OwnTable
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row, Table
-from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.tables.user_table import OwnTable
+from pointworld_assets.workspace.home import Home, Receipt
 from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 
 Metadata = dict[str, Any]

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
-from pointworld_assets.clips.folders import MIXTURES, SUBSETS
-from pointworld_assets.curation.written import COMPLETE
+from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
+from pointworld_assets.defined import COMPLETE
 from pointworld_assets.engine.project import Project
-from pointworld_assets.orchestration.curated import folders_by_partition
+from pointworld_assets.orchestration.folder_assets import folders_by_partition
 from pointworld_assets.orchestration.metadata import Metadata, check_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, of_own_tables, of_shards, of_snapshots
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.text import for_markdown, for_terminal
 
 VERSION_TAG = "dagster/data_version"

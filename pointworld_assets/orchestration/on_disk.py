@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pointworld_assets.clips.folders import Folder
-from pointworld_assets.clips.snapshot_listings import VERSIONS
+from pointworld_assets.clips.known_folders import Folder
+from pointworld_assets.clips.snapshot_store import VERSIONS
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.curation.named import Definition
-from pointworld_assets.curation.written import Written, read_folder
-from pointworld_assets.engine.display import Finding
+from pointworld_assets.defined import Definition, Written, read_folder
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import doubtful_shards, why_refused
-from pointworld_assets.engine.step import Step
-from pointworld_assets.orchestration.curated import folder_findings, folder_metadata
+from pointworld_assets.engine.step import Finding, Step
+from pointworld_assets.orchestration.folder_assets import folder_findings, folder_metadata
 from pointworld_assets.orchestration.metadata import (
     Metadata,
     as_metadata,
@@ -25,10 +23,10 @@ from pointworld_assets.orchestration.metadata import (
     shard_metadata,
 )
 from pointworld_assets.orchestration.mount import Mount
-from pointworld_assets.snapshots.showing import show_snapshots, snapshots_version
+from pointworld_assets.snapshots.contents import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.workspace.store import Store
+from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.text import some_of
 
 

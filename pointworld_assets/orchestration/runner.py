@@ -14,16 +14,14 @@ from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import Ended, RunQueue
 from pointworld_assets.orchestration.build import definitions_of
-from pointworld_assets.orchestration.curated import partition_of
-from pointworld_assets.orchestration.instance import history_errors, open_instance
-from pointworld_assets.orchestration.liveness import fail_dead_runs
+from pointworld_assets.orchestration.folder_assets import partition_of
+from pointworld_assets.orchestration.instance import fail_dead_runs, history_errors, open_instance
 from pointworld_assets.orchestration.mirror import VERSION_TAG
-from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.resources import ATTENDED_TAG
+from pointworld_assets.orchestration.mount import ATTENDED_TAG, SHARDS, Mount
 from pointworld_assets.running import assets_to_run
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.progress import Listener
+from pointworld_assets.workspace.text import Listener
 
 _TAGS = {ATTENDED_TAG: "true", "dagster/max_retries": "0"}
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}

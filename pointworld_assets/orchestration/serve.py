@@ -6,10 +6,9 @@ import socket
 import sys
 from typing import NoReturn
 
-from pointworld_assets.clips.folders import make_definition_folders
+from pointworld_assets.clips.known_folders import make_definition_folders
 from pointworld_assets.orchestration.build import standalone_definitions
-from pointworld_assets.orchestration.instance import history_folder, open_instance
-from pointworld_assets.orchestration.liveness import fail_dead_runs
+from pointworld_assets.orchestration.instance import fail_dead_runs, history_folder, open_instance
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.ports import HOST, require_free_port

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pointworld_assets.clips.folders import MIXTURE, SUBSET, folders_in_home
+from pointworld_assets.clips.known_folders import MIXTURE, SUBSET, folders_in_home
 from pointworld_assets.outputs.bucket import BucketFolder
-from pointworld_assets.outputs.chunks import ALL_CHUNKS, Chunk
-from pointworld_assets.outputs.folder import OutputFolder
+from pointworld_assets.outputs.folder import ALL_CHUNKS, Chunk, OutputFolder
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import UPLOADS, Home
 
 Destination = Path | BucketPath

@@ -14,26 +14,21 @@ from pathlib import Path
 
 import zstandard
 
-from pointworld_assets.clips.folders import BUCKET_ADDRESS, BucketAddress, clips_in, note_folder, packages_in
+from pointworld_assets.clips.known_folders import BUCKET_ADDRESS, BucketAddress, clips_in, note_folder, packages_in
 from pointworld_assets.clips.places import FlowsFiles, Place, Tars
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
-from pointworld_assets.outputs.chunks import Chunk
 from pointworld_assets.outputs.description import REPORT_FILE, Description
-from pointworld_assets.outputs.folder import OutputFolder
+from pointworld_assets.outputs.folder import Chunk, OutputFolder
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
-from pointworld_assets.training.bucket_index import BucketSample, IndexSummary
-from pointworld_assets.training.folder import CLAIM, WHOLE, CompletionMarker
-from pointworld_assets.training.index import StoredSample, TarIndex
-from pointworld_assets.training.layout import METADATA_GLOB, index_name
+from pointworld_assets.training.index import METADATA_GLOB, StoredSample, TarIndex, index_name
+from pointworld_assets.training.opening import CLAIM, WHOLE, BucketSample, CompletionMarker, IndexSummary
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.background import side_by_side
-from pointworld_assets.workspace.digests import digest_file
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.files import Staging, digest_file
+from pointworld_assets.workspace.home import Home, Receipt
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.store import Receipt
 from pointworld_assets.workspace.text import some_of
+from pointworld_assets.workspace.workers import side_by_side
 
 _LARGE = (".tar", ".h5")
 _HELD_BACK = (METADATA_GLOB, REPORT_FILE)

@@ -1,14 +1,16 @@
-"""The output folder on disk. `bucket.py` changes only where the bytes go."""
+"""The output folder on disk, and the chunks that may share it. `bucket.py` changes only where the bytes go."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from pointworld_assets.clips.folders import (
+from pointworld_assets.clips.known_folders import (
     MIXTURE,
     REPORT,
     Folder,
@@ -18,19 +20,45 @@ from pointworld_assets.clips.folders import (
     writable_home,
 )
 from pointworld_assets.droid.ids import shard_number
-from pointworld_assets.droid.manifest import Manifest
-from pointworld_assets.droid.pinned import load_release
-from pointworld_assets.outputs.chunks import Chunk
+from pointworld_assets.droid.manifest import Manifest, load_release
 from pointworld_assets.outputs.description import CLIPS_FILE, README, Description
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
-from pointworld_assets.training.folder import CHUNK_MARK, UNFINISHED_MARK
-from pointworld_assets.training.layout import SPLITS, index_name, part_globs
-from pointworld_assets.workspace.atomic import Staging, move_file, remove_empty_folders, write_atomic
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.training.index import SPLITS, index_name, part_globs
+from pointworld_assets.training.opening import CHUNK_MARK, UNFINISHED_MARK
 from pointworld_assets.workspace.errors import DamagedError, UsageError
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.files import Staging, digest_value, move_file, remove_empty_folders, write_atomic
+from pointworld_assets.workspace.home import Home, Inputs, Receipt
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt
+
+MOST_CHUNKS = 100_000
+
+
+class Chunk(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Chunk":
+        """0/N and N/N are one chunk, so that counting from 0 and from 1 both cover everything once."""
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if not match or not 0 < int(match[2]) <= MOST_CHUNKS or int(match[1]) > int(match[2]):
+            raise UsageError(f"--chunk cannot be {text!r}. Write I/N with I from 1 to N, or from 0 to N-1.")
+        return cls(int(match[1]) % int(match[2]), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.number or self.of}/{self.of}"
+
+    def shards(self, sizes: dict[str, int]) -> list[str]:
+        """Largest first, each to the chunk that has the fewest bytes so far."""
+        loads, own = [0] * min(self.of, len(sizes)), []
+        for shard_id in sorted(sizes, key=lambda name: (-sizes[name], name)):
+            lightest = loads.index(min(loads))
+            loads[lightest] += sizes[shard_id]
+            own += [shard_id] if lightest == self.number else []
+        return sorted(own)
+
+
+ALL_CHUNKS = Chunk()
 
 
 def no_clip(clip_id: str) -> bool:

@@ -8,16 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pointworld_assets.clips.folders import MIXTURE, clips_in, packages_in
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.known_folders import MIXTURE, clips_in, packages_in
 from pointworld_assets.clips.removal import holds_only, prune, retire, retire_samples
 from pointworld_assets.clips.retired import retired_files
-from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.droid.ids import clip_id_in, episode_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, Manifest
 from pointworld_assets.training.index import StoredSample, TarIndex
-from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.home import Home, Receipt
 
 ClipTest = Callable[[str], bool]
 _UNKNOWN = "unknown"

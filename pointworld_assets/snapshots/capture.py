@@ -6,31 +6,32 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from pointworld_assets.clips.blobs import BLOBS, BlobWriter
-from pointworld_assets.clips.snapshot_listings import (
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.snapshot_store import (
+    BLOBS,
     OWN_BLOB_BYTES,
+    BlobWriter,
     Chunk,
     ClipListing,
     EpisodeListing,
     ShardListing,
     Version,
 )
-from pointworld_assets.clips.source import ClipSource
 from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.ids import episode_of
-from pointworld_assets.droid.pinned import RELEASE
+from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, TABLES, Row
-from pointworld_assets.workspace.digests import Bytes, digest_bytes
+from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.files import Bytes, digest_bytes
 from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS

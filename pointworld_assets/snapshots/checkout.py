@@ -9,32 +9,30 @@ from typing import Any
 
 import h5py
 
-from pointworld_assets.clips.folders import CHECKOUT, Layout, PartFacts, clips_in
-from pointworld_assets.clips.places import SnapshotBlobs
-from pointworld_assets.clips.snapshot_listings import ClipListing, Snapshot, Version
-from pointworld_assets.clips.source import ClipSource, SnapshotSource, rebuilt_package
-from pointworld_assets.clips.stored_episode import decode_joints
+from pointworld_assets.clips.clip_source import ClipSource, SnapshotSource, rebuilt_package
+from pointworld_assets.clips.known_folders import CHECKOUT, Layout, PartFacts, clips_in
+from pointworld_assets.clips.places import SnapshotBlobs, decode_joints
+from pointworld_assets.clips.snapshot_store import ClipListing, Snapshot, Version
 from pointworld_assets.droid.fields import ROBOT_FIELDS, by_camera
-from pointworld_assets.droid.flows_writer import write_clip
+from pointworld_assets.droid.flows import write_clip
 from pointworld_assets.droid.ids import episode_of, key_of, shard_number
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
-from pointworld_assets.droid.source import open_source
+from pointworld_assets.droid.restoring import open_source
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
 from pointworld_assets.outputs.description import Description
 from pointworld_assets.outputs.folder import OutputFolder, describe_removed
-from pointworld_assets.snapshots.reading import provenance_of, refused_since
+from pointworld_assets.snapshots.contents import provenance_of, refused_since
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.tars import TrainingWriter
 from pointworld_assets.transfer.sources import Source, abilities_of
-from pointworld_assets.workspace.atomic import Meter, Staging
-from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.files import Meter, Staging, digest_bytes
+from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import FORMAT, Model
-from pointworld_assets.workspace.store import Inputs, Receipt
 from pointworld_assets.workspace.text import some_of
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pointworld_assets.clips.snapshot_listings import ShardListing, Snapshot
+from pointworld_assets.clips.snapshot_store import ShardListing, Snapshot
 from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.training.decode import stem

@@ -6,13 +6,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from pointworld_assets.clips.blobs import Blobs, BlobWriter
-from pointworld_assets.clips.snapshot_listings import Snapshot, Version, list_versions, version_name
+from pointworld_assets.clips.snapshot_store import Blobs, BlobWriter, Snapshot, Version, list_versions, version_name
 from pointworld_assets.engine.integrity import Damage
 from pointworld_assets.engine.project import Project
 from pointworld_assets.snapshots.capture import capture
-from pointworld_assets.workspace.atomic import remove_durably
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.files import remove_durably
 from pointworld_assets.workspace.home import Home
 
 SNAPSHOTS = "snapshots"

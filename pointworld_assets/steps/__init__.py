@@ -9,7 +9,7 @@ from pointworld_assets.engine.status import shard_state
 from pointworld_assets.engine.step import Step
 from pointworld_assets.steps.measurement import MeasurementStep, declare, declared_steps, load_steps
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.progress import Listener
+from pointworld_assets.workspace.text import Listener
 
 
 def _load(name: str) -> Step[Any]:
@@ -21,10 +21,10 @@ def _load(name: str) -> Step[Any]:
 STEPS = Graph(
     _load(name)
     for name in (
-        "manifest.ManifestStep",
+        "manifest_entry.ManifestStep",
         "cameras.CamerasStep",
         "restore.RestoreStep",
-        "scan.ScanStep",
+        "shard_scan.ScanStep",
         "alignment.AlignmentStep",
         "clips.ClipsStep",
         "export.ExportStep",

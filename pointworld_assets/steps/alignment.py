@@ -6,16 +6,15 @@ from contextlib import suppress
 from pointworld_assets.clips.legacy import PARTIAL
 from pointworld_assets.clips.stored import GATE, SCAN
 from pointworld_assets.clips.verdict import taints_shard
-from pointworld_assets.droid.alignment import Alignment, GateFacts, align, lets_through, trajectory_names
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.judging import Alignment, GateFacts, align, lets_through, trajectory_names
 from pointworld_assets.droid.trajectories import trajectory_name
-from pointworld_assets.engine.display import Asset, Check, Finding, Rows, Shown, warning
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Inputs, Receipt
 
 _STRIDE_FITS = Check(
     "stride_fits",

@@ -1,16 +1,15 @@
 """The `cameras` step: the calibration of a shard's episodes, as a table."""
 
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name
-from pointworld_assets.droid.pinned import RELEASE
-from pointworld_assets.engine.display import Asset, Shown
+from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, camera_rows
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.digests import digest_file
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import digest_file
+from pointworld_assets.workspace.home import Inputs
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs
 
 CAMERA_FILES = "camera_files"
 """The release's receipt for the files that this step reads."""

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import Field
 
 from pointworld_assets.clips.stored import EXPORT, GATE
-from pointworld_assets.engine.display import Picture, Rows, Shown
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
+from pointworld_assets.engine.step import Picture, Rows, Shown
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
-from pointworld_assets.workspace.digests import digest_value
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt
 
 CATALOG = "catalog"
 CODE_VERSION = 1

@@ -4,23 +4,21 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Self
 
+from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.legacy import CONTRACT_VERSION, why_contract_changed
-from pointworld_assets.clips.source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
-from pointworld_assets.droid.alignment import lets_through
+from pointworld_assets.droid.judging import lets_through
 from pointworld_assets.droid.scan import EpisodeScan
-from pointworld_assets.engine.display import Asset, Check, Finding, Picture, Shown, warning
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
 from pointworld_assets.steps.alignment import foresee
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
 from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.home import table_name
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Inputs, Receipt, table_name
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt
 
 _CONTRACT = Check(
     "clips_meet_contract", "Fields, shapes, types, finite values and a JPEG that decodes. Others are not usable."

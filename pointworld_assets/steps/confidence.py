@@ -2,16 +2,15 @@
 
 import shutil
 
-from pointworld_assets.clips.folders import writable_home
+from pointworld_assets.clips.known_folders import writable_home
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget
-from pointworld_assets.engine.display import Shown
 from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.release import package_parts, unpack_package
 from pointworld_assets.workspace.errors import DamagedError
-from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.home import WDS, Home, Inputs, Receipt, Store
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs, Receipt, Store
 
 CODE_VERSION = 1
 CONFIDENCE_STEP = "confidence"

@@ -2,23 +2,21 @@
 
 import time
 
-from pointworld_assets.clips.source import ClipSource
+from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.droid.ids import shard_number
-from pointworld_assets.engine.attempts import was_attempted
-from pointworld_assets.engine.display import Asset, Rows, Shown
+from pointworld_assets.engine.failures import was_attempted
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.training.layout import SPLITS, metadata_name, part_globs
+from pointworld_assets.training.index import SPLITS, metadata_name, part_globs
 from pointworld_assets.training.tars import TrainingWriter
-from pointworld_assets.workspace.atomic import require_free_space
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import WDS
+from pointworld_assets.workspace.files import require_free_space
+from pointworld_assets.workspace.home import WDS, Inputs
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.store import Inputs
 from pointworld_assets.workspace.text import format_bytes
 
 

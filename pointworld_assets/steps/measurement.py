@@ -1,25 +1,37 @@
-"""A user's measurement as a step: a table of its name, with a row per usable clip."""
+"""A user's measurement as a step, with a table of its name. Also lists and drops all of the user's tables."""
 
 import inspect
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
-from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.clips.stored import GATE, SCAN, learned_name
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.stored import GATE, SCAN, forget_learned, learned_name
 from pointworld_assets.engine.access import open_clips
-from pointworld_assets.engine.display import Asset, Shown
+from pointworld_assets.engine.failures import forget_attempt
+from pointworld_assets.engine.materialize import withdraw
+from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
-from pointworld_assets.tables.measurement import Measurement
-from pointworld_assets.tables.measurement_code import load_measurements, stated_version
-from pointworld_assets.tables.own import TABLES_SCOPE, OwnTable, own_tables, record_path, require_no_clash, short_origin
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.digests import digest_value
-from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import Home, table_name
+from pointworld_assets.tables.sql import query
+from pointworld_assets.tables.user_table import (
+    RECORD,
+    TABLES_SCOPE,
+    OwnTable,
+    own_tables,
+    record_path,
+    require_no_clash,
+    short_origin,
+    stored_versions,
+)
+from pointworld_assets.user_tables.measurements import Measurement, load_measurements, stated_version
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Home, Inputs, Receipt, table_name
 from pointworld_assets.workspace.records import Model, Record
-from pointworld_assets.workspace.store import Inputs, Receipt
 
 
 class MeasuredFacts(Model):
@@ -154,3 +166,35 @@ def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
         declared = own.model_copy(update={"version": version or own.version})
         steps[own.name] = MeasurementStep(declared, active=own.origin in origins)
     return steps
+
+
+def list_tables(project: Project) -> list[dict[str, Any]]:
+    return [
+        own.model_dump(include={"name", "kind", "key", "columns", "version", "origin"})
+        | {"rows": query(project.tables, f'SELECT count(*) FROM "{own.name}"')[1][0][0]}
+        for own in project.tables.own.values()
+    ]
+
+
+def drop_table(project: Project, name: str) -> None:
+    """Subsets and snapshots that were made with it stay as they are."""
+    home, step = project.home, project.steps.get(name)
+    if name not in {path.parent.name for path in home.root.glob(f"tables/*/{RECORD}")}:
+        raise PointWorldError(f"You have no table named {name!r}. `pointworld-assets table list` lists them.")
+    if step and step.asset:
+        origin = project.tables.own[name].origin
+        raise UsageError(
+            f"{name} is a measurement, which the next run would make again. Take {origin} out of MEASUREMENTS first, "
+            "or add --measurements none."
+        )
+    for scope in home.scopes() if step else ():
+        if step and scope.startswith("shard-"):
+            withdraw(home, scope, [step])
+            forget_attempt(home, scope, name)
+            forget_learned(home, scope, name)
+    with home.lock(TABLES_SCOPE):
+        record_path(home, name).unlink()
+        for path in stored_versions(home, name):
+            path.unlink()
+        with suppress(OSError):
+            record_path(home, name).parent.rmdir()

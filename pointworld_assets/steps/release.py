@@ -5,25 +5,27 @@ import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 
-from pointworld_assets.clips.folders import make_definition_folders
+from pointworld_assets.clips.known_folders import make_definition_folders
 from pointworld_assets.clips.stored import RESTORE, SCAN
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name, read_calibration
 from pointworld_assets.droid.ids import SHARD, lab_of
 from pointworld_assets.droid.manifest import (
     CAMERAS,
+    MANIFEST_COPY,
     MANIFEST_PATH,
     MOST_MANIFEST_BYTES,
+    RELEASE,
+    CamerasOfShard,
     Manifest,
+    ReleaseFacts,
     parse_manifest,
     part_path,
 )
-from pointworld_assets.droid.pinned import MANIFEST_COPY, RELEASE, CamerasOfShard, ReleaseFacts
-from pointworld_assets.engine.display import Shown
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.cameras import CAMERA_FILES
 from pointworld_assets.transfer.sources import AbsentFolderError, RemoteFile
-from pointworld_assets.workspace.atomic import Staging
 from pointworld_assets.workspace.errors import (
     DamagedError,
     NotFoundError,
@@ -31,8 +33,8 @@ from pointworld_assets.workspace.errors import (
     UnreachableError,
     UsageError,
 )
-from pointworld_assets.workspace.home import table_name
-from pointworld_assets.workspace.store import Inputs, Receipt
+from pointworld_assets.workspace.files import Staging
+from pointworld_assets.workspace.home import Inputs, Receipt, table_name
 from pointworld_assets.workspace.text import format_bytes
 
 CODE_VERSION = 1

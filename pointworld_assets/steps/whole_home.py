@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pointworld_assets.droid.pinned import RELEASE
-from pointworld_assets.engine.display import Asset, Shown
+from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.step import Asset, Shown
 from pointworld_assets.steps import catalog, confidence, release
-from pointworld_assets.tables import instructions
+from pointworld_assets.tables import table_sets
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.store import Receipt
+from pointworld_assets.workspace.home import Receipt
 
 
 class HomeStep(NamedTuple):
@@ -21,13 +21,13 @@ class HomeStep(NamedTuple):
 
 
 def _fetch_annotations(project: Project) -> Outcome:
-    earlier = instructions.current_annotations(project.home, project.home)
-    receipt = earlier or instructions.store_annotations(project.home, project.home, project.run_id)
+    earlier = table_sets.current_annotations(project.home, project.home)
+    receipt = earlier or table_sets.store_annotations(project.home, project.home, project.run_id)
     return Outcome(receipt, reused=bool(earlier))
 
 
 def _show_annotations(project: Project, receipt: Receipt) -> Shown:
-    facts = receipt.facts_as(instructions.AnnotationsFacts)
+    facts = receipt.facts_as(table_sets.AnnotationsFacts)
     return facts.model_dump(exclude={"instructed"}) | {"episodes with an instruction": facts.instructed}
 
 
@@ -41,9 +41,9 @@ HOME_STEPS = {
         release.show_release,
         "pin_release",
     ),
-    instructions.ANNOTATIONS_STEP: HomeStep(
+    table_sets.ANNOTATIONS_STEP: HomeStep(
         Asset("DROID's language instructions. A search fetches them by itself.", "source", "json", after=RELEASE),
-        instructions.CODE_VERSION,
+        table_sets.CODE_VERSION,
         _fetch_annotations,
         _show_annotations,
     ),

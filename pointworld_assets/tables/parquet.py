@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pointworld_assets.tables.schemas import TABLES, Row, Table
-from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import FORMAT
 
 _BATCH_ROWS = 100_000

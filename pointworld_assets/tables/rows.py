@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pointworld_assets.droid.alignment import lets_through
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.ids import episode_of, lab_of
+from pointworld_assets.droid.judging import lets_through
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import Split

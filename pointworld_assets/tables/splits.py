@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, clip_order, episode_of, parse_id
-from pointworld_assets.workspace.digests import digest_value
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
+from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import read_user_file
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.cloud import CLOUD_ARRAYS, joined_cloud
+from pointworld_assets.droid.fields import CLOUD_ARRAYS, joined_cloud
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import some_of

@@ -9,11 +9,17 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64
 
-from pointworld_assets.training.index import Member, StoredSample, encode_index
-from pointworld_assets.training.layout import SPLITS, index_name, metadata_name, tar_name
-from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.digests import Bytes
+from pointworld_assets.training.index import (
+    SPLITS,
+    Member,
+    StoredSample,
+    encode_index,
+    index_name,
+    metadata_name,
+    tar_name,
+)
 from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.files import Bytes, Staging
 from pointworld_assets.workspace.records import FORMAT
 
 # NVIDIA's trainer skips a smaller tar without a word.

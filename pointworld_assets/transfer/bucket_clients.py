@@ -9,10 +9,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from pointworld_assets.transfer.retrying import ATTEMPTS
-from pointworld_assets.workspace.background import MOST_THREADS
-from pointworld_assets.workspace.digests import stamp
+from pointworld_assets.transfer.remote import ATTEMPTS
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UnreachableError, UsageError
+from pointworld_assets.workspace.files import stamp
+from pointworld_assets.workspace.workers import MOST_THREADS
 
 EXTRAS = {"s3": "s3", "gs": "gcs"}
 """By scheme."""

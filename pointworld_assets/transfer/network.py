@@ -12,8 +12,7 @@ import httpx2
 import socksio
 
 from pointworld_assets.transfer.ranges import fetch_ranges
-from pointworld_assets.transfer.remote import Stat, matches_hashes
-from pointworld_assets.transfer.retrying import ATTEMPTS, with_retries
+from pointworld_assets.transfer.remote import ATTEMPTS, Stat, matches_hashes, with_retries
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     NotFoundError,

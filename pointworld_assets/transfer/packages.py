@@ -9,9 +9,9 @@ from typing import Any, cast
 import zstandard
 
 from pointworld_assets.transfer.sources import LFS_POINTER, RemoteFile, Source
-from pointworld_assets.workspace.atomic import Staging
-from pointworld_assets.workspace.background import read_ahead
 from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import Staging
+from pointworld_assets.workspace.workers import read_ahead
 
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""

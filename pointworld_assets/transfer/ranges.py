@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-from pointworld_assets.workspace.background import start
+from pointworld_assets.workspace.workers import start
 
 Read = Callable[[int, int | None, Callable[[bool], None]], Generator[bytes, None, None]]
 """Gives the bytes from a start to an end, and tells its third argument whether the server honours ranges."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from pointworld_assets.droid.gate import TOLERANCE
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.viewer.sight import Fit, Sight
+from pointworld_assets.viewer.gallery import Fit, Sight
 from pointworld_assets.workspace.text import for_terminal
 
 _RED, _GREEN, _GREY = "#e5534b", "#3fb984", "#8a8f9c"

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 
-from pointworld_assets.clips.source import ClipSource
-from pointworld_assets.droid.cloud import cloud_ply
-from pointworld_assets.droid.fields import Fields
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.droid.fields import Fields, cloud_ply
 from pointworld_assets.droid.ids import episode_of, parse_id
 from pointworld_assets.droid.pictures import clip_png, clips_gif, contact_sheet
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.viewer.playlist import open_gallery
-from pointworld_assets.viewer.sight import Sight
+from pointworld_assets.viewer.gallery import Sight, open_gallery
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 
 SUFFIXES = (".png", ".gif", ".ply")

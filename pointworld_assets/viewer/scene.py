@@ -7,8 +7,17 @@ import viser
 from numpy.typing import NDArray
 from viser.transforms import SO3
 
-from pointworld_assets.droid.cloud import MOVING_METRES, Cloud, joined_cloud, moving_tracks
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera
+from pointworld_assets.droid.fields import (
+    FRAMES,
+    HEIGHT,
+    MOVING_METRES,
+    WIDTH,
+    Cloud,
+    Fields,
+    by_camera,
+    joined_cloud,
+    moving_tracks,
+)
 from pointworld_assets.workspace.images import decode_image
 
 COLOURINGS = ("image", "camera", "motion")

@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from pointworld_assets.workspace.atomic import write_atomic
-from pointworld_assets.workspace.digests import digest_bytes
 from pointworld_assets.workspace.errors import DamagedError, NewerFormatError
+from pointworld_assets.workspace.files import digest_bytes, write_atomic
 
 FORMAT = 1
 _OPENING = b'{"checksum":"%s",'

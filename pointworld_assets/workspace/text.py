@@ -1,7 +1,9 @@
-"""Text as people save it, and text from the data made inert for where it is shown."""
+"""Text to and from people: files as they save them, messages, progress, and data made inert for where it is shown."""
 
 import io
 import re
+import sys
+import time
 from pathlib import Path
 
 from pointworld_assets.workspace.errors import UsageError, explain
@@ -11,6 +13,7 @@ _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # A few words cannot tell a hundred code pages apart.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp1251"]
 _UNITS = ("B", "kB", "MB", "GB", "TB")
+_REFRESH_SECONDS = 0.5
 
 
 def read_user_file(path: Path, limit: int) -> bytes:
@@ -67,3 +70,35 @@ def format_bytes(count: float) -> str:
 def some_of(names: list[str], most: int = 3) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+class Listener:
+    """Hears what the work reports. This base class ignores all of it."""
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """`done` and `total` are bytes."""
+
+    def say(self, message: str) -> None:
+        """A message that must not wait for the work's end."""
+
+    def refresh(self) -> None:
+        """Called now and then while other processes do the work."""
+
+
+class ProgressLine(Listener):
+    """One line that rewrites itself, which terminals and notebooks show alike."""
+
+    def __init__(self) -> None:
+        self._drawn = time.monotonic()
+        self._width = 0
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self._drawn > _REFRESH_SECONDS or (self._width and done >= total):
+            self._write(f"{label}: {format_bytes(done)} of {format_bytes(total)}", end="\n" if done >= total else "")
+
+    def say(self, message: str) -> None:
+        self._write(for_terminal(message), end="\n")
+
+    def _write(self, text: str, end: str) -> None:
+        print(("\r" if self._width else "") + text.ljust(self._width), end=end, file=sys.stderr, flush=True)
+        self._drawn, self._width = time.monotonic(), 0 if end else len(text)

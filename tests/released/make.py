@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pointworld_assets import ClipLoader
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_release
+from pointworld_assets.demo.replica import write_release
 
 TABLES = ("manifest", "cameras", "alignment", "episodes", "clips", "views")
 SMALL = {"tracks": 5, "cameras": 1}

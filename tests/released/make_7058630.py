@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pointworld_assets import ClipLoader, Dataset
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.release import write_annotations, write_release
+from pointworld_assets.demo.replica import write_annotations, write_release
 
 TABLES = ("manifest", "cameras", "alignment", "episodes", "clips", "views", "opening", "grades", "reviews")
 SMALL = {"tracks": 5, "cameras": 1, "frames": 16}
@@ -60,7 +60,7 @@ def cli(*arguments, status=0):
 
 
 def fill():
-    from pointworld_assets.tables.reviews import save_review
+    from pointworld_assets.user_tables.reviews import save_review
     from pointworld_assets.workspace.home import Home
 
     write_release(Path(), SHARDS)

@@ -1,0 +1,90 @@
+"""The command tree, and what every command shares: a flag per setting, and errors as one line."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from pointworld_assets.cli import query, run, snapshot, subset, table, ui
+from pointworld_assets.cli.output import say
+from pointworld_assets.workspace.errors import PointWorldError, explain
+from pointworld_assets.workspace.settings import Settings, export_flags
+
+_EPILOG = "Every setting is a flag too, such as --home and --source: `pointworld-assets --help` lists them."
+
+
+def command(function: Callable[..., None], list_settings: bool = False) -> Callable[..., None]:
+    @wraps(function)
+    def wrapper(**arguments: Any) -> None:
+        try:
+            export_flags({name: arguments.pop(name) for name in Settings.model_fields})
+            function(**arguments)
+        except KeyboardInterrupt:
+            say("Interrupted. What was finished is kept; run it again to go on.")
+            raise typer.Exit(130) from None
+        except (PointWorldError, OSError) as error:
+            say(f"Error: {explain(error)}")
+            raise typer.Exit(getattr(error, "exit_status", 1)) from None
+
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                str | None,
+                typer.Option(
+                    f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description, hidden=not list_settings
+                ),
+            ],
+        )
+        for name, field in Settings.model_fields.items()
+    ]
+    parameters = [*inspect.signature(function).parameters.values(), *flags]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    wrapper.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\n{_EPILOG}"
+    return wrapper
+
+
+app = typer.Typer(
+    help="PointWorld-DROID as verified, searchable, versioned, training-ready data.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.callback()(command(lambda: None, list_settings=True))
+
+for function in (
+    ui.demo,
+    ui.ui,
+    ui.worker,
+    run.plan,
+    run.run,
+    run.evict,
+    query.status,
+    query.query,
+    query.lineage,
+    ui.view,
+    ui.preview,
+    query.verify,
+    subset.subset,
+    subset.mix,
+):
+    app.command()(command(function))
+
+snapshots = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
+app.add_typer(snapshots, name="snapshot")
+snapshots.command("list")(command(snapshot.list_snapshots))
+snapshots.command("show")(command(snapshot.show_snapshot))
+for action in (snapshot.create, snapshot.diff, snapshot.checkout, snapshot.delete):
+    snapshots.command()(command(action))
+
+tables = typer.Typer(help="Your own tables, keyed by clip_id or episode_uuid.", no_args_is_help=True)
+app.add_typer(tables, name="table")
+tables.command()(command(table.add))
+tables.command("list")(command(table.list_tables))
+tables.command()(command(table.drop))

@@ -1,0 +1,166 @@
+"""`query`, `status`, `lineage` and `verify`."""
+
+from collections import Counter
+from enum import StrEnum
+from functools import cache
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pointworld_assets.cli.options import Json
+from pointworld_assets.cli.output import print_csv, print_json, print_table, say, show
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.text import format_bytes
+
+if TYPE_CHECKING:
+    from pointworld_assets.engine.project import Project
+    from pointworld_assets.tables.table_sets import Tables
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+def status(as_json: Json = False) -> None:
+    """Show each shard's state: missing, running, done, stale, blocked, failed or evicted."""
+    from pointworld_assets.clips.retired import describe_retired, survey_retired
+    from pointworld_assets.defined import survey_definitions
+    from pointworld_assets.engine.failures import download_hold
+    from pointworld_assets.engine.status import describe_notes, describe_refused, survey
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.catalog import shard_summary
+    from pointworld_assets.subsets.fetched import describe_fetched, survey_fetched
+
+    project = open_project()
+    states = survey(project) if project.look_ahead() else []
+    shards = list(map(shard_summary, states))
+    counts = Counter(shard["state"] for shard in shards)
+    refused = describe_refused(project, (status.shard for status in states))
+    if as_json:
+        retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
+        revision = project.pinned and project.pinned.revision
+        print_json(
+            {
+                "revision": revision,
+                "counts": counts,
+                "shards": shards,
+                "retired": retired,
+                "fetched": survey_fetched(project.home),
+                "folders_to_mend": refused,
+            }
+        )
+    elif shards:
+        cells = (
+            [
+                s["shard_id"],
+                s["state"],
+                s["episodes"],
+                s["exported"] and sum(s["exported"].values()),
+                s["detail"] or " ".join(s["notes"]),
+            ]
+            for s in shards
+        )
+        print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
+        show(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
+        refusal = download_hold(project)
+        for note in filter(
+            None,
+            [
+                *describe_notes(states),
+                describe_retired(project.home),
+                describe_fetched(project.home),
+                refusal.message if refusal else None,
+                *refused,
+            ],
+        ):
+            show(note)
+    for kind in ("subsets", "mixtures"):
+        for passed_over in survey_definitions(project, kind)[1]:
+            say(passed_over)
+    if not shards:
+        say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
+
+
+def query(
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="One SELECT, in DuckDB's dialect.")],
+    output: Annotated[Format, typer.Option("--format", help="How to print the rows.")] = Format.table,
+    at: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="A snapshot's name, or a date or time.")] = None,
+) -> None:
+    """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
+    from pointworld_assets.tables import sql as engine
+
+    home = Home.open()
+    tables = _open_tables(home, at, pin="inventory" in engine.names_in(sql))
+    names, rows = engine.query(tables, sql)
+    if output == Format.json:
+        keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
+        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    else:
+        (print_csv if output == Format.csv else print_table)(names, rows)
+    for note in tables.notes:
+        say(note)
+    if at is None and not tables.files("manifest"):
+        say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")
+    elif empty := engine.why_empty(tables, sql):
+        say(empty)
+
+
+def _open_tables(home: Home, at: str | None, pin: bool) -> "Tables":
+    """Most queries need none of the engine, whose imports would take as long as the query."""
+    from pointworld_assets.tables.table_sets import HomeTables
+
+    if at is not None:
+        from pointworld_assets.clips.snapshot_store import open_snapshot
+
+        return open_snapshot(home, at)
+
+    @cache
+    def project() -> "Project":
+        from pointworld_assets.steps import open_project
+
+        return open_project(home)
+
+    if pin and not home.table_files("manifest"):
+        from pointworld_assets.steps.release import pin_if_needed
+
+        pin_if_needed(project(), say)
+    return HomeTables(home, lambda shard_id: project().tables.state_of(shard_id))
+
+
+def lineage(
+    subject: Annotated[str, typer.Argument(metavar="WHAT", help="A clip, an episode, a shard or an output folder.")],
+    as_json: Json = False,
+) -> None:
+    """Show what something was made from, and what was made from it."""
+    from pointworld_assets.lineage import trace
+    from pointworld_assets.steps import open_project
+
+    traced = trace(open_project(), subject)
+    if as_json:
+        print_json(traced)
+        return
+    lines = []
+    for name, value in traced.items():
+        for item in value if isinstance(value, list) and name != "trajectory_rows" else [value]:
+            text = "  ".join(f"{key}={part}" for key, part in item.items()) if isinstance(item, dict) else item
+            lines += [] if text is None else [[name, text]]
+    print_table(lines[0], lines[1:])
+
+
+def verify() -> None:
+    """Hash all that is stored. What is damaged is marked, and the next `run` of its shard repairs it."""
+    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.verify import verify_home
+
+    with Bars() as bars:
+        damages, size = verify_home(open_project(listener=bars))
+    if damages:
+        print_table(["file", "problem", "affects"], damages)
+        raise PointWorldError(
+            f"{len(damages)} files are damaged. `pointworld-assets run` repairs the shards it is given."
+        )
+    say(f"All is sound: {format_bytes(size)} checked.")

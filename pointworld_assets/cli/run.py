@@ -1,0 +1,223 @@
+"""`plan`, `run` and `evict`."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pointworld_assets.cli.options import All, Confidence, DryRun, Episodes, Find, Json, Labs, Shards, Workers
+from pointworld_assets.cli.output import print_json, print_plan, print_table, say, show
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.workers import DEFAULT_WORKERS
+
+if TYPE_CHECKING:
+    from pointworld_assets.engine.project import Project
+    from pointworld_assets.engine.selection import Selection
+    from pointworld_assets.engine.status import Status
+    from pointworld_assets.fetching.prices import Plan
+    from pointworld_assets.running import Ending
+
+
+def plan(
+    shards: Shards = None,
+    lab: Labs = None,
+    episode: Episodes = None,
+    everything: All = False,
+    find: Find = None,
+    rank: Annotated[
+        Literal["id", "test-clips", "matches"],
+        typer.Option(help="First the most test clips, or the most matches for the download."),
+    ] = "id",
+    top: Annotated[int | None, typer.Option(min=1, help="Keep only the first so many shards.")] = None,
+    save: Annotated[bool, typer.Option("--save", help="Mark them wanted: the UI's daemon will restore them.")] = False,
+    forget: Annotated[bool, typer.Option("--forget", help="Mark them no longer wanted. No data is deleted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
+    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.engine.selection import Selection, save_wanted
+    from pointworld_assets.fetching.prices import describe_plan, plan_notes, plan_rows, plan_totals
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_if_needed
+
+    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    if save and forget:
+        raise UsageError("Give --save or --forget, not both.")
+    if (save or forget) and not (selection or top):
+        raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find, --top or --all.")
+    with Bars() as bars:
+        project = open_project(listener=bars, load=True)
+        pin_if_needed(project, say)
+    rows = plan_rows(project, selection, rank, top)
+    notes = plan_notes(project, rows)
+    if as_json:
+        print_json({"revision": project.release.revision, **plan_totals(rows), "shards": rows, "notes": notes})
+    else:
+        names = ["shard_id", "state", "episodes", *(["matches"] if find else []), "successes", "test_clips"]
+        cells = (
+            [
+                *(row[n] for n in names),
+                *map(format_bytes, (row["fetch_bytes"], row["keep_bytes"])),
+                " ".join(row["labs"]),
+            ]
+            for row in rows
+        )
+        print_table([*names, "fetch", "keep", "labs"], cells)
+        show(describe_plan(rows))
+    for note in notes:
+        say(note)
+    if save or forget:
+        wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=save)
+        say(f"{len(wanted)} shards are now wanted.")
+
+
+def run(
+    shards: Shards = None,
+    lab: Labs = None,
+    episode: Episodes = None,
+    everything: All = False,
+    find: Find = None,
+    workers: Workers = DEFAULT_WORKERS,
+    recheck: Annotated[bool, typer.Option("--recheck", help="Fetch and judge the trajectories again.")] = False,
+    confidence: Confidence = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
+    from pointworld_assets.engine.selection import Selection
+
+    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    if not (selection or confidence):
+        raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. See `plan`.")
+    if as_json and not dry_run:
+        raise UsageError("--json goes with --dry-run.")
+    if dry_run:
+        print_plan(_plan(selection, workers, confidence), as_json)
+    elif set(run_selection(selection.shard_ids, workers, recheck, confidence).values()) - {"done"}:
+        raise typer.Exit(1)
+
+
+def _plan(selection: "Selection", workers: int, confidence: bool) -> "Plan":
+    from pointworld_assets.engine.shard import Shard
+    from pointworld_assets.fetching.prices import plan_run
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_if_needed
+
+    project = open_project(load=True)
+    pin_if_needed(project, say)
+    if shard_ids := selection.shard_ids(project):
+        project.fetch_split()
+    shards = (Shard(project, shard_id) for shard_id in shard_ids)
+    return plan_run(project, (shard for shard in shards if shard.todo), workers, confidence)
+
+
+def run_selection(
+    select: "Callable[[Project], list[str]]",
+    workers: int = DEFAULT_WORKERS,
+    recheck: bool = False,
+    confidence: bool = False,
+) -> dict[str, str]:
+    """Returns the state that each chosen shard ends in."""
+    from pointworld_assets import running
+    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.orchestration.executor import DagsterExecutor
+    from pointworld_assets.steps import open_project
+
+    def on_ending(ending: "Ending") -> None:
+        bars.remove(ending.status.shard.id)
+        _report(ending)
+
+    with Bars() as bars:
+        project = open_project(listener=bars, load=True)
+        endings, everything = running.run(
+            project,
+            select,
+            DagsterExecutor(project),
+            workers=workers,
+            recheck=recheck,
+            confidence=confidence,
+            warn=say,
+            on_ending=on_ending,
+        )
+    counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(e.state for e in endings).items()))
+    idle = endings and not any(ending.was_run for ending in endings)
+    say(f"Shards: {counts or 'none chosen'}." + (" Nothing was missing or stale." if idle else ""))
+    _report_home(project, everything)
+    return {ending.status.shard.id: ending.state for ending in endings}
+
+
+def _report(ending: "Ending") -> None:
+    shard = ending.status.shard
+    if ending.state != "done" or ending.was_run:
+        say(f"{shard.id}: {ending.state}" + (f": {ending.detail}" if ending.detail else ""))
+    if ending.state != "blocked" or not (facts := shard.verdict.facts):
+        return
+    for doubt in facts.worst[:3]:
+        say(f"  {doubt.clip_id}: {doubt.reason}")
+    say(f"  {shard.verdict.way_out}")
+    if ending.was_run:
+        say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
+
+
+def _report_home(project: "Project", everything: "list[Status]") -> None:
+    from pointworld_assets.clips.retired import describe_retired
+    from pointworld_assets.engine.status import describe_refused
+    from pointworld_assets.steps.catalog import summarize
+
+    home = summarize(everything)
+    for note in project.tables.notes:
+        say(note)
+    if home.exported:
+        train, test = home.exported["train"], home.exported["test"]
+        sharing = f"{home.overlapping} test clips share frames with a train clip"
+        say(f"In wds/: {train} train and {test} test clips; {sharing}.")
+    if evicted := sum(status.shard.evicted for status in everything):
+        say(f"{evicted} shards are kept as tables only.")
+    for note in home.notes:
+        say(note)
+    if home.rows and project.trajectories.disabled:
+        say("Warning: TRAJECTORIES is none, so these clips are unverified.")
+    if retired := describe_retired(project.home):
+        say(retired)
+    for sentence in describe_refused(project, (status.shard for status in everything)):
+        say(sentence)
+
+
+def evict(
+    shards: Shards = None,
+    lab: Labs = None,
+    episode: Episodes = None,
+    everything: All = False,
+    find: Find = None,
+    retired: Annotated[
+        bool, typer.Option("--retired", help="Empty only retired/: all of it, or the chosen shards' part.")
+    ] = False,
+) -> None:
+    """Delete shards' flows files and tars, and keep their tables. `run` fetches them again."""
+    from pointworld_assets.engine.evicting import Freed, evict_retired, evict_shards, finish_evictions
+    from pointworld_assets.engine.selection import Selection
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.catalog import roll_up
+
+    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    if not (selection or retired):
+        raise UsageError(
+            "Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. Or give --retired."
+        )
+
+    def report(what: str, freed: Freed) -> None:
+        cost = f" Fetching them again would download {format_bytes(freed.download)}." if freed.shard_ids else ""
+        say(f"Freed {format_bytes(freed.bytes)} from {what} of {len(freed.shard_ids)} shards.{cost}")
+
+    project = open_project()
+    shard_ids = selection.shard_ids(project)
+    if retired:
+        report("the retired clips", evict_retired(project, shard_ids if selection else None))
+    else:
+        report("the flows files, tars and fetched episodes", evict_shards(project, shard_ids))
+    with suppress(OSError):  # The disk may still be full, and the next command does this too.
+        finish_evictions(project)
+        roll_up(project)

@@ -1,0 +1,130 @@
+"""`subset` and `mix`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pointworld_assets.cli.options import OUT_HELP, Confidence, DryRun, Find, Json, LayoutOption, Where, Workers
+from pointworld_assets.cli.output import discard, print_json, print_plan, say
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.workers import DEFAULT_WORKERS
+
+
+def subset(
+    listed: Annotated[
+        Path | None,
+        typer.Argument(metavar="[LIST]", readable=False, help="Clip ids or episode uuids: text, CSV, Parquet or JSON."),
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
+    find: Find = None,
+    where: Where = None,
+    exclude: Annotated[
+        list[Path] | None, typer.Option(metavar="LIST", readable=False, help="Ids to leave out. Repeatable.")
+    ] = None,
+    layout: LayoutOption = "wds",
+    chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
+    confidence: Confidence = False,
+    workers: Workers = DEFAULT_WORKERS,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Write chosen clips as a training folder, fetching only the shards that they need."""
+    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.defined import count_reasons
+    from pointworld_assets.outputs.folder import Chunk
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.subsets.choice import make_request
+    from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
+    from pointworld_assets.transfer.buckets import place_at
+
+    if not (out or dry_run):
+        raise UsageError("Give --out, the folder to write, or --dry-run.")
+    share, folder = Chunk.parse(chunk), place_at(out) if out else None
+
+    def on_shard(shard: dict[str, Any]) -> None:
+        say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
+
+    with Bars() as bars:
+        project = open_project(listener=bars, load=bool(find and where))
+        request = make_request(project, listed, find, where, exclude or (), say)
+        if dry_run or not folder:
+            print_plan(plan_subset(project, request, folder, layout, share, confidence, workers), as_json)
+            return
+        report = make_subset(project, request, folder, layout, share, on_shard, confidence=confidence, workers=workers)
+    if as_json:
+        print_json(report)
+    say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
+    for note in report["notes"]:
+        say(note)
+    if report["missing"]:
+        examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
+        for item in list(examples.values())[:-6:-1]:
+            say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
+        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). The report lists them.")
+    if not report["found"] and share.of == 1:
+        raise PointWorldError("No clip is left for the subset.")
+
+
+def mix(
+    spec_file: Annotated[Path, typer.Argument(metavar="SPEC", help="A tarmix YAML file.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="A .tar file or a folder, also in a bucket, or - for standard output.")
+    ] = "-",
+    count: Annotated[
+        int | None, typer.Option("--count", "-c", min=0, max=10**15, help="Stop after writing so many samples.")
+    ] = None,
+    skip: Annotated[
+        int, typer.Option(min=0, max=10**15, help="Leave out the first so many samples, to go on in a new output.")
+    ] = 0,
+    shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
+    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.mixtures.drawing import Mixture
+    from pointworld_assets.mixtures.mixture_writer import is_tar, plan_mixture, write_folder, write_stream, write_tar
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.transfer.buckets import place_at
+
+    if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
+        raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
+    if as_json and not dry_run:
+        raise UsageError("--json goes with --dry-run.")
+    if output == "-" and sys.stdout.isatty() and not dry_run:
+        raise UsageError("A tar is not written to a terminal. Pipe it, or name a file with -o.")
+    flags = {
+        name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
+    }
+    on_sample = say if verbose else lambda key: None
+    with Bars() as bars:
+        project = open_project(listener=bars)
+        mixture = Mixture(project, spec_file, **flags)
+        place = None if output == "-" else place_at(output)
+        if dry_run:
+            print_plan(plan_mixture(project, mixture, place, skip), as_json)
+            return
+        if place:
+            report = (write_tar if is_tar(place) else write_folder)(project, mixture, place, skip, on_sample)
+        else:
+            try:
+                report = write_stream(project, mixture, sys.stdout.buffer.write, skip, on_sample)
+                sys.stdout.flush()
+            except BrokenPipeError:  # The reader has what it wants.
+                discard(sys.stdout)
+                return
+    say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
+    for source in report["sources"]:
+        unread = "the rest" if source["unread"] is None else source["unread"]
+        absent = f", {len(source['missing_tars'])} tars missing" if source["missing_tars"] else ""
+        say(
+            f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
+            f"({source['written']} written, {unread} left unread{absent})"
+        )
+    for note in report.get("notes", ()):
+        say(note)

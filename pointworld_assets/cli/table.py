@@ -1,0 +1,61 @@
+"""The `table` commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pointworld_assets.cli.options import Json
+from pointworld_assets.cli.output import print_json, print_table, say
+from pointworld_assets.workspace.text import some_of
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def add(
+    name: Name,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", readable=False, help="CSV, Parquet or JSON Lines, with clip_id or episode_uuid."
+        ),
+    ],
+) -> None:
+    """Add a table of your own, or replace it. Conditions can then name its columns."""
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_unless_pinned
+    from pointworld_assets.user_tables.added import add_table
+
+    project = open_project()
+    pin_unless_pinned(project, say)
+    table, rows, unknown = add_table(project.home, project.tables, name, file, say)
+    say(f"Added {table.name}: {rows} rows by {table.key}, with {_columns(table.columns)}.")
+    if unknown:
+        say(f"{len(unknown)} ids are unknown, and match no clip: {some_of(unknown, 5)}.")
+
+
+def list_tables(as_json: Json = False) -> None:
+    """List your own tables: added ones, measurements and reviews."""
+    from pointworld_assets.steps import measurement, open_project
+
+    tables = measurement.list_tables(open_project())
+    if as_json:
+        print_json(tables)
+        return
+    names = ["name", "kind", "key", "rows", "version", "origin"]
+    print_table(
+        [*names, "columns"], ([*(table[name] for name in names), _columns(table["columns"])] for table in tables)
+    )
+
+
+def drop(name: Name) -> None:
+    """Delete a table of your own. Subsets and snapshots that used it stay."""
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.measurement import drop_table
+
+    drop_table(open_project(), name.lower())
+    say(f"Dropped {name}.")
+
+
+def _columns(types: dict[str, str]) -> str:
+    return ", ".join(f"{name} {kind}" for name, kind in types.items())

@@ -1,1 +1,0 @@
-"""Subsets and mixtures: training data chosen from what the pipeline has checked."""

@@ -1,0 +1,272 @@
+"""What the folders of subsets and mixtures hold now, and those that a file defines, such as `subsets/NAME.csv`."""
+
+import json
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder
+from pointworld_assets.droid.manifest import RELEASE
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
+from pointworld_assets.mixtures import mixture_writer
+from pointworld_assets.mixtures.drawing import Mixture
+from pointworld_assets.mixtures.mixture_writer import write_folder
+from pointworld_assets.mixtures.spec import MOST_SPEC_BYTES, read_spec
+from pointworld_assets.mixtures.streams import TarStream, find_streams
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps.catalog import CATALOG
+from pointworld_assets.subsets import part
+from pointworld_assets.subsets.choice import FAILED, Request, request_list, request_where
+from pointworld_assets.subsets.part import SubsetFacts
+from pointworld_assets.subsets.subset_writer import make_subset
+from pointworld_assets.tables.sql import versions_read
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, stamp
+from pointworld_assets.workspace.home import Store
+from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.settings import SHAPING_SETTINGS, scheme_of
+from pointworld_assets.workspace.text import format_bytes, read_text
+
+_SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
+_TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
+_BUILT_FROM = "definition.json"
+_REMOTE_SECONDS = 900
+
+
+class Written(NamedTuple):
+    problem: str | None
+    """Why the folder is not whole."""
+    report: dict[str, Any]
+    version: str = ""
+
+
+def read_folder(store: Store) -> Written:
+    if not store.bookkeeping.is_dir():
+        return Written(f"{store.root} does not exist", {})
+    receipts = [store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope)]
+    for receipt in receipts:
+        if harm := store.why_outdated(receipt, receipt.inputs) if receipt else "a receipt is damaged":
+            return Written(harm, {})
+    try:
+        content = (store.root / "report.json").read_bytes()
+        report = json.loads(content)
+    except (OSError, ValueError):
+        return Written("it was interrupted, or the gate has refused some of its clips", {})
+    lacking = report.get("missing", ())
+    problem = next((item["detail"] for item in lacking if item["reason"] == FAILED), None)
+    if not problem and report.get("found") == 0:
+        problem = f"none of its {report['expected']} ids was found ({count_reasons(report)})"
+    return Written(problem, report, digest_bytes(content))
+
+
+def count_reasons(report: dict[str, Any]) -> str:
+    counts = Counter(item["reason"] for item in report["missing"]) + Counter(report.get("missing_unlisted"))
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
+
+
+def show_subset(report: dict[str, Any]) -> Shown:
+    revisions = {shard.get("revision") or report["revision"] for shard in report["shards"] if shard["found"]}
+    return {
+        "revision": ", ".join(sorted(revisions)),
+        "expected": report["expected"],
+        "found": report["found"],
+        "size": format_bytes(report["bytes"]),
+        "notes": " ".join(report.get("notes", ())) or "none",
+        "missing": Rows(["id", "reason", "detail"], (item.values() for item in report["missing"])),
+        "shards": Rows(["shard", "clips"], ([shard["shard_id"], shard["found"]] for shard in report["shards"])),
+    }
+
+
+def show_mixture(report: dict[str, Any]) -> Shown:
+    names = ["source", "asked", "achieved", "written", "unread"]
+    shares = Rows(names, ([source[name] for name in names] for source in report["sources"]))
+    return {name: report[name] for name in ("written", "seed", "stopped")} | {
+        "shares": shares,
+        "notes": " ".join(report.get("notes", ())) or "none",
+    }
+
+
+COMPLETE = Check("subset_is_complete", "Warns of ids that the subset asks for and lacks.")
+
+
+def subset_finding(report: dict[str, Any]) -> Finding:
+    examples = ([item["id"], item["detail"] or item["reason"]] for item in report["missing"])
+    meaning = f"of {report['expected']} ids are missing ({count_reasons(report)})"
+    return warning(COMPLETE, report["expected"] - report["found"], meaning, examples)
+
+
+class _RemoteTars(Record):
+    definition: str
+    found: str
+    time: float
+
+
+class _BuiltFrom(Record):
+    digest: str
+    tables: dict[str, str] = Field(default_factory=dict)
+
+
+@dataclass
+class Definition:
+    project: Project
+    kind: str
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.name = self.path.stem
+        self.store = Folder(self.path.parent / self.name, self.kind.removesuffix("s"))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_value([digest_file(self.path)])
+
+    @property
+    def reads_catalog(self) -> bool:
+        return self.kind == MIXTURES or self.path.suffix.lower() == ".sql"
+
+    @property
+    def edited(self) -> bool:
+        """Whether the folder was built from another content of the file."""
+        return bool(self._built and self._built.digest != self.digest)
+
+    @property
+    def tables_changed(self) -> bool:
+        """Whether the folder was chosen by another version of one of the user's tables."""
+        then = self._built.tables if self._built else {}
+        return any(self.tables.get(name, edition) != edition for name, edition in then.items())
+
+    @property
+    def _built(self) -> _BuiltFrom | None:
+        return _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
+
+    @property
+    def whole(self) -> bool:
+        folder = read_folder(self.store)
+        return not self.edited and not folder.problem
+
+    @cached_property
+    def harm(self) -> list[str]:
+        """A mark for each of the folder's receipts that is damaged, or whose files are."""
+        store = self.store
+        receipts = (store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope))
+        return [str(r and r.time) for r in receipts if not r or r.void or store.why_lost(r)]
+
+    @cached_property
+    def goal(self) -> str:
+        """Changes with the file, what it draws on, the settings and any damage."""
+        project, catalog = self.project, self.project.home.receipt(CATALOG, CATALOG)
+        shared = [
+            catalog and catalog.version,
+            project.pinned and project.pinned.revision,
+            project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
+            stamp(project.settings.split),
+            [part.CODE_VERSION, mixture_writer.CODE_VERSION, *(step.code_version for step in STEPS.values())],
+        ]
+        outside = self._source_tars() if self.kind == MIXTURES else self._replaced_trajectory()
+        return digest_value([self.digest, shared, self.harm, outside, *self.tables.items()])
+
+    @cached_property
+    def tables(self) -> dict[str, str]:
+        """The versions of the tables that its conditions read."""
+        try:
+            if self.kind == MIXTURES:
+                return versions_read(self.project.tables, read_spec(self.path).sql)
+            return (
+                versions_read(self.project.tables, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
+            )
+        except UsageError:  # The run will report it.
+            return {}
+
+    def missing_input(self) -> str | None:
+        """What a build would lack now that running shards may bring."""
+        try:
+            if self.kind == SUBSETS:
+                return None if (request := self._request()).entries else request.why_empty
+            self._find_tars(remote=False, with_catalog=True)
+        except UsageError:
+            return None  # Its run will say what is wrong with the file.
+        except PointWorldError as error:
+            return str(error)
+        return None
+
+    def build(self) -> None:
+        built, folder = _BuiltFrom(digest=self.digest, tables=self.tables), self.store.root
+        if self.kind == MIXTURES:
+            write_folder(self.project, Mixture(self.project, self.path), folder, defined=True)
+        else:
+            make_subset(self.project, self._request(), folder, defined=True)
+        built.save(self.store.bookkeeping / _BUILT_FROM)
+
+    def _request(self) -> Request:
+        if self.reads_catalog:
+            return request_where(self.project, read_text(self.path, MOST_SPEC_BYTES))
+        return request_list(self.path)
+
+    def _source_tars(self) -> object:
+        try:
+            return [self._find_tars(remote=False), self._remote_tars()]
+        except PointWorldError as error:  # The run will report it.
+            return str(error)
+
+    def _remote_tars(self) -> str | None:
+        """Looking costs a request for each tar, and a sensor ticks every few seconds."""
+        if not any(scheme_of(name) for source in read_spec(self.path).sources for name in source.shards or ()):
+            return None
+        path = Path(self.project.home.receipt_path(RELEASE, f"remote-tars.{digest_value(self.name)}"))
+        seen = _RemoteTars.load_if_sound(path)
+        if not seen or seen.definition != self.digest or abs(time.time() - seen.time) > _REMOTE_SECONDS:
+            try:
+                found = digest_value(self._find_tars(remote=True))
+            except PointWorldError as error:
+                found = str(error)
+            seen = _RemoteTars(definition=self.digest, found=found, time=time.time())
+            seen.save(path)
+        return seen.found
+
+    def _find_tars(self, remote: bool, with_catalog: bool = False) -> list[object]:
+        """What tells whether the mixture's local tars, or its remote ones, have changed."""
+        streams = []
+        for source in read_spec(self.path).sources:
+            names = [name for name in source.shards or () if bool(scheme_of(name)) == remote]
+            if names or (source.where and with_catalog):
+                chosen = source.model_copy(update={"shards": names})
+                streams += find_streams(self.project, chosen, self.path.parent).streams
+        return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
+
+    def _replaced_trajectory(self) -> object:
+        receipts = filter(None, self.store.parts().values())
+        seen = {name: then for r in receipts for name, then in r.facts_as(SubsetFacts).trajectories.items()}
+        replaced = self.project.trajectories.first_replaced(seen)
+        return replaced and self.project.trajectories.identify(replaced)
+
+
+def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], list[str]]:
+    """The definitions, and a sentence for each other file that says why it is none."""
+    files = sorted(filter(Path.is_file, project.home.root.glob(f"{kind}/*")))
+    causes = {path: _why_no_definition(kind, path) for path in files}
+    names = Counter(path.stem for path, cause in causes.items() if not cause)
+    for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):
+        causes[path] = f"another file is also named {path.stem}; keep one"
+    passed_over = [f"{kind}/{path.name} is not built: {cause}." for path, cause in causes.items() if cause]
+    return [Definition(project, kind, path) for path, cause in causes.items() if not cause], passed_over
+
+
+def was_defined(store: Store) -> bool:
+    return (store.bookkeeping / _BUILT_FROM).exists()
+
+
+def _why_no_definition(kind: str, path: Path) -> str | None:
+    if _TEMPORARY.fullmatch(path.name):
+        return "its name is that of a hidden or temporary file"
+    if path.suffix.lower() in _SUFFIXES[kind]:
+        return None
+    if kind == SUBSETS and path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        return "it is a spreadsheet; save it as CSV"
+    return f"its name must end in one of {' '.join(_SUFFIXES[kind])}"

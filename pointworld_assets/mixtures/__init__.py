@@ -1,0 +1,1 @@
+"""Mixtures: samples drawn from weighted sources."""

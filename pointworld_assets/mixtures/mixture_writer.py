@@ -1,0 +1,284 @@
+"""Writes a mixture as one tar, to a stream or as a folder. A shard is fetched when it is first drawn from."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.known_folders import MIXTURE, PartFacts
+from pointworld_assets.clips.legacy import without_description
+from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
+from pointworld_assets.engine.access import bare_row, folder_rows
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
+from pointworld_assets.fetching.route import Route
+from pointworld_assets.mixtures.drawing import Mixture
+from pointworld_assets.mixtures.streams import ClipStream
+from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
+from pointworld_assets.outputs.description import Description
+from pointworld_assets.outputs.folder import OutputFolder, describe_removed
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.sql import versions_read
+from pointworld_assets.training.tars import Payload, TarWriter, TrainingWriter
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.files import Bytes, Meter, digest_value, staging_beside
+from pointworld_assets.workspace.home import Inputs, Receipt, Store
+from pointworld_assets.workspace.records import FORMAT
+
+_MOST_REHEARSED = 1_000_000
+FROM_TARS = "other tars"
+CODE_VERSION = 1
+_WRITING = "writing"
+OnSample = Callable[[str], None]
+
+
+class MixtureClips:
+    """The clips that a mixture draws from shards that have no tars. Without `keeps`, it is written to a pipe."""
+
+    def __init__(self, route: Route, mixture: Mixture, skip: int, keeps: bool = True) -> None:
+        self._route = route
+        self._mixture = mixture
+        self._skip = skip
+        self._keeps = keeps
+        self._draws: dict[str, Counter[str]] = {}
+        """How often each clip is still to be read, by shard."""
+        self._exact = True
+        self._sources: dict[str, ClipSource] = {}
+
+    def plan(self) -> Plan:
+        from_tars, at_once = self._rehearse()
+        prices = [*map(self._price, sorted(self._draws)), *([Price(FROM_TARS, 0, 0, from_tars)] if from_tars else [])]
+        prices = prices if self._keeps else [price._replace(keep_bytes=0) for price in prices]
+        return Plan(self._route.project, "mix", prices, self._route.folder, at_once)
+
+    @contextmanager
+    def writing(self) -> Iterator[Meter]:
+        """Around the writing. It gives the meter for the output."""
+        route, least = self._route, 0
+        if any(isinstance(stream, ClipStream) for stream in self._mixture.streams):
+            route.announce(plan := self.plan())
+            # Half a mixture is thrown away, so one that cannot fit must cost no download.
+            least = plan.keep_bytes if plan.downloads and self._exact else 0
+        with route.reserving("The mixture", least) as meter:
+            yield meter
+            for shard_id in self._draws:
+                route.release(shard_id)
+
+    def read(self, shard_id: str, clip_id: str) -> list[Payload]:
+        draws = self._draws[shard_id]
+        if shard_id not in self._sources:
+            self._sources[shard_id] = self._route.source(Shard(self._route.project, shard_id))
+            self._route.supply(self._sources[shard_id], draws)
+        payloads = self._sources[shard_id].read(clip_id)
+        draws[clip_id] -= 1
+        if self._exact and not draws.total():
+            del self._sources[shard_id]
+            self._route.release(shard_id)
+        return payloads
+
+    def _rehearse(self) -> tuple[int, int]:
+        """Returns the bytes that come from tars, and the most shards that are in use at once."""
+        streams, samples = self._mixture.streams, list(islice(self._mixture.rehearse(self._skip), _MOST_REHEARSED))
+        self._exact = len(samples) < _MOST_REHEARSED and all(stream.count() is not None for stream in streams)
+        clips = (s for s in streams if isinstance(s, ClipStream))
+        drawn = samples if self._exact else [sample for stream in clips for sample in stream]
+        last, in_use, at_once = {sample.shard_id: number for number, sample in enumerate(drawn)}, set(), 1
+        for number, sample in enumerate(drawn):
+            if sample.shard_id:
+                self._draws.setdefault(sample.shard_id, Counter())[sample.key] += 1
+                in_use.add(sample.shard_id)
+                at_once = max(at_once, len(in_use))
+                if self._exact and last[sample.shard_id] == number:
+                    in_use.remove(sample.shard_id)
+        return sum(sample.size for sample in samples), at_once
+
+    def _price(self, shard_id: str) -> Price:
+        shard, draws = Shard(self._route.project, shard_id), self._draws[shard_id]
+        size = sum(size * draws[clip_id] for clip_id, size in clip_sizes(shard, draws).items())
+        price = self._route.price(
+            shard, set(map(episode_of, draws)), bool(self._route.source(shard).missing(draws)), size
+        )
+        return price._replace(certain=self._exact)
+
+
+class MixtureFacts(PartFacts):
+    report: dict[str, Any]
+    folders: list[str] = Field(default_factory=list)
+    """Those that its tars came from."""
+    content: str = ""
+    tables: dict[str, str] = Field(default_factory=dict)
+    """The versions of the tables that its conditions read."""
+
+
+def plan_mixture(project: Project, mixture: Mixture, place: Destination | None, skip: int) -> Plan:
+    """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
+    if not place or is_tar(place):
+        route = Route(project, place if isinstance(place, Path) else "-")
+        return MixtureClips(route, mixture, skip, keeps=bool(place)).plan()
+    with peek_at_folder(project.home, place, MIXTURE) as out:
+        finished = _finished(project, mixture, out, skip)
+        return Plan(project, "mix", []) if finished else MixtureClips(Route(project, out), mixture, skip).plan()
+
+
+def is_tar(place: Destination) -> bool:
+    return place.name.lower().endswith(".tar")
+
+
+def write_stream(
+    project: Project, mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample
+) -> dict[str, Any]:
+    clips = MixtureClips(Route(project, f"pipe of {os.getpid()}"), mixture, skip, keeps=False)
+    with clips.writing():
+        return _write_samples(mixture, clips, write, skip, on_sample)
+
+
+def write_tar(project: Project, mixture: Mixture, place: Destination, skip: int, on_sample: OnSample) -> dict[str, Any]:
+    _refuse_own_source(mixture, place)
+    if isinstance(place, Path):
+        project.home.refuse_as_output(place)
+    staged = (
+        staging_beside(place.absolute())
+        if isinstance(place, Path)
+        else project.home.staging(f"upload-{digest_value(str(place))[:8]}")
+    )
+    clips = MixtureClips(Route(project, place.absolute() if isinstance(place, Path) else str(place)), mixture, skip)
+    with clips.writing() as meter, staged as staging:
+        staging.meter = meter
+        with staging.open(place.name) as file:
+            report = _write_samples(mixture, clips, file.write, skip, on_sample)
+        if isinstance(place, Path):
+            staging.publish()
+        else:
+            place.upload(staging.staged(place.name))
+    return report
+
+
+def write_folder(
+    project: Project,
+    mixture: Mixture,
+    folder: Destination,
+    skip: int = 0,
+    on_sample: OnSample = lambda key: None,
+    defined: bool = False,
+) -> dict[str, Any]:
+    _refuse_own_source(mixture, folder)
+    out, tables = output_folder(project.home, folder, MIXTURE), versions_read(project.tables, mixture.spec.sql)
+    out.claim([*mixture.command, *([f"--skip={skip}"] if skip else []), "-o", out.address], defined=defined)
+    # The gate takes the lock of MIXTURE while it holds a shard's, so that lock is not held while shards are fetched.
+    with out.lock(_WRITING):
+        if receipt := _finished(project, mixture, out, skip):
+            facts = receipt.facts_as(MixtureFacts)
+            mixture.ask_verdicts_again(facts.clips)
+            facts.tables = tables  # Other versions may have chosen the same clips.
+            out.save_record(MIXTURE, MIXTURE, without_description(receipt).with_facts(facts))
+        else:
+            facts = _write_part(project, mixture, out, skip, on_sample, tables)
+        description = _describe(project, mixture, facts)
+        description.report |= out.removed
+        description.report["notes"] += describe_removed(out.removed)
+        out.finish(description)
+    return description.report
+
+
+def _write_samples(
+    mixture: Mixture, clips: MixtureClips, write: Callable[[Bytes], object], skip: int, on_sample: OnSample
+) -> dict[str, Any]:
+    tar = TarWriter(write)
+    for _, key, payloads in mixture.samples(skip, clips.read):
+        tar.add(key, payloads)
+        on_sample(key)
+    tar.finish()
+    return mixture.report()
+
+
+def _inputs(project: Project, mixture: Mixture, skip: int) -> Inputs:
+    return {
+        "spec": mixture.spec.recorded(),
+        "tars": mixture.identity,
+        "skip": skip,
+        "TAR_SIZE": int(project.settings.tar_size),
+        "code version": CODE_VERSION,
+    }
+
+
+def _finished(project: Project, mixture: Mixture, out: Store, skip: int) -> Receipt | None:
+    receipt, inputs = out.receipt(MIXTURE, MIXTURE), _inputs(project, mixture, skip)
+    evicted = any(isinstance(stream, ClipStream) for stream in mixture.streams)
+    if receipt and evicted and receipt.facts_as(MixtureFacts).content == mixture.content:
+        inputs["tars"] = receipt.inputs["tars"]  # The same clips are not worth a download.
+    return None if out.why_outdated(receipt, inputs) else receipt
+
+
+def _write_part(
+    project: Project, mixture: Mixture, out: OutputFolder, skip: int, on_sample: OnSample, tables: dict[str, str]
+) -> MixtureFacts:
+    clips, labels, inputs = MixtureClips(Route(project, out), mixture, skip), {}, _inputs(project, mixture, skip)
+    with clips.writing() as meter, out.staging(_WRITING) as staging:
+        staging.meter = meter
+        with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
+            for split, key, payloads in mixture.samples(skip, clips.read):
+                tars.add(split, key, payloads)
+                on_sample(key)
+                if clip_id := clip_id_in(key):
+                    labels[clip_id] = split
+        unchanged = all(source.where and not (source.rename or source.convert) for source in mixture.spec.sources)
+        shard_ids = {project.release.shard_of(episode_of(clip_id)) for clip_id in labels if unchanged}
+        facts = MixtureFacts(
+            report={"format": FORMAT, **mixture.report()},
+            clips=labels,
+            packages=sorted(project.manifest.entry(shard_id).digest for shard_id in shard_ids),
+            folders=sorted({tar.rpartition("/")[0] for tar in mixture.tars}),
+            content=mixture.content,
+            tables=tables,
+        )
+        with out.lock(MIXTURE):
+            mixture.ask_verdicts_again(labels)  # Writing may have taken hours.
+            earlier = out.receipt(MIXTURE, MIXTURE)
+            changed = bool(earlier and any(earlier.inputs[name] != inputs[name] for name in ("spec", "skip")))
+            out.publish_part(MIXTURE, staging, inputs, facts, unwanted=lambda clip_id: changed)
+    return facts
+
+
+def _describe(project: Project, mixture: Mixture, facts: MixtureFacts) -> Description:
+    known = bool(facts.clips and project.pinned)
+    report = facts.report | {
+        "notes": [*facts.report.get("notes", ()), *(project.fetch_instructions() if known else ())]
+    }
+    beside_sources = (path for folder in facts.folders if facts.clips for path in Path(folder).parent.glob("LICENSE*"))
+    listed = {f"source {n}": source["source"] for n, source in enumerate(report["sources"], 1)}
+    listed |= {f"table {name}": edition for name, edition in facts.tables.items()}
+    return Description(
+        "A mixture of PointWorld-DROID" if facts.clips else "A mixture",
+        listed | {"seed": mixture.spec.seed, "samples": report["written"], "clips": len(facts.clips)},
+        project.provenance() if known else None,
+        project.licences() if known else {path.name: path.read_bytes() for path in beside_sources},
+        _rows(project, facts.clips),
+        project.tables.instructions if known else {},
+        report,
+    )
+
+
+def _rows(project: Project, clips: dict[str, str] | list[str]) -> Iterator[Row]:
+    by_shard: dict[str | None, dict[str, str]] = defaultdict(dict)
+    shard_of = project.manifest.shard_by_episode if project.pinned else {}
+    for clip_id in sorted(clips, key=clip_order):
+        split = clips[clip_id] if isinstance(clips, dict) else project.fetch_split().label(clip_id)
+        by_shard[shard_of.get(episode_of(clip_id))][clip_id] = split
+    for shard_id, labels in by_shard.items():
+        if shard_id:
+            yield from folder_rows(Shard(project, shard_id), labels)
+        else:
+            yield from (bare_row(None, clip_id) | {"split": split} for clip_id, split in labels.items())
+
+
+def _refuse_own_source(mixture: Mixture, target: Destination) -> None:
+    address = target.resolve() if isinstance(target, Path) else target
+    if any(f"{tar}/".startswith(f"{address}/") for tar in mixture.tars):
+        raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

@@ -1,0 +1,281 @@
+"""Finds the tars or clips that a source names. A sample is read only when written, unless its tar cannot seek."""
+
+import fnmatch
+import glob
+import io
+import os
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import groupby, repeat
+from pathlib import Path
+from typing import NamedTuple
+
+from braceexpand import braceexpand
+
+from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import describe_search
+from pointworld_assets.mixtures.foreign_tars import foreign_samples
+from pointworld_assets.mixtures.spec import SourceSpec
+from pointworld_assets.tables.sql import clips_where, count_gaps, describe_gaps
+from pointworld_assets.training.index import SPLITS, TarIndex, index_name
+from pointworld_assets.training.opening import BucketIndex, require_finished
+from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.transfer.remote import RemoteReader, Stat
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, without_secrets
+from pointworld_assets.workspace.files import stamp
+from pointworld_assets.workspace.settings import Settings, scheme_of
+from pointworld_assets.workspace.workers import side_by_side
+
+
+class SampleRef(NamedTuple):
+    key: str
+    split: str
+    read: Callable[[], list[Payload]] = list
+    shard_id: str | None = None
+    """Given instead of `read` for a clip that is not in `wds/`."""
+    size: int = 0
+    """Known only in a rehearsal."""
+
+
+@dataclass(frozen=True)
+class TarStream:
+    """One tar's samples, or the chosen ones of them."""
+
+    tar: Path
+    chosen: frozenset[str] | None = None
+
+    def count(self) -> int | None:
+        """None if only reading it would tell."""
+        if self.chosen is not None:
+            return len(self.chosen)
+        return len(TarIndex(self.tar)) if self._indexed else None
+
+    def identity(self) -> object:
+        content = TarIndex(self.tar).digest if self._indexed else stamp(self.tar)
+        return [self.tar.name, content, sorted(self.chosen or ())]
+
+    @property
+    def address(self) -> str:
+        return str(self.tar.resolve())
+
+    @property
+    def _indexed(self) -> bool:
+        return os.path.exists(index_name(self.tar))
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        split = _split_of(str(self.tar))
+        if not self._indexed:
+            yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
+            return
+        index = TarIndex(self.tar)
+        samples = _indexed_samples(index, self.tar.stat().st_size)
+        yield from (sample for sample in samples if self.chosen is None or sample.key in self.chosen)
+
+
+@dataclass(frozen=True)
+class RemoteStream:
+    """A tar in a bucket or behind HTTP. With an index it is read by ranges, and otherwise from its start."""
+
+    address: str
+    stat: Stat
+    blocks: Callable[[], Generator[bytes, None, None]]
+    index: BucketIndex | None = None
+
+    def count(self) -> int | None:
+        return len(self.index) if self.index else None
+
+    def identity(self) -> object:
+        return [self.address.rpartition("/")[2], self.index.digest if self.index else self.stat, []]
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        if self.index:
+            return _indexed_samples(self.index, self.stat.size)
+        samples = foreign_samples(self.address, io.BufferedReader(RemoteReader(self.blocks)))
+        return (SampleRef(key, _split_of(self.address), read) for key, read in samples)
+
+
+@dataclass(frozen=True)
+class ClipStream:
+    """Clips of a shard that has no tars in `wds/`. The shard is fetched if one of them is read and is not on disk."""
+
+    shard_id: str
+    split: str
+    chosen: tuple[str, ...]
+
+    def count(self) -> int:
+        return len(self.chosen)
+
+    def identity(self) -> object:
+        return [self.shard_id, self.split, self.chosen]
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        return (SampleRef(clip_id, self.split, shard_id=self.shard_id) for clip_id in self.chosen)
+
+
+Stream = TarStream | RemoteStream | ClipStream
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """As many samples as a tar gives, for a rehearsal that reads nothing."""
+
+    samples: int
+    size: int
+    """Of each, on average."""
+
+    @classmethod
+    def of(cls, stream: TarStream | RemoteStream) -> "StandIn":
+        """A tar with no index counts as one sample."""
+        in_tar = replace(stream, chosen=None).count() if isinstance(stream, TarStream) else stream.count()
+        size = stream.tar.stat().st_size if isinstance(stream, TarStream) else stream.stat.size
+        return cls(1 if (count := stream.count()) is None else count, size // (in_tar or 1))
+
+    def __iter__(self) -> Iterator[SampleRef]:
+        return repeat(SampleRef("", "", size=self.size), self.samples)
+
+
+def _split_of(tar: str) -> str:
+    return "test" if Path(tar).parent.name == "test" else "train"
+
+
+def _indexed_samples(index: TarIndex, size: int) -> Iterator[SampleRef]:
+    last = index[len(index) - 1].members[-1]
+    if size > max(LEAST_TAR_BYTES, last.offset + last.size + 2048):
+        raise DamagedError(f"{index.tar} holds more than its index lists. If `cat` joined tars, list them one by one.")
+    for number, key in enumerate(index.keys()):
+        yield SampleRef(key, _split_of(str(index.tar)), partial(_read_indexed, index, number))
+
+
+def _read_indexed(index: TarIndex, number: int) -> list[Payload]:
+    return stored_payloads(index[number])
+
+
+class Found(NamedTuple):
+    streams: list[Stream]
+    absent: list[str]
+    """Tars that are missing and allowed to be."""
+    notes: list[str]
+    content: object = None
+    """For a condition: which clips it chose, wherever their bytes are."""
+
+
+def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
+    if source.where:
+        return _catalog_streams(project, source)
+    streams, absent = list[Stream](), []
+    for pattern in source.shards or ():
+        if pattern.startswith("pipe:"):
+            raise UsageError(
+                f"shards cannot be {pattern!r}: no command is run. Give paths, or s3://, gs:// or https://."
+            )
+        try:
+            names = list(braceexpand(pattern, escape=False))
+        except ValueError:
+            raise UsageError(f"shards {pattern!r} has a brace that is not matched.") from None
+        if scheme_of(pattern):
+            for name, found in zip(names, remote_streams(names, project.settings), strict=True):
+                if not found and not source.allow_missing:
+                    raise PointWorldError(f"{name} does not exist. Fix shards, or set allow_missing: true.")
+                streams += found
+                absent += [] if found else [without_secrets(name)]
+            continue
+        for name in map(os.path.expanduser, names):
+            # Beside the spec; else from the working folder, as tarmix has it.
+            if tar := next(filter(Path.is_file, (base / name, Path(name).absolute())), None):
+                streams.append(TarStream(tar))
+            elif (base / name).is_dir():
+                raise UsageError(f"{base / name} is a folder. Name its tars, as in {name}/train/*.tar.")
+            elif matches := sorted(glob.glob(name, root_dir=base)):
+                streams += [TarStream(base / match) for match in matches]
+            elif source.allow_missing:
+                absent.append(name)
+            else:
+                raise PointWorldError(f"{base / name} does not exist. Fix shards, or set allow_missing: true.")
+    for folder in {stream.tar.parent.parent for stream in streams if isinstance(stream, TarStream)}:
+        require_finished(folder, [path.name for path in folder.glob(".pointworld-*")])
+    return Found(streams, absent, [])
+
+
+def _catalog_streams(project: Project, source: SourceSpec) -> Found:
+    assert source.where
+    rows = clips_where(project.tables, source.where, "shard_id", "clip_id", "usable", "split")
+    chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
+    splits = SPLITS if chosen_split == "all" else (chosen_split,)
+    streams, notes, content = list[Stream](), [describe_search(project), *project.tables.notes], []
+    notes += describe_gaps(count_gaps(project.tables, source.where))
+    if not source.split and (left_out := sum(row[2] and row[3] == "test" for row in rows if "test" not in splits)):
+        notes.append(f"{left_out} test clips meet {source.where!r} and were left out; `split: all` takes them too.")
+    for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):
+        shard, labels = Shard(project, shard_id), {row[1]: row[3] for row in group}
+        content.append([shard.flows_version, labels])
+        if shard.evicted and not shard.why_outdated("clips"):
+            by_split = ((split, tuple(c for c, label in labels.items() if label == split)) for split in splits)
+            streams += [ClipStream(shard_id, split, chosen) for split, chosen in by_split if chosen]
+            continue
+        if shard.why_outdated(EXPORT):
+            raise PointWorldError(
+                f"The tars of {shard_id} are not current. Run `pointworld-assets run {shard_id}` first."
+            )
+        for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
+            if chosen := labels.keys() & {sample.key for sample in TarIndex(tar).samples()}:
+                streams.append(TarStream(tar, frozenset(chosen)))
+    if not streams and not source.allow_missing:
+        raise PointWorldError(
+            f"No usable {' or '.join(splits)} clip meets {source.where!r}. Test clips need `split: test`."
+        )
+    return Found(streams, [], notes, content)
+
+
+def _asks_for_test(project: Project, condition: str) -> bool:
+    """By what it means: some clip meets it if it is a test clip, and would not in another split."""
+    if "split" not in condition.lower():
+        return False
+    test, train, excluded = (
+        set(clips_where(project.tables, condition, "clip_id", as_split=split))
+        for split in ("test", "train", "excluded")
+    )
+    return not test <= train & excluded
+
+
+def remote_streams(names: list[str], settings: Settings) -> list[list[RemoteStream]]:
+    """For each name, the tars that it stands for: none if it is missing, and in a bucket all that a `*` matches."""
+    if scheme_of(names[0]) in ("http", "https"):
+        return _on_web(names, settings)
+    listing = cache(partial(BucketPath.listing, deep=False))
+    found: list[list[BucketPath]] = []
+    for place in (BucketPath.parse(name, settings) for name in names):
+        listed, is_pattern = listing(place.parent), any(sign in place.name for sign in "*?[")
+        matches = fnmatch.filter(listed, place.name) if is_pattern else listed.keys() & {place.name}
+        found.append([place.parent / name for name in matches])
+    tars = [tar for matches in found for tar in matches]
+    ours = {tar.parent.parent for tar in tars if tar.parent.name in SPLITS}
+    for folder in ours:
+        require_finished(folder, listing(folder))
+    indexed = [
+        tar for tar in tars if tar.parent.parent in ours and f"{tar.name}.jsonl" in listing(tar.parent.parent / "index")
+    ]
+    indexes = dict(zip(indexed, side_by_side(BucketIndex, indexed), strict=True))
+
+    def stream(tar: BucketPath) -> RemoteStream:
+        stat = listing(tar.parent)[tar.name]
+        return RemoteStream(str(tar), stat, partial(tar.blocks, 0, stat.size), indexes.get(tar))
+
+    return [list(map(stream, matches)) for matches in found]
+
+
+def _on_web(urls: list[str], settings: Settings) -> list[list[RemoteStream]]:
+    from pointworld_assets.transfer.network import Address, Network
+
+    network = Network(settings, "Check the address in shards.")
+
+    def blocks(url: str) -> Generator[bytes, None, None]:
+        return Address(network, url).read(0, None, lambda honours_ranges: None)
+
+    return [
+        [RemoteStream(without_secrets(url), stat, partial(blocks, url))] if stat else []
+        for url, stat in zip(urls, side_by_side(network.stat, urls), strict=True)
+    ]

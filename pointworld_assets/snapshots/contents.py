@@ -1,0 +1,96 @@
+"""What a snapshot holds: its episodes for programs, and a description for people."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pointworld_assets.clips.clip_source import SnapshotSource
+from pointworld_assets.clips.places import SnapshotBlobs
+from pointworld_assets.clips.snapshot_store import VERSIONS, Snapshot, Version, list_versions
+from pointworld_assets.clips.stored import StoredShard
+from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.droid.calibration import Calibration
+from pointworld_assets.droid.flows import Episode
+from pointworld_assets.engine.access import HomeRecords
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.step import Rows, Shown
+from pointworld_assets.outputs.description import Provenance, describe_data
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.files import digest_value, stamp
+from pointworld_assets.workspace.home import Home
+
+
+def open_stored_episode(project: Project, snapshot: Snapshot, shard_id: str, uuid: str) -> Episode:
+    blobs = SnapshotBlobs(snapshot, shard_id) if shard_id in snapshot.version.shards else None
+    if not blobs or uuid not in blobs.listing.episodes:
+        raise PointWorldError(f"Snapshot {snapshot.version.name} does not hold {uuid}.")
+    episode = SnapshotSource(snapshot, blobs).episode(uuid, hidden=refused_since(project, blobs, [uuid]))
+    alignment = snapshot.version.tables["alignment"][shard_id]
+    episode.records = HomeRecords(project, snapshot, lambda: read_rows(snapshot.blobs.checked_path(alignment)))
+    return episode
+
+
+def refused_since(project: Project, blobs: SnapshotBlobs, uuids: Iterable[str] | None = None) -> list[str]:
+    """Those of a snapshot's clips that the gate now refuses, in the very package that their shard came from."""
+    entry = blobs.listing.entry
+    present = project.manifest.entries.get(entry.shard_id) if project.pinned else None
+    if present and present.digest != entry.digest:
+        return []
+    clip_ids = (clip_id for uuid in uuids or blobs.listing.episodes for clip_id in blobs.episode(uuid).clips)
+    return Verdict(StoredShard(project.home, entry)).refused(clip_ids)
+
+
+def provenance_of(version: Version) -> Provenance:
+    return Provenance(version.revision, version.settings, version.synthetic)
+
+
+def stored_calibration(snapshot: Snapshot, shard_id: str, episode: Episode) -> Calibration:
+    table = snapshot.blobs.checked_path(snapshot.version.tables["cameras"][shard_id])
+    rows = [row for row in read_rows(table) if row["episode_uuid"] == episode.uuid]
+    first = rows[0] if rows else {}
+    return Calibration(
+        scene_path=episode.scene_path,
+        succeeded=bool(first.get("optimization_success")),
+        initial_loss=first.get("initial_loss"),
+        final_loss=first.get("final_loss"),
+        extrinsics={row["camera_serial"]: np.array(row["extrinsic"], np.float32) for row in rows},
+    )
+
+
+def snapshots_version(home: Home) -> str:
+    """Changes when one is made or deleted."""
+    return digest_value([[path.name, stamp(path)] for path in sorted((home.root / VERSIONS).glob("[!.]*.json"))])
+
+
+def show_snapshots(home: Home) -> Shown:
+    versions, _ = list_versions(home)
+    rows = (
+        [v.name, f"{v.time:%Y-%m-%d %H:%M}", v.clips, v.with_data, v.revision, v.where, v.message] for v in versions
+    )
+    latest = (
+        versions[-1].model_dump(include={"name", "message", "parent", "revision", "where", "with_data", "clips"})
+        if versions
+        else {}
+    )
+    return {
+        "snapshots": ", ".join(version.name for version in versions),
+        "details": Rows(["name", "time (UTC)", "clips", "with data", "revision", "where", "message"], rows),
+        **latest,
+    }
+
+
+def describe_snapshot(version: Version) -> str:
+    facts = {
+        "made": f"{version.time:%Y-%m-%d %H:%M} UTC",
+        "message": version.message or None,
+        "where": version.where,
+        "clips": f"{version.clips} in {len(version.shards)} shards",
+        "with data": "yes" if version.with_data else "no",
+        "tables": ", ".join(name for name, parts in version.tables.items() if parts),
+        **{f"table {name}": own.edition for name, own in version.own.items()},
+        "content digest": f"{digest_value([version.shards, version.tables])} (XXH3-128, over its listings and tables)",
+        "source": version.source,
+    }
+    described = describe_data(facts, provenance_of(version), list(version.licences))
+    return f"# Snapshot {version.name} of PointWorld-DROID\n\n{described}"

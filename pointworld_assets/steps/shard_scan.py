@@ -1,0 +1,66 @@
+"""The `scan` step: reads the flows files once, so that the gate and the tables can be redone without them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pointworld_assets.clips.retired import retired_origin
+from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_name
+from pointworld_assets.droid.manifest import flows_name
+from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.transfer.packages import Progress
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.files import digest_file
+from pointworld_assets.workspace.home import Inputs
+from pointworld_assets.workspace.records import Model
+
+
+class ScanStep(Step[Model]):
+    name = SCAN
+    facts = Model
+    reads = (RESTORE,)
+    reads_clips = True
+
+    def inputs(self, shard: Shard) -> Inputs:
+        return {"flows files": shard.receipts[RESTORE].version}
+
+    def build(self, job: Job) -> Built[Model]:
+        shard = job.shard
+        episodes = None if shard.has_all_flows else _known_scan(shard)
+        if episodes is None:
+            episodes = _scan_files(shard.flows_files(), job.progress("check"))
+            for episode in (episode for episode in episodes if episode.has_unreadable_part):
+                _require_as_restored(shard, episode.uuid)
+        job.staging.write(scan_name(shard.id), ShardScan(episodes=episodes).to_bytes())
+        return Built(Model())
+
+    def needs_download(self, shard: Shard) -> bool:
+        return not shard.has_all_flows and _known_scan(shard) is None
+
+
+def learned_scan_name(shard: Shard) -> str:
+    return learned_name(shard.id, SCAN, [shard.entry.digest, ScanStep.code_version])
+
+
+def _known_scan(shard: Shard) -> list[EpisodeScan] | None:
+    """One that was made as the episodes passed through, or that waits in `retired/`."""
+    if learned := ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard)):
+        return learned.episodes
+    return origin.scan if (origin := retired_origin(shard)) else None
+
+
+def _require_as_restored(shard: Shard, uuid: str) -> None:
+    """What cannot be read is the release's fault only if the file has not changed on this disk."""
+    path, restored = shard.flows_files()[uuid], shard.receipts[RESTORE].outputs.get(flows_name(uuid))
+    if restored and digest_file(path) != restored[1]:
+        raise DamagedError(f"{path} changed after it was restored.")
+
+
+def _scan_files(flows: Mapping[str, Path], progress: Progress) -> list[EpisodeScan]:
+    episodes, done, total = [], 0, sum(path.stat().st_size for path in flows.values())
+    for uuid, path in flows.items():
+        episodes.append(scan_episode(path, uuid))
+        done += path.stat().st_size
+        progress(done, total)
+    return episodes

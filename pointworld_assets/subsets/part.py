@@ -1,0 +1,344 @@
+"""One shard's share of a subset: judged by the gate, taken from the clip source, and published."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from pydantic import Field
+
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.known_folders import SUBSET, Layout, clips_in
+from pointworld_assets.clips.removal import prune_retired
+from pointworld_assets.droid.flows import Episode, copy_clips
+from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
+from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
+from pointworld_assets.droid.trajectories import SeenFile
+from pointworld_assets.engine.access import folder_rows
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.prices import Price, tar_bytes
+from pointworld_assets.fetching.route import Judged, Route
+from pointworld_assets.outputs.folder import Chunk, OutputFolder
+from pointworld_assets.outputs.replaced import ClipTest
+from pointworld_assets.steps import STEPS
+from pointworld_assets.steps.alignment import worth_rechecking
+from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.subsets.choice import FAILED, WITHHELD, Absences, Missing, Request, choose, spelled_out
+from pointworld_assets.subsets.condition import Candidates
+from pointworld_assets.tables.parquet import encode_table, read_rows
+from pointworld_assets.tables.rows import export_labels
+from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
+from pointworld_assets.tables.sql import versions_read
+from pointworld_assets.training.index import SPLITS
+from pointworld_assets.training.tars import LEAST_TAR_BYTES, TrainingWriter
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.files import Meter, Staging, digest_value
+from pointworld_assets.workspace.home import Inputs, Receipt
+from pointworld_assets.workspace.records import Model
+
+CODE_VERSION = 1
+_CLIPS_PER_EPISODE = 12
+"""The release's average."""
+
+
+class SubsetFacts(Model):
+    clips: dict[str, str]
+    """The split of each clip."""
+    missing: list[Missing]
+    unlisted: dict[str, int] = Field(default_factory=dict)
+    fetched_bytes: int = 0
+    trajectories: dict[str, SeenFile | None] = Field(default_factory=dict)
+    """Those that the verdicts rest on."""
+    garbled: bool = False
+    chunk: tuple[int, int]
+    revision: str | None = None
+    passed_over: int = 0
+    """How many clips of its episodes do not meet the condition."""
+    no_value: dict[str, int] = Field(default_factory=dict)
+    share_to_pass: float | None = None
+    """The MISFIT_SHARE that would lift the shard's block."""
+    sql: str | None = None
+    """The conditions that chose it."""
+    seconds: float = 0
+
+
+class Filled(NamedTuple):
+    facts: SubsetFacts
+    size: int
+    skipped: bool = False
+    stops_downloads: str | None = None
+    """Its failure, if other shards would meet it too."""
+
+
+@dataclass
+class SubsetShard:
+    route: Route
+    shard_id: str
+    wanted: list[str]
+    request: Request
+    output: Layout
+    out: OutputFolder
+    chunk: Chunk
+    most_missing: int
+
+    def __post_init__(self) -> None:
+        self.project = self.route.project
+        self.episodes = set(map(episode_in, self.wanted))
+
+    def price(self) -> Price:
+        if self.finished():
+            return Price(self.shard_id, len(self.episodes))
+        if not (judged := self.route.foresee(self.shard_id, self.episodes)):
+            return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
+        condition, meeting, source = self.request.condition, self.request.meeting, self.route.source(judged.shard)
+        unmeasured = condition.unmeasured(judged) if condition else []
+        if condition and condition.is_local and not unmeasured:
+            meeting = condition.decide([Candidates(judged, self.episodes, {})]).clip_ids
+        labels = choose(judged, self.wanted, self.request, meeting, 0).labels
+        to_measure = source.missing(self._to_measure(judged, unmeasured))
+        if not to_measure and self._holding(judged.shard, labels):
+            return Price(self.shard_id, len(self.episodes))
+        downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
+        kept = self.episodes if unmeasured or (condition and meeting is None) else set(map(episode_of, labels))
+        price = self.route.price(judged.shard, kept, downloads, tar_bytes(judged.shard, labels))
+        certain = judged.certain and bool(to_measure or not condition or meeting is not None)
+        return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
+
+    def fill(self, price: Price) -> Filled:
+        likely = price.passing_bytes + price.keep_bytes
+        least = price.passing_bytes if self.request.condition else likely
+        try:
+            with self.route.reserving(self.shard_id, least, likely) as meter, self._locked():
+                filled = self._reuse() or self._write(meter)
+                self.route.release(self.shard_id, but=self._waiting_episodes(filled.facts))
+                return filled
+        except UsageError:
+            raise
+        except (PointWorldError, OSError) as error:
+            stops = explain(error) if self.route.would_repeat(self.shard_id, error) else None
+            return self.fail(explain(error))._replace(stops_downloads=stops)
+
+    def candidates(self) -> Candidates:
+        """Judged, and measured for the condition."""
+        assert self.request.condition
+        judged = self.route.judge(self.shard_id, self.episodes)
+        source = self.route.source(judged.shard)
+        self.route.supply(
+            source, self._to_measure(judged, self.request.condition.unmeasured(judged)), also=self.episodes
+        )
+        judged = judged._replace(shard=Shard(judged.shard.project, self.shard_id))  # The download may have measured it.
+        steps, usable = self.request.condition.unmeasured(judged), judged.usable(self.episodes)
+        return Candidates(judged, self.episodes, {s.name: s.measure(judged.shard, source, usable) for s in steps})
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self.project.home.lock(self.shard_id), self.out.lock(self.shard_id):
+            yield
+
+    @property
+    def _receipt(self) -> Receipt | None:
+        return self.out.receipt(self.shard_id, SUBSET)
+
+    def _to_measure(self, judged: Judged, steps: list[MeasurementStep]) -> list[str]:
+        learned = [step.learned(judged.shard, judged.alignment) for step in steps]
+        return [clip_id for clip_id in judged.usable(self.episodes) if any(clip_id not in rows for rows in learned)]
+
+    def _guess_size(self) -> int:
+        clips: Counter[str] = Counter()
+        for name in self.wanted:
+            clips[episode_in(name)] += _CLIPS_PER_EPISODE if name in self.episodes else 1
+        share = sum(min(count, _CLIPS_PER_EPISODE) for count in clips.values())
+        size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // _CLIPS_PER_EPISODE
+        return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
+
+    def _replacing(self, price: Price) -> Price:
+        """The part that the folder holds now goes once the new one is written."""
+        held = min(price.keep_bytes, receipt.size if (receipt := self._receipt) else 0)
+        return price._replace(keep_bytes=price.keep_bytes - held, passing_bytes=price.passing_bytes + held)
+
+    def _waiting_episodes(self, facts: SubsetFacts) -> set[str]:
+        """Those that another setting would let through. A misfit would stay withheld."""
+        withheld = (item for item in facts.missing if item["reason"] == WITHHELD)
+        return {episode_in(item["id"]) for item in withheld if not str(item["detail"]).startswith("misfit: ")}
+
+    def _inputs(self, shard: Shard) -> Inputs:
+        project, settings, verdict = self.project, self.project.settings, shard.verdict
+        counts = verdict.facts.verdicts if verdict.facts else {}
+        doubtful = verdict.blocked or counts.get("misfit") or counts.get("unverified")
+        return {
+            "code version": [CODE_VERSION, *(step.code_version for step in STEPS.values())],
+            "list": digest_value(sorted(self.wanted)),
+            "format": self.output,
+            "manifest entry": shard.entry.digest,
+            "SPLIT": project.fetch_split().digest(sorted(self.episodes)),
+            "TAR_SIZE": int(settings.tar_size),
+            "gate": [project.trajectories.identity, settings.max_stride, settings.misfit_share],
+            "ALLOW_UNVERIFIED": lets_through("unverified", settings),
+            # A later, clean verdict changes nothing.
+            "verdict": verdict.receipt.version if verdict.receipt and doubtful else None,
+            "misfit found": None if verdict.receipt else verdict.blocked,
+        } | self._narrowing()
+
+    def _narrowing(self) -> Inputs:
+        request, condition = self.request, self.request.condition
+        excluded = sorted(name for name in request.excluded if episode_in(name) in self.episodes)
+        inputs = {
+            "excluded": excluded and digest_value(excluded),
+            "condition": condition
+            and [condition.sql, versions_read(self.project.tables, condition.sql, with_rows=False)],
+            "clips that meet it": condition
+            and not condition.is_local
+            and digest_value(sorted(name for name in request.meeting or "?" if episode_in(name) in self.episodes)),
+        }
+        return {name: value for name, value in inputs.items() if value}
+
+    def finished(self) -> Receipt | None:
+        """The folder's part, if it is what `_write` would give."""
+        shard, receipt = Shard(self.project, self.shard_id), self._receipt
+        if not receipt:
+            return None
+        inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
+        if inputs["verdict"] != receipt.inputs["verdict"] and self.episodes.isdisjoint(e.uuid for e in shard.scan):
+            inputs["verdict"] = receipt.inputs["verdict"]  # The home has no verdict on these episodes.
+        if self.out.why_outdated(receipt, inputs) or shard.verdict.refused(facts.clips):
+            return None
+        if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
+            return None
+        return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
+
+    def _holding(self, shard: Shard, labels: dict[str, str]) -> Receipt | None:
+        """The folder's part, if writing these clips would give the same files."""
+        if not (receipt := self._receipt) or receipt.facts["clips"] != labels:
+            return None
+        inputs = self._inputs(shard)
+        shaping = {name: inputs[name] for name in ("code version", "format", "manifest entry", "TAR_SIZE")}
+        return None if self.out.why_outdated(receipt, receipt.inputs | shaping) else receipt
+
+    def _reuse(self) -> Filled | None:
+        if not (receipt := self.finished()):
+            return None
+        facts = receipt.facts_as(SubsetFacts)
+        if (facts.chunk, facts.sql) != (self.chunk, self.request.sql):
+            facts.chunk, facts.sql = self.chunk, self.request.sql
+            self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
+        if not self.out.holds(self._rows_name):
+            self._keep_rows(Shard(self.project, self.shard_id), facts.clips)
+        return Filled(facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), receipt.size, skipped=True)
+
+    def rows(self, labels: dict[str, str]) -> list[Row]:
+        """For `clips.parquet`. Another chunk may have kept them, from another home."""
+        path = self.out.root / self._rows_name
+        kept = {row["clip_id"]: row for row in read_rows(path)} if path.exists() else {}
+        if kept.keys() >= labels.keys():
+            return [kept[clip_id] | {"split": split} for clip_id, split in labels.items()]
+        return folder_rows(Shard(self.project, self.shard_id), labels)
+
+    @property
+    def _rows_name(self) -> str:
+        return f"{self.out.bookkeeping.name}/rows/{self.shard_id}.parquet"
+
+    def _keep_rows(self, shard: Shard, labels: dict[str, str]) -> None:
+        with self.out.staging(self.shard_id, "rows") as staging:
+            staging.write(self._rows_name, encode_table(FOLDER_CLIPS, folder_rows(shard, labels)))
+            staging.publish()
+
+    def _write(self, meter: Meter) -> Filled:
+        out, shard_id, condition, began = self.out, self.shard_id, self.request.condition, time.monotonic()
+        meeting, gaps = self.request.meeting, dict[str, int]()
+        if condition and condition.is_local:
+            candidates = self.candidates()
+            judged, (meeting, gaps) = candidates.judged, condition.decide([candidates])
+        else:
+            judged = self.route.judge(shard_id, self.episodes)
+        shard, source = judged.shard, self.route.source(judged.shard)
+        labels, absent, passed_over = choose(judged, self.wanted, self.request, meeting, self.most_missing)
+        if not (same := self._holding(shard, labels)):
+            self.route.supply(source, labels, as_flows=self.output == "h5")
+        facts = SubsetFacts(
+            clips=labels,
+            missing=absent.listed,
+            unlisted=absent.unlisted,
+            trajectories=shard.verdict.facts.trajectories if shard.verdict.facts else {},
+            garbled=worth_rechecking(shard),
+            chunk=self.chunk,
+            revision=shard.revision,
+            passed_over=len(passed_over),
+            no_value=gaps,
+            share_to_pass=shard.verdict.share_to_pass,
+            sql=self.request.sql,
+        )
+        if same:
+            self._keep_rows(shard, labels)
+            out.save_record(shard_id, SUBSET, same.with_facts(facts).model_copy(update={"inputs": self._inputs(shard)}))
+            return Filled(facts, same.size)
+        with out.staging(shard_id) as staging:
+            staging.meter = meter
+            (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
+            facts.fetched_bytes, facts.seconds = self.route.fetched.get(shard_id, 0), time.monotonic() - began
+            self._keep_rows(shard, labels)
+            unwanted = unwanted_clips(self.project, self.request, out, shard_id, passed_over)
+            receipt = out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
+        if shard.home.writable:
+            prune_retired(shard)
+        return Filled(facts, receipt.size)
+
+    def fail(self, error: str) -> Filled:
+        """A failure removes nothing, unless the gate has refused it."""
+        shard, receipt = Shard(self.project, self.shard_id), self._receipt
+        if shard.verdict.refused(clips_in(receipt)):
+            self.out.remove_part(self.shard_id)
+            receipt = None
+        earlier = receipt.facts_as(SubsetFacts).clips if receipt and not self.out.why_lost(receipt) else {}
+        labels = {clip_id: split for clip_id, split in earlier.items() if self.request.lists(clip_id)}
+        scanned: dict[str, list[str]] = {}
+        with suppress(DamagedError, OSError):
+            scanned = {episode.uuid: [clip.id for clip in episode.clips] for episode in shard.scan if labels}
+        absent = Absences(self.most_missing)
+        lacking = [
+            name for name in spelled_out(self.wanted, scanned) if name not in labels and not self.request.excludes(name)
+        ]
+        for name in lacking or [self.shard_id]:
+            absent.add(name, FAILED, error)
+        facts = SubsetFacts(clips=labels, missing=absent.listed, unlisted=absent.unlisted, chunk=self.chunk)
+        return Filled(facts, receipt.size if receipt else 0)
+
+    def _stage_tars(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
+        if labels:
+            rank, tar_size = shard_number(self.shard_id), self.project.settings.tar_size
+            with TrainingWriter(staging, "", self.shard_id, rank, tar_size) as tars:
+                for clip_id, split in labels.items():
+                    tars.add(split, clip_id, source.read(clip_id))
+
+    def _stage_flows(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
+        for uuid, group in groupby(labels, episode_of):
+            clip_ids = list(group)
+            path = source.flows_file(clip_ids)
+            with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
+                copy_clips(episode, target, set(map(key_of, clip_ids)))
+
+
+def unwanted_clips(
+    project: Project, request: Request, out: OutputFolder, shard_id: str, passed_over: Collection[str] = ()
+) -> ClipTest:
+    """Which of the clips that a folder holds of a shard the request has dropped. Only those may be deleted.
+
+    The same conditions may choose other clips after a verdict, a setting or a table has changed. That is no request.
+    """
+    if "list" in request.chosen_by:
+        return lambda clip_id: not request.lists(clip_id)
+    receipt = out.receipt(shard_id, SUBSET)
+    if not receipt or receipt.facts_as(SubsetFacts).sql in (None, request.sql):
+        return request.excludes
+    tried: Collection[str] = ()
+    if shard_id in project.manifest.entries:
+        shard = Shard(project, shard_id)
+        if "find" in request.chosen_by:
+            tried = {clip_id for clip_id in clips_in(receipt) if episode_of(clip_id) in shard.entry.episodes}
+        elif shard.has_table("clips"):
+            tried = export_labels(shard.table("clips"))
+    return lambda one: request.excludes(one) or one in passed_over or (one in tried and not request.lists(one))

@@ -1,0 +1,187 @@
+"""Opens a split of a training folder, on disk or by ranges in a bucket, and refuses a folder that is not whole."""
+
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from pointworld_assets.training.index import METADATA_GLOB, Member, StoredSample, TarIndex, index_name, stated_count
+from pointworld_assets.transfer.buckets import BucketPath
+from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
+from pointworld_assets.workspace.files import digest_bytes
+from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.text import some_of
+from pointworld_assets.workspace.workers import side_by_side
+
+_HEADER_BYTES = 4096
+_MARK_LENGTH = 8
+CLAIM = ".pointworld-claim.json"
+"""In a bucket, the first object that we write."""
+WHOLE = ".pointworld-whole.json.zst"
+"""And the last."""
+UNFINISHED_MARK = ".pointworld-unfinished-"
+"""With a chunk's number: that chunk has changed the folder, and has not ended."""
+CHUNK_MARK = ".pointworld-chunk-"
+"""With `NUMBER-of-COUNT-CHOICE`: that chunk is written, and the folder still lacks others."""
+
+
+class IndexSummary(Model):
+    """What a reader needs of an index before it reads a sample."""
+
+    header: str
+    keys: list[str]
+    marks: str
+    """A short hash of each line, by which a replaced index shows."""
+
+    @classmethod
+    def of(cls, tar: Path) -> Self:
+        """`tar` need not be on disk, but its index must."""
+        header, *lines = Path(index_name(tar)).read_bytes().splitlines(keepends=True)
+        return cls(header=header.decode(), keys=TarIndex(tar).keys(), marks="".join(map(_mark, lines)))
+
+
+@dataclass(frozen=True)
+class BucketSample(StoredSample):
+    place: BucketPath
+
+    def read(self, members: Iterable[Member] | None = None) -> dict[str, NDArray[np.uint8]]:
+        """Neighbours come in one request."""
+        asked = dict.fromkeys(self.members if members is None else members)
+        runs = [list(run) for is_asked, run in groupby(self.members, asked.__contains__) if is_asked]
+        contents = {field: content for run in side_by_side(self._read_run, runs) for field, content in run.items()}
+        return {member.field: contents[member.field] for member in asked}
+
+    def _read_run(self, run: list[Member]) -> dict[str, NDArray[np.uint8]]:
+        start, end = run[0].offset, run[-1].offset + run[-1].size
+
+        def split(content: bytes) -> dict[str, NDArray[np.uint8]]:
+            whole = np.frombuffer(content, np.uint8)
+            return {m.field: self._checked(m, whole[m.offset - start :][: m.size].copy()) for m in run}
+
+        return self.place.read(start, end, split) if end > start else split(b"")
+
+
+class BucketIndex(TarIndex):
+    """With an `IndexSummary`, opening it takes no request."""
+
+    def __init__(self, tar: BucketPath, known: IndexSummary | None = None) -> None:
+        self.tar, self._place, self._known = str(tar), tar, known
+        self._index = tar.parent.parent / index_name(tar.name)
+        self._path = str(self._index)
+        if known:
+            self._take_header(known.header.encode())
+        else:
+            self._fetch_header(_HEADER_BYTES)
+
+    def _fetch_header(self, size: int) -> None:
+        def take(content: bytes) -> None:
+            line, newline, _ = content.partition(b"\n")
+            return (
+                self._take_header(line + newline) if newline or len(content) < size else self._fetch_header(16 * size)
+            )
+
+        self._index.read(0, size, take)
+
+    def __getitem__(self, number: int) -> StoredSample:
+        start, end = self._bounds[number : number + 2].tolist()
+
+        def parse(line: bytes) -> StoredSample:
+            if self._known:
+                unchanged = self._known.marks.startswith(_mark(line), number * _MARK_LENGTH)
+            else:
+                unchanged = self._index.read(0, len(self._opening)) == self._opening
+            if not unchanged:
+                raise self._replaced()
+            return BucketSample(self.tar, *self._parsed(number, line), self._place)
+
+        try:
+            return self._index.read(start, end, parse)
+        except NotFoundError:
+            raise self._replaced() from None
+
+    def keys(self) -> list[str]:
+        return self._known.keys if self._known else self._index.read(check=self._keys_in)
+
+
+def _mark(line: bytes) -> str:
+    return digest_bytes(line)[:_MARK_LENGTH]
+
+
+class CompletionMarker(Record):
+    tars: dict[str, IndexSummary]
+    """By name, so that a reader starts with one request."""
+
+
+def open_split(folder: Path | BucketPath, split: str) -> list[TarIndex]:
+    if isinstance(folder, BucketPath):
+        return _in_bucket(folder, split)
+    if not (folder / split).is_dir():
+        raise _no_training_folder(folder, f"{split}/")
+    require_finished(folder, os.listdir(folder))
+    indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
+    return _counted(folder, split, indexes, {path: path.read_bytes() for path in folder.glob(METADATA_GLOB)})
+
+
+def require_finished(folder: Path | BucketPath, names: Collection[str]) -> None:
+    """`names` are those at the top of the folder. Chunks that were copied together bring all their marks."""
+    unfinished = [name for name in names if name.startswith(UNFINISHED_MARK)]
+    if unfinished or (CLAIM in names and WHOLE not in names):
+        anyway = f" To use it as it is, delete {some_of(unfinished)} there." * (CLAIM not in names)
+        raise DamagedError(
+            f"{folder} is not whole: it is being written, or that failed or was interrupted. "
+            f"Run its command again.{anyway}"
+        )
+    chunks = [found.groups() for name in names if (found := re.fullmatch(rf"{CHUNK_MARK}\d+-of-(\d+)-(\w+)", name))]
+    if len(set(chunks)) > 1:
+        raise DamagedError(f"{folder} is not whole: its chunks chose from different clips. Run them again.")
+    if chunks and len(chunks) < int(chunks[0][0]):
+        warnings.warn(f"{folder} holds only {len(chunks)} of a subset's {chunks[0][0]} chunks.", stacklevel=2)
+
+
+def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
+    with suppress(NotFoundError):
+        tars = (folder / WHOLE).read(check=partial(_read_whole, folder)).tars
+        if not tars:
+            raise _no_training_folder(folder, "tars")
+        return [BucketIndex(folder / name, tars[name]) for name in sorted(tars) if name.startswith(f"{split}/")]
+    # Another program copied it there.
+    names = folder.listing()
+    require_finished(folder, names.keys() - {WHOLE})
+    places = [folder / name for name in names if re.fullmatch(rf"{split}/[^./][^/]*\.tar", name)]
+    metadata = [folder / name for name in names if fnmatchcase(name, METADATA_GLOB)]
+    if not places and not metadata:
+        raise _no_training_folder(folder, f"{split}/")
+    indexes = list[TarIndex](side_by_side(BucketIndex, places))
+    return _counted(folder, split, indexes, dict(zip(metadata, side_by_side(BucketPath.read, metadata), strict=True)))
+
+
+def _read_whole(folder: BucketPath, content: bytes) -> CompletionMarker:
+    try:
+        return CompletionMarker.from_bytes(zstandard.decompress(content), str(folder / WHOLE))
+    except zstandard.ZstdError:
+        raise DamagedError(f"{folder / WHOLE} is damaged. Run the command that wrote the folder again.") from None
+
+
+def _counted(folder: object, split: str, indexes: list[TarIndex], metadata: Mapping[Any, bytes]) -> list[TarIndex]:
+    stated, held = sum(stated_count(content, split, path) for path, content in metadata.items()), sum(map(len, indexes))
+    if stated != held:
+        raise DamagedError(
+            f"{folder} should have {stated} {split} samples, but its tars hold {held}. "
+            "A file is missing, or the folder is being written."
+        )
+    return indexes
+
+
+def _no_training_folder(folder: object, lacks: str) -> UsageError:
+    return UsageError(f"{folder} is not a training folder: it has no {lacks}. Give wds/, a subset or a mixture.")

@@ -1,0 +1,252 @@
+"""Adds a table from a file, and finds each column's SQL type. What could be read in two ways is refused."""
+
+import hashlib
+import math
+import re
+import reprlib
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
+from decimal import Decimal
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of, parse_id
+from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.sql import query
+from pointworld_assets.tables.table_sets import Tables
+from pointworld_assets.tables.user_table import (
+    TABLES_SCOPE,
+    OwnTable,
+    own_tables,
+    require_no_clash,
+    short_origin,
+    store_table,
+)
+from pointworld_assets.user_tables.saved_files import (
+    CLIP_COLUMNS,
+    EPISODE_COLUMNS,
+    Saved,
+    as_text,
+    bare_name,
+    clean,
+    id_in,
+    read_saved,
+)
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.text import read_user_file, some_of
+
+MOST_TABLE_BYTES = 200_000_000
+MOST_COLUMNS = 1000
+MOST_CELLS = 30_000_000
+_ROW_NUMBERS = re.compile(r"|unnamed_[0-9]+|index_level_[0-9]+")
+"""What pandas and R name the column that they add."""
+_NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"}
+_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
+_NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]{0,17})([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' \u00a0\u202f][0-9]{3})+([.,][0-9]+)?")
+_WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
+
+
+class Added(NamedTuple):
+    table: OwnTable
+    rows: int
+    unknown: list[str]
+    """Their rows are kept, and match nothing."""
+
+
+class Columns(NamedTuple):
+    headers: list[str]
+    values: list[list[Any]]
+    typed: bool
+
+
+class Typed(NamedTuple):
+    type: str
+    values: list[Any]
+
+
+def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[[str], None]) -> Added:
+    """A table of that name that came from a file is replaced."""
+    content = read_user_file(path, MOST_TABLE_BYTES)
+    saved = _as_columns(read_saved(content, path, warn), path, warn)
+    place = _key_column(saved, path)
+    ids = _ids(saved.values[place], path, warn)
+    columns = _value_columns(saved, place, ids, path, warn)
+    key: Literal["clip_id", "episode_uuid"] = (
+        "clip_id" if any(map(PUBLISHED_CLIP_ID.fullmatch, ids)) else "episode_uuid"
+    )
+    unknown = _unknown(tables, filter(None, ids))
+    rows = [
+        {key: one, **{name: column.values[n] for name, column in columns.items()}} for n, one in enumerate(ids) if one
+    ]
+    if len(unknown) == len(rows):
+        raise UsageError(f"None of the ids in {path} is in the release: {some_of(unknown)}. Is it the right file?")
+    table = OwnTable(
+        name=name.lower(),
+        kind="file",
+        key=key,
+        columns={name: column.type for name, column in columns.items()},
+        version=hashlib.sha256(content).hexdigest(),
+        origin=short_origin(home, str(path.absolute())),
+    )
+    with home.lock(TABLES_SCOPE):
+        require_no_clash(table, own_tables(home).values())
+        return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
+
+
+def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Columns:
+    if not (headers := saved.header):
+        raise UsageError(f"{path} has no header. It must name its columns, as in the first row clip_id,score")
+    values, short = [list[Any]() for _ in headers], []
+    for number, row in enumerate(saved.rows, 1):
+        if len(headers) > MOST_COLUMNS or max(number, saved.length) * len(headers) > MOST_CELLS:
+            raise UsageError(f"{path} is over the limit of {MOST_COLUMNS:,} columns or {MOST_CELLS:,} cells.")
+        if any(map(clean, row[len(headers) :])):
+            raise UsageError(
+                f"{path} has a row with more cells than its header's {len(headers)}: {reprlib.repr(row)}. "
+                "A cell that holds the separator, as a decimal comma may, needs quotation marks."
+            )
+        short += row[:1] if any(headers[len(row) :]) else []
+        for column, cell in zip(values, chain(row, repeat("")), strict=False):
+            column.append(cell)
+    if short:
+        warn(f"{path}: {len(short)} rows end early, and have no value in the last columns: {some_of(short)}.")
+    return Columns(headers, values, saved.typed)
+
+
+def _key_column(saved: Columns, path: Path) -> int:
+    names = [bare_name(header) for header in saved.headers]
+    for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, {"", "unnamed", "indexlevel"}):
+        for place, name in enumerate(names):
+            if name in known and any(map(id_in, _texts(saved.values[place]))):
+                return place
+    raise UsageError(
+        f"{path} has no column clip_id or episode_uuid with ids such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16. "
+        f"Its columns are: {some_of(saved.headers, 10) or 'none'}."
+    )
+
+
+def _texts(values: list[Any]) -> Iterator[str]:
+    return (clean(as_text(value)) for value in values)
+
+
+def _ids(values: list[Any], path: Path, warn: Callable[[str], None]) -> list[str]:
+    """In their published spelling. Empty for a row that has none."""
+    ids = [str(id_in(text) or text) for text in _texts(values)]
+    if repeated := [one for one, count in Counter(ids).items() if one and count > 1]:
+        raise UsageError(f"{path} repeats {len(repeated)} ids: {some_of(repeated)}. Keep one row for each.")
+    if len({bool(parsed.key) for parsed in map(parse_id, ids) if parsed}) > 1:
+        raise UsageError(f"{path} mixes clip ids and episode uuids in one column. Make a table of each.")
+    if blank := ids.count(""):
+        warn(f"{path}: {blank} rows have no id, and were left out.")
+    return ids
+
+
+def _value_columns(
+    saved: Columns, key: int, ids: list[str], path: Path, warn: Callable[[str], None]
+) -> dict[str, Typed]:
+    # A row of totals or of units has no id, and must not make a column text.
+    kept = [
+        [value if parse_id(one) else None for one, value in zip(ids, values, strict=True)] for values in saved.values
+    ]
+    columns, marks = dict[str, Typed](), set() if saved.typed else decimal_marks(kept)
+    for place, header in enumerate(saved.headers):
+        name = re.sub(r"\W+", "_", unicodedata.normalize("NFC", header).lower()).strip("_")
+        if place == key or (name == "episode_uuid" and bare_name(saved.headers[key]) not in EPISODE_COLUMNS):
+            continue
+        column = from_values(kept[place]) if saved.typed else from_text(name, kept[place], marks, warn)
+        if _ROW_NUMBERS.fullmatch(name) and (column.type == "BIGINT" or all(v is None for v in column.values)):
+            continue
+        if not name or name in columns:
+            cause = f"two columns named {name}" if name else f"no name for column {place + 1}"
+            raise UsageError(f"{path} has {cause}. Give each column a name of its own.")
+        columns[name] = column
+    if not columns:
+        raise UsageError(f"{path} has only ids, and no column of values. For a list of ids, use `subset LIST`.")
+    return columns
+
+
+def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
+    """A clip counts as known until the gate has seen its episode without it."""
+    episodes = {uuid for (uuid,) in query(tables, "SELECT episode_uuid FROM manifest")[1]}
+    clips = {clip_id for (clip_id,) in query(tables, "SELECT clip_id FROM alignment")[1]}
+    judged = set(map(episode_of, clips))
+
+    def is_known(one: str) -> bool:
+        uuid = episode_in(one)
+        return bool(parse_id(one)) and uuid in episodes and (one == uuid or one in clips or uuid not in judged)
+
+    return [one for one in ids if not is_known(one)]
+
+
+def decimal_marks(columns: Iterable[list[Any]]) -> set[str]:
+    """Those that a file uses where they cannot be a thousands separator."""
+    numeric = (cells for cells in map(_cells, columns) if _are_numbers(cells))
+    sure = (cell for cells in numeric for cell in cells if cell and not _GROUPED.fullmatch(cell))
+    return {mark for cell in sure for mark in ".," if mark in cell}
+
+
+def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str], None]) -> Typed:
+    """For a file whose numbers may be written as text. `marks` are its `decimal_marks`."""
+    if not all(value is None or isinstance(value, str | int | float) for value in values):
+        return from_values(values)
+    cells = _cells(values)
+    filled = list(filter(None, cells))
+    if filled and set(filled) <= {"true", "false"}:
+        return Typed("BOOLEAN", [cell == "true" if cell else None for cell in cells])
+    if filled and all(map(_WHOLE.fullmatch, filled)):
+        return Typed("BIGINT", [int(cell) if cell else None for cell in cells])
+    if _are_numbers(cells):
+        _require_unambiguous(name, filled, marks)
+        if not marks and (doubtful := next(filter(_GROUPED.fullmatch, filled), None)):
+            warn(f"In the column {name}, the point in {doubtful} is read as a decimal point.")
+        return Typed("DOUBLE", [float(cell.replace(",", ".")) if cell else None for cell in cells])
+    words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]  # Digits with a zero in front are among them.
+    if sum(bool(_WITH_UNIT.fullmatch(cell)) for cell in filled) >= len(filled) / 2:
+        warn(f"The column {name} is text and not numbers, because of {some_of(list(map(repr, dict.fromkeys(words))))}.")
+    return Typed(
+        "VARCHAR",
+        [None if value is None else as_text(value).replace("\u00a0", " ").strip() or None for value in values],
+    )
+
+
+def from_values(values: list[Any]) -> Typed:
+    """For values that have types. Those that SQL would not take together become text."""
+    values = [None if isinstance(value, float) and math.isnan(value) else value for value in values]
+    kinds = {type(value) for value in values if value is not None}
+    if kinds == {list}:
+        inner = from_values([item for value in values for item in value or ()])
+        items = iter(inner.values)
+        return Typed(f"{inner.type}[]", [value and list(islice(items, len(value))) for value in values])
+    if kinds in ({bool}, {date}):
+        return Typed("BOOLEAN" if bool in kinds else "DATE", values)
+    small = all(abs(value) < 2**63 for value in values if isinstance(value, int))
+    if kinds == {int} and small:
+        return Typed("BIGINT", values)
+    if kinds <= {int, float, Decimal} and small:
+        return Typed("DOUBLE", [None if value is None else float(value) for value in values])
+    return Typed("VARCHAR", [None if value is None else as_text(value) for value in values])
+
+
+def _cells(values: list[Any]) -> list[str]:
+    """In lower case, and empty where there is no value."""
+    cells = (str(value).strip().lower().replace("\u2212", "-") for value in values)
+    return ["" if cell in _NOTHING else cell for cell in cells]
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return all(_NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in cells if cell)
+
+
+def _require_unambiguous(name: str, cells: list[str], marks: set[str]) -> None:
+    decimal = decimal_marks([cells]) or marks or {"."}
+    for cell in filter(_GROUPED.fullmatch, cells):
+        if not _NUMBER.fullmatch(cell) or decimal != set(cell) & {".", ","}:
+            raise UsageError(
+                f"The column {name} holds {cell!r}, which may have a thousands separator. "
+                "Save its numbers without one, and with a decimal point."
+            )

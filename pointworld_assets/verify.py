@@ -1,0 +1,64 @@
+"""Hashes all that a home stores."""
+
+from collections.abc import Iterator
+
+from pointworld_assets.clips.known_folders import MIXTURE, SUBSET, folders_in_home
+from pointworld_assets.clips.legacy import is_partial
+from pointworld_assets.droid.manifest import MANIFEST_COPY, RELEASE
+from pointworld_assets.engine.integrity import Damage, check_scope, fault
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import WANTED, Wanted
+from pointworld_assets.snapshots.upkeep import check_store
+from pointworld_assets.tables.user_table import RECORD, OwnTable
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.home import Home
+
+
+def verify_home(project: Project) -> tuple[list[Damage], int]:
+    """The damage found, which is marked for the next run to repair, and the bytes read."""
+    home = project.home
+    stores = [home, *folders_in_home(home, SUBSET, MIXTURE)]
+    scopes = [(store, scope) for store in stores for scope in store.scopes()]
+    if not scopes and not (home.root / "snapshots").is_dir():
+        raise PointWorldError(f"{home.root} holds nothing to verify. Name another home with --home.")
+    receipts = (store.receipt(scope, step) for store, scope in scopes for step in store.steps(scope))
+    done, total = 0, sum(receipt.size for receipt in receipts if receipt)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        project.progress("verify")(done, max(done + 1, total))
+
+    damages = [*_lost_records(project), *_damaged_own_tables(home)]
+    for store, scope in scopes:
+        damages += check_scope(project, store, scope, advance)
+    return damages + check_store(home, advance), done
+
+
+def _damaged_own_tables(home: Home) -> Iterator[Damage]:
+    """A measurement's rows have receipts. The others cannot be made again from the home."""
+    for path in sorted(home.root.glob(f"tables/*/{RECORD}")):
+        affects, own = (
+            f"the table {path.parent.name}: add it again, or restore it from a backup",
+            OwnTable.load_if_sound(path),
+        )
+        if not own:
+            yield Damage(str(path), "altered", affects)
+        elif own.rows_digest and (cause := fault(rows := own.files(home)[0], own.rows_digest)):
+            yield Damage(str(rows), cause, affects)
+
+
+def _lost_records(project: Project) -> Iterator[Damage]:
+    home, steps = project.home, project.steps
+    if (home.root / WANTED).exists() and not Wanted.load_if_sound(home.root / WANTED):
+        yield Damage(str(home.root / WANTED), "altered", "the wanted shards: save them again with `plan --save`")
+    if (home.root / MANIFEST_COPY).exists() and RELEASE not in home.steps(RELEASE):
+        yield Damage(home.receipt_path(RELEASE, RELEASE), "missing", RELEASE)
+    for scope in (scope for scope in home.scopes() if scope.startswith("shard-")):
+        with home.lock(scope):
+            present = set(home.steps(scope))
+            whole = (step for step in present & steps.keys() if (r := home.receipt(scope, step)) and not is_partial(r))
+            read = {name for step in whole for name in steps[step].reads}
+            for step in (step for step in steps if step not in present):
+                if step in read or any(any(home.root.glob(pattern)) for pattern in steps[step].files(scope)):
+                    yield Damage(home.receipt_path(scope, step), "missing", f"{step} of {scope}")

@@ -1,0 +1,189 @@
+"""Which clips a person wants to see, and all that can be shown of each. Nothing here fetches."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
+from pointworld_assets.clips.known_folders import SUBSET, known_folders
+from pointworld_assets.clips.stored import GATE
+from pointworld_assets.droid.annotations import local_file
+from pointworld_assets.droid.fields import Fields
+from pointworld_assets.droid.flows import read_fields
+from pointworld_assets.droid.gate import expected_rows
+from pointworld_assets.droid.ids import Id, clip_order, episode_in, episode_of, key_of, parse_id
+from pointworld_assets.droid.recording import read_recording
+from pointworld_assets.droid.scan import ClipScan, EpisodeScan
+from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import Selection, names_a_shard
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import describe_search
+from pointworld_assets.outputs.reader import FolderReader
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.sql import clips_where, is_select, literal, query, selected_ids
+from pointworld_assets.tables.table_sets import Tables
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.text import some_of
+
+_EVERY_CLIP = "SELECT clip_id FROM alignment"
+_MISFITS = "--where \"SELECT clip_id FROM alignment WHERE verdict = 'misfit'\""
+
+
+class Fit(NamedTuple):
+    recorded: NDArray[np.float32]
+    """The recording's joints."""
+    rows: list[int]
+    """Where the clip's frames belong."""
+    joints: NDArray[np.float32]
+
+
+@dataclass
+class Sight:
+    id: str
+    """Of a clip, or of an episode whose clips are not known yet."""
+    row: Row = field(default_factory=dict)
+    """As in `clips` and `alignment`, as far as that is known."""
+    blocked: str | None = None
+    fields: Fields | None = None
+    lack: str | None = None
+    """Why there are no fields."""
+    is_absent: bool = False
+    """Fetching would help."""
+    instructions: list[str] | None = None
+    measures: dict[str, object] = field(default_factory=dict)
+    fit: Fit | None = None
+
+
+class Gallery:
+    """A home's clips, or with `folder` a subset's, and what the home knows of them."""
+
+    def __init__(self, project: Project, folder: FolderReader | None = None) -> None:
+        self.project = project
+        self._folder = folder
+
+    def clips_of(self, uuid: str) -> list[str]:
+        """Those that the gate has seen, or else that a subset holds."""
+        shard = Shard(self.project, self.project.release.shard_of(uuid))
+        if scanned := next((episode for episode in shard.scan if episode.uuid == uuid), None):
+            return [clip.id for clip in scanned.clips]
+        held = (folder.clips(shard.id) for folder in known_folders(shard.home, SUBSET))
+        return sorted(
+            {clip_id for clip_ids in held for clip_id in clip_ids if episode_of(clip_id) == uuid}, key=clip_order
+        )
+
+    def look(self, published_id: str) -> Sight:
+        project, sight = self.project.renewed(), Sight(published_id)  # Afresh: runs may have ended.
+        uuid = episode_in(published_id)
+        shard_id = project.manifest.shard_by_episode.get(uuid) if project.pinned else None
+        shard = Shard(project, shard_id) if shard_id else None
+        try:
+            if self._folder:
+                sight.row = dict(self._folder.rows[published_id])
+                sight.instructions = sight.row["instruction_list"] or None
+            if shard:
+                self._add_what_is_known(shard, sight)
+            if self._folder:
+                sight.fields = read_fields(self._folder.episode(uuid).clip(key_of(published_id)))
+            else:
+                sight.fields = _fields(shard or Shard(project, project.release.shard_of(uuid)), sight)
+        except (PointWorldError, OSError) as error:
+            sight.lack = explain(error)
+            sight.is_absent = isinstance(error, NotOnDiskError)
+        return sight
+
+    def _add_what_is_known(self, shard: Shard, sight: Sight) -> None:
+        project, uuid = self.project, episode_in(sight.id)
+        sight.blocked = shard.verdict.refusal()
+        if project.settings.annotations != "none" and local_file(project.settings.annotations):
+            with suppress(PointWorldError):
+                project.tables.prepare(["instructions"])
+        if project.tables.instructions:
+            sight.instructions = project.tables.instructions.get(uuid.lower(), [])
+        episode = next((episode for episode in shard.scan if episode.uuid == uuid), None)
+        clip = next((clip for clip in episode.clips if clip.id == sight.id), None) if episode else None
+        if not episode or not clip:
+            return
+        sight.row |= {"task": episode.task, "contract_problem": clip.contract_problem}
+        if shard.verdict.covers_scan and not shard.verdict.unreadable:
+            sight.row |= next(row for row in shard.table(GATE) if row["clip_id"] == clip.id)
+        of_views = {f"{name} ({view.serial})": value for view in clip.views for name, value in view.measures.items()}
+        sight.measures = {**_own_values(shard.project.tables, clip.id), **clip.measures, **of_views}
+        sight.fit = _fit(shard, episode, clip, sight.row.get("trajectory_rows"))
+
+
+def _fields(shard: Shard, sight: Sight) -> Fields:
+    source = ClipSource(shard)
+    if problem := sight.row.get("contract_problem"):
+        raise PointWorldError(f"{sight.id} is not usable, and cannot be drawn: {problem}.")
+    if sight.id == episode_in(sight.id):
+        raise NotOnDiskError(f"{sight.id} is not on disk. {source.cost}")
+    return source.fields(sight.id)
+
+
+def _own_values(tables: Tables, clip_id: str) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for own in (own for own in tables.own.values() if own.kind != "reviews"):
+        key = clip_id if own.key == "clip_id" else episode_of(clip_id)
+        names, rows = query(tables, f'SELECT * EXCLUDE {own.key} FROM "{own.name}" WHERE {own.key} = {literal(key)}')
+        values |= dict(zip(names, rows[0], strict=True)) if rows else {}
+    return values
+
+
+def _fit(shard: Shard, episode: EpisodeScan, clip: ClipScan, rows: list[int] | None) -> Fit | None:
+    """None if the recording is not at hand."""
+    trajectories, name, own = shard.project.trajectories, trajectory_name(episode.scene_path), clip.for_gate()
+    if not name or trajectories.disabled or own.joints is None:
+        return None
+    try:
+        recording = read_recording(trajectories.local_path(name))
+    except DamagedError:
+        return None
+    every = [one.for_gate() for one in episode.clips]
+    rows = rows or expected_rows(own, every, episode.timestamps, recording, shard.settings.max_stride)
+    return Fit(recording.joints, rows, own.joints)
+
+
+def open_gallery(project: Project, what: str | None, where: str | None) -> tuple[Gallery, list[str]]:
+    """`what` is a clip, an episode, a shard or an output folder. An unfetched episode stands for itself."""
+    parsed, gallery = parse_id(what or ""), Gallery(project)
+    if what is None:
+        chosen = _meeting(project.tables, where or _EVERY_CLIP)
+    elif parsed:
+        chosen = _named(gallery, parsed)
+    elif FolderReader.is_at(Path(what)):
+        folder = FolderReader(Path(what))
+        gallery, chosen = Gallery(project, folder), list(folder.rows)
+    elif names_a_shard(what):
+        [shard_id] = Selection([what]).shard_ids(project)
+        chosen = [clip.id for episode in Shard(project, shard_id).scan for clip in episode.clips]
+        chosen = chosen or project.manifest.entry(shard_id).episodes
+    else:
+        raise UsageError(f"{what!r} is not a clip id, an episode uuid, a shard or an output folder on disk.")
+    if what is not None and where is not None:
+        chosen = list(filter(set(_meeting(project.tables, where)).__contains__, chosen))
+    if not chosen:
+        hint = f" `clips` has no rows of blocked shards; for those, try: {_MISFITS}" if where else ""
+        raise PointWorldError(f"There is no clip to show. {describe_search(project)}{hint}")
+    return gallery, chosen
+
+
+def _named(gallery: Gallery, named: Id) -> list[str]:
+    clip_ids = gallery.clips_of(named.episode)
+    if not named.key:
+        return clip_ids or [named.episode]
+    if clip_ids and str(named) not in clip_ids:
+        raise PointWorldError(
+            f"Cannot find {named}: its episode has no such clip. It has {some_of(list(map(key_of, clip_ids)), 20)}."
+        )
+    return [str(named)]
+
+
+def _meeting(tables: Tables, sql: str) -> list[str]:
+    if not is_select(sql):
+        return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id")]
+    return [str(parsed) for text in selected_ids(tables, sql) if (parsed := parse_id(text))]

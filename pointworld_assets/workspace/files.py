@@ -1,0 +1,328 @@
+"""Hashing files, and the one way to write them: to a staging name, synced, then renamed.
+
+Receipts use XXH3-128, which finds damage at many times the speed of SHA-256. That is kept for what outside parties
+check: package parts and snapshot blobs.
+"""
+
+import errno
+import fcntl
+import json
+import mmap
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.text import format_bytes
+
+Bytes = bytes | bytearray | memoryview
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_BUFFER_BYTES = 8 << 20
+Outputs = dict[str, tuple[int, str]]
+"""Size and digest by path, relative to the root."""
+
+
+_SYNC_THREADS = 4
+_MOST_PENDING_SYNCS = 256
+
+
+def digest_bytes(content: Bytes) -> str:
+    return xxh3_128(content).hexdigest()
+
+
+def digest_value(value: object) -> str:
+    return digest_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def digest_file(path: Path | str) -> str:
+    digest = xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def stamp(path: Path | str) -> tuple[int, int] | None:
+    """Size and modification time, or None without the file: a cheap sign that it changed."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def tree_size(folder: Path | str, but: tuple[str, ...] = ()) -> int:
+    """`but` leaves out the files whose names end so."""
+    total = 0
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                total += tree_size(entry.path, but)
+            elif not entry.name.endswith(but):
+                with suppress(FileNotFoundError):
+                    total += entry.stat().st_size
+    return total
+
+
+class UncachedFile:
+    """Fills one aligned buffer while the other is written. Where direct writes are refused, it makes plain ones."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        with suppress(OSError):
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _DIRECT)
+        self._filling, self._other = _aligned_buffer(), _aligned_buffer()
+        self._used = 0
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def write(self, content: Bytes) -> int:
+        rest = memoryview(content)
+        while len(rest) >= (room := _BUFFER_BYTES - self._used):
+            self._filling[self._used :], rest = rest[:room], rest[room:]
+            self._wait()
+            self._writing = self._writer.submit(self._write_all, self._filling)
+            self._filling, self._other, self._used = self._other, self._filling, 0
+        self._filling[self._used : self._used + len(rest)] = rest
+        self._used += len(rest)
+        return len(content)
+
+    def close(self) -> None:
+        try:
+            self._wait()
+            self._write_all(self._filling[: self._used])
+        finally:
+            self._writer.shutdown()
+            os.close(self._descriptor)
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write_all(self, rest: memoryview) -> None:
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except OSError as error:
+                # A direct write must be whole blocks, which the last is not; some filesystems take none.
+                if error.errno != errno.EINVAL or not fcntl.fcntl(self._descriptor, fcntl.F_GETFL) & _DIRECT:
+                    raise
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, 0)
+
+
+def _aligned_buffer() -> memoryview:
+    memory = mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # The kernel then pins a few pages per write, not thousands.
+    return memoryview(memory)
+
+
+class Meter:
+    """Hears how much disk the work takes. This base class has no limit."""
+
+    def count(self, size: int) -> None:
+        """Staged bytes are about to be written, or if negative are gone. It raises when there is no room."""
+
+    def keep(self, size: int) -> None:
+        """Staged bytes were published, or if negative, published ones are about to be deleted."""
+
+
+class StagedFile:
+    """A file being written, hashed as it goes."""
+
+    def __init__(self, path: Path, target: Path, cached: bool, count: Callable[[int], None]) -> None:
+        self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
+        self._target = target
+        self._count = count
+        self.digest = xxh3_128()
+        self.size = 0
+
+    def write(self, content: Bytes) -> None:
+        self._count(len(content))
+        self.digest.update(content)
+        try:
+            self.size += self._file.write(content)
+        except OSError as error:
+            raise self._naming_target(error) from error
+
+    def close(self) -> None:
+        try:
+            self._file.close()
+        except OSError as error:
+            raise self._naming_target(error) from error
+
+    def _naming_target(self, error: OSError) -> OSError:
+        return OSError(error.errno, error.strerror, str(self._target))
+
+
+class Staging:
+    """Files bound for `root`, held in `folder` until `publish`. The caller must own `folder`."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self.root = root
+        self.folder = folder
+        self.outputs: Outputs = {}
+        self.durable = True
+        """If not, files are published unsynced, and a crash of the machine may leave them wrong."""
+        self.meter = Meter()
+        self._counted = 0
+        self._staged: dict[str, Path] = {}
+        self._syncs: deque[Future[None]] = deque()
+        # Each file is synced while the next is produced.
+        self._syncer = ThreadPoolExecutor(_SYNC_THREADS)
+
+    def __enter__(self) -> "Staging":
+        clear_staging(self.folder)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot write here ({error.strerror})", str(self.root)) from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._syncer.shutdown(cancel_futures=True)
+        clear_staging(self.folder)
+        self._count(-self._counted)
+
+    @contextmanager
+    def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
+        file = StagedFile(self._reserve(name), self.root / name, cached, self._count)
+        try:
+            yield file
+        finally:
+            file.close()
+        self._finish(name, file.size, file.digest.hexdigest())
+
+    def write(self, name: str, content: Bytes) -> None:
+        with self.open(name) as file:
+            file.write(content)
+
+    @contextmanager
+    def path(self, name: str) -> Iterator[Path]:
+        """A path to fill, for libraries that open their own files."""
+        path = self._reserve(name)
+        yield path
+        self._count(path.stat().st_size)
+        self._finish(name, path.stat().st_size, digest_file(path))
+
+    def staged(self, name: str) -> Path:
+        return self._staged[name]
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._staged[new_name] = self._staged.pop(name)
+
+    def discard(self, name: str) -> None:
+        """Delete a staged file. Its size and digest stay in `outputs`."""
+        self._staged.pop(name).unlink()
+        self._count(-self.outputs[name][0])
+
+    def sync(self) -> None:
+        while self._syncs:
+            self._syncs.popleft().result()
+
+    def publish(self) -> None:
+        """Move what is staged into place, in the order it was opened."""
+        self.sync()
+        folders = {(self.root / name).parent for name in self._staged}
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, path in self._staged.items():
+            move_file(path, self.root / name)
+        self._staged.clear()
+        self.meter.keep(self._counted)
+        self._counted = 0
+        for folder in folders:
+            _sync(folder)
+
+    def _count(self, size: int) -> None:
+        self._counted += size
+        self.meter.count(size)
+
+    def _reserve(self, name: str) -> Path:
+        # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.
+        return self._staged.setdefault(name, self.folder / f"{os.urandom(8).hex()}.partial")
+
+    def _finish(self, name: str, size: int, digest: str) -> None:
+        self.outputs[name] = (size, digest)
+        if self.durable:
+            self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
+        if len(self._syncs) > _MOST_PENDING_SYNCS:
+            self._syncs.popleft().result()
+
+
+def clear_staging(folder: Path) -> None:
+    """Remove staged files and nothing else: the folder stays if somebody put their own there."""
+    with suppress(OSError):
+        for path in list(folder.glob("[0-9a-f]" * 16 + ".partial")):
+            path.unlink(missing_ok=True)
+        folder.rmdir()
+
+
+def staging_beside(path: Path) -> Staging:
+    """Staging for a lone file. Its name is fixed, so the next write clears what a kill left."""
+    return Staging(path.parent, path.with_name(f".{path.name}.partial"))
+
+
+def write_atomic(path: Path, content: Bytes) -> None:
+    with staging_beside(path) as staging:
+        staging.write(path.name, content)
+        staging.publish()
+
+
+def remove_durably(path: Path) -> None:
+    path.unlink()
+    _sync(path.parent)
+
+
+def remove_empty_folders(folder: Path) -> None:
+    for parent, _, _ in os.walk(folder, topdown=False):
+        with suppress(OSError):
+            os.rmdir(parent)
+
+
+def boot_id() -> str | None:
+    """While it stays the same, files that were not synced read as they were written."""
+    path = Path("/proc/sys/kernel/random/boot_id")
+    return path.read_text().strip() if path.exists() else None
+
+
+def free_space(folder: Path) -> int:
+    """On the disk that the folder is on, or would be made on."""
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free
+
+
+def require_free_space(folder: Path, needed: int, purpose: str) -> None:
+    free = free_space(folder)
+    if free < needed:
+        raise PointWorldError(
+            f"Not enough disk space for {purpose}: it needs {format_bytes(needed)} and {format_bytes(free)} "
+            "is free. Free some space, or choose a folder on a larger disk."
+        )
+
+
+def move_file(path: Path, target: Path) -> None:
+    try:
+        os.replace(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The target's folder is a link to another disk.
+        with staging_beside(target) as staging:
+            with staging.path(target.name) as copy:
+                shutil.copyfile(path, copy)
+            staging.publish()
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
