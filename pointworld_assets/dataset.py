@@ -129,7 +129,7 @@ class Dataset:
         if not (selection or confidence):
             raise UsageError('Say which shards: such as 7 or "0-9", or find=, lab=, episode= or all=True.')
 
-        def report(ending: running.Ending) -> None:
+        def report(ending: running.ShardResult) -> None:
             self._progress.say(": ".join(filter(None, [ending.status.shard.id, ending.state, ending.detail])))
 
         project = self._to_fill(load=True)

@@ -40,30 +40,30 @@ _BUILT_FROM = "definition.json"
 _REMOTE_SECONDS = 900
 
 
-class Written(NamedTuple):
+class FolderState(NamedTuple):
     problem: str | None
     """Why the folder is not whole."""
     report: dict[str, Any]
     version: str = ""
 
 
-def read_folder(store: Store) -> Written:
+def read_folder(store: Store) -> FolderState:
     if not store.bookkeeping.is_dir():
-        return Written(f"{store.root} does not exist", {})
+        return FolderState(f"{store.root} does not exist", {})
     receipts = [store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope)]
     for receipt in receipts:
-        if harm := store.why_outdated(receipt, receipt.inputs) if receipt else "a receipt is damaged":
-            return Written(harm, {})
+        if damage := store.why_outdated(receipt, receipt.inputs) if receipt else "a receipt is damaged":
+            return FolderState(damage, {})
     try:
         content = (store.root / "report.json").read_bytes()
         report = json.loads(content)
     except (OSError, ValueError):
-        return Written("it was interrupted, or the gate has refused some of its clips", {})
+        return FolderState("it was interrupted, or the gate has refused some of its clips", {})
     lacking = report.get("missing", ())
     problem = next((item["detail"] for item in lacking if item["reason"] == FAILED), None)
     if not problem and report.get("found") == 0:
         problem = f"none of its {report['expected']} ids was found ({count_reasons(report)})"
-    return Written(problem, report, digest_bytes(content))
+    return FolderState(problem, report, digest_bytes(content))
 
 
 def count_reasons(report: dict[str, Any]) -> str:
@@ -152,7 +152,7 @@ class Definition:
         return not self.edited and not folder.problem
 
     @cached_property
-    def harm(self) -> list[str]:
+    def damage(self) -> list[str]:
         """A mark for each of the folder's receipts that is damaged, or whose files are."""
         store = self.store
         receipts = (store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope))
@@ -170,7 +170,7 @@ class Definition:
             [part.CODE_VERSION, mixture_writer.CODE_VERSION, *(step.code_version for step in STEPS.values())],
         ]
         outside = self._source_tars() if self.kind == MIXTURES else self._replaced_trajectory()
-        return digest_value([self.digest, shared, self.harm, outside, *self.tables.items()])
+        return digest_value([self.digest, shared, self.damage, outside, *self.tables.items()])
 
     @cached_property
     def tables(self) -> dict[str, str]:

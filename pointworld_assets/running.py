@@ -12,16 +12,16 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, survey
 from pointworld_assets.fetching.prices import plan_run
-from pointworld_assets.fetching.queue import Ended, RunQueue
+from pointworld_assets.fetching.queue import RunQueue, ShardOutcome
 from pointworld_assets.snapshots.upkeep import repair_store
-from pointworld_assets.steps.alignment import worth_rechecking
+from pointworld_assets.steps.alignment import should_refetch_trajectories
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.confidence import (
     CONFIDENCE_STEP,
     NOT_THE_PAPERS_SPLIT,
     confidence_is_damaged,
 )
-from pointworld_assets.steps.release import keep_release_spare, needs_pinning, pin_release
+from pointworld_assets.steps.release import back_up_release, needs_pinning, pin_release
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.splits import is_paper_split
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
@@ -38,7 +38,7 @@ class Executor(Protocol):
 
     def rebuild(self, definition: Definition) -> None: ...
 
-    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]: ...
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[ShardOutcome]: ...
 
 
 class DirectExecutor:
@@ -48,7 +48,7 @@ class DirectExecutor:
         self._project = project
 
     def close_killed_runs(self) -> None:
-        """They are Dagster's, and left to it."""
+        """Only Dagster has runs to close."""
 
     def build(self, home_step: str) -> None:
         HOME_STEPS[home_step].build(self._project)
@@ -56,7 +56,7 @@ class DirectExecutor:
     def rebuild(self, definition: Definition) -> None:
         definition.build()
 
-    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[ShardOutcome]:
         queue = RunQueue(self._project, shard_ids)
         return queue.run(lambda shard_id, _: self._run_shard(shard_id, shard_id in recheck), workers=0)
 
@@ -73,7 +73,7 @@ class DirectExecutor:
         return next(iter(errors), None)
 
 
-class Ending(NamedTuple):
+class ShardResult(NamedTuple):
     status: Status
     state: str
     """The shard's state, or `waiting` if it lacked room or downloads had stopped."""
@@ -90,17 +90,17 @@ def run(
     recheck: bool = False,
     confidence: bool = False,
     warn: Callable[[str], None],
-    on_ending: Callable[[Ending], None],
-) -> tuple[list[Ending], list[Status]]:
+    on_ending: Callable[[ShardResult], None],
+) -> tuple[list[ShardResult], list[Status]]:
     """Returns how the chosen shards ended, and the status of all."""
     home, endings = project.home, []
 
-    def end(shard: Shard, ended: Ended | None = None) -> None:
+    def end(shard: Shard, ended: ShardOutcome | None = None) -> None:
         status = Status(shard)
         if ended and ended.error and (ended.waiting or status.state != "blocked"):
-            endings.append(Ending(status, "waiting" if ended.waiting else "failed", ended.error, True))
+            endings.append(ShardResult(status, "waiting" if ended.waiting else "failed", ended.error, True))
         else:
-            endings.append(Ending(status, status.state, status.detail, ended is not None))
+            endings.append(ShardResult(status, status.state, status.detail, ended is not None))
         on_ending(endings[-1])
 
     project.trajectories.validate()
@@ -109,12 +109,12 @@ def run(
         executor.close_killed_runs()  # Even those that left no work behind.
     if needs_pinning(project, warn):
         pin_release(project)
-    keep_release_spare(project)
+    back_up_release(project)
     finish_evictions(project)
     shards = [Shard(project, shard_id) for shard_id in select(project)]
     if shards:
         project.fetch_split()
-    again = {shard.id for shard in shards if recheck or worth_rechecking(shard)}
+    again = {shard.id for shard in shards if recheck or should_refetch_trajectories(shard)}
     todo = {shard.id: shard.entry.packed_bytes for shard in shards if shard.todo or shard.id in again}
     for shard in shards:
         shard.mend_receipts()
@@ -148,7 +148,7 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
 def _renew_curated(project: Project, executor: Executor, warn: Callable[[str], None]) -> None:
     for kind in (SUBSETS, MIXTURES):
         for definition in survey_definitions(project, kind)[0]:
-            if definition.harm:
+            if definition.damage:
                 executor.rebuild(definition)
             elif definition.tables_changed:
                 try:
@@ -156,5 +156,5 @@ def _renew_curated(project: Project, executor: Executor, warn: Callable[[str], N
                     warn(f"{kind}/{definition.name} was chosen again, since a table that it reads has changed.")
                 except PointWorldError as error:
                     warn(f"{kind}/{definition.name} was chosen by an earlier version of a table, and stays: {error}")
-    if harmed := repair_store(project):
-        raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(harmed)}.")
+    if damaged_names := repair_store(project):
+        raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(damaged_names)}.")

@@ -9,7 +9,7 @@ from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import WANTED, Wanted
 from pointworld_assets.snapshots.upkeep import check_store
-from pointworld_assets.tables.user_table import RECORD, OwnTable
+from pointworld_assets.tables.user_table import RECORD, UserTable
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
 
@@ -29,18 +29,18 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
         done += count
         project.progress("verify")(done, max(done + 1, total))
 
-    damages = [*_lost_records(project), *_damaged_own_tables(home)]
+    damages = [*_lost_records(project), *_damaged_user_tables(home)]
     for store, scope in scopes:
         damages += check_scope(project, store, scope, advance)
     return damages + check_store(home, advance), done
 
 
-def _damaged_own_tables(home: Home) -> Iterator[Damage]:
+def _damaged_user_tables(home: Home) -> Iterator[Damage]:
     """A measurement's rows have receipts. The others cannot be made again from the home."""
     for path in sorted(home.root.glob(f"tables/*/{RECORD}")):
         affects, own = (
             f"the table {path.parent.name}: add it again, or restore it from a backup",
-            OwnTable.load_if_sound(path),
+            UserTable.load_if_sound(path),
         )
         if not own:
             yield Damage(str(path), "altered", affects)

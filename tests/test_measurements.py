@@ -11,7 +11,7 @@ from pointworld_assets import Dataset, UsageError, build_definitions, measuremen
 from pointworld_assets.droid.ids import clip_order
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
-from pointworld_assets.tables.user_table import OwnTable, require_no_clash
+from pointworld_assets.tables.user_table import UserTable, require_no_clash
 from tests.test_automation import Daemon, settle
 from tests.test_mirror import GREEN, RED, Shown
 from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, tar_keys, tree
@@ -175,7 +175,7 @@ def test_no_name_of_a_definition_can_be_taken(world):
     }
     for name in names | STEPS.keys():
         with pytest.raises(UsageError, match="another name"):
-            require_no_clash(OwnTable(name=name, kind="file", columns={}, version="", origin=""), [])
+            require_no_clash(UserTable(name=name, kind="file", columns={}, version="", origin=""), [])
     with pytest.raises(UsageError, match="must name its columns"):
         measurement(len)
 

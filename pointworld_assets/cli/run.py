@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from pointworld_assets.engine.selection import Selection
     from pointworld_assets.engine.status import Status
     from pointworld_assets.fetching.prices import Plan
-    from pointworld_assets.running import Ending
 
 
 def plan(
@@ -126,7 +125,7 @@ def run_selection(
     from pointworld_assets.orchestration.executor import DagsterExecutor
     from pointworld_assets.steps import open_project
 
-    def on_ending(ending: "Ending") -> None:
+    def on_ending(ending: "ShardResult") -> None:
         bars.remove(ending.status.shard.id)
         _report(ending)
 
@@ -149,7 +148,7 @@ def run_selection(
     return {ending.status.shard.id: ending.state for ending in endings}
 
 
-def _report(ending: "Ending") -> None:
+def _report(ending: "ShardResult") -> None:
     shard = ending.status.shard
     if ending.state != "done" or ending.was_run:
         say(f"{shard.id}: {ending.state}" + (f": {ending.detail}" if ending.detail else ""))
@@ -197,7 +196,7 @@ def evict(
     ] = False,
 ) -> None:
     """Delete shards' flows files and tars, and keep their tables. `run` fetches them again."""
-    from pointworld_assets.engine.evicting import Freed, evict_retired, evict_shards, finish_evictions
+    from pointworld_assets.engine.evicting import FreedSpace, evict_retired, evict_shards, finish_evictions
     from pointworld_assets.engine.selection import Selection
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import roll_up
@@ -208,7 +207,7 @@ def evict(
             "Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. Or give --retired."
         )
 
-    def report(what: str, freed: Freed) -> None:
+    def report(what: str, freed: FreedSpace) -> None:
         cost = f" Fetching them again would download {format_bytes(freed.download)}." if freed.shard_ids else ""
         say(f"Freed {format_bytes(freed.bytes)} from {what} of {len(freed.shard_ids)} shards.{cost}")
 

@@ -64,7 +64,7 @@ class ClipSource:
         self._found.insert(0, place)
 
     def missing(self, clip_ids: Iterable[str], as_flows: bool = False) -> list[str]:
-        """Those that would take a download. With `as_flows`, an episode's clips must be in one flows file."""
+        """The clips that would take a download. With `as_flows`, an episode's clips must be in one flows file."""
         if not as_flows:
             return [clip_id for clip_id in clip_ids if not any(place.holds(clip_id) for place in self._places())]
         groups = (list(group) for _, group in groupby(clip_ids, episode_of))

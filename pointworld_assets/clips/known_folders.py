@@ -47,7 +47,7 @@ class _Note(Record):
 
 
 class Folder(Store):
-    """It is made of parts, each with a receipt. A part is one shard's clips, or a whole mixture."""
+    """A folder is made of parts, each with a receipt. A part is one shard's clips, or a whole mixture."""
 
     def __init__(self, root: Path, kind: str, command: list[str] | None = None) -> None:
         super().__init__(root, root / f".pointworld-{kind}")
@@ -128,7 +128,7 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
 
 
 def noted_folders(home: Home, *kinds: str) -> Iterator[Folder]:
-    """Those that commands wrote. They may have been deleted since."""
+    """The folders that commands wrote. They may have been deleted since."""
     for path in sorted(home.root.glob(f"{_NOTES}/*.json")):
         if (note := _Note.load_if_sound(path)) and note.kind in kinds:
             in_bucket = note.folder.startswith(f"{UPLOADS}/")

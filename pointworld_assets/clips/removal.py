@@ -22,7 +22,7 @@ from pointworld_assets.clips.stored import (
     load_scan,
     note_eviction,
     note_flows,
-    own_flows,
+    restored_flows,
 )
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.training.index import StoredSample, TarIndex, index_name, metadata_name, part_globs, part_tars
@@ -89,7 +89,7 @@ def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, lis
 
 def drop_flows(shard: StoredShard) -> None:
     """On request: `KEEP` says so."""
-    if paths := own_flows(shard.home, shard.receipts.get(RESTORE)):
+    if paths := restored_flows(shard.home, shard.receipts.get(RESTORE)):
         note_flows(shard.home, shard.id, dropped=True, synced=False)
         for path in paths:
             os.unlink(path)
@@ -114,7 +114,7 @@ def evict(shard: StoredShard) -> int:
     tars = part_tars(home.root / WDS, shard.id)
     exported = bool(tars) or EXPORT in shard.receipts  # Else a metadata file of that name is another program's.
     files = [
-        *map(Path, own_flows(home, shard.receipts.get(RESTORE))),
+        *map(Path, restored_flows(home, shard.receipts.get(RESTORE))),
         *(p for g in globs if exported for p in home.root.glob(g)),
     ]
     if not files and not exported:
@@ -205,7 +205,7 @@ def prune(home: Home, files: Iterable[Path], needless: Callable[[str], bool]) ->
 
 
 def _write_tar(home: Home, prefix: Path, samples: Mapping[str, StoredSample]) -> None:
-    """It takes no shard's lock, since the gate may hold that and be waiting for the caller."""
+    """Takes no shard's lock, since the gate may hold that and be waiting for the caller."""
     with home.staging(RETIRED) as staging:
         tar = IndexedTar(staging, f"{prefix.relative_to(home.root)}-{digest_value(sorted(samples))[:8]}.tar")
         for key, sample in samples.items():

@@ -34,7 +34,7 @@ class Origin(Record):
 
 
 def retired_files(home: Home, shard_id: str, edition: str) -> dict[Path, str | None]:
-    """Each with its digest, if its folder's name has one."""
+    """The retired files, each with its digest if its folder's name has one."""
     folder = home.root / RETIRED / shard_id
     paths = sorted(path for name in ("*.tar", f"*{FLOWS_SUFFIX}") for path in folder.glob(f"{edition}/*/{name}"))
     return {

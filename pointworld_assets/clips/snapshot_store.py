@@ -18,7 +18,7 @@ from pydantic import Field
 
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.tables.table_sets import Tables
-from pointworld_assets.tables.user_table import OwnTable
+from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, Meter, Staging
 from pointworld_assets.workspace.home import Home
@@ -168,7 +168,7 @@ class ShardListing(Record):
     entry: ShardEntry
     episodes: dict[str, str]
     by_parts: bool = Field(False, exclude_if=lambda by_parts: not by_parts)
-    """Its clips were not on disk, so it is the checksums of the package's parts that pin their bytes."""
+    """True if the shard's clips were not on disk. The checksums of the package's parts then pin their bytes."""
 
 
 class Version(Record):
@@ -189,7 +189,7 @@ class Version(Record):
     synthetic: bool = Field(False, exclude_if=lambda synthetic: not synthetic)
     plain_indexes: list[str] = Field(default_factory=list, exclude_if=lambda shards: not shards)
     """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
-    own: dict[str, OwnTable] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    own: dict[str, UserTable] = Field(default_factory=dict, exclude_if=lambda own: not own)
 
 
 class Snapshot(Tables):
@@ -205,7 +205,7 @@ class Snapshot(Tables):
         return [self.blobs.checked_path(blob) for blob in self.version.tables.get(table, {}).values()]
 
     @property
-    def own(self) -> Mapping[str, OwnTable]:
+    def own(self) -> Mapping[str, UserTable]:
         return self.version.own
 
     def shard(self, shard_id: str) -> ShardListing:

@@ -14,14 +14,14 @@ from pointworld_assets.droid.scan import EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.files import boot_id, digest_file, digest_value, stamp
-from pointworld_assets.workspace.home import SPARE, Home, Receipt, table_name
+from pointworld_assets.workspace.home import BACKUP, Home, Receipt, table_name
 from pointworld_assets.workspace.records import Model, Record
 
 # The receipts that tell where clips are and what was judged.
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
 EVICTION = "clips.evicted"
 """The record of a shard that is kept as tables only."""
-_CUSTODY = "flows.custody"
+_FLOWS_STATE = "flows.custody"
 
 
 class AdoptedFile(NamedTuple):
@@ -43,7 +43,7 @@ class RestoreFacts(Model):
     seconds: float
 
 
-class _Custody(Record):
+class _FlowsState(Record):
     flows_dropped: bool
     unsynced_in: str | None = None
     """The boot in which flows files that were soon to be dropped were written."""
@@ -58,10 +58,10 @@ class StoredShard:
             self.records = {name.removesuffix(".json") for name in os.listdir(f"{home.receipts}/{self.id}")}
         except FileNotFoundError:
             self.records = set()
-        found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, SPARE})
+        found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, BACKUP})
         self.all_receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
         self.receipts = {step: r for step, r in self.all_receipts.items() if not is_partial(r)}
-        """Those that are about the whole shard."""
+        """The receipts that are about the whole shard."""
 
     @property
     def flows_version(self) -> str | None:
@@ -84,8 +84,8 @@ class StoredShard:
         if adopted := receipt.facts_as(RestoreFacts).adopted:
             return {uuid: Path(file.path) for uuid, file in adopted.items() if file.unchanged}
         paths = {uuid: self.home.root / flows_name(uuid) for uuid in self.entry.episodes}
-        custody = _Custody.load_if_sound(self.home.receipt_path(self.id, _CUSTODY))
-        if custody and custody.unsynced_in not in (None, boot_id()):
+        state = _FlowsState.load_if_sound(self.home.receipt_path(self.id, _FLOWS_STATE))
+        if state and state.unsynced_in not in (None, boot_id()):
             paths = {
                 u: p for u, p in paths.items() if p.exists() and digest_file(p) == receipt.outputs[flows_name(u)][1]
             }
@@ -127,7 +127,7 @@ def load_scan(home: Home, shard_id: str) -> list[EpisodeScan]:
     return ShardScan.from_bytes(path.read_bytes(), path).episodes
 
 
-def own_flows(home: Home, restored: Receipt | None) -> list[str]:
+def restored_flows(home: Home, restored: Receipt | None) -> list[str]:
     """The flows files on disk that the home restored, as opposed to adopted."""
     paths = [path for name in (restored.outputs if restored else ()) if os.path.exists(path := f"{home.root}/{name}")]
     tree = home.settings.restored
@@ -139,12 +139,14 @@ def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
     """On purpose, as opposed to lost. Format 1 began without this record, and dropped a shard's files all together."""
     if os.path.exists(home.receipt_path(shard_id, EVICTION)):
         return True
-    custody = _Custody.load_if_sound(home.receipt_path(shard_id, _CUSTODY))
-    return custody.flows_dropped if custody else not own_flows(home, restored)
+    state = _FlowsState.load_if_sound(home.receipt_path(shard_id, _FLOWS_STATE))
+    return state.flows_dropped if state else not restored_flows(home, restored)
 
 
 def note_flows(home: Home, shard_id: str, dropped: bool, synced: bool = True) -> None:
-    home.save_record(shard_id, _CUSTODY, _Custody(flows_dropped=dropped, unsynced_in=None if synced else boot_id()))
+    home.save_record(
+        shard_id, _FLOWS_STATE, _FlowsState(flows_dropped=dropped, unsynced_in=None if synced else boot_id())
+    )
 
 
 def note_eviction(home: Home, shard_id: str, evicted: bool) -> None:

@@ -38,7 +38,7 @@ class Verdict:
 
         All that hands out clips asks this. `joints` are those of a copy at hand.
         """
-        if self.blocked and (taints_shard(self.blocked) or self.found_by_subset):
+        if self.blocked and (is_for_misfits(self.blocked) or self.found_by_subset):
             return self.block_notice
         if self.unreadable:
             return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
@@ -145,7 +145,7 @@ class Verdict:
             Path(shard.home.receipt_path(shard.id, FOUND_BY_SUBSET)).unlink(missing_ok=True)
 
 
-def taints_shard(blocked: str | None) -> bool:
+def is_for_misfits(blocked: str | None) -> bool:
     """A misfit casts doubt on all of a shard. Absent recordings stop a run, but say nothing of the other episodes."""
     return bool(blocked and not blocked.endswith(NO_RECORDINGS))
 

@@ -20,7 +20,7 @@ _SEVERITY: tuple[Grade, ...] = ("misfit", "unverified", "jitter", "fits")
 _FOUND_EARLIER = "found earlier, and its trajectory cannot be read now: "
 
 
-class Doubt(NamedTuple):
+class DoubtfulClip(NamedTuple):
     clip_id: str
     verdict: str
     reason: str | None
@@ -31,7 +31,7 @@ class GateFacts(Model):
     by_lab: dict[str, dict[str, int]]
     verdicts: dict[str, int]
     strides: dict[str, int]
-    worst: list[Doubt]
+    worst: list[DoubtfulClip]
     trajectories_at: str
     trajectories: dict[str, SeenFile | None]
     """Each file that was looked for, by name."""
@@ -104,7 +104,7 @@ def why_blocked(verdicts: Iterable[str], settings: Settings) -> str | None:
     return None
 
 
-def lets_through(verdict: str, settings: Settings) -> bool:
+def allows_export(verdict: str, settings: Settings) -> bool:
     if verdict == "unverified":
         return settings.allow_unverified or settings.trajectories == "none"
     return verdict in ("fits", "jitter")
@@ -127,10 +127,10 @@ def _without_recording(cause: str, known_misfit: str | None) -> Judgement:
     return Judgement("unverified", cause)
 
 
-def _worst(judged: dict[str, Judgement]) -> list[Doubt]:
+def _worst(judged: dict[str, Judgement]) -> list[DoubtfulClip]:
     doubtful = [(clip_id, one) for clip_id, one in judged.items() if one.verdict != "fits"]
     doubtful.sort(key=lambda item: (_SEVERITY.index(item[1].verdict), -item[1].bad_frames))
-    return [Doubt(clip_id, one.verdict, one.reason) for clip_id, one in doubtful[:_WORST_CLIPS]]
+    return [DoubtfulClip(clip_id, one.verdict, one.reason) for clip_id, one in doubtful[:_WORST_CLIPS]]
 
 
 def _row(shard_id: str, clip_id: str, judged: Judgement) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Trajectories:
         self._cache = f"trajectories/{digest_value(self._url)[:8]}"
         self._begun: dict[str, Future[None]] = {}
         self.touched: dict[str, SeenFile] = {}
-        """Those that `first_replaced` found with a new time and the same content."""
+        """The files that `first_replaced` found with a new time and the same content."""
 
     def validate(self) -> None:
         if self.remote and not self._on_web:
@@ -82,7 +82,7 @@ class Trajectories:
         return path
 
     def first_replaced(self, seen: Mapping[str, SeenFile | None]) -> str | None:
-        """One that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed."""
+        """A file that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed."""
         for name, then in seen.items() if self.identity == "folder" else ():
             if then and self._has_stamp(name, (then.size, then.modified)):
                 continue

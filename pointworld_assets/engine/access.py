@@ -8,7 +8,7 @@ from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, StoredShard
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
-from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -27,7 +27,7 @@ def open_episode(project: Project, uuid: str) -> Episode:
     if not shard.verdict.covers_scan or all(episode.uuid != uuid for episode in shard.scan):
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")
     own = (row for row in shard.table(GATE) if row["episode_uuid"] == uuid) if shard.verdict.blocked else ()
-    if not all(lets_through(row["verdict"], shard.settings) for row in own):
+    if not all(allows_export(row["verdict"], shard.settings) for row in own):
         raise BlockedError(f"{uuid} is withheld: {shard.verdict.block_notice}.")
     return _open(shard, ClipSource(shard), uuid)
 

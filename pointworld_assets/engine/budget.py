@@ -145,7 +145,7 @@ class Budget:
             raise error(
                 f"{what} waits for disk: it needs {format_bytes(needed)} more, and {format_bytes(free)} of the "
                 f"{format_bytes(self.limit)} disk budget is free. "
-                "Raise DISK_BUDGET, `evict` some shards, or set KEEP=training."
+                "Raise DISK_BUDGET, choose fewer clips, `evict` some shards, or for `run` set KEEP=training."
             )
         return free - needed
 

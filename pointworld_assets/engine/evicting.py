@@ -14,15 +14,15 @@ from pointworld_assets.workspace.home import RETIRED
 
 
 @dataclass
-class Freed:
+class FreedSpace:
     shard_ids: list[str] = field(default_factory=list)
     bytes: int = 0
     download: int = 0
     """What fetching it again would take."""
 
 
-def evict_shards(project: Project, shard_ids: Iterable[str]) -> Freed:
-    freed = Freed()
+def evict_shards(project: Project, shard_ids: Iterable[str]) -> FreedSpace:
+    freed = FreedSpace()
     for shard_id in shard_ids:
         with project.home.lock(shard_id):
             shard = Shard(project, shard_id)
@@ -43,9 +43,9 @@ def _evict_fetched(project: Project, shard_id: str) -> int:
     return size
 
 
-def evict_retired(project: Project, shard_ids: list[str] | None) -> Freed:
+def evict_retired(project: Project, shard_ids: list[str] | None) -> FreedSpace:
     """Of these shards, or of all, also those that have left the manifest."""
-    freed, entries = Freed(), project.manifest.entries
+    freed, entries = FreedSpace(), project.manifest.entries
     for name in sorted(folder.name for folder in project.home.root.glob(f"{RETIRED}/*/")):
         if (shard_ids is None or name in shard_ids) and (size := empty_retired(project.home, name)):
             freed.shard_ids.append(name)
@@ -55,7 +55,7 @@ def evict_retired(project: Project, shard_ids: list[str] | None) -> Freed:
 
 
 def finish_evictions(project: Project) -> None:
-    """One that was killed would leave `wds/` with counts that do not match its tars."""
+    """An eviction that was killed would leave `wds/` with counts that do not match its tars."""
     home = project.home
     for shard_id in (path.parent.name for path in home.receipts.glob(f"*/{EVICTION}.json")):
         if shard_id in project.manifest.entries and os.path.exists(home.receipt_path(shard_id, EXPORT)):

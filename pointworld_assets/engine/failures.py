@@ -79,30 +79,30 @@ def _name(step: str) -> str:
     return f"{step}.attempt"
 
 
-class Hold(Record):
+class DownloadHold(Record):
     message: str
     time: datetime
     measurement: str | None = None
     """The one that fails. Without one, it is the source that refuses."""
 
 
-def download_hold(project: Project) -> Hold | None:
-    hold = Hold.load_if_sound(_path(project.home))
+def download_hold(project: Project) -> DownloadHold | None:
+    hold = DownloadHold.load_if_sound(_path(project.home))
     return hold if hold and (not hold.measurement or hold.measurement in project.steps.assets) else None
 
 
 def hold_downloads(home: Home, error: Exception, measurement: str | None = None) -> None:
     with home.lock(_NAME):
-        Hold(message=str(error), time=datetime.now(UTC), measurement=measurement).save(_path(home))
+        DownloadHold(message=str(error), time=datetime.now(UTC), measurement=measurement).save(_path(home))
 
 
 def lift_hold(home: Home, measurement: str | None = None) -> None:
     """After a download, or this measurement, has succeeded."""
-    if (hold := Hold.load_if_sound(_path(home))) and hold.measurement == measurement:
+    if (hold := DownloadHold.load_if_sound(_path(home))) and hold.measurement == measurement:
         _path(home).unlink(missing_ok=True)
 
 
-def is_untried(home: Home, step: Step[Any]) -> bool:
+def is_untried_measurement(home: Home, step: Step[Any]) -> bool:
     """Whether it is a measurement in use whose present version has not succeeded on any shard yet."""
     if not (step.is_measurement and step.asset):
         return False

@@ -49,7 +49,7 @@ def check_scope(
 
 
 def _restored_files(home: Home, shard_id: str, receipt: Receipt) -> Outputs:
-    """Those that should be on disk, or are."""
+    """The flows files that should be on disk, or are."""
     if adopted := receipt.facts_as(RestoreFacts).adopted:
         return {file.path: (file.size, file.digest) for file in adopted.values()}
     may_lack = home.settings.keep != "all" or flows_were_dropped(home, shard_id, receipt)

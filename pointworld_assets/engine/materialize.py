@@ -13,14 +13,14 @@ from pointworld_assets.engine.failures import (
     fail_attempt,
     forget_attempt,
     hold_downloads,
-    is_untried,
+    is_untried_measurement,
     lift_hold,
     take_back_attempt,
 )
 from pointworld_assets.engine.integrity import check_scope
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Order, Step
+from pointworld_assets.engine.step import FetchOrder, Job, Step, StepResult
 from pointworld_assets.outputs import retire_refused
 from pointworld_assets.training.index import TarIndex, part_tars
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
@@ -29,7 +29,7 @@ from pointworld_assets.workspace.home import WDS, Home
 
 
 def materialize(
-    project: Project, asset: str, shard_id: str, *, force: bool = False, order: Order | None = None
+    project: Project, asset: str, shard_id: str, *, force: bool = False, order: FetchOrder | None = None
 ) -> Outcome:
     """Bring one asset of a shard up to date. `force` redoes it even if it is current."""
     project.manifest.entry(shard_id)  # Dagster accepts any partition key, and this one becomes a path.
@@ -47,7 +47,7 @@ def materialize(
     return Outcome(shard.receipts[asset], reused)
 
 
-def take(shard: Shard, step: Step[Any], force: bool = False, order: Order | None = None) -> Shard:
+def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder | None = None) -> Shard:
     """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
     project, home = shard.project, shard.home
     with Budget(project).promising(shard) if step.name == RESTORE and not order else nullcontext():
@@ -64,7 +64,7 @@ def take(shard: Shard, step: Step[Any], force: bool = False, order: Order | None
     except Exception as error:
         fail_attempt(shard, step.name, attempt, explain(error))
         keeps_no_clips = order or shard.settings.keep == "tables"
-        if isinstance(error, MeasurementError) and keeps_no_clips and is_untried(home, step):
+        if isinstance(error, MeasurementError) and keeps_no_clips and is_untried_measurement(home, step):
             hold_downloads(home, error, step.name)
         # If a file changed since it was stored, the next run should replace it.
         if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):
@@ -84,7 +84,7 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
             home.withdraw(shard_id, step.name, step.files(shard_id))
 
 
-def _build(shard: Shard, step: Step[Any], force: bool, order: Order | None) -> None:
+def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
     previous = shard.all_receipts.get(step.name)
     with shard.home.staging(shard.id, step.name) as staging:
         if order:
@@ -98,7 +98,7 @@ def _build(shard: Shard, step: Step[Any], force: bool, order: Order | None) -> N
             retire_export(shard.home, shard.id, replaced=True)
             note_eviction(shard.home, shard.id, False)
         forget_attempt(shard.home, shard.id, step.name)
-        options = {"owns": step.files(shard.id), "spared": built.spared, "version": built.version}
+        options = {"owns": step.files(shard.id), "kept_outputs": built.kept_outputs, "version": built.version}
         shard.project.publish(shard.id, step.name, staging, shard.inputs(step.name), built.facts, **options)
 
 
@@ -128,7 +128,7 @@ def _download_again(shard: Shard) -> Shard:
     return restored
 
 
-def _withdraw_refused(shard: Shard, built: Built[Any]) -> None:
+def _withdraw_refused(shard: Shard, built: StepResult[Any]) -> None:
     steps = shard.project.steps
     try:
         offered = not built.refused.isdisjoint(_offered_clips(shard))
@@ -140,7 +140,7 @@ def _withdraw_refused(shard: Shard, built: Built[Any]) -> None:
 
 
 def _offered_clips(shard: Shard) -> Iterator[str]:
-    """Those that the tables and tars behind the gate offer for use."""
+    """The clips that the tables and tars behind the gate offer for use."""
     for table in filter(shard.has_table, shard.project.steps.behind_gate):
         yield from (row["clip_id"] for row in shard.table(table) if row.get("usable", "clip_id" in row))
     yield from (sample.key for tar in part_tars(shard.home.root / WDS, shard.id) for sample in TarIndex(tar).samples())

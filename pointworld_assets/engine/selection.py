@@ -111,7 +111,7 @@ def select_shards(release: Release, ranges: list[range], labs: Sequence[str], ep
 
 
 def wanted_shards(project: Project) -> set[str]:
-    """Those saved by `plan --save`. Before that, all of a folder or a bucket, and none of the Hub."""
+    """The shards saved by `plan --save`. Before that, all of a folder or a bucket, and none of the Hub."""
     saved = Wanted.load(project.home.root / WANTED)
     if saved:
         return set(saved.shards)

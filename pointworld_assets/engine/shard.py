@@ -4,7 +4,7 @@ from functools import cached_property
 
 from pointworld_assets.clips.legacy import with_contract_version
 from pointworld_assets.clips.removal import needs_pruning
-from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, own_flows
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
@@ -28,7 +28,7 @@ class Shard(StoredShard):
 
     @property
     def revision(self) -> str:
-        """That which its data came from. A later pin with the same package changes nothing."""
+        """The revision that the shard's data came from. A later pin with the same package changes nothing."""
         return (self.restored or self.project.release).revision
 
     def inputs(self, name: str) -> Inputs:
@@ -122,7 +122,7 @@ class Shard(StoredShard):
     def back_up(self, name: str) -> None:
         """A receipt whose loss could cost a download has a backup copy."""
         if name == RESTORE or self.project.steps[name].reads_clips:
-            self.home.keep_spare(self.id, name)
+            self.home.back_up(self.id, name)
 
     def _with_new_times(self, gate: Receipt) -> Receipt:
         """Of the trajectories that were touched and not changed."""
@@ -144,7 +144,7 @@ class Shard(StoredShard):
         """Whether KEEP=tables has nothing more to learn from its flows files."""
         if self.settings.keep != "tables" or EXPORT in self.receipts or any(map(self.why_outdated, self.due)):
             return False
-        return not self.evicted or bool(own_flows(self.home, self.receipts[RESTORE]))
+        return not self.evicted or bool(restored_flows(self.home, self.receipts[RESTORE]))
 
     def _why_restore_again(self) -> str | None:
         """The steps that read the flows files need not wait for that."""
@@ -160,7 +160,7 @@ class Shard(StoredShard):
 
     def _why_untidy(self, name: str) -> str | None:
         """For a step that is current: why files should still be cleared away after it."""
-        exported = name == EXPORT and self.settings.keep != "all" and own_flows(self.home, self.receipts[RESTORE])
+        exported = name == EXPORT and self.settings.keep != "all" and restored_flows(self.home, self.receipts[RESTORE])
         if exported or (name == RESTORE and self.is_ready_to_evict):
             return "its flows files are to be dropped"
         return "its replaced tars are still in retired/" if name == EXPORT and needs_pruning(self) else None

@@ -50,13 +50,13 @@ class Asset(NamedTuple):
     group: str
     kind: str
     table: Table | None = None
-    """Its schema and first rows are shown."""
+    """The UI shows this table's schema and first rows."""
     after: str | None = None
     """The asset that it follows in the graph, if it reads no step."""
 
 
 @dataclass
-class Built(Generic[F]):
+class StepResult(Generic[F]):
     facts: F
     version: str | None = None
     """The data version, where it is not the digest of the outputs."""
@@ -64,15 +64,15 @@ class Built(Generic[F]):
     """Clips to take out of everything behind the gate, before this result is published."""
     blocks: bool = False
     """The steps behind the gate are withdrawn in any case."""
-    spared: Collection[str] = ()
+    kept_outputs: Collection[str] = ()
     """Old outputs that stay although they are not replaced."""
 
 
-class Order(NamedTuple):
-    """A command other than `run` takes a shard's steps. It keeps only the episodes that it wants."""
+class FetchOrder(NamedTuple):
+    """What a command other than `run` wants kept of a shard that it downloads."""
 
     episodes: Collection[str] | None
-    """None keeps them all in the home, as `run` does."""
+    """None keeps all episodes in the home, as `run` does."""
     owner: str
     """Marks the files that wait for this command."""
     meter: Meter
@@ -84,7 +84,7 @@ class Job:
     staging: Staging
     afresh: bool
     """Trust no cache."""
-    order: Order | None = None
+    order: FetchOrder | None = None
 
     def stage_table(self, table: str | Table, rows: list[Row]) -> None:
         from pointworld_assets.tables.parquet import encode_table
@@ -118,7 +118,7 @@ class Step(ABC, Generic[F]):
         """What shapes the result now. The steps that it reads have receipts."""
 
     @abstractmethod
-    def build(self, job: Job) -> Built[F]:
+    def build(self, job: Job) -> StepResult[F]:
         """Fill the staging."""
 
     def files(self, shard_id: str) -> list[str]:

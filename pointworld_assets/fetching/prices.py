@@ -29,7 +29,7 @@ _TO_SPARE = 1.05
 """For the tables, the scans and the estimate's error."""
 _BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
 _BYTES_PER_VIEW = 2 * HEIGHT * WIDTH + 30_000
-"""Its depth image, and about what its JPEG and the tar's headers take."""
+"""A view's depth image, and about what its JPEG and the tar's headers take."""
 
 
 class Price(NamedTuple):
@@ -41,7 +41,7 @@ class Price(NamedTuple):
     passing_bytes: int = 0
     """Flows files that go once the shard is written."""
     certain: bool = True
-    """If not, the download may prove needless."""
+    """False if the download may prove needless."""
 
 
 @dataclass

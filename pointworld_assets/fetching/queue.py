@@ -6,21 +6,21 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pointworld_assets.engine.budget import Budget, OverBudgetError
-from pointworld_assets.engine.failures import download_hold, is_untried
+from pointworld_assets.engine.failures import download_hold, is_untried_measurement
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.workspace.text import Listener, for_terminal
 from pointworld_assets.workspace.workers import R, in_workers
 
 
-class Ended(NamedTuple):
+class ShardOutcome(NamedTuple):
     shard_id: str
     error: str | None
     waiting: bool = False
 
 
 class ShardQueue:
-    """It starts no download after a failure that the download would meet again."""
+    """Starts no download after a failure that the download would meet again."""
 
     def __init__(self, project: Project, shard_ids: Iterable[str], downloads: Collection[str]) -> None:
         self._project = project
@@ -28,7 +28,7 @@ class ShardQueue:
         self._downloads = downloads
         self._began = datetime.now(UTC)
         self._cause: str | None = None
-        self.held_back: list[Ended] = []
+        self.held_back: list[ShardOutcome] = []
 
     def work_off(self, work: Callable[[str, Listener], R], workers: int) -> Iterator[tuple[str, R]]:
         """Yields each shard with its result as it ends. Those that were never started are then in `held_back`."""
@@ -56,12 +56,12 @@ class ShardQueue:
                 return self._pending.popleft()
             elif running:  # Their end may make room.
                 return None
-            self.held_back.append(Ended(self._pending.popleft(), reason, waiting=True))
+            self.held_back.append(ShardOutcome(self._pending.popleft(), reason, waiting=True))
         return None
 
     def _goes_one_by_one(self) -> bool:
         """A mistake in a new measurement should cost one download."""
-        return any(is_untried(self._project.home, step) for step in self._project.steps.values())
+        return any(is_untried_measurement(self._project.home, step) for step in self._project.steps.values())
 
     def _why_no_room(self, shard_id: str, running: Collection[str]) -> str:
         """Commands that fetch through the route reserve their room themselves."""
@@ -75,12 +75,12 @@ class RunQueue(ShardQueue):
         super().__init__(project, shard_ids, {one for one in shard_ids if Shard(project, one).needs_download})
         self._budget = Budget(project)
 
-    def run(self, work: Callable[[str, Listener], str | None], workers: int) -> Iterator[Ended]:
+    def run(self, work: Callable[[str, Listener], str | None], workers: int) -> Iterator[ShardOutcome]:
         """`work` returns a shard's error, if it has one."""
         for shard_id, error in self.work_off(work, workers):
             self._budget = Budget(self._project)  # The shard may have given room back.
             hold = download_hold(self._project)
-            yield Ended(shard_id, error, waiting=bool(hold and not hold.measurement and error == self.cause))
+            yield ShardOutcome(shard_id, error, waiting=bool(hold and not hold.measurement and error == self.cause))
         yield from self.held_back
 
     def _goes_one_by_one(self) -> bool:

@@ -18,7 +18,7 @@ from pointworld_assets.clips.places import FlowsFiles
 from pointworld_assets.clips.removal import drop_fetched
 from pointworld_assets.clips.retired import fetched_files
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.clips.verdict import taints_shard
+from pointworld_assets.clips.verdict import is_for_misfits
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
 from pointworld_assets.engine.budget import Budget, Claim
@@ -26,10 +26,10 @@ from pointworld_assets.engine.failures import hold_downloads, lift_hold
 from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Order
+from pointworld_assets.engine.step import FetchOrder
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
-from pointworld_assets.steps.alignment import foresee, worth_rechecking
+from pointworld_assets.steps.alignment import predict, should_refetch_trajectories
 from pointworld_assets.steps.measurement import MeasurementStep
 from pointworld_assets.steps.restore import measurements_due, stage_episodes
 from pointworld_assets.tables.rows import gated_rows
@@ -50,13 +50,13 @@ Origin = Callable[[], tuple[Source, str]]
 """Gives a source and a revision."""
 
 
-class Judged(NamedTuple):
+class JudgedShard(NamedTuple):
     shard: Shard
     alignment: list[Row]
     refusal: str | None
     """Why none of its clips may be used."""
     certain: bool = True
-    """If not, this is what the gate is expected to say."""
+    """False for a prediction of what the gate will say."""
 
     def clips(self, uuids: Collection[str]) -> list[Row]:
         """These episodes' rows, as in the table `clips`."""
@@ -89,15 +89,15 @@ class Route:
         """Where the shard's clips are on disk, or in the command's own folder."""
         return ClipSource(shard, folder=self._output if isinstance(self._output, Folder) else None)
 
-    def foresee(self, shard_id: str, uuids: Collection[str]) -> Judged | None:
+    def predict(self, shard_id: str, uuids: Collection[str]) -> JudgedShard | None:
         """What `judge` would give, with no download and no change. None if the shard has not been scanned."""
         shard = self._shard(shard_id, uuids)
         if self._lacks_scan(shard, uuids) or (shard.why_outdated(SCAN) and RESTORE in shard.receipts):
             return None
         if not shard.scanned or self._verdict_stands(shard):
             return _as_recorded(shard)
-        rows, facts = foresee(shard)
-        return Judged(shard, rows, facts.blocked if taints_shard(facts.blocked) else None, certain=False)
+        rows, facts = predict(shard)
+        return JudgedShard(shard, rows, facts.blocked if is_for_misfits(facts.blocked) else None, certain=False)
 
     def price_to_judge(self, shard_id: str, uuids: Collection[str], keep_bytes: int) -> Price:
         """For a shard that cannot be foreseen."""
@@ -128,7 +128,7 @@ class Route:
 
     # The work.
 
-    def judge(self, shard_id: str, uuids: Collection[str]) -> Judged:
+    def judge(self, shard_id: str, uuids: Collection[str]) -> JudgedShard:
         """A current verdict. If it takes a download, these episodes are kept."""
         with self.home.lock(shard_id):
             shard = self._shard(shard_id, uuids)
@@ -222,7 +222,7 @@ class Route:
         changed = shard.home.why_outdated(verdict.receipt, shard.inputs(GATE)) or gate.why_changed(
             shard, verdict.receipt
         )
-        return not changed and not (shard.home.writable and worth_rechecking(shard))
+        return not changed and not (shard.home.writable and should_refetch_trajectories(shard))
 
     def _lacks_scan(self, shard: Shard, uuids: Collection[str]) -> bool:
         steps = shard.project.steps
@@ -244,7 +244,7 @@ class Route:
         self._claim.make_room(price.keep_bytes + price.passing_bytes)
         require_free_space(self.home.root, price.keep_bytes + price.passing_bytes, stored.id)
         whole = shard and _is_kept_whole(shard)
-        order = Order(None if whole else uuids, self._owner, self._claim.in_home)
+        order = FetchOrder(None if whole else uuids, self._owner, self._claim.in_home)
         if not shard or not (whole or shard.settings.restored or shard.why_outdated(SCAN) or measurements_due(shard)):
             self._fetch_only(stored.entry, order, origin or self.project.pinned_origin)
             self.fetched[stored.id] = price.fetch_bytes
@@ -254,7 +254,7 @@ class Route:
         self.fetched[stored.id] = price.fetch_bytes
         self._take_steps(Shard(shard.project, shard.id), downloaded=True)
 
-    def _fetch_only(self, entry: ShardEntry, order: Order, origin: Origin) -> None:
+    def _fetch_only(self, entry: ShardEntry, order: FetchOrder, origin: Origin) -> None:
         """The home has nothing to learn from this package."""
         with self.home.staging(entry.shard_id, RESTORE) as staging:
             staging.meter = order.meter
@@ -269,7 +269,7 @@ class Route:
     def _take_steps(self, shard: Shard, downloaded: bool) -> None:
         """All but the export, as far as that takes no download."""
         assert self._claim, "call `reserving` first"
-        project, order = shard.project, Order((), self._owner, self._claim.in_home)
+        project, order = shard.project, FetchOrder((), self._owner, self._claim.in_home)
         if RESTORE in shard.receipts and shard.why_outdated(SCAN):
             for asset in (RESTORE, GATE) if shard.why_outdated(RESTORE) else (GATE,):
                 materialize(project, asset, shard.id, order=order._replace(episodes=None))
@@ -288,8 +288,8 @@ class Route:
             else:
                 materialize(project, step.name, shard.id, order=order)
 
-    def _measure(self, shard: Shard, name: str, order: Order, downloaded: bool) -> None:
-        """One that fails holds back nothing but a condition that reads it."""
+    def _measure(self, shard: Shard, name: str, order: FetchOrder, downloaded: bool) -> None:
+        """A measurement that fails holds back nothing but a condition that reads it."""
         step = shard.project.steps[name]
         assert isinstance(step, MeasurementStep)
         if (downloaded or shard.home.holds(step.learned_name(shard))) and not step.needs_download(shard):
@@ -306,10 +306,10 @@ class Route:
         return FlowsFiles((live.flows_files() if live else {}) | {episode_of_file(path.name): path for path in waiting})
 
 
-def _as_recorded(shard: Shard) -> Judged:
+def _as_recorded(shard: Shard) -> JudgedShard:
     verdict = shard.verdict
     refusal = verdict.refusal() and (verdict.explanation if verdict.blocked else verdict.refusal())
-    return Judged(shard, shard.table(GATE) if verdict.covers_scan and not verdict.unreadable else [], refusal)
+    return JudgedShard(shard, shard.table(GATE) if verdict.covers_scan and not verdict.unreadable else [], refusal)
 
 
 def _is_kept_whole(shard: Shard) -> bool:
@@ -324,6 +324,6 @@ def _covers(shard: Shard, uuids: Collection[str]) -> bool:
 def _partial_verdict_serves(shard: Shard, uuids: Collection[str]) -> bool:
     """Earlier releases judged only the episodes that subsets fetched. An upgrade must cost no download."""
     scanned = shard.scanned and not shard.home.why_outdated(shard.all_receipts[SCAN], shard.all_receipts[SCAN].inputs)
-    if (scanned and foresee(shard).facts.verdicts["misfit"]) or (not scanned and shard.verdict.found_by_subset):
+    if (scanned and predict(shard).facts.verdicts["misfit"]) or (not scanned and shard.verdict.found_by_subset):
         return not shard.settings.misfit_share  # A share is of the whole shard, so it takes the whole to tell.
     return scanned and _covers(shard, uuids)

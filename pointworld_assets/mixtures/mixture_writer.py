@@ -111,7 +111,7 @@ class MixtureClips:
 class MixtureFacts(PartFacts):
     report: dict[str, Any]
     folders: list[str] = Field(default_factory=list)
-    """Those that its tars came from."""
+    """The folders that the source tars came from."""
     content: str = ""
     tables: dict[str, str] = Field(default_factory=dict)
     """The versions of the tables that its conditions read."""

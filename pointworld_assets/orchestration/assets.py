@@ -26,7 +26,7 @@ from pointworld_assets.orchestration.mount import ATTENDED_TAG, SHARDS, Mount, p
 from pointworld_assets.snapshots.contents import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.tables.user_table import OwnTable
+from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
 from pointworld_assets.workspace.text import for_markdown
 
@@ -60,7 +60,7 @@ def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
         "Named, immutable versions of the catalog. To add one, name it in the launchpad.", "versions", "parquet"
     )
 
-    @mount.asset("snapshots", declared, ["catalog", *mount.own_assets])
+    @mount.asset("snapshots", declared, ["catalog", *mount.user_assets])
     def snapshots(context: dg.AssetExecutionContext, config: SnapshotConfig) -> Result:
         project, name = mount.project(context), config.name or time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         with plain_failures(context):
@@ -73,8 +73,8 @@ def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
     return snapshots
 
 
-def table_asset(mount: Mount, own: OwnTable) -> dg.AssetSpec:
-    """It comes from outside, so nothing materializes it: the mirror reports its versions."""
+def table_asset(mount: Mount, own: UserTable) -> dg.AssetSpec:
+    """An added table comes from outside, so nothing materializes it: the mirror reports its versions."""
     declared = Asset(for_markdown(own.table.description), "own", "parquet", own.table)
     return dg.AssetSpec(mount.key(own.name), **mount.spec_options(declared))
 

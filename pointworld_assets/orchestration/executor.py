@@ -13,7 +13,7 @@ from pointworld_assets.engine.failures import download_hold, failed_attempt, tak
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.fetching.queue import Ended
+from pointworld_assets.fetching.queue import ShardOutcome
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.workers import CAN_FORK, follow_parent
 
@@ -41,7 +41,7 @@ class DagsterExecutor:
     def rebuild(self, definition: Definition) -> None:
         self._runner.rebuild(definition.kind, definition.name)
 
-    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[Ended]:
+    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[ShardOutcome]:
         project, begun = self._project, {}
         # The second shard, so that the first one's run shows its download from the start.
         careful = project.settings.disk_budget or (project.settings.keep == "tables" and project.settings.measurements)

@@ -14,7 +14,7 @@ from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.defined import (
     COMPLETE,
     Definition,
-    Written,
+    FolderState,
     read_folder,
     show_mixture,
     show_subset,
@@ -48,12 +48,12 @@ def partition_of(name: str) -> str:
     return _UNFIT_FOR_KEYS.sub(lambda match: f"%{ord(match[0]):02X}", name)
 
 
-def folder_metadata(kind: str, store: Store, written: Written) -> Metadata:
+def folder_metadata(kind: str, store: Store, written: FolderState) -> Metadata:
     shown = show_subset(written.report) if kind == SUBSETS else show_mixture(written.report)
     return {"folder": dg.MetadataValue.path(store.address), **as_metadata(shown)}
 
 
-def folder_findings(kind: str, written: Written) -> list[Finding]:
+def folder_findings(kind: str, written: FolderState) -> list[Finding]:
     return [subset_finding(written.report)] if kind == SUBSETS and written.report else []
 
 
@@ -63,7 +63,7 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
         key,
         deps=[
             dg.AssetDep(mount.key(name), partition_mapping=dg.AllPartitionMapping())
-            for name in (*_READS[kind], EXPORT, *mount.own_assets)
+            for name in (*_READS[kind], EXPORT, *mount.user_assets)
         ],
         description=_DESCRIPTIONS[kind],
         group_name=mount.name("training"),
@@ -103,7 +103,7 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
 
 
 def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Folder, Definition | None]]:
-    """Those that files define, by name, and those that commands wrote, by name or path."""
+    """The folders that files define, by name, and those that commands wrote, by name or path."""
     home, one = project.home, kind.removesuffix("s")
     by_hand = [*noted_folders(home, one), *(store for store in folders_in_home(home, one) if not was_defined(store))]
     found: dict[str, tuple[Folder, Definition | None]] = {

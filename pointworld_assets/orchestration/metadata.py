@@ -15,7 +15,7 @@ from pointworld_assets.steps.catalog import CATALOG, CatalogFacts
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row, Table
-from pointworld_assets.tables.user_table import OwnTable
+from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.workspace.home import Home, Receipt
 from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 
@@ -71,7 +71,7 @@ def shard_metadata(mount: Mount, shard: Shard, step: Step[Any]) -> Metadata:
     return shown | as_metadata(step.show(shard)) | neighbours(mount, step.name, shard.id)
 
 
-def own_table_metadata(home: Home, own: OwnTable) -> Metadata:
+def user_table_metadata(home: Home, own: UserTable) -> Metadata:
     rows = read_rows(own.files(home)[0], own.rows_digest)
     return {"edition": own.edition, "dagster/row_count": len(rows), **_table_metadata(own.table, rows)}
 

@@ -21,7 +21,14 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.folder_assets import folders_by_partition
 from pointworld_assets.orchestration.metadata import Metadata, check_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.on_disk import Truth, of_folders, of_home, of_own_tables, of_shards, of_snapshots
+from pointworld_assets.orchestration.on_disk import (
+    DiskState,
+    of_folders,
+    of_home,
+    of_shards,
+    of_snapshots,
+    of_user_tables,
+)
 from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.errors import DamagedError
@@ -34,7 +41,7 @@ _MOST_SECONDS = 20
 _MATERIALIZED, _FAILED, _IN_PROGRESS = "MATERIALIZED", "FAILED", "IN_PROGRESS"
 
 
-class _Seen(NamedTuple):
+class _ShownState(NamedTuple):
     status: str | None = None
     version: str | None = None
 
@@ -68,68 +75,68 @@ class Mirror:
         ]:
             instance.wipe_assets(list(map(mount.key, dropped)))
         self._load_checks()
-        truths = chain(
+        states = chain(
             of_home(mount, project),
-            of_own_tables(mount, project),
+            of_user_tables(mount, project),
             [of_snapshots(project, self._snapshots_shown)],
             *(of_folders(project, kind, found) for kind, found in folders.items()),
             of_shards(mount, project, keys[SHARDS]),
         )
-        for truth in truths:
-            repairs = self._repairs(truth, seen[truth.asset].get(truth.partition, _Seen()))
-            if repairs and (time.monotonic() > deadline or truth.in_flux()):
+        for state in states:
+            repairs = self._repairs(state, seen[state.asset].get(state.partition, _ShownState()))
+            if repairs and (time.monotonic() > deadline or state.is_busy()):
                 self.waiting += 1
             elif repairs:
-                self._make(repairs, truth)
+                self._make(repairs, state)
 
-    def _make(self, repairs: list[Callable[[Truth], None]], truth: Truth) -> None:
+    def _make(self, repairs: list[Callable[[DiskState], None]], state: DiskState) -> None:
         try:
             for repair in repairs:
-                repair(truth)
+                repair(state)
             self.mended += 1
         except (DamagedError, OSError):  # One damaged table must not hold up the others.
             self.waiting += 1
 
-    def _repairs(self, truth: Truth, seen: _Seen) -> list[Callable[[Truth], None]]:
+    def _repairs(self, state: DiskState, seen: _ShownState) -> list[Callable[[DiskState], None]]:
         if seen.status == _IN_PROGRESS:
             return []
-        repairs: list[Callable[[Truth], None]] = []
-        checks = self._checks.get((truth.asset, truth.partition), [])
-        if truth.version and seen != (_MATERIALIZED, truth.version):
+        repairs: list[Callable[[DiskState], None]] = []
+        checks = self._checks.get((state.asset, state.partition), [])
+        if state.version and seen != (_MATERIALIZED, state.version):
             repairs += [self._materialize, self._evaluate]
-        elif not truth.version and (seen.version or truth.is_verdict):
-            if seen.version != _note_version(truth):
+        elif not state.version and (seen.version or state.is_verdict):
+            if seen.version != _note_version(state):
                 repairs += [self._note, self._fail, self._evaluate]
             elif seen.status != _FAILED:
                 repairs.append(self._fail)
-        if self._evaluate not in repairs and (truth.version or truth.is_verdict):
+        if self._evaluate not in repairs and (state.version or state.is_verdict):
             stands = [check.is_current and check.latest_execution_status.value != "PLANNED" for check in checks]
-            repairs += [self._evaluate] if not all(stands) and truth.findings() else []
-        if truth.behind_block and any(map(self._shows_as_failed, checks)):
+            repairs += [self._evaluate] if not all(stands) and state.findings() else []
+        if state.behind_blocked_gate and any(map(self._shows_as_failed, checks)):
             repairs.append(self._skip_checks)
         return repairs
 
-    def _materialize(self, truth: Truth) -> None:
-        shown = truth.metadata()
-        self._report(truth, f"{truth.version}", shown | {"work": "found on disk"}, shown.get("withdrawn"))
+    def _materialize(self, state: DiskState) -> None:
+        shown = state.metadata()
+        self._report(state, f"{state.version}", shown | {"work": "found on disk"}, shown.get("withdrawn"))
 
-    def _note(self, truth: Truth) -> None:
-        label = "blocked" if truth.is_verdict and truth.asset in self._mount.steps else "withdrawn"
-        reason = for_terminal(truth.reason)
+    def _note(self, state: DiskState) -> None:
+        label = "blocked" if state.is_verdict and state.asset in self._mount.steps else "withdrawn"
+        reason = for_terminal(state.reason)
         self._report(
-            truth, _note_version(truth), {label: reason, **truth.metadata()}, reason if label == "withdrawn" else None
+            state, _note_version(state), {label: reason, **state.metadata()}, reason if label == "withdrawn" else None
         )
 
-    def _report(self, truth: Truth, version: str, shown: Metadata, withdrawn: str | None) -> None:
-        key, description = self._mount.key(truth.asset), withdrawn and for_markdown(f"withdrawn: {withdrawn}")
-        event = dg.AssetMaterialization(key, description, shown, truth.partition, {VERSION_TAG: version})
+    def _report(self, state: DiskState, version: str, shown: Metadata, withdrawn: str | None) -> None:
+        key, description = self._mount.key(state.asset), withdrawn and for_markdown(f"withdrawn: {withdrawn}")
+        event = dg.AssetMaterialization(key, description, shown, state.partition, {VERSION_TAG: version})
         self._instance.report_runless_asset_event(event)
 
-    def _evaluate(self, truth: Truth) -> None:
-        key = self._mount.key(truth.asset)
-        for finding in truth.findings():
-            result = check_result(finding, truth.partition)
-            wanted = dg.AssetRecordsFilter(key, asset_partitions=[f"{truth.partition}"])
+    def _evaluate(self, state: DiskState) -> None:
+        key = self._mount.key(state.asset)
+        for finding in state.findings():
+            result = check_result(finding, state.partition)
+            wanted = dg.AssetRecordsFilter(key, asset_partitions=[f"{state.partition}"])
             [latest] = self._instance.fetch_materializations(wanted, limit=1).records
             target = AssetCheckEvaluationTargetMaterializationData(
                 storage_id=latest.storage_id, run_id=latest.run_id, timestamp=latest.timestamp
@@ -142,53 +149,53 @@ class Mirror:
                 target_materialization_data=target,
                 severity=result.severity,
                 description=result.description,
-                partition=truth.partition,
+                partition=state.partition,
             )
-            run, kind = self._carrier, dg.DagsterEventType.ASSET_CHECK_EVALUATION.value
+            run, kind = self._run_for_checks, dg.DagsterEventType.ASSET_CHECK_EVALUATION.value
             self._instance.report_dagster_event(
                 dg.DagsterEvent(kind, run.job_name, event_specific_data=evaluation), run.run_id
             )
 
     @cached_property
-    def _carrier(self) -> dg.DagsterRun:
+    def _run_for_checks(self) -> dg.DagsterRun:
         """For this tick's check results. Without a run, Dagster stores just one for each partition, ever."""
         job = dg.GraphDefinition(self._mount.name("found_on_disk"), node_defs=[]).to_job()
         return self._instance.create_run_for_job(job, status=dg.DagsterRunStatus.SUCCESS, tags=self._mount.tags)
 
-    def _fail(self, truth: Truth) -> None:
-        run = self._add_run(truth, checks=False, status=dg.DagsterRunStatus.NOT_STARTED)
-        self._instance.report_run_failed(run, for_terminal(f"{truth.asset} is not on disk: {truth.reason}"))
+    def _fail(self, state: DiskState) -> None:
+        run = self._add_run(state, checks=False, status=dg.DagsterRunStatus.NOT_STARTED)
+        self._instance.report_run_failed(run, for_terminal(f"{state.asset} is not on disk: {state.reason}"))
 
-    def _skip_checks(self, truth: Truth) -> None:
+    def _skip_checks(self, state: DiskState) -> None:
         """A check that a successful run planned and did not evaluate shows as skipped."""
-        self._add_run(truth, checks=True, status=dg.DagsterRunStatus.SUCCESS)
+        self._add_run(state, checks=True, status=dg.DagsterRunStatus.SUCCESS)
 
-    def _add_run(self, truth: Truth, checks: bool, status: dg.DagsterRunStatus) -> dg.DagsterRun:
-        if (truth.asset, checks) not in self._jobs:
-            key, whole = self._mount.key(truth.asset), self._definitions()
+    def _add_run(self, state: DiskState, checks: bool, status: dg.DagsterRunStatus) -> dg.DagsterRun:
+        if (state.asset, checks) not in self._jobs:
+            key, whole = self._mount.key(state.asset), self._definitions()
             chosen = (
                 dg.AssetSelection.checks_for_assets(key) if checks else dg.AssetSelection.assets(key).without_checks()
             )
             job = dg.define_asset_job(self._mount.name("checks_skipped" if checks else "not_on_disk"), chosen)
             alone = dg.Definitions(whole.assets, jobs=[job], resources=whole.resources)
-            self._jobs[truth.asset, checks] = alone.resolve_job_def(job.name)
+            self._jobs[state.asset, checks] = alone.resolve_job_def(job.name)
         # A range, so that it is not listed among the runs that worked on the partition.
-        tags = {f"dagster/asset_partition_range_{end}": truth.partition for end in ("start", "end") if truth.partition}
+        tags = {f"dagster/asset_partition_range_{end}": state.partition for end in ("start", "end") if state.partition}
         tags |= {"dagster/max_retries": "0", **self._mount.tags}
-        return self._instance.create_run_for_job(self._jobs[truth.asset, checks], status=status, tags=tags)
+        return self._instance.create_run_for_job(self._jobs[state.asset, checks], status=status, tags=tags)
 
-    def _seen_by_partition(self, asset: str, kind: str, keys: Sequence[str]) -> dict[str | None, _Seen]:
+    def _seen_by_partition(self, asset: str, kind: str, keys: Sequence[str]) -> dict[str | None, _ShownState]:
         key, log = self._mount.key(asset), self._instance.event_log_storage
         statuses = self._instance.get_status_by_partition(key, keys, self._mount.partitions(kind)) or {}
         tags = log.get_latest_tags_by_partition(key, dg.DagsterEventType.ASSET_MATERIALIZATION, [VERSION_TAG])
         versions = {partition: found[VERSION_TAG] for partition, found in tags.items()}
-        return {p: _Seen(status and status.value, versions.get(p)) for p, status in statuses.items()}
+        return {p: _ShownState(status and status.value, versions.get(p)) for p, status in statuses.items()}
 
-    def _seen_whole(self, asset: str) -> _Seen:
+    def _seen_whole(self, asset: str) -> _ShownState:
         key = self._mount.key(asset)
         records = self._instance.fetch_materializations(key, limit=1).records
         made = records[0].asset_materialization if records else None
-        seen = _Seen(_MATERIALIZED, (made.tags or {}).get(VERSION_TAG)) if made else _Seen()
+        seen = _ShownState(_MATERIALIZED, (made.tags or {}).get(VERSION_TAG)) if made else _ShownState()
         planned = self._instance.get_latest_planned_materialization_info(key)
         if not planned or (records and planned.storage_id < records[0].storage_id):
             return seen
@@ -216,5 +223,5 @@ class Mirror:
         return str(listed.value).split(", ") if listed else []
 
 
-def _note_version(truth: Truth) -> str:
-    return _NOTE + digest_value(truth.reason)
+def _note_version(state: DiskState) -> str:
+    return _NOTE + digest_value(state.reason)

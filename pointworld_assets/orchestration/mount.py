@@ -18,7 +18,7 @@ from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.step import Asset
 from pointworld_assets.steps import open_project
 from pointworld_assets.tables.schemas import Table
-from pointworld_assets.tables.user_table import OwnTable, own_tables
+from pointworld_assets.tables.user_table import UserTable, user_tables
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import Settings
@@ -56,16 +56,16 @@ class Mount:
 
     @property
     def tags(self) -> dict[str, str]:
-        """They mark a run as this home's."""
+        """The tags that mark a run as this home's."""
         return {HOME_TAG: str(self.settings.home)}
 
     @cached_property
-    def tables(self) -> list[OwnTable]:
+    def tables(self) -> list[UserTable]:
         """The user's tables that no step makes, as they were when the definitions were built."""
-        return [own for own in own_tables(Home(self.settings)).values() if own.kind != "measurement"]
+        return [own for own in user_tables(Home(self.settings)).values() if own.kind != "measurement"]
 
     @property
-    def own_assets(self) -> list[str]:
+    def user_assets(self) -> list[str]:
         return [
             *(name for name in self.steps.assets if self.steps[name].is_measurement),
             *(own.name for own in self.tables),

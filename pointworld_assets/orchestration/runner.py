@@ -12,7 +12,7 @@ import dagster as dg
 from pointworld_assets.clips.stored import GATE, RESTORE
 from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.fetching.queue import Ended, RunQueue
+from pointworld_assets.fetching.queue import RunQueue, ShardOutcome
 from pointworld_assets.orchestration.build import definitions_of
 from pointworld_assets.orchestration.folder_assets import partition_of
 from pointworld_assets.orchestration.instance import fail_dead_runs, history_errors, open_instance
@@ -27,7 +27,7 @@ _TAGS = {ATTENDED_TAG: "true", "dagster/max_retries": "0"}
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-class _Forward(Listener):
+class _ForwardingListener(Listener):
     """The definitions are built once, and each worker then points this at its own listener."""
 
     def __init__(self, listener: Listener) -> None:
@@ -43,7 +43,7 @@ class _Forward(Listener):
 class Runner:
     def __init__(self, home: Home, steps: Graph, listener: Listener) -> None:
         self.home = home
-        self._forward = _Forward(listener)
+        self._forward = _ForwardingListener(listener)
         self._mount = Mount(home.settings, steps, self._forward)
         self._definitions = definitions_of(self._mount)
         self.instance = open_instance(home)
@@ -54,7 +54,7 @@ class Runner:
             fail_dead_runs(self.instance, self.home)
 
     def record_release(self, project: Project) -> None:
-        """It was pinned without Dagster."""
+        """The command has pinned the release without Dagster."""
         with history_errors(self.home):
             latest = self.instance.get_latest_data_version_record(dg.AssetKey("release"))
             tags = (latest.asset_materialization.tags or {}) if latest and latest.asset_materialization else {}
@@ -102,7 +102,7 @@ class Runner:
 
     def run_shards(
         self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, begun: Mapping[str, str]
-    ) -> Iterator[Ended]:
+    ) -> Iterator[ShardOutcome]:
         """Each shard is one run in a warm worker process. Yields them as they end.
 
         `begun` has the run id for each shard whose download was started ahead.

@@ -94,7 +94,7 @@ def check_store(home: Home, on_bytes: Callable[[int], None] = lambda count: None
 
 
 def repair_store(project: Project) -> list[str]:
-    """Refill lost blobs from the home's data. Returns the snapshots still harmed."""
+    """Refill lost blobs from the home's data. Returns the snapshots that are still damaged."""
     home = project.home
     if not (home.root / _TO_REPAIR).exists():
         return []
@@ -102,8 +102,8 @@ def repair_store(project: Project) -> list[str]:
         versions, _ = list_versions(home)
         tried: dict[str, Any] = {}
         while (lost := _lost_blobs(home, versions)) != tried:  # A mended listing may show more that is lost.
-            tried, harmed = lost, {name for names in lost.values() for name in names}
-            for where, with_data in {(v.where, v.with_data) for v in versions if v.name in harmed}:
+            tried, damaged_names = lost, {name for names in lost.values() for name in names}
+            for where, with_data in {(v.where, v.with_data) for v in versions if v.name in damaged_names}:
                 for by_parts in (False,) if with_data else (False, True):
                     with suppress(PointWorldError):
                         capture(project, BlobWriter(staging, only=lost), "repair", "", where, with_data, by_parts)

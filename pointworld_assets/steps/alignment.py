@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from pointworld_assets.clips.legacy import PARTIAL
 from pointworld_assets.clips.stored import GATE, SCAN
-from pointworld_assets.clips.verdict import taints_shard
+from pointworld_assets.clips.verdict import is_for_misfits
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
-from pointworld_assets.droid.judging import Alignment, GateFacts, align, lets_through, trajectory_names
+from pointworld_assets.droid.judging import Alignment, GateFacts, align, allows_export, trajectory_names
 from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Rows, Shown, Step, warning
+from pointworld_assets.engine.step import Asset, Check, Finding, Job, Rows, Shown, Step, StepResult, warning
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
@@ -45,7 +45,7 @@ class AlignmentStep(Step[GateFacts]):
             "MISFIT_SHARE": shard.settings.misfit_share,
         } | ({} if SCAN in shard.receipts else {PARTIAL: shard.entry.digest})
 
-    def build(self, job: Job) -> Built[GateFacts]:
+    def build(self, job: Job) -> StepResult[GateFacts]:
         shard, trajectories = job.shard, job.shard.project.trajectories
         trajectories.validate()
         if job.afresh:  # The cache is about to change under the old verdict.
@@ -58,11 +58,11 @@ class AlignmentStep(Step[GateFacts]):
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
             if seen and name not in facts.unread:
                 job.staging.outputs[trajectories.cache_name(name)] = (seen.size, seen.digest)
-        tainted = taints_shard(facts.blocked)
-        refused = {row["clip_id"] for row in rows if tainted or not lets_through(row["verdict"], shard.settings)}
+        tainted = is_for_misfits(facts.blocked)
+        refused = {row["clip_id"] for row in rows if tainted or not allows_export(row["verdict"], shard.settings)}
         # Recordings stay cached, or a return to the earlier setting would fetch them anew.
         cached = shard.verdict.receipt.outputs if shard.verdict.receipt else ()
-        return Built(facts, version, refused, blocks=bool(facts.blocked), spared=cached)
+        return StepResult(facts, version, refused, blocks=bool(facts.blocked), kept_outputs=cached)
 
     def findings(self, shard: Shard) -> list[Finding]:
         facts, unchecked = self.facts_of(shard), shard.project.trajectories.disabled
@@ -90,7 +90,7 @@ class AlignmentStep(Step[GateFacts]):
         counts = {} if shard.verdict.blocked or not shard.verdict.facts else shard.verdict.facts.verdicts
         fate = (
             "exported as they are"
-            if lets_through("unverified", shard.settings)
+            if allows_export("unverified", shard.settings)
             else "left out (ALLOW_UNVERIFIED exports them)"
         )
         return {
@@ -109,12 +109,12 @@ def judge(shard: Shard) -> Alignment:
     rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.known_misfits)
     found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
     unconfirmed = found and any(seen and name not in read for name, seen in found.trajectories.items())
-    if found and unconfirmed and not taints_shard(facts.blocked):
+    if found and unconfirmed and not is_for_misfits(facts.blocked):
         facts.blocked = found.reason
     return Alignment(rows, facts)
 
 
-def foresee(shard: Shard) -> Alignment:
+def predict(shard: Shard) -> Alignment:
     """What the gate is expected to say. A server that has not been asked yet is taken to have every recording."""
     rows, facts = judge(shard)
     trajectories, earlier = shard.project.trajectories, shard.verdict.facts
@@ -124,7 +124,7 @@ def foresee(shard: Shard) -> Alignment:
     return Alignment(rows, facts)
 
 
-def worth_rechecking(shard: Shard) -> bool:
+def should_refetch_trajectories(shard: Shard) -> bool:
     """A server cannot be watched, so a run by hand asks it again for what came garbled or blocked the shard."""
     facts = shard.verdict.facts
     if not facts or not shard.project.trajectories.remote:

@@ -3,7 +3,7 @@
 from pointworld_assets.droid.calibration import cameras_digest, cameras_name
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.engine.step import Asset, Job, Shown, Step, StepResult
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, camera_rows
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.workspace.errors import DamagedError
@@ -30,7 +30,7 @@ class CamerasStep(Step[CamerasFacts]):
         packaged = shard.project.pinned.facts.cameras.get(shard.id) if shard.project.pinned else None
         return {"cameras files": packaged.digest if packaged else None}
 
-    def build(self, job: Job) -> Built[CamerasFacts]:
+    def build(self, job: Job) -> StepResult[CamerasFacts]:
         shard, root = job.shard, job.shard.home.root
         names = map(cameras_name, shard.entry.episodes)
         on_disk = {name: digest_file(root / name) for name in names if (root / name).exists()}
@@ -39,7 +39,7 @@ class CamerasStep(Step[CamerasFacts]):
             raise DamagedError(f"A cameras file of {shard.id} is missing or altered. The next `run` fetches it again.")
         rows, problems = camera_rows(root, shard.id, shard.entry.episodes)
         job.stage_table("cameras", rows)
-        return Built(
+        return StepResult(
             CamerasFacts(rows=len(rows), problems=problems[:LISTED_PROBLEMS], revision=shard.project.release.revision)
         )
 

@@ -7,11 +7,11 @@ from typing import Self
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.legacy import CONTRACT_VERSION, why_contract_changed
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
-from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Check, Finding, Job, Picture, Shown, Step, warning
-from pointworld_assets.steps.alignment import foresee
+from pointworld_assets.engine.step import Asset, Check, Finding, Job, Picture, Shown, Step, StepResult, warning
+from pointworld_assets.steps.alignment import predict
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
 from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit
@@ -62,10 +62,10 @@ class ClipsStep(Step[ClipsFacts]):
         unverified = bool(gate and gate.verdicts["unverified"])
         return {read: shard.receipts[read].version for read in (SCAN, GATE, "cameras")} | {
             "SPLIT": split and split.digest(shard.entry.episodes),
-            "ALLOW_UNVERIFIED": unverified and lets_through("unverified", shard.settings),
+            "ALLOW_UNVERIFIED": unverified and allows_export("unverified", shard.settings),
         }
 
-    def build(self, job: Job) -> Built[ClipsFacts]:
+    def build(self, job: Job) -> StepResult[ClipsFacts]:
         shard, split = job.shard, job.shard.project.fetch_split()
         tables = gated_rows(shard.id, shard.scan, shard.table(GATE), shard.table("cameras"), split, shard.settings)
         for table, rows in tables.items():
@@ -83,7 +83,7 @@ class ClipsStep(Step[ClipsFacts]):
             excluded=sum(row["usable"] and row["split"] == "excluded" for row in tables["clips"]),
             calibration=Problems.of(calibration_problems(tables["views"])),
         )
-        return Built(facts, version)
+        return StepResult(facts, version)
 
     def files(self, shard_id: str) -> list[str]:
         return [_sheet_name(shard_id), *(table_name(table, shard_id) for table in GATED_TABLES)]
@@ -128,7 +128,7 @@ def lacks_clips(
     if not shard.why_outdated(ClipsStep.name):
         rows, clips = shard.table(GATE), shard.table("clips")
     else:
-        rows, facts = foresee(shard)
+        rows, facts = predict(shard)
         split = shard.project.split_on_disk or EpisodeSplit(0)
         clips = [] if facts.blocked else gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"]
     return bool(set(absent).intersection(export_labels(clips)).difference(done(rows)))

@@ -7,7 +7,7 @@ from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.failures import was_attempted
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
+from pointworld_assets.engine.step import Asset, Job, Rows, Shown, Step, StepResult
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
@@ -41,7 +41,7 @@ class ExportStep(Step[ExportFacts]):
             "TAR_SIZE": int(shard.settings.tar_size),
         }
 
-    def build(self, job: Job) -> Built[ExportFacts]:
+    def build(self, job: Job) -> StepResult[ExportFacts]:
         shard, began = job.shard, time.monotonic()
         labels, source, total = export_labels(shard.table("clips")), self._source(shard), shard.entry.raw_member_bytes
         _refuse_foreign_metadata(shard)
@@ -53,7 +53,7 @@ class ExportStep(Step[ExportFacts]):
                 progress(total * done // len(labels), total)
         counts = {split: tars.counts[split] for split in SPLITS}
         overlapping = overlapping_test_clips(labels)
-        return Built(ExportFacts(counts=counts, overlapping=overlapping, seconds=time.monotonic() - began))
+        return StepResult(ExportFacts(counts=counts, overlapping=overlapping, seconds=time.monotonic() - began))
 
     def files(self, shard_id: str) -> list[str]:
         return part_globs(WDS, shard_id, shard_number(shard_id))

@@ -2,7 +2,7 @@
 
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Rows, Shown, Step
+from pointworld_assets.engine.step import Asset, Job, Rows, Shown, Step, StepResult
 from pointworld_assets.workspace.home import Inputs
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.text import format_bytes
@@ -21,9 +21,9 @@ class ManifestStep(Step[ManifestFacts]):
     def inputs(self, shard: Shard) -> Inputs:
         return {"manifest entry": shard.entry.digest}
 
-    def build(self, job: Job) -> Built[ManifestFacts]:
+    def build(self, job: Job) -> StepResult[ManifestFacts]:
         shard = job.shard
-        return Built(ManifestFacts(revision=shard.project.release.revision, entry=shard.entry), shard.entry.digest)
+        return StepResult(ManifestFacts(revision=shard.project.release.revision, entry=shard.entry), shard.entry.digest)
 
     def show(self, shard: Shard) -> Shown:
         facts = self.facts_of(shard)

@@ -13,19 +13,19 @@ from pointworld_assets.engine.failures import forget_attempt
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Shown, Step
+from pointworld_assets.engine.step import Asset, Job, Shown, Step, StepResult
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import query
 from pointworld_assets.tables.user_table import (
     RECORD,
     TABLES_SCOPE,
-    OwnTable,
-    own_tables,
+    UserTable,
     record_path,
     require_no_clash,
     short_origin,
     stored_versions,
+    user_tables,
 )
 from pointworld_assets.user_tables.measurements import Measurement, load_measurements, stated_version
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
@@ -60,7 +60,7 @@ class MeasurementStep(Step[MeasuredFacts]):
     reads_clips = True
     is_measurement = True
 
-    def __init__(self, own: OwnTable, code: Measurement | None = None, active: bool = True) -> None:
+    def __init__(self, own: UserTable, code: Measurement | None = None, active: bool = True) -> None:
         self.name, self.code_version = own.name, own.version
         self.asset = Asset(own.table.description, "own", "python", own.table) if active else None
         self.own = own
@@ -71,7 +71,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         shaping = {name: judged[name] for name in (SCAN, GATE, "ALLOW_UNVERIFIED")}
         return shaping | {"flows files": shard.flows_version, "columns": self.own.columns}
 
-    def build(self, job: Job) -> Built[MeasuredFacts]:
+    def build(self, job: Job) -> StepResult[MeasuredFacts]:
         shard, source = job.shard, ClipSource(job.shard)
         usable = {row["clip_id"]: row["split"] for row in shard.table("clips") if row["usable"]}
         excluded = [clip_id for clip_id, split in usable.items() if split == "excluded"]
@@ -80,7 +80,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         job.stage_table(self.own.table, rows)
         selection = ClipsStep().facts_of(shard).selection
         facts = MeasuredFacts(rows=len(rows), passed_by=len(passed_by), selection=selection)
-        return Built(facts, digest_value([self.code_version, job.staging.outputs]))
+        return StepResult(facts, digest_value([self.code_version, job.staging.outputs]))
 
     def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
         rows, total = self.learned(shard, shard.table(GATE)), shard.entry.raw_member_bytes
@@ -133,7 +133,7 @@ def load_steps(home: Home) -> dict[str, MeasurementStep]:
                 raise UsageError(
                     f"Two measurements are named {code.name}, in {steps[code.name].own.origin} and {entry}."
                 )
-            own = OwnTable(
+            own = UserTable(
                 name=code.name,
                 kind="measurement",
                 columns=code.columns,
@@ -142,7 +142,7 @@ def load_steps(home: Home) -> dict[str, MeasurementStep]:
                 description=inspect.getdoc(code.function) or "",
             )
             steps[code.name] = MeasurementStep(own, code)
-    others = [own for own in own_tables(home).values() if own.name not in steps or own.kind != "measurement"]
+    others = [own for own in user_tables(home).values() if own.name not in steps or own.kind != "measurement"]
     for step in steps.values():
         require_no_clash(step.own, others)
         others.append(step.own)
@@ -152,7 +152,7 @@ def load_steps(home: Home) -> dict[str, MeasurementStep]:
 def declare(home: Home, steps: Iterable[MeasurementStep]) -> None:
     """Lets the commands that load no code know the tables."""
     for own in (step.own for step in steps if home.writable):
-        if OwnTable.load_if_sound(record_path(home, own.name)) != own:
+        if UserTable.load_if_sound(record_path(home, own.name)) != own:
             with home.lock(TABLES_SCOPE):
                 own.save(record_path(home, own.name))
 
@@ -161,7 +161,7 @@ def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
     """Runs none of the user's code. With `active`, those whose file or module is still in the setting are due."""
     origins = {short_origin(home, entry) for entry in home.settings.measurements if active}
     steps = {}
-    for own in (own for own in own_tables(home).values() if own.kind == "measurement"):
+    for own in (own for own in user_tables(home).values() if own.kind == "measurement"):
         version = stated_version(home.root / own.origin, own.name) if own.origin in origins else None
         declared = own.model_copy(update={"version": version or own.version})
         steps[own.name] = MeasurementStep(declared, active=own.origin in origins)

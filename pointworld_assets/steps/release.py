@@ -88,7 +88,7 @@ def pin_release(project: Project) -> Outcome:
         if reason:
             _fetch_release(project, inputs)
             project.forget_release()
-        keep_release_spare(project)
+        back_up_release(project)
         make_definition_folders(project.home)
     for shard_id in _left_the_manifest(project):
         _retire(project, shard_id)
@@ -109,9 +109,9 @@ def show_release(project: Project, receipt: Receipt) -> Shown:
     }
 
 
-def keep_release_spare(project: Project) -> None:
+def back_up_release(project: Project) -> None:
     for name in (RELEASE, CAMERA_FILES):
-        project.home.keep_spare(RELEASE, name)
+        project.home.back_up(RELEASE, name)
 
 
 def _fetch_release(project: Project, inputs: Inputs) -> None:

@@ -19,13 +19,13 @@ from pointworld_assets.clips.stored import (
 )
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import key_of
-from pointworld_assets.droid.judging import align, lets_through, trajectory_names
+from pointworld_assets.droid.judging import align, allows_export, trajectory_names
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file, flows_name
 from pointworld_assets.droid.restoring import find_restored, restore_shard
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Asset, Built, Job, Order, Shown, Step
+from pointworld_assets.engine.step import Asset, FetchOrder, Job, Shown, Step, StepResult
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest_entry import show_entry
 from pointworld_assets.steps.measurement import LearnedRows, MeasurementStep
@@ -49,7 +49,7 @@ class RestoreStep(Step[RestoreFacts]):
     def inputs(self, shard: Shard) -> Inputs:
         return {"manifest entry": shard.entry.digest}
 
-    def build(self, job: Job) -> Built[RestoreFacts]:
+    def build(self, job: Job) -> StepResult[RestoreFacts]:
         shard, project, began = job.shard, job.shard.project, time.monotonic()
         release = project.release
         facts = RestoreFacts(source=release.source, revision=release.revision, parts=shard.entry.files, seconds=0)
@@ -77,7 +77,7 @@ class RestoreStep(Step[RestoreFacts]):
             note_eviction(shard.home, shard.id, True)
         elif not (passing or earlier) and shard.settings.keep != "tables":
             note_eviction(shard.home, shard.id, False)
-        return Built(facts, version, spared=listed)
+        return StepResult(facts, version, kept_outputs=listed)
 
     def show(self, shard: Shard) -> Shown:
         facts = self.facts_of(shard)
@@ -124,7 +124,7 @@ def stage_episodes(
     origin: tuple[Source, str],
     entry: ShardEntry,
     staging: Staging,
-    order: Order,
+    order: FetchOrder,
     progress: Progress,
     study: Callable[[str, Path], bool] | None = None,
 ) -> None:
@@ -145,7 +145,7 @@ def stage_episodes(
 
 def pass_through(job: Job) -> None:
     """Download the shard for an order, and leave the later steps what they need of the episodes that are dropped."""
-    shard, study = job.shard, _Study(job.shard)
+    shard, study = job.shard, _PassingEpisodes(job.shard)
     assert job.order
     stage_episodes(
         shard.project.pinned_origin(), shard.entry, job.staging, job.order, job.progress("fetch"), study.episode
@@ -161,7 +161,7 @@ def measurements_due(shard: Shard) -> list[MeasurementStep]:
     return [step for step in steps if step.code and shard.why_outdated(step.name)]
 
 
-class _Study:
+class _PassingEpisodes:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._lacks_scan = bool(shard.why_outdated(SCAN))
@@ -185,7 +185,7 @@ class _Study:
         """Returns whether every measurement succeeded."""
         project, rows, failures = self._shard.project, self._judge(scan), self._failures.total()
         sound = {clip.id for clip in scan.clips if not clip.contract_problem}
-        usable = [row for row in rows if row["clip_id"] in sound and lets_through(row["verdict"], project.settings)]
+        usable = [row for row in rows if row["clip_id"] in sound and allows_export(row["verdict"], project.settings)]
         misfits = [row["clip_id"] for row in rows if row["verdict"] == "misfit"]
         with Episode(path, uuid=scan.uuid, hidden=misfits) as episode:
             episode.records = HomeRecords(project, project.tables, lambda: rows)

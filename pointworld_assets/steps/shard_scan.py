@@ -8,7 +8,7 @@ from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_nam
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Built, Job, Step
+from pointworld_assets.engine.step import Job, Step, StepResult
 from pointworld_assets.transfer.packages import Progress
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_file
@@ -25,7 +25,7 @@ class ScanStep(Step[Model]):
     def inputs(self, shard: Shard) -> Inputs:
         return {"flows files": shard.receipts[RESTORE].version}
 
-    def build(self, job: Job) -> Built[Model]:
+    def build(self, job: Job) -> StepResult[Model]:
         shard = job.shard
         episodes = None if shard.has_all_flows else _known_scan(shard)
         if episodes is None:
@@ -33,7 +33,7 @@ class ScanStep(Step[Model]):
             for episode in (episode for episode in episodes if episode.has_unreadable_part):
                 _require_as_restored(shard, episode.uuid)
         job.staging.write(scan_name(shard.id), ShardScan(episodes=episodes).to_bytes())
-        return Built(Model())
+        return StepResult(Model())
 
     def needs_download(self, shard: Shard) -> bool:
         return not shard.has_all_flows and _known_scan(shard) is None
@@ -44,7 +44,7 @@ def learned_scan_name(shard: Shard) -> str:
 
 
 def _known_scan(shard: Shard) -> list[EpisodeScan] | None:
-    """One that was made as the episodes passed through, or that waits in `retired/`."""
+    """A scan that was made as the episodes passed through, or that waits in `retired/`."""
     if learned := ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard)):
         return learned.episodes
     return origin.scan if (origin := retired_origin(shard)) else None

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from typing_extensions import TypedDict
 
 from pointworld_assets.droid.ids import episode_in, episode_of, parse_id
-from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.fetching.route import Judged
+from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.subsets.condition import Condition
 from pointworld_assets.subsets.lists import read_list
@@ -161,7 +161,7 @@ class Missing(TypedDict):
     detail: str | None
 
 
-class Absences:
+class MissingIds:
     """What is missing. Past `most`, it is only counted."""
 
     def __init__(self, most: int) -> None:
@@ -182,20 +182,20 @@ class Absences:
 class Choice(NamedTuple):
     labels: dict[str, str]
     """The split of each clip that is taken."""
-    absent: Absences
+    absent: MissingIds
     passed_over: set[str]
     """Clips that do not meet the request's condition."""
 
 
 def choose(
-    judged: Judged, wanted: list[str], request: Request, meeting: Collection[str] | None, most_missing: int
+    judged: JudgedShard, wanted: list[str], request: Request, meeting: Collection[str] | None, most_missing: int
 ) -> Choice:
     """`wanted` are the request's entries for this shard. `meeting` are the clips that meet its condition, if any."""
     shard, refusal = judged.shard, judged.refusal
     by_id = {row["clip_id"]: row for row in judged.clips(set(map(episode_in, wanted)))}
     passed_over = set() if meeting is None or refusal else {name for name in by_id if name not in meeting}
     problems = {episode.uuid: episode.problem for episode in shard.scan}
-    found, absent = set(), Absences(most_missing)
+    found, absent = set(), MissingIds(most_missing)
     for name in spelled_out(wanted, {uuid: list(ids) for uuid, ids in groupby(by_id, episode_of)}):
         row = by_id.get(name)
         if name in passed_over or request.excludes(name):
@@ -207,7 +207,7 @@ def choose(
             if problem or "find" not in request.chosen_by:  # Nobody asked for a clip of an episode that has none.
                 absent.add(name, _BROKEN if problem else "no such clip", problem)
         elif not row["usable"]:
-            absent.add(name, _BROKEN if lets_through(row["verdict"], shard.settings) else WITHHELD, row["reason"])
+            absent.add(name, _BROKEN if allows_export(row["verdict"], shard.settings) else WITHHELD, row["reason"])
         elif row["split"] not in SPLITS:
             absent.add(name, "excluded by the split")
         else:

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Project
-from pointworld_assets.fetching.route import Judged
+from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.steps.measurement import MeasurementStep
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.rows import camera_rows, gated_rows
 from pointworld_assets.tables.schemas import Row, Table
 from pointworld_assets.tables.sql import clips_where, count_gaps, is_local, names_in
 from pointworld_assets.tables.table_sets import Tables
-from pointworld_assets.tables.user_table import OwnTable, tables_named
+from pointworld_assets.tables.user_table import UserTable, tables_named
 
 
 class Candidates(NamedTuple):
-    judged: Judged
+    judged: JudgedShard
     uuids: Collection[str]
     measured: Mapping[str, list[Row]]
     """Their rows of the measurements that the catalog lacks for this shard."""
@@ -39,10 +39,10 @@ class Condition:
 
     @cached_property
     def is_local(self) -> bool:
-        """If not, it compares clips of several episodes, and is tried once over the whole catalog."""
+        """False if it compares clips of several episodes. It is then tried once, over the whole catalog."""
         return is_local(self.sql)
 
-    def unmeasured(self, judged: Judged) -> list[MeasurementStep]:
+    def unmeasured(self, judged: JudgedShard) -> list[MeasurementStep]:
         """The measurements that it reads and that are not current for the shard."""
         named = tables_named(self._project.tables.own, names_in(self.sql)) if not judged.refusal else []
         steps = (self._project.steps.get(own.name) for own in named)
@@ -57,7 +57,7 @@ class Condition:
             meeting = clips_where(tables, self.sql, "clip_id", among=among)
             return Outcome({clip_id for (clip_id,) in meeting}, count_gaps(tables, self.sql, among))
 
-    def _rows_not_stored(self, judged: Judged, measured: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
+    def _rows_not_stored(self, judged: JudgedShard, measured: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
         """A shard has no tables if most of its recordings are absent, or if the home cannot be written."""
         project, shard = self._project, judged.shard
         if not shard.why_outdated("clips"):
@@ -92,7 +92,7 @@ class _Catalog(Tables):
         return [found[part] for part in seen]
 
     @property
-    def own(self) -> Mapping[str, OwnTable]:
+    def own(self) -> Mapping[str, UserTable]:
         return self._base.own
 
     def prepare(self, columns: Collection[str]) -> None:

@@ -17,7 +17,7 @@ def fetch_episode(project: Project, uuid: str) -> None:
     """Raises unless some of its clips are then on disk, behind a current verdict."""
     shard_id, out = project.release.shard_of(uuid), Folder(project.home.root / FETCHED, SUBSET)
     route = Route(project, out)
-    if route.foresee(shard_id, {uuid}):
+    if route.predict(shard_id, {uuid}):
         with route.reserving(shard_id):
             judged = route.judge(shard_id, {uuid})
         if judged.refusal:

@@ -15,20 +15,20 @@ from pointworld_assets.clips.known_folders import SUBSET, Layout, clips_in
 from pointworld_assets.clips.removal import prune_retired
 from pointworld_assets.droid.flows import Episode, copy_clips
 from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
-from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.engine.access import folder_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Price, tar_bytes
-from pointworld_assets.fetching.route import Judged, Route
+from pointworld_assets.fetching.route import JudgedShard, Route
 from pointworld_assets.outputs.folder import Chunk, OutputFolder
 from pointworld_assets.outputs.replaced import ClipTest
 from pointworld_assets.steps import STEPS
-from pointworld_assets.steps.alignment import worth_rechecking
+from pointworld_assets.steps.alignment import should_refetch_trajectories
 from pointworld_assets.steps.measurement import MeasurementStep
-from pointworld_assets.subsets.choice import FAILED, WITHHELD, Absences, Missing, Request, choose, spelled_out
+from pointworld_assets.subsets.choice import FAILED, WITHHELD, Missing, MissingIds, Request, choose, spelled_out
 from pointworld_assets.subsets.condition import Candidates
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
@@ -53,7 +53,7 @@ class SubsetFacts(Model):
     unlisted: dict[str, int] = Field(default_factory=dict)
     fetched_bytes: int = 0
     trajectories: dict[str, SeenFile | None] = Field(default_factory=dict)
-    """Those that the verdicts rest on."""
+    """The recordings that the verdicts rest on."""
     garbled: bool = False
     chunk: tuple[int, int]
     revision: str | None = None
@@ -67,12 +67,12 @@ class SubsetFacts(Model):
     seconds: float = 0
 
 
-class Filled(NamedTuple):
+class ShardPart(NamedTuple):
     facts: SubsetFacts
     size: int
     skipped: bool = False
     stops_downloads: str | None = None
-    """Its failure, if other shards would meet it too."""
+    """The shard's failure, if other shards would meet it too."""
 
 
 @dataclass
@@ -93,7 +93,7 @@ class SubsetShard:
     def price(self) -> Price:
         if self.finished():
             return Price(self.shard_id, len(self.episodes))
-        if not (judged := self.route.foresee(self.shard_id, self.episodes)):
+        if not (judged := self.route.predict(self.shard_id, self.episodes)):
             return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
         condition, meeting, source = self.request.condition, self.request.meeting, self.route.source(judged.shard)
         unmeasured = condition.unmeasured(judged) if condition else []
@@ -109,7 +109,7 @@ class SubsetShard:
         certain = judged.certain and bool(to_measure or not condition or meeting is not None)
         return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
 
-    def fill(self, price: Price) -> Filled:
+    def fill(self, price: Price) -> ShardPart:
         likely = price.passing_bytes + price.keep_bytes
         least = price.passing_bytes if self.request.condition else likely
         try:
@@ -144,7 +144,7 @@ class SubsetShard:
     def _receipt(self) -> Receipt | None:
         return self.out.receipt(self.shard_id, SUBSET)
 
-    def _to_measure(self, judged: Judged, steps: list[MeasurementStep]) -> list[str]:
+    def _to_measure(self, judged: JudgedShard, steps: list[MeasurementStep]) -> list[str]:
         learned = [step.learned(judged.shard, judged.alignment) for step in steps]
         return [clip_id for clip_id in judged.usable(self.episodes) if any(clip_id not in rows for rows in learned)]
 
@@ -162,7 +162,7 @@ class SubsetShard:
         return price._replace(keep_bytes=price.keep_bytes - held, passing_bytes=price.passing_bytes + held)
 
     def _waiting_episodes(self, facts: SubsetFacts) -> set[str]:
-        """Those that another setting would let through. A misfit would stay withheld."""
+        """The episodes that another setting would let through. A misfit would stay withheld."""
         withheld = (item for item in facts.missing if item["reason"] == WITHHELD)
         return {episode_in(item["id"]) for item in withheld if not str(item["detail"]).startswith("misfit: ")}
 
@@ -178,7 +178,7 @@ class SubsetShard:
             "SPLIT": project.fetch_split().digest(sorted(self.episodes)),
             "TAR_SIZE": int(settings.tar_size),
             "gate": [project.trajectories.identity, settings.max_stride, settings.misfit_share],
-            "ALLOW_UNVERIFIED": lets_through("unverified", settings),
+            "ALLOW_UNVERIFIED": allows_export("unverified", settings),
             # A later, clean verdict changes nothing.
             "verdict": verdict.receipt.version if verdict.receipt and doubtful else None,
             "misfit found": None if verdict.receipt else verdict.blocked,
@@ -219,7 +219,7 @@ class SubsetShard:
         shaping = {name: inputs[name] for name in ("code version", "format", "manifest entry", "TAR_SIZE")}
         return None if self.out.why_outdated(receipt, receipt.inputs | shaping) else receipt
 
-    def _reuse(self) -> Filled | None:
+    def _reuse(self) -> ShardPart | None:
         if not (receipt := self.finished()):
             return None
         facts = receipt.facts_as(SubsetFacts)
@@ -228,7 +228,7 @@ class SubsetShard:
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
         if not self.out.holds(self._rows_name):
             self._keep_rows(Shard(self.project, self.shard_id), facts.clips)
-        return Filled(facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), receipt.size, skipped=True)
+        return ShardPart(facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), receipt.size, skipped=True)
 
     def rows(self, labels: dict[str, str]) -> list[Row]:
         """For `clips.parquet`. Another chunk may have kept them, from another home."""
@@ -247,7 +247,7 @@ class SubsetShard:
             staging.write(self._rows_name, encode_table(FOLDER_CLIPS, folder_rows(shard, labels)))
             staging.publish()
 
-    def _write(self, meter: Meter) -> Filled:
+    def _write(self, meter: Meter) -> ShardPart:
         out, shard_id, condition, began = self.out, self.shard_id, self.request.condition, time.monotonic()
         meeting, gaps = self.request.meeting, dict[str, int]()
         if condition and condition.is_local:
@@ -264,7 +264,7 @@ class SubsetShard:
             missing=absent.listed,
             unlisted=absent.unlisted,
             trajectories=shard.verdict.facts.trajectories if shard.verdict.facts else {},
-            garbled=worth_rechecking(shard),
+            garbled=should_refetch_trajectories(shard),
             chunk=self.chunk,
             revision=shard.revision,
             passed_over=len(passed_over),
@@ -275,7 +275,7 @@ class SubsetShard:
         if same:
             self._keep_rows(shard, labels)
             out.save_record(shard_id, SUBSET, same.with_facts(facts).model_copy(update={"inputs": self._inputs(shard)}))
-            return Filled(facts, same.size)
+            return ShardPart(facts, same.size)
         with out.staging(shard_id) as staging:
             staging.meter = meter
             (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
@@ -285,9 +285,9 @@ class SubsetShard:
             receipt = out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
         if shard.home.writable:
             prune_retired(shard)
-        return Filled(facts, receipt.size)
+        return ShardPart(facts, receipt.size)
 
-    def fail(self, error: str) -> Filled:
+    def fail(self, error: str) -> ShardPart:
         """A failure removes nothing, unless the gate has refused it."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
         if shard.verdict.refused(clips_in(receipt)):
@@ -298,14 +298,14 @@ class SubsetShard:
         scanned: dict[str, list[str]] = {}
         with suppress(DamagedError, OSError):
             scanned = {episode.uuid: [clip.id for clip in episode.clips] for episode in shard.scan if labels}
-        absent = Absences(self.most_missing)
+        absent = MissingIds(self.most_missing)
         lacking = [
             name for name in spelled_out(self.wanted, scanned) if name not in labels and not self.request.excludes(name)
         ]
         for name in lacking or [self.shard_id]:
             absent.add(name, FAILED, error)
         facts = SubsetFacts(clips=labels, missing=absent.listed, unlisted=absent.unlisted, chunk=self.chunk)
-        return Filled(facts, receipt.size if receipt else 0)
+        return ShardPart(facts, receipt.size if receipt else 0)
 
     def _stage_tars(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
         if labels:

@@ -20,9 +20,9 @@ from pointworld_assets.outputs.folder import ALL_CHUNKS, Chunk, OutputFolder, de
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
-from pointworld_assets.subsets.choice import FAILED, Absences, Request
+from pointworld_assets.subsets.choice import FAILED, MissingIds, Request
 from pointworld_assets.subsets.condition import Candidates
-from pointworld_assets.subsets.part import Filled, SubsetFacts, SubsetShard, unwanted_clips
+from pointworld_assets.subsets.part import ShardPart, SubsetFacts, SubsetShard, unwanted_clips
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
 from pointworld_assets.tables.sql import describe_gaps, versions_read
@@ -68,7 +68,7 @@ class SubsetWork:
         )
 
     def decide_condition(self, plan: Plan) -> None:
-        """For one that is not local: judge and measure every shard's candidates, and then try it on them all."""
+        """For a condition that compares clips: judge and measure every shard's candidates, then try it on all."""
         if self.request.meeting is None and plan.shortfalls:
             raise PointWorldError(f"{plan.shortfalls[0]} {plan.notes[0]} {_CATALOG_FIRST}")
 
@@ -90,10 +90,10 @@ class SubsetWork:
             raise PointWorldError(f"{queue.cause} What was fetched waits in retired/, and is not downloaded again.")
         plan.prices = [self.shards[shard_id].price() for shard_id in self.own]
 
-    def fill(self, plan: Plan) -> Iterator[tuple[str, Filled]]:
+    def fill(self, plan: Plan) -> Iterator[tuple[str, ShardPart]]:
         """Yields each shard as it ends."""
 
-        def fill(shard_id: str, price: Price) -> tuple[Filled, Counter[str]]:
+        def fill(shard_id: str, price: Price) -> tuple[ShardPart, Counter[str]]:
             before = self.out.removed.copy()
             filled = self.shards[shard_id].fill(price)
             removed, self.out.removed = self.out.removed - before, before  # This may be another process.
@@ -126,7 +126,7 @@ class SubsetWork:
         condition, candidates = self.request.condition, []
         assert condition
         for shard_id, shard in self.shards.items():
-            judged, rows = self.route.foresee(shard_id, shard.episodes), measured.get(shard_id, {})
+            judged, rows = self.route.predict(shard_id, shard.episodes), measured.get(shard_id, {})
             if judged and all(step.name in rows for step in condition.unmeasured(judged)):
                 candidates.append(Candidates(judged, shard.episodes, rows))
             elif shard_id not in self.own:
@@ -200,9 +200,9 @@ def _require_clips_to_retire(project: Project, request: Request, place: Destinat
 
 def _divide(
     project: Project, request: Request, layout: Layout, out: OutputFolder, chunk: Chunk, workers: int
-) -> tuple[SubsetWork, Absences]:
+) -> tuple[SubsetWork, MissingIds]:
     """The work by shard, and the ids that belong to none."""
-    wanted, unknown, route = defaultdict(list), Absences(MOST_LISTED_MISSING), Route(project, out)
+    wanted, unknown, route = defaultdict(list), MissingIds(MOST_LISTED_MISSING), Route(project, out)
     for entry in request.entries:
         parsed = parse_id(entry)
         if parsed and parsed.episode in project.manifest.shard_by_episode:
@@ -236,7 +236,7 @@ def _remove_other_parts(work: SubsetWork, chunk: Chunk) -> None:
             work.route.release(shard_id)
 
 
-def _finish(work: SubsetWork, done: dict[str, Filled], unknown: Absences, layout: Layout, chunk: Chunk) -> Report:
+def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, layout: Layout, chunk: Chunk) -> Report:
     """Describe what this chunk has written, and what others have."""
     out, request, project = work.out, work.request, work.route.project
     failed = any(item["reason"] == FAILED for filled in done.values() for item in filled.facts.missing)
@@ -244,10 +244,10 @@ def _finish(work: SubsetWork, done: dict[str, Filled], unknown: Absences, layout
     out.refresh()
     for shard_id, shard in work.shards.items():
         if shard_id not in done and (receipt := shard.finished()):
-            done[shard_id] = Filled(receipt.facts_as(SubsetFacts), receipt.size)
+            done[shard_id] = ShardPart(receipt.facts_as(SubsetFacts), receipt.size)
     pending = sorted(work.shards.keys() - done.keys())
     if chunk.number and (pending or len(done) == len(work.own)):  # One chunk reports them, so that reports add up.
-        unknown = Absences(0)
+        unknown = MissingIds(0)
     done = dict(sorted(done.items()))
     report = _report(project, request, layout, [_shard_report(*item) for item in done.items()], unknown)
     report |= out.removed
@@ -276,7 +276,7 @@ def _finish(work: SubsetWork, done: dict[str, Filled], unknown: Absences, layout
     return report
 
 
-def _shard_report(shard_id: str, filled: Filled) -> Report:
+def _shard_report(shard_id: str, filled: ShardPart) -> Report:
     facts, labels = filled.facts, filled.facts.clips
     return {
         "shard_id": shard_id,
@@ -293,7 +293,7 @@ def _shard_report(shard_id: str, filled: Filled) -> Report:
     }
 
 
-def _report(project: Project, request: Request, layout: Layout, shards: list[Report], unknown: Absences) -> Report:
+def _report(project: Project, request: Request, layout: Layout, shards: list[Report], unknown: MissingIds) -> Report:
     summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
     gaps = sum((Counter(shard["no_value"]) for shard in shards), Counter(request.gaps))
     notes = [*request.notes, *describe_gaps(gaps)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.ids import episode_of, lab_of
-from pointworld_assets.droid.judging import lets_through
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import Split
@@ -70,7 +70,7 @@ def gated_rows(
         for clip in episode.clips:
             verdict = judged[clip.id]["verdict"]
             reason = (
-                clip.contract_problem if lets_through(verdict, settings) else f"{verdict}: {judged[clip.id]['reason']}"
+                clip.contract_problem if allows_export(verdict, settings) else f"{verdict}: {judged[clip.id]['reason']}"
             )
             tables["clips"].append(
                 shared

@@ -76,7 +76,7 @@ def selected_ids(tables: Tables, sql: str) -> list[str]:
 
 
 def names_in(sql: str) -> set[str]:
-    """Its words outside texts and comments, in lower case, with `EVERY_COLUMN` if it selects them all."""
+    """The SQL's words outside texts and comments, in lower case, with `EVERY_COLUMN` if it selects them all."""
     bare = _TEXT_OR_COMMENT.sub(" ", sql.lower())
     return {*re.findall(r"\w+", bare), *([EVERY_COLUMN] if _ALL_COLUMNS.search(bare) else [])}
 

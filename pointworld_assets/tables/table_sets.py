@@ -16,7 +16,7 @@ from pointworld_assets.droid.annotations import fetch_annotations, local_file, p
 from pointworld_assets.droid.ids import lab_of
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, STORED_INVENTORY, Row
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
-from pointworld_assets.tables.user_table import OwnTable, own_tables
+from pointworld_assets.tables.user_table import UserTable, user_tables
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain, without_secrets
 from pointworld_assets.workspace.files import digest_value, stamp, write_atomic
 from pointworld_assets.workspace.home import Home, Inputs, Receipt, Store, table_name
@@ -140,7 +140,7 @@ class Tables(ABC):
     def files(self, table: str) -> list[Path]: ...
 
     @property
-    def own(self) -> Mapping[str, OwnTable]:
+    def own(self) -> Mapping[str, UserTable]:
         return {}
 
     def note(self, message: str) -> None:
@@ -188,16 +188,16 @@ class HomeTables(Tables):
         return home.table_files(table)
 
     @cached_property
-    def own(self) -> Mapping[str, OwnTable]:
+    def own(self) -> Mapping[str, UserTable]:
         """A table that is one file is held as it is now, whatever is saved over it later."""
-        found = own_tables(self.home)
+        found = user_tables(self.home)
         for own in (own for own in found.values() if own.rows_digest):
             with suppress(OSError, ValueError), own.files(self.home)[0].open("rb") as file:
                 self._held[own.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return found
 
     def reload_measurements(self) -> None:
-        now = own_tables(self.home)
+        now = user_tables(self.home)
         self.own = {name: self.own.get(name, own) if own.rows_digest else own for name, own in now.items()}
 
     def _copy_of(self, table: str) -> Path:
@@ -205,13 +205,13 @@ class HomeTables(Tables):
             write_atomic(path, memoryview(self._held[table]))
         return path
 
-    def receipts_of(self, own: OwnTable) -> list[Receipt]:
+    def receipts_of(self, own: UserTable) -> list[Receipt]:
         """A measurement's, for the shards that have its rows."""
         if own.kind != "measurement":
             return []
         return list(filter(None, (self.home.receipt(path.stem, own.name) for path in own.files(self.home))))
 
-    def _note_versions(self, own: OwnTable) -> None:
+    def _note_versions(self, own: UserTable) -> None:
         if old := sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own)):
             self.note(f"In {old} shards, {own.name} is not of version {own.version} yet. `run` measures them again.")
 

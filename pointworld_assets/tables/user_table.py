@@ -29,7 +29,7 @@ _RESERVED = """
 """
 
 
-class OwnTable(Record):
+class UserTable(Record):
     name: str
     kind: Literal["measurement", "file", "reviews"]
     key: Literal["clip_id", "episode_uuid"] = "clip_id"
@@ -40,7 +40,7 @@ class OwnTable(Record):
     origin: str
     description: str = ""
     rows_digest: str | None = None
-    """It names the one file of a table that is not stored by shard."""
+    """The digest names the file of a table that is not stored by shard."""
 
     @property
     def table(self) -> Table:
@@ -65,14 +65,14 @@ def record_path(home: Home, name: str) -> Path:
     return home.root / "tables" / name / RECORD
 
 
-def own_tables(home: Home) -> dict[str, OwnTable]:
+def user_tables(home: Home) -> dict[str, UserTable]:
     """The reviews come last, so that a column `note` of the user's is found before theirs."""
-    found = filter(None, map(OwnTable.load_if_sound, sorted(home.root.glob(f"tables/*/{RECORD}"))))
+    found = filter(None, map(UserTable.load_if_sound, sorted(home.root.glob(f"tables/*/{RECORD}"))))
     return {table.name: table for table in sorted(found, key=lambda table: table.kind == "reviews")}
 
 
-def tables_named(own: Mapping[str, OwnTable], words: Collection[str]) -> list[OwnTable]:
-    """Those that SQL with these words reads, by their name or by a column's."""
+def tables_named(own: Mapping[str, UserTable], words: Collection[str]) -> list[UserTable]:
+    """The tables that SQL with these words reads, by their name or by a column's."""
     named, unclaimed = [], set(words)
     for table in own.values():
         if table.name in words or not unclaimed.isdisjoint(table.columns):
@@ -81,8 +81,8 @@ def tables_named(own: Mapping[str, OwnTable], words: Collection[str]) -> list[Ow
     return named
 
 
-def require_no_clash(table: OwnTable, others: Iterable[OwnTable]) -> None:
-    """Its columns are named in conditions without their table, so each name may mean only one thing."""
+def require_no_clash(table: UserTable, others: Iterable[UserTable]) -> None:
+    """Conditions name a column without its table, so each name may mean only one thing."""
     name, what = table.name, f"The {'measurement' if table.kind == 'measurement' else 'table'} {table.name!r}"
     if not _NAME.fullmatch(name):
         raise UsageError(f"{what} needs another name: a letter, then up to 62 letters, digits and _, in lower case.")
@@ -108,9 +108,9 @@ def short_origin(home: Home, origin: str) -> str:
     return origin.removeprefix(f"{home.root}/")
 
 
-def store_table(home: Home, table: OwnTable, content: bytes) -> OwnTable:
+def store_table(home: Home, table: UserTable, content: bytes) -> UserTable:
     """Replace a table that is one Parquet file. The caller holds the lock of `TABLES_SCOPE`."""
-    earlier = OwnTable.load_if_sound(record_path(home, table.name))
+    earlier = UserTable.load_if_sound(record_path(home, table.name))
     table = table.model_copy(update={"rows_digest": digest_bytes(content)})
     write_atomic(table.files(home)[0], content)
     table.save(record_path(home, table.name))

@@ -128,7 +128,7 @@ class ClipDataset:
 
 
 def _asks_for_rng(transform: Callable[..., Any]) -> bool:
-    """One that has a generator of its own keeps it."""
+    """A transform that has a generator of its own keeps it."""
     try:
         parameter = inspect.signature(transform).parameters.get("rng")
     except (TypeError, ValueError):  # Some built-in functions have no signature.

@@ -21,7 +21,7 @@ from pointworld_assets.workspace.records import FORMAT, require_known_format
 
 Remainder = Literal["drop", "pad", "uneven"]
 _REMOTE_WORKERS = 16
-"""They mostly wait for the network."""
+"""These threads mostly wait for the network."""
 _INDEX = "index"
 """A state without this key may be of the same clips in tars whose indexes listed SHA-256."""
 

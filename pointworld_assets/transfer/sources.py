@@ -42,9 +42,9 @@ class Abilities(NamedTuple):
     """What a kind of source can do. It is known without opening one, which may take a network."""
 
     on_disk: bool = False
-    """Its files can be looked at for nothing."""
+    """Looking at the source's files takes no request."""
     own_copy: bool = False
-    """Somebody put there what they want, and parts may still be arriving."""
+    """The user has copied the shards that they want there, and parts may still be arriving."""
     rate_limited: bool = False
 
 
@@ -79,7 +79,7 @@ class Source(ABC):
 
     @abstractmethod
     def listing(self, revision: str) -> list[RemoteFile]:
-        """Those of `expected.listed_files` that exist."""
+        """The files of `expected.listed_files` that exist."""
 
     @abstractmethod
     def describe(self, path: str) -> str: ...

@@ -19,11 +19,11 @@ from pointworld_assets.tables.sql import query
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import (
     TABLES_SCOPE,
-    OwnTable,
-    own_tables,
+    UserTable,
     require_no_clash,
     short_origin,
     store_table,
+    user_tables,
 )
 from pointworld_assets.user_tables.saved_files import (
     CLIP_COLUMNS,
@@ -52,7 +52,7 @@ _WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
 
 
 class Added(NamedTuple):
-    table: OwnTable
+    table: UserTable
     rows: int
     unknown: list[str]
     """Their rows are kept, and match nothing."""
@@ -85,7 +85,7 @@ def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[
     ]
     if len(unknown) == len(rows):
         raise UsageError(f"None of the ids in {path} is in the release: {some_of(unknown)}. Is it the right file?")
-    table = OwnTable(
+    table = UserTable(
         name=name.lower(),
         kind="file",
         key=key,
@@ -94,7 +94,7 @@ def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[
         origin=short_origin(home, str(path.absolute())),
     )
     with home.lock(TABLES_SCOPE):
-        require_no_clash(table, own_tables(home).values())
+        require_no_clash(table, user_tables(home).values())
         return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
 
 
@@ -184,7 +184,7 @@ def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
 
 
 def decimal_marks(columns: Iterable[list[Any]]) -> set[str]:
-    """Those that a file uses where they cannot be a thousands separator."""
+    """The marks that a file uses where they cannot be a thousands separator."""
     numeric = (cells for cells in map(_cells, columns) if _are_numbers(cells))
     sure = (cell for cells in numeric for cell in cells if cell and not _GROUPED.fullmatch(cell))
     return {mark for cell in sure for mark in ".," if mark in cell}

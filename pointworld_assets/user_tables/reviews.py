@@ -4,13 +4,13 @@ from typing import Literal
 
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.user_table import REVIEWS, TABLES_SCOPE, OwnTable, record_path, store_table
+from pointworld_assets.tables.user_table import REVIEWS, TABLES_SCOPE, UserTable, record_path, store_table
 from pointworld_assets.user_tables.saved_files import as_text
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.home import Home
 
-_DECLARED = OwnTable(
+_DECLARED = UserTable(
     name=REVIEWS,
     kind="reviews",
     columns={"review": "VARCHAR", "note": "VARCHAR"},
@@ -24,7 +24,7 @@ MOST_NOTE_LENGTH = 10_000
 def read_reviews(home: Home) -> dict[str, Row]:
     """By clip. Damage is an error: saving over it would lose people's work."""
     with home.lock(TABLES_SCOPE):
-        own = OwnTable.load(record_path(home, REVIEWS))
+        own = UserTable.load(record_path(home, REVIEWS))
         return {row["clip_id"]: row for row in read_rows(own.files(home)[0], own.rows_digest)} if own else {}
 
 

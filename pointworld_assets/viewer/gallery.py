@@ -43,7 +43,7 @@ class Fit(NamedTuple):
 
 
 @dataclass
-class Sight:
+class ClipView:
     id: str
     """Of a clip, or of an episode whose clips are not known yet."""
     row: Row = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Gallery:
         self._folder = folder
 
     def clips_of(self, uuid: str) -> list[str]:
-        """Those that the gate has seen, or else that a subset holds."""
+        """The episode's clips that the gate has seen, or else that a subset holds."""
         shard = Shard(self.project, self.project.release.shard_of(uuid))
         if scanned := next((episode for episode in shard.scan if episode.uuid == uuid), None):
             return [clip.id for clip in scanned.clips]
@@ -76,56 +76,56 @@ class Gallery:
             {clip_id for clip_ids in held for clip_id in clip_ids if episode_of(clip_id) == uuid}, key=clip_order
         )
 
-    def look(self, published_id: str) -> Sight:
-        project, sight = self.project.renewed(), Sight(published_id)  # Afresh: runs may have ended.
+    def look(self, published_id: str) -> ClipView:
+        project, shown = self.project.renewed(), ClipView(published_id)  # Afresh: runs may have ended.
         uuid = episode_in(published_id)
         shard_id = project.manifest.shard_by_episode.get(uuid) if project.pinned else None
         shard = Shard(project, shard_id) if shard_id else None
         try:
             if self._folder:
-                sight.row = dict(self._folder.rows[published_id])
-                sight.instructions = sight.row["instruction_list"] or None
+                shown.row = dict(self._folder.rows[published_id])
+                shown.instructions = shown.row["instruction_list"] or None
             if shard:
-                self._add_what_is_known(shard, sight)
+                self._add_what_is_known(shard, shown)
             if self._folder:
-                sight.fields = read_fields(self._folder.episode(uuid).clip(key_of(published_id)))
+                shown.fields = read_fields(self._folder.episode(uuid).clip(key_of(published_id)))
             else:
-                sight.fields = _fields(shard or Shard(project, project.release.shard_of(uuid)), sight)
+                shown.fields = _fields(shard or Shard(project, project.release.shard_of(uuid)), shown)
         except (PointWorldError, OSError) as error:
-            sight.lack = explain(error)
-            sight.is_absent = isinstance(error, NotOnDiskError)
-        return sight
+            shown.lack = explain(error)
+            shown.is_absent = isinstance(error, NotOnDiskError)
+        return shown
 
-    def _add_what_is_known(self, shard: Shard, sight: Sight) -> None:
-        project, uuid = self.project, episode_in(sight.id)
-        sight.blocked = shard.verdict.refusal()
+    def _add_what_is_known(self, shard: Shard, shown: ClipView) -> None:
+        project, uuid = self.project, episode_in(shown.id)
+        shown.blocked = shard.verdict.refusal()
         if project.settings.annotations != "none" and local_file(project.settings.annotations):
             with suppress(PointWorldError):
                 project.tables.prepare(["instructions"])
         if project.tables.instructions:
-            sight.instructions = project.tables.instructions.get(uuid.lower(), [])
+            shown.instructions = project.tables.instructions.get(uuid.lower(), [])
         episode = next((episode for episode in shard.scan if episode.uuid == uuid), None)
-        clip = next((clip for clip in episode.clips if clip.id == sight.id), None) if episode else None
+        clip = next((clip for clip in episode.clips if clip.id == shown.id), None) if episode else None
         if not episode or not clip:
             return
-        sight.row |= {"task": episode.task, "contract_problem": clip.contract_problem}
+        shown.row |= {"task": episode.task, "contract_problem": clip.contract_problem}
         if shard.verdict.covers_scan and not shard.verdict.unreadable:
-            sight.row |= next(row for row in shard.table(GATE) if row["clip_id"] == clip.id)
+            shown.row |= next(row for row in shard.table(GATE) if row["clip_id"] == clip.id)
         of_views = {f"{name} ({view.serial})": value for view in clip.views for name, value in view.measures.items()}
-        sight.measures = {**_own_values(shard.project.tables, clip.id), **clip.measures, **of_views}
-        sight.fit = _fit(shard, episode, clip, sight.row.get("trajectory_rows"))
+        shown.measures = {**_user_values(shard.project.tables, clip.id), **clip.measures, **of_views}
+        shown.fit = _fit(shard, episode, clip, shown.row.get("trajectory_rows"))
 
 
-def _fields(shard: Shard, sight: Sight) -> Fields:
+def _fields(shard: Shard, shown: ClipView) -> Fields:
     source = ClipSource(shard)
-    if problem := sight.row.get("contract_problem"):
-        raise PointWorldError(f"{sight.id} is not usable, and cannot be drawn: {problem}.")
-    if sight.id == episode_in(sight.id):
-        raise NotOnDiskError(f"{sight.id} is not on disk. {source.cost}")
-    return source.fields(sight.id)
+    if problem := shown.row.get("contract_problem"):
+        raise PointWorldError(f"{shown.id} is not usable, and cannot be drawn: {problem}.")
+    if shown.id == episode_in(shown.id):
+        raise NotOnDiskError(f"{shown.id} is not on disk. {source.cost}")
+    return source.fields(shown.id)
 
 
-def _own_values(tables: Tables, clip_id: str) -> dict[str, object]:
+def _user_values(tables: Tables, clip_id: str) -> dict[str, object]:
     values: dict[str, object] = {}
     for own in (own for own in tables.own.values() if own.kind != "reviews"):
         key = clip_id if own.key == "clip_id" else episode_of(clip_id)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pointworld_assets.droid.gate import TOLERANCE
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.viewer.gallery import Fit, Sight
+from pointworld_assets.viewer.gallery import ClipView, Fit
 from pointworld_assets.workspace.text import for_terminal
 
 _RED, _GREEN, _GREY = "#e5534b", "#3fb984", "#8a8f9c"
@@ -16,18 +16,18 @@ _ROWS_AROUND = 4
 _MOST_TEXT = 2000
 
 
-def heading(sight: Sight, number: int, count: int) -> str:
-    blocked = sight.blocked and _banner("BLOCKED", f"{sight.blocked}. Its clips are never exported.")
-    lack = sight.lack and _banner("Nothing to draw", sight.lack)
-    return _block(f"{number} of {count}: <b>{_text(sight.id)}</b>{blocked or ''}{lack or ''}")
+def heading(view: ClipView, number: int, count: int) -> str:
+    blocked = view.blocked and _banner("BLOCKED", f"{view.blocked}. Its clips are never exported.")
+    lack = view.lack and _banner("Nothing to draw", view.lack)
+    return _block(f"{number} of {count}: <b>{_text(view.id)}</b>{blocked or ''}{lack or ''}")
 
 
-def facts(sight: Sight) -> str:
-    row, verdict = sight.row, sight.row.get("verdict") or "not judged"
-    instructions = "not fetched" if sight.instructions is None else "; ".join(sight.instructions) or "none"
+def facts(view: ClipView) -> str:
+    row, verdict = view.row, view.row.get("verdict") or "not judged"
+    instructions = "not fetched" if view.instructions is None else "; ".join(view.instructions) or "none"
     said = {"task": row.get("task"), "instructions": instructions, "verdict": verdict, "reason": row.get("reason")}
-    plot = _plot(sight.fit) if sight.fit else "<p>The recording is not at hand, so there is no plot.</p>"
-    return _block(_table(said) + plot + _table(sight.measures))
+    plot = _plot(view.fit) if view.fit else "<p>The recording is not at hand, so there is no plot.</p>"
+    return _block(_table(said) + plot + _table(view.measures))
 
 
 def review(saved: Row) -> str:

@@ -9,7 +9,7 @@ from pointworld_assets.droid.pictures import clip_png, clips_gif, contact_sheet
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.viewer.gallery import Sight, open_gallery
+from pointworld_assets.viewer.gallery import ClipView, open_gallery
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 
 SUFFIXES = (".png", ".gif", ".ply")
@@ -22,10 +22,10 @@ def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str],
             f"{text!r} is not a clip id or an episode uuid, such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s."
         )
     gallery, chosen = open_gallery(project, text, None)
-    sights = [gallery.look(one) for one in chosen[: 1 if suffix == ".ply" else None]]
-    if absent := [sight for sight in sights if sight.is_absent and sight.row]:
+    views = [gallery.look(one) for one in chosen[: 1 if suffix == ".ply" else None]]
+    if absent := [view for view in views if view.is_absent and view.row]:
         _fetch(project, absent)
-    clips = [_captioned(sight, warn) for sight in sights]
+    clips = [_captioned(view, warn) for view in views]
     if suffix == ".gif":
         return clips_gif(clips)
     if suffix == ".ply":
@@ -33,22 +33,22 @@ def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str],
     return clip_png(*clips[0]) if len(clips) == 1 else contact_sheet(clips) or b""
 
 
-def _fetch(project: Project, sights: list[Sight]) -> None:
-    """They are all of one episode."""
-    shard = Shard(project, project.release.shard_of(episode_of(sights[0].id)))
-    route, source = Route(project, f"preview of {sights[0].id}"), ClipSource(shard)
+def _fetch(project: Project, views: list[ClipView]) -> None:
+    """The clips are all of one episode."""
+    shard = Shard(project, project.release.shard_of(episode_of(views[0].id)))
+    route, source = Route(project, f"preview of {views[0].id}"), ClipSource(shard)
     with route.reserving(shard.id):
-        route.supply(source, [sight.id for sight in sights])
-        for sight in sights:
-            sight.fields = source.fields(sight.id)
+        route.supply(source, [view.id for view in views])
+        for view in views:
+            view.fields = source.fields(view.id)
         route.release(shard.id)
 
 
-def _captioned(sight: Sight, warn: Callable[[str], None]) -> tuple[str, Fields]:
-    if not sight.fields:
+def _captioned(view: ClipView, warn: Callable[[str], None]) -> tuple[str, Fields]:
+    if not view.fields:
         raise PointWorldError(
-            f"{sight.lack}" + " It is not checked yet: `pointworld-assets run` does both." * sight.is_absent
+            f"{view.lack}" + " It is not checked yet: `pointworld-assets run` does both." * view.is_absent
         )
-    if mark := "BLOCKED" if sight.blocked else "MISFIT" if sight.row.get("verdict") == "misfit" else "":
-        warn(f"Warning: {sight.id} must not be used: {sight.blocked or sight.row['reason']}.")
-    return f"{mark} {sight.id}".strip(), sight.fields
+    if mark := "BLOCKED" if view.blocked else "MISFIT" if view.row.get("verdict") == "misfit" else "":
+        warn(f"Warning: {view.id} must not be used: {view.blocked or view.row['reason']}.")
+    return f"{mark} {view.id}".strip(), view.fields

@@ -16,7 +16,7 @@ from pointworld_assets.subsets.fetched import fetch_episode
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.user_tables.reviews import read_reviews, save_review, start_reviews
 from pointworld_assets.viewer import panel
-from pointworld_assets.viewer.gallery import Gallery, Sight
+from pointworld_assets.viewer.gallery import ClipView, Gallery
 from pointworld_assets.viewer.scene import COLOURINGS, Scene
 from pointworld_assets.workspace.errors import UsageError, explain
 from pointworld_assets.workspace.ports import HOST, require_free_port
@@ -36,7 +36,7 @@ class Tab:
         self._chosen = list(chosen)
         self._on_saved = on_saved
         self._place = 0
-        self._sight = Sight("")
+        self._sight = ClipView("")
         self._framed: str | None = None
         self._scene = Scene(client)
         self._tasks: queue.Queue[Callable[[], object] | None] = queue.Queue()
@@ -108,17 +108,17 @@ class Tab:
         entry = self._chosen[self._place]
         if entry == episode_in(entry):
             self._chosen[self._place : self._place + 1] = self._gallery.clips_of(entry) or [entry]
-        sight = self._gallery.look(self._chosen[self._place])
-        review = read_reviews(self._home).get(sight.id, {})
-        self._sight = sight
-        self._heading.content = panel.heading(sight, self._place + 1, len(self._chosen))
+        view = self._gallery.look(self._chosen[self._place])
+        review = read_reviews(self._home).get(view.id, {})
+        self._sight = view
+        self._heading.content = panel.heading(view, self._place + 1, len(self._chosen))
         self._show_review(review)
-        self._facts.content = panel.facts(sight)
-        self._fetch_button.visible = sight.is_absent and not sight.blocked and self._home.writable
+        self._facts.content = panel.facts(view)
+        self._fetch_button.visible = view.is_absent and not view.blocked and self._home.writable
         self._draw()
-        if sight.fields and self._framed != episode_of(sight.id):
-            self._framed = episode_of(sight.id)
-            self._scene.frame_view(sight.fields)
+        if view.fields and self._framed != episode_of(view.id):
+            self._framed = episode_of(view.id)
+            self._scene.frame_view(view.fields)
 
     def _show_review(self, review: Row) -> None:
         self._note.value = review.get("note") or ""

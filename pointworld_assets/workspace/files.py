@@ -169,7 +169,7 @@ class Staging:
         self.folder = folder
         self.outputs: Outputs = {}
         self.durable = True
-        """If not, files are published unsynced, and a crash of the machine may leave them wrong."""
+        """If false, files are published unsynced, and a crash of the machine may leave them wrong."""
         self.meter = Meter()
         self._counted = 0
         self._staged: dict[str, Path] = {}

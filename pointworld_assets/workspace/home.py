@@ -22,7 +22,7 @@ Inputs = dict[str, Any]
 """Everything that shapes a step's result, by the name that a person is told when it changes."""
 
 _RUN = "run-"
-SPARE = "spare"
+BACKUP = "spare"
 
 Facts = TypeVar("Facts", bound=Model)
 WDS = "wds"
@@ -142,30 +142,30 @@ class Store:
         return sorted(os.listdir(self.receipts)) if self.receipts.is_dir() else []
 
     def steps(self, scope: str) -> list[str]:
-        """Those that have a receipt. Other records of a scope have a dot in their names."""
+        """The steps that have a receipt. Other records of a scope have a dot in their names."""
         return [path.stem for path in sorted((self.receipts / scope).glob("*.json")) if "." not in path.stem]
 
     def receipt(self, scope: str, step: str) -> Receipt | None:
         receipt = Receipt.load_if_sound(self.receipt_path(scope, step))
-        return receipt or Receipt.load_if_sound(self._spare_path(scope, step))
+        return receipt or Receipt.load_if_sound(self._backup_path(scope, step))
 
-    def keep_spare(self, scope: str, step: str) -> None:
-        """Hold a receipt twice, where losing it would cost a download. Either copy mends the other."""
-        spare = self._spare_path(scope, step)
+    def back_up(self, scope: str, step: str) -> None:
+        """Keep a backup copy of a receipt. If one of the two is damaged, this restores it from the other."""
+        backup = self._backup_path(scope, step)
         with suppress(FileNotFoundError):
-            if spare.read_bytes() == Path(self.receipt_path(scope, step)).read_bytes():
+            if backup.read_bytes() == Path(self.receipt_path(scope, step)).read_bytes():
                 return
         with self.lock_if_free(scope, or_ours=True) as free:
             if free and (receipt := self.receipt(scope, step)):
                 self._write_record(scope, step, receipt)
-                self._write_record(scope, f"{SPARE}/{step}", receipt)
+                self._write_record(scope, f"{BACKUP}/{step}", receipt)
 
-    def _spare_path(self, scope: str, step: str) -> Path:
-        return Path(self.receipt_path(scope, f"{SPARE}/{step}"))
+    def _backup_path(self, scope: str, step: str) -> Path:
+        return Path(self.receipt_path(scope, f"{BACKUP}/{step}"))
 
     def save_record(self, scope: str, name: str, record: Record) -> None:
         self._write_record(scope, name, record)
-        self._spare_path(scope, name).unlink(missing_ok=True)
+        self._backup_path(scope, name).unlink(missing_ok=True)
 
     def _write_record(self, scope: str, name: str, record: Record) -> None:
         with self.staging(scope, "record") as staging:
@@ -181,13 +181,13 @@ class Store:
         facts: Model | None = None,
         *,
         owns: Iterable[str] = (),
-        spared: Collection[str] = (),
+        kept_outputs: Collection[str] = (),
         version: str | None = None,
         run_id: str | None = None,
     ) -> Receipt:
         """Replace a step's outputs, receipt last. `owns` are globs for all it may have written before.
 
-        Old outputs that are not replaced are removed, unless they are `spared`.
+        Old outputs that are not replaced are removed, unless they are in `kept_outputs`.
         """
         staging.sync()
         receipt = Receipt(
@@ -204,7 +204,7 @@ class Store:
             meanwhile = receipt.model_copy(update={"outputs": files, "void": "its replacement was interrupted"})
             self.save_record(scope, step, meanwhile)
         staging.publish()
-        self._remove(scope, step, owns, keep={*staging.outputs, *spared})
+        self._remove(scope, step, owns, keep={*staging.outputs, *kept_outputs})
         self.save_record(scope, step, receipt)
         return receipt
 
@@ -221,7 +221,7 @@ class Store:
 
     def forget(self, scope: str, step: str) -> None:
         """Delete a receipt alone."""
-        self._spare_path(scope, step).unlink(missing_ok=True)
+        self._backup_path(scope, step).unlink(missing_ok=True)
         self.delete(os.path.relpath(self.receipt_path(scope, step), self.root))
 
     def delete(self, name: str) -> None:

@@ -18,7 +18,7 @@ from pointworld_assets.workspace.text import read_text
 PREFIX = "POINTWORLD_"
 DEFAULT_HOME = "pointworld-data"
 SHAPING_SETTINGS = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
-"""Those that change what the tables and tars hold."""
+"""The settings that change what the tables and tars hold."""
 _PLACES = ("home", "source", "trajectories", "split", "restored", "history", "annotations")
 _KEYWORDS = {"trajectories": "none", "annotations": "none", "split": r"paper|episode\s*:.*"}
 _HUB_NAME = re.compile(r"\w[\w-]*/[\w.-]+(?<!\.json)(@\S+)?")
