@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pointworld_assets.engine.selection import Selection
     from pointworld_assets.engine.status import Status
     from pointworld_assets.fetching.prices import Plan
+    from pointworld_assets.running import ShardResult
 
 
 def plan(
