@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from pointworld_assets import running
 from pointworld_assets.clips.known_folders import Layout
 from pointworld_assets.clips.snapshot_store import open_snapshot
-from pointworld_assets.defined import count_reasons
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
-from pointworld_assets.droid.ids import parse_clip_id, parse_id
+from pointworld_assets.droid.ids import episode_in, parse_clip_id
 from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
@@ -21,8 +20,10 @@ from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
-from pointworld_assets.subsets.choice import Listed, make_request
 from pointworld_assets.subsets.fetched import fetch_episode
+from pointworld_assets.subsets.from_folder import FolderSubset
+from pointworld_assets.subsets.report import count_reasons, summary_lines
+from pointworld_assets.subsets.request import Arguments, Listed, make_request
 from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import INVENTORY
@@ -60,7 +61,7 @@ class Dataset:
 
     def episode(self, uuid: str) -> Episode:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
-        shard_id = self.shard_of(uuid)
+        shard_id = self.shard_of(uuid := self._tables.spelled(uuid))
         if self._folder:
             return self._folder.episode(uuid)
         if self._snapshot:
@@ -73,6 +74,7 @@ class Dataset:
 
     def calibration(self, uuid: str) -> Calibration:
         """For any episode of the release, restored or not; at a snapshot, for its own episodes."""
+        uuid = self._tables.spelled(uuid)
         if self._snapshot:
             return stored_calibration(self._snapshot, self.shard_of(uuid), self.episode(uuid))
         self.shard_of(uuid)
@@ -83,7 +85,7 @@ class Dataset:
 
     def shard_of(self, uuid: str) -> str:
         self._require_home()
-        if uuid not in self._shards:
+        if (uuid := self._tables.spelled(uuid)) not in self._shards:
             holder = "folder" if self._folder else "release"
             raise PointWorldError(f"The {holder} has no episode {uuid!r}. The `manifest` table lists them.")
         return self._shards[uuid]
@@ -108,9 +110,8 @@ class Dataset:
 
     def fetch(self, uuid: str) -> Episode:
         """Download one episode, if it is not on disk, judge it and open it. That takes reading its whole shard."""
-        parsed = parse_id(uuid)
-        uuid = parsed.episode if parsed else uuid
-        fetch_episode(self._pinned(), uuid)
+        project = self._pinned()
+        fetch_episode(project, uuid := episode_in(project.tables.spelled(uuid)))
         return self.episode(uuid)
 
     def run(
@@ -159,17 +160,34 @@ class Dataset:
         format: Layout = "wds",
         confidence: bool = False,
         dry_run: bool = False,
+        limit: int | None = None,
+        per_episode: int | None = None,
+        per_shard: int | None = None,
+        balance: str | None = None,
+        seed: int | None = None,
     ) -> dict[str, Any]:
         """As the command `subset`. `ids` and `exclude` are ids, or a list's file. Returns the report."""
         if format not in ("wds", "h5") or not (out or dry_run):
             raise UsageError("Give out=, the folder to write, and a format of 'wds' or 'h5'.")
-        project = self._to_fill(load=bool(find and where))
-        folder = place_at(out, project.settings) if out else None
-        request = make_request(project, ids, find, where, [] if exclude is None else [exclude], self._progress.say)
-        if dry_run or not folder:
-            return plan_subset(project, request, folder, format, confidence=confidence).as_report()
-        report = make_subset(project, request, folder, format, confidence=confidence)
-        for note in [f"Found {report['found']} of {report['expected']} clips.", *report["notes"]]:
+        quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
+        arguments = Arguments.of(ids, find, where, [] if exclude is None else [exclude], **quota)
+        place = place_at(out, self._home.settings) if out else None
+        if self._folder:
+            work = FolderSubset(open_project(listener=self._progress), self._folder, arguments, format)
+            if dry_run or not place:
+                return work.plan(place).as_report()
+            report = work.write(place)
+        else:
+            project = self._to_fill(load=arguments.needs_measurements)
+            request = make_request(project, arguments, self._progress.say)
+            if dry_run or not place:
+                return plan_subset(project, request, place, format, confidence=confidence).as_report()
+            report = make_subset(project, request, place, format, confidence=confidence)
+        for note in [
+            f"Found {report['found']} of {report['expected']} clips.",
+            *summary_lines(report),
+            *report["notes"],
+        ]:
             self._progress.say(note)
         if report["missing"]:
             warnings.warn(f"Some ids are missing ({count_reasons(report)}). The report lists them.", stacklevel=2)

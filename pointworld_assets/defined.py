@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,13 +19,15 @@ from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
 from pointworld_assets.mixtures import mixture_writer
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.mixture_writer import write_folder
-from pointworld_assets.mixtures.spec import MOST_SPEC_BYTES, read_spec
+from pointworld_assets.mixtures.spec import read_spec
 from pointworld_assets.mixtures.streams import TarStream, find_streams
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.subsets import part
-from pointworld_assets.subsets.choice import FAILED, Request, request_list, request_where
+from pointworld_assets.subsets.choice import FAILED
 from pointworld_assets.subsets.part import SubsetFacts
+from pointworld_assets.subsets.report import count_reasons
+from pointworld_assets.subsets.request import Arguments, Request, make_request
 from pointworld_assets.subsets.subset_writer import make_subset
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
@@ -32,9 +35,10 @@ from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_
 from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import SHAPING_SETTINGS, scheme_of
-from pointworld_assets.workspace.text import format_bytes, read_text
+from pointworld_assets.workspace.text import format_bytes
 
-_SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql"), MIXTURES: (".yaml", ".yml")}
+_YAML = (".yaml", ".yml")
+_SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
 _BUILT_FROM = "definition.json"
 _REMOTE_SECONDS = 900
@@ -66,11 +70,6 @@ def read_folder(store: Store) -> FolderState:
     return FolderState(problem, report, digest_bytes(content))
 
 
-def count_reasons(report: dict[str, Any]) -> str:
-    counts = Counter(item["reason"] for item in report["missing"]) + Counter(report.get("missing_unlisted"))
-    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
-
-
 def show_subset(report: dict[str, Any]) -> Shown:
     revisions = {shard.get("revision") or report["revision"] for shard in report["shards"] if shard["found"]}
     return {
@@ -78,6 +77,9 @@ def show_subset(report: dict[str, Any]) -> Shown:
         "expected": report["expected"],
         "found": report["found"],
         "size": format_bytes(report["bytes"]),
+        "labs": Rows(
+            ["lab", "train", "test"], ([lab, *counts.values()] for lab, counts in report.get("labs", {}).items())
+        ),
         "notes": " ".join(report.get("notes", ())) or "none",
         "missing": Rows(["id", "reason", "detail"], (item.values() for item in report["missing"])),
         "shards": Rows(["shard", "clips"], ([shard["shard_id"], shard["found"]] for shard in report["shards"])),
@@ -125,11 +127,21 @@ class Definition:
 
     @cached_property
     def digest(self) -> str:
-        return digest_value([digest_file(self.path)])
+        """Of the file, and of the lists that a request in it names."""
+        named = (self._arguments.listed, *self._arguments.exclude) if self._arguments else ()
+        lists = (path for path in named if isinstance(path, Path) and path != self.path and path.is_file())
+        return digest_value(list(map(digest_file, (self.path, *lists))))
+
+    @cached_property
+    def _arguments(self) -> Arguments | None:
+        """None for a mixture, and for a file with a mistake, which its run will report."""
+        with suppress(UsageError):
+            return Arguments.of(self.path) if self.kind == SUBSETS else None
+        return None
 
     @property
     def reads_catalog(self) -> bool:
-        return self.kind == MIXTURES or self.path.suffix.lower() == ".sql"
+        return self.kind == MIXTURES or bool(self._arguments and self._arguments.where and not self._arguments.find)
 
     @property
     def edited(self) -> bool:
@@ -178,9 +190,7 @@ class Definition:
         try:
             if self.kind == MIXTURES:
                 return versions_read(self.project.tables, read_spec(self.path).sql)
-            return (
-                versions_read(self.project.tables, read_text(self.path, MOST_SPEC_BYTES)) if self.reads_catalog else {}
-            )
+            return versions_read(self.project.tables, self._arguments.sql) if self._arguments else {}
         except UsageError:  # The run will report it.
             return {}
 
@@ -205,9 +215,7 @@ class Definition:
         built.save(self.store.bookkeeping / _BUILT_FROM)
 
     def _request(self) -> Request:
-        if self.reads_catalog:
-            return request_where(self.project, read_text(self.path, MOST_SPEC_BYTES))
-        return request_list(self.path)
+        return make_request(self.project, Arguments.of(self.path), self.project.listener.say)
 
     def _source_tars(self) -> object:
         try:

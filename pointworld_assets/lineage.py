@@ -41,7 +41,7 @@ from pointworld_assets.workspace.settings import scheme_of
 
 def trace(project: Project, text: str) -> dict[str, Any]:
     """`text` is a clip, an episode, a shard or an output folder."""
-    if parsed := parse_id(text):
+    if parsed := parse_id(project.tables.spelled(text)):
         shard = Shard(project, project.release.shard_of(parsed.episode))
         return _of_clip(shard, str(parsed)) if parsed.key else _of_episode(shard, parsed.episode)
     if names_a_shard(text):

@@ -152,7 +152,7 @@ def test_instructions_are_fetched_once_and_only_when_needed(built, annotated, se
     server.commit, os.environ["HF_ENDPOINT"] = PINNED, server.url
     built.set(annotations=setting.replace("URL", server.url))
     built.cli("plan", "--find", "lab = 'Alpha' AND scene_path <> 'instructions'")
-    built.cli("subset", "--where", "task <> 'instructions'", "--dry-run")
+    built.cli("query", "SELECT clip_id FROM clips WHERE task <> 'instructions'")
     built.cli("run", "0")
     assert not server.requests
     for _ in range(2):

@@ -172,7 +172,9 @@ def test_a_disk_that_fills_midway_leaves_nothing_half_written(world, monkeypatch
             return real_write(self.fileno(), content)
 
     with monkeypatch.context() as patch:
-        patch.setattr("pointworld_assets.workspace.files.open", lambda path, mode: Filling(path, mode), raising=False)
+        patch.setattr(
+            "pointworld_assets.workspace.files.open", lambda path, mode, **_: Filling(path, mode), raising=False
+        )
         message = world.cli("run", "0", status=1).stderr
     assert f"{FIRST}: the disk is full" in message
     assert_nothing_restored(world)

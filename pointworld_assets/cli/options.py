@@ -14,6 +14,9 @@ OUT_HELP = "A new or empty folder, or one from an earlier try. Also s3://... or 
 LayoutOption = Annotated[Literal["wds", "h5"], typer.Option("--format", help="A training folder, or flows files.")]
 Where = Annotated[str | None, typer.Option(metavar="SQL", help="A condition over the clips table.")]
 Find = Annotated[str | None, typer.Option(metavar="SQL", help="A condition over inventory, which chooses episodes.")]
+FromFolder = Annotated[
+    str | None, typer.Option("--from", metavar="FOLDER", help="Read a subset, a mixture or a checkout, not the home.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would download and keep.")]
 Workers = Annotated[int, typer.Option(min=1, help="How many shards at once.")]
 Confidence = Annotated[

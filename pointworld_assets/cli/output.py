@@ -57,6 +57,10 @@ def print_plan(plan: "Plan", as_json: bool = False) -> None:
     if as_json:
         print_json(plan.as_report())
         return
+    for name, counts in plan.matches.items():
+        if counts:
+            print_table(["episodes", f"commonest {name} among the matches"], ([n, text] for text, n in counts))
+            show("")
     cells = ([p.shard_id, p.episodes, format_bytes(p.fetch_bytes), format_bytes(p.keep_bytes)] for p in plan.prices)
     print_table(["shard_id", "episodes", "fetch", "keep (estimate)"], cells)
     show(plan.summary)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pointworld_assets.cli.options import Json
+from pointworld_assets.cli.options import FromFolder, Json
 from pointworld_assets.cli.output import print_csv, print_json, print_table, say, show
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import format_bytes
 
@@ -88,12 +88,13 @@ def query(
     sql: Annotated[str, typer.Argument(metavar="SQL", help="One SELECT, in DuckDB's dialect.")],
     output: Annotated[Format, typer.Option("--format", help="How to print the rows.")] = Format.table,
     at: Annotated[str | None, typer.Option(metavar="SNAPSHOT", help="A snapshot's name, or a date or time.")] = None,
+    folder: FromFolder = None,
 ) -> None:
     """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
     from pointworld_assets.tables import sql as engine
 
     home = Home.open()
-    tables = _open_tables(home, at, pin="inventory" in engine.names_in(sql))
+    tables = _open_tables(home, at, folder, pin="inventory" in engine.names_in(sql))
     names, rows = engine.query(tables, sql)
     if output == Format.json:
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
@@ -108,10 +109,18 @@ def query(
         say(empty)
 
 
-def _open_tables(home: Home, at: str | None, pin: bool) -> "Tables":
+def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "Tables":
     """Most queries need none of the engine, whose imports would take as long as the query."""
     from pointworld_assets.tables.table_sets import HomeTables
 
+    if folder or (home.root / "report.json").exists() or any(home.root.glob(".pointworld-*")):
+        from pointworld_assets.outputs.reader import FolderReader
+        from pointworld_assets.transfer.buckets import place_at
+
+        if at is not None:
+            raise UsageError("An output folder has no snapshots. Give --at or a folder, not both.")
+        if folder or FolderReader.is_at(home.root):
+            return FolderReader(place_at(folder or home.root))
     if at is not None:
         from pointworld_assets.clips.snapshot_store import open_snapshot
 

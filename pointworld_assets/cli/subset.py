@@ -2,11 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from pointworld_assets.cli.options import OUT_HELP, Confidence, DryRun, Find, Json, LayoutOption, Where, Workers
+from pointworld_assets.cli.options import (
+    OUT_HELP,
+    Confidence,
+    DryRun,
+    Find,
+    FromFolder,
+    Json,
+    LayoutOption,
+    Where,
+    Workers,
+)
 from pointworld_assets.cli.output import discard, print_json, print_plan, say
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import format_bytes
@@ -16,7 +26,7 @@ from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 def subset(
     listed: Annotated[
         Path | None,
-        typer.Argument(metavar="[LIST]", readable=False, help="Clip ids or episode uuids: text, CSV, Parquet or JSON."),
+        typer.Argument(metavar="[LIST]", readable=False, help="A file of ids, a .sql condition or a .yaml request."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
     find: Find = None,
@@ -24,6 +34,14 @@ def subset(
     exclude: Annotated[
         list[Path] | None, typer.Option(metavar="LIST", readable=False, help="Ids to leave out. Repeatable.")
     ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop at so many clips, and download no more.")] = None,
+    per_episode: Annotated[int | None, typer.Option(min=1, help="The most clips from one episode.")] = None,
+    per_shard: Annotated[int | None, typer.Option(min=1, help="The most clips from one shard.")] = None,
+    balance: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Share the limit evenly over its values.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Which clips a quota takes. [default: 0]")] = None,
+    source_folder: FromFolder = None,
     layout: LayoutOption = "wds",
     chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
     confidence: Confidence = False,
@@ -33,31 +51,40 @@ def subset(
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.bars import Bars
-    from pointworld_assets.defined import count_reasons
     from pointworld_assets.outputs.folder import Chunk
+    from pointworld_assets.outputs.reader import FolderReader
     from pointworld_assets.steps import open_project
-    from pointworld_assets.subsets.choice import make_request
+    from pointworld_assets.subsets.from_folder import FolderSubset
+    from pointworld_assets.subsets.report import count_reasons, summary_lines
+    from pointworld_assets.subsets.request import Arguments, make_request
     from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
     from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
         raise UsageError("Give --out, the folder to write, or --dry-run.")
     share, folder = Chunk.parse(chunk), place_at(out) if out else None
-
-    def on_shard(shard: dict[str, Any]) -> None:
-        say(f"{shard['shard_id']}: {shard['found']} of {shard['expected']}" + (" (done earlier)" * shard["skipped"]))
-
+    quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
+    if source_folder and listed is None and find is None and where is None:
+        where = "true"
+    if source_folder and (confidence or share.of > 1):
+        raise UsageError("--from goes with neither --confidence nor --chunk.")
+    arguments = Arguments.of(listed, find, where, exclude or (), **quota)
     with Bars() as bars:
-        project = open_project(listener=bars, load=bool(find and where))
-        request = make_request(project, listed, find, where, exclude or (), say)
-        if dry_run or not folder:
-            print_plan(plan_subset(project, request, folder, layout, share, confidence, workers), as_json)
-            return
-        report = make_subset(project, request, folder, layout, share, on_shard, confidence=confidence, workers=workers)
+        project = open_project(listener=bars, load=arguments.needs_measurements and not source_folder)
+        if source_folder:
+            work = FolderSubset(project, FolderReader(place_at(source_folder)), arguments, layout)
+            if dry_run or not folder:
+                return print_plan(work.plan(folder), as_json)
+            report = work.write(folder)
+        else:
+            request = make_request(project, arguments, say)
+            if dry_run or not folder:
+                return print_plan(plan_subset(project, request, folder, layout, share, confidence, workers), as_json)
+            report = make_subset(project, request, folder, layout, share, confidence=confidence, workers=workers)
     if as_json:
         print_json(report)
     say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
-    for note in report["notes"]:
+    for note in (*summary_lines(report), *report["notes"]):
         say(note)
     if report["missing"]:
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
@@ -66,6 +93,7 @@ def subset(
         raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). The report lists them.")
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
+    return None
 
 
 def mix(

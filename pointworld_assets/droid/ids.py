@@ -1,6 +1,9 @@
 """Episode, clip and shard ids."""
 
 import re
+from collections.abc import Callable, Collection, Mapping
+from datetime import date
+from functools import cached_property
 from typing import NamedTuple
 
 from pointworld_assets.workspace.errors import UsageError
@@ -11,6 +14,8 @@ SHARD = r"shard-[0-9]{6}"
 CLIP_KEY = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
 PUBLISHED_CLIP_ID = re.compile(rf"{EPISODE}-(?:0|[1-9][0-9]{{0,8}}):[1-9][0-9]{{0,8}}", re.ASCII)
 _ID = re.compile(rf"({EPISODE})(?:_flows(?:\.h5)?)?(?:-{CLIP_KEY.pattern})?", re.ASCII)
+
+_SCENE_PATH = re.compile(r"([\w-]+)/(success|failure)/(\d{4}-\d\d-\d\d)/([\w:$+.-]+)")
 
 
 class Id(NamedTuple):
@@ -29,6 +34,45 @@ def parse_id(text: str) -> Id | None:
     if not match:
         return None
     return Id(match[1], f"{int(match[2])}:{int(match[3])}" if match[2] else None)
+
+
+def scene_in(text: str) -> str | None:
+    """The part of a path that names an episode in raw DROID and its other editions, in one spelling."""
+    match = _SCENE_PATH.search(text.replace("\\", "/"))
+    return match and re.sub(r":|\$1", "_", f"{match[1].lower()}/{match[2]}/{match[3]}/{match[4]}")
+
+
+def caseless(published_id: str) -> str:
+    """DROID's own files spell some labs in another letter case, so ids are compared in this form."""
+    lab, plus, rest = published_id.partition("+")
+    return lab.lower() + plus + rest if plus else published_id
+
+
+class Spelling:
+    """Spells ids as the release does. `scene_paths` gives each episode's, and is only called if one is needed."""
+
+    def __init__(self, uuids: Collection[str], scene_paths: Callable[[], Mapping[str, str | None]] = dict) -> None:
+        self._uuids = uuids
+        self._scene_paths = scene_paths
+
+    def __call__(self, text: str) -> str:
+        """What is no known id stays as it is."""
+        if not (parsed := parse_id(text)):
+            return self._by_scene.get(scene, text) if (scene := scene_in(text)) else text
+        if parsed.episode not in self._uuids:
+            parsed = parsed._replace(episode=self._by_caseless.get(caseless(parsed.episode), parsed.episode))
+        return text if (spelled := str(parsed)) == text else spelled  # A long list must not be held twice.
+
+    def knows(self, published_id: str) -> bool:
+        return episode_in(published_id) in self._uuids
+
+    @cached_property
+    def _by_caseless(self) -> dict[str, str]:
+        return {caseless(uuid): uuid for uuid in self._uuids}
+
+    @cached_property
+    def _by_scene(self) -> dict[str | None, str]:
+        return {scene_in(path): uuid for uuid, path in self._scene_paths().items() if path}
 
 
 def parse_clip_id(text: str) -> tuple[str, str]:
@@ -70,6 +114,13 @@ def key_of(clip_id: str) -> str:
 
 def lab_of(episode: str) -> str:
     return episode.partition("+")[0]
+
+
+def date_of(episode: str) -> date | None:
+    try:
+        return date.fromisoformat(episode.rpartition("+")[2][:10])
+    except ValueError:
+        return None
 
 
 def shard_number(shard_id: str) -> int:

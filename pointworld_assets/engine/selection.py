@@ -63,7 +63,8 @@ class Selection:
         return found
 
     def _named(self, project: Project) -> list[str]:
-        named = select_shards(project.release, self._ranges, self._labs, self._episodes)
+        episodes = [project.tables.spelled(text) for text in self._episodes]
+        named = select_shards(project.release, self._ranges, self._labs, episodes)
         return named if self._names_some and not self._everything else list(project.manifest.entries) if self else []
 
 

@@ -56,6 +56,15 @@ class Plan:
     uploads: bool = False
     """What is kept leaves the disk, shard by shard."""
     notes: list[str] = field(default_factory=list)
+    worst_case: Collection[str] = ()
+    """If a quota's downloads are only expected: all the shards that it might need."""
+    matches: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+    """The commonest `instructions` and `words` among the episodes that match."""
+
+    @property
+    def worst_bytes(self) -> int:
+        others = set(self.worst_case) - self.downloads
+        return self.fetch_bytes + sum(self.project.manifest.entries[shard_id].packed_bytes for shard_id in others)
 
     @property
     def downloads(self) -> set[str]:
@@ -94,9 +103,13 @@ class Plan:
         count = len(self.downloads - {CONFIDENCE_STEP})
         bound = "" if all(price.certain for price in self.prices if price.fetch_bytes) else "at most "
         fetch, keep, peak = map(format_bytes, (self.fetch_bytes, self.keep_bytes, self.peak_bytes))
+        worst = ""
+        if self.worst_case:
+            shards = len({*self.worst_case, *self.downloads} - {CONFIDENCE_STEP})
+            bound, worst = "about ", f" In the worst case it needs {shards} shards, {format_bytes(self.worst_bytes)}."
         return (
             f"`{self.command}` downloads {bound}{count} shards: {fetch} to fetch, an estimated {keep} to keep "
-            f"and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}"
+            f"and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}{worst}"
         )
 
     def announce(self) -> None:
@@ -109,11 +122,13 @@ class Plan:
             "command": self.command,
             "shards": [price._asdict() for price in self.prices],
             "fetch_bytes": self.fetch_bytes,
+            "worst_fetch_bytes": self.worst_bytes,
             "keep_bytes": self.keep_bytes,
             "keep_is_estimate": True,
             "peak_bytes": self.peak_bytes,
             "fits": not self.shortfalls,
             "notes": [*self.notes, *self.shortfalls],
+            **{f"commonest_{name}": dict(counts) for name, counts in self.matches.items()},
         }
 
 

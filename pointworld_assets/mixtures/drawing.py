@@ -125,6 +125,7 @@ class Mixture:
     def _require_unrefused(self, key: str, joints: Bytes = b"") -> None:
         """Tars named by path may have been written before the gate refused a clip."""
         clip_id, manifest = clip_id_in(key), self._project.pinned and self._project.manifest
+        clip_id = clip_id and self._project.tables.spelled(clip_id)
         if not (clip_id and manifest and (shard_id := manifest.shard_by_episode.get(episode_of(clip_id)))):
             return
         if shard_id not in self._verdicts:

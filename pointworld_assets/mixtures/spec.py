@@ -6,14 +6,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
-from pointworld_assets.workspace.errors import UsageError, explain, without_secrets
-from pointworld_assets.workspace.text import read_user_file
+from pointworld_assets.workspace.errors import without_secrets
+from pointworld_assets.workspace.text import read_yaml
 
-MOST_SPEC_BYTES = 1_000_000
 MOST_BUFFER = 10_000_000
 MOST_COUNT = 10**15
 MOST_TARS = 1_000_000
@@ -120,30 +118,5 @@ def _count_names(pattern: str) -> int:
     return product(pattern)
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_spec(path: Path) -> MixSpec:
-    try:
-        document = yaml.load(read_user_file(path, MOST_SPEC_BYTES), _Loader)
-        if not isinstance(document, dict):
-            raise UsageError(f"{path} must be a YAML mapping with a `sources` list.")
-        return MixSpec.model_validate(document)
-    except ValidationError as error:
-        raise UsageError(f"{path}: {explain(error)}.") from None
-    except yaml.reader.ReaderError as error:
-        raise UsageError(
-            f"{path} is not valid YAML at byte {error.position}: {error.reason}. Save it as UTF-8."
-        ) from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        raise UsageError(
-            f"{path} is not valid YAML: {problem}" + (f" (line {mark.line + 1})." if mark else ".")
-        ) from None
+    return read_yaml(path, MixSpec)

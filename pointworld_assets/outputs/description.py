@@ -1,6 +1,6 @@
 """The files with which every output folder explains itself: `clips.parquet`, a README, a report and the licence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,12 +32,16 @@ class Description:
     instructions: Mapping[str, list[str]]
     """By uuid in lower case."""
     report: dict[str, Any]
+    summary: Sequence[str] = ()
 
     def files(self, content_digest: str) -> dict[str, bytes]:
         """Also adds the digest to the report."""
-        self.report["content_digest"] = content_digest
+        self.report |= {"content_digest": content_digest, "provenance": self.provenance and self.provenance._asdict()}
         digest = {"content digest": f"{content_digest} (XXH3-128, over the data files' names, sizes and digests)"}
         described = describe_data(self.facts | digest, self.provenance, list(self.licences))
+        described = (
+            "".join(f"    {for_terminal(line)}\n" for line in self.summary) + "\n" * bool(self.summary) + described
+        )
         return {
             CLIPS_FILE: encode_table(FOLDER_CLIPS, map(self._with_instructions, self.rows)),
             README: f"# {self.title}\n\n{CLIPS_FILE} has a row for each of its clips.\n\n{described}".encode(),

@@ -10,6 +10,7 @@ from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.subsets.quota import ANY_VALUE, as_value
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.rows import camera_rows, gated_rows
 from pointworld_assets.tables.schemas import Row, Table
@@ -26,16 +27,18 @@ class Candidates(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    clip_ids: set[str]
-    """The candidates that meet the condition."""
+    meeting: dict[str, str]
+    """The candidates that meet the condition, each with its value in the column."""
     gaps: dict[str, int]
     """How many have no value in the user's tables that it reads."""
 
 
 class Condition:
-    def __init__(self, project: Project, sql: str) -> None:
+    def __init__(self, project: Project, sql: str, column: str | None = None) -> None:
+        """`column` is one of the clips' columns that a quota balances."""
         self._project = project
         self.sql = sql
+        self._column = column
 
     @cached_property
     def is_local(self) -> bool:
@@ -44,7 +47,11 @@ class Condition:
 
     def unmeasured(self, judged: JudgedShard) -> list[MeasurementStep]:
         """The measurements that it reads and that are not current for the shard."""
-        named = tables_named(self._project.tables.own, names_in(self.sql)) if not judged.refusal else []
+        named = (
+            tables_named(self._project.tables.own, names_in(f"{self._column or ''} {self.sql}"))
+            if not judged.refusal
+            else []
+        )
         steps = (self._project.steps.get(own.name) for own in named)
         return [s for s in steps if isinstance(s, MeasurementStep) and s.code and judged.shard.why_outdated(s.name)]
 
@@ -54,8 +61,9 @@ class Condition:
             for judged, uuids, measured in (candidates for candidates in shards if not candidates.judged.refusal):
                 tables.add_shard(judged.shard.id, self._rows_not_stored(judged, measured))
                 among.append(tables.write(f"candidates-{judged.shard.id}", "clips", judged.clips(uuids)))
-            meeting = clips_where(tables, self.sql, "clip_id", among=among)
-            return Outcome({clip_id for (clip_id,) in meeting}, count_gaps(tables, self.sql, among))
+            rows = clips_where(tables, self.sql, "clip_id", *filter(None, [self._column]), among=among)
+            meeting = {row[0]: as_value(row[1]) if self._column else ANY_VALUE for row in rows}
+            return Outcome(meeting, count_gaps(tables, self.sql, among))
 
     def _rows_not_stored(self, judged: JudgedShard, measured: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
         """A shard has no tables if most of its recordings are absent, or if the home cannot be written."""

@@ -5,8 +5,9 @@ from pointworld_assets.clips.known_folders import FETCHED, SUBSET, Folder
 from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.subsets.choice import IN_PYTHON, WITHHELD, Request
+from pointworld_assets.subsets.choice import WITHHELD
 from pointworld_assets.subsets.part import SubsetFacts
+from pointworld_assets.subsets.request import IN_PYTHON, Request
 from pointworld_assets.subsets.subset_writer import make_subset
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.home import Home, Receipt

@@ -1,11 +1,11 @@
 """Lists of clip ids or episode uuids, as people save them. They are read a row at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, parse_id, scene_in
 from pointworld_assets.user_tables import saved_files
 from pointworld_assets.user_tables.saved_files import RESEMBLES_ID, Saved, Warn, as_text, bare_name, clean, id_in
 from pointworld_assets.workspace.errors import UsageError
@@ -27,9 +27,10 @@ def read_list(path: Path, warn: Warn = lambda message: None) -> list[str]:
         if len(entries) > MOST_ENTRIES:
             raise UsageError(f"{path} has more than the limit of {MOST_ENTRIES:,} entries. Is it the right file?")
     entries.pop("", None)
-    if not any(map(parse_id, entries)):
+    if not any(map(id_in, entries)):
         raise UsageError(
-            f"{path} holds no clip id or episode uuid, such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16."
+            f"{path} holds no clip id, episode uuid or scene path, "
+            "such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16."
         )
     return list(entries)
 
@@ -50,6 +51,7 @@ def _ids_in(row: Cells) -> Cells:
     cells = [part for cell in row for part in re.split(r"[,;\t|]", cell)]
     if not any(map(id_in, cells)):
         cells = [word for cell in cells for word in cell.split()]
+    cells = [cell for cell in cells if not scene_in(cell)] if any(parse_id(clean(cell)) for cell in cells) else cells
     of_clips = {parsed.episode for parsed in map(id_in, cells) if parsed and parsed.key}
     # An episode beside one of its clips describes the clip, and does not ask for the whole episode.
     return [cell for cell in cells if RESEMBLES_ID.search(cell) and clean(cell) not in of_clips] or [" ".join(row)]
@@ -63,15 +65,17 @@ def _cell_at(row: Cells, column: int) -> Cells:
 
 
 def _named_column(names: list[str], body: list[Cells], path: Path) -> int | None:
-    def holds_ids(column: int) -> bool:
-        return any(column < len(row) and id_in(row[column]) for row in body)
+    def holds_ids(column: int, read: Callable[[str], object] = lambda cell: parse_id(clean(cell))) -> bool:
+        return any(column < len(row) and read(row[column]) for row in body)
 
-    for known in (saved_files.CLIP_COLUMNS, saved_files.EPISODE_COLUMNS):
-        columns = [n for n, name in enumerate(names) if name in known and holds_ids(n)]
+    for known in (saved_files.CLIP_COLUMNS, saved_files.EPISODE_COLUMNS, saved_files.PATH_COLUMNS):
+        columns = [n for n, name in enumerate(names) if name in known and holds_ids(n, id_in)]
         if not columns:
             continue
         others = [n for n in range(len(names)) if n not in columns and holds_ids(n)]
-        if known is saved_files.EPISODE_COLUMNS and (others or set(names) & {"clip", "clipkey", "start", "startframe"}):
+        if known is not saved_files.CLIP_COLUMNS and (
+            others or set(names) & {"clip", "clipkey", "start", "startframe"}
+        ):
             if others:
                 return None
             raise UsageError(

@@ -24,12 +24,15 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Price, tar_bytes
 from pointworld_assets.fetching.route import JudgedShard, Route
 from pointworld_assets.outputs.folder import Chunk, OutputFolder
+from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.outputs.replaced import ClipTest
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.alignment import should_refetch_trajectories
 from pointworld_assets.steps.measurement import MeasurementStep
-from pointworld_assets.subsets.choice import FAILED, WITHHELD, Missing, MissingIds, Request, choose, spelled_out
+from pointworld_assets.subsets.choice import FAILED, WITHHELD, Missing, MissingIds, choose, spelled_out
 from pointworld_assets.subsets.condition import Candidates
+from pointworld_assets.subsets.quota import CLIPS_PER_EPISODE
+from pointworld_assets.subsets.request import Request
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
@@ -42,8 +45,6 @@ from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import Model
 
 CODE_VERSION = 1
-_CLIPS_PER_EPISODE = 12
-"""The release's average."""
 
 
 class SubsetFacts(Model):
@@ -63,7 +64,8 @@ class SubsetFacts(Model):
     share_to_pass: float | None = None
     """The MISFIT_SHARE that would lift the shard's block."""
     sql: str | None = None
-    """The conditions that chose it."""
+    """The wording of the request that chose it."""
+    over_quota: int = 0
     seconds: float = 0
 
 
@@ -89,6 +91,26 @@ class SubsetShard:
     def __post_init__(self) -> None:
         self.project = self.route.project
         self.episodes = set(map(episode_in, self.wanted))
+        self.drawn: list[str] | None = None
+        """The clips that the request's limit takes of this shard, once that is settled."""
+
+    def predicted_offer(self) -> dict[str, str] | None:
+        """What `offer` will give, if that is known with no download."""
+        if not (judged := self.route.predict(self.shard_id, self.episodes)):
+            return None
+        unmeasured = self.request.condition and self.request.condition.unmeasured(judged)
+        return None if unmeasured else self._offer(Candidates(judged, self.episodes, {}))
+
+    def offer(self) -> dict[str, str]:
+        """The clips that a limit may take, each with its value in the balanced column. It may take a download."""
+        return self._offer(self.candidates())
+
+    def _offer(self, candidates: Candidates) -> dict[str, str]:
+        request, meeting = self.request, self.request.meeting
+        if request.condition and request.condition.is_local:
+            meeting = request.condition.decide([candidates]).meeting
+        labels = choose(candidates.judged, self.wanted, request, meeting).labels
+        return {clip_id: request.value_of(clip_id) or (meeting or {}).get(clip_id, "") for clip_id in labels}
 
     def price(self) -> Price:
         if self.finished():
@@ -98,8 +120,8 @@ class SubsetShard:
         condition, meeting, source = self.request.condition, self.request.meeting, self.route.source(judged.shard)
         unmeasured = condition.unmeasured(judged) if condition else []
         if condition and condition.is_local and not unmeasured:
-            meeting = condition.decide([Candidates(judged, self.episodes, {})]).clip_ids
-        labels = choose(judged, self.wanted, self.request, meeting, 0).labels
+            meeting = condition.decide([Candidates(judged, self.episodes, {})]).meeting
+        labels = choose(judged, self.wanted, self.request, meeting, 0, self.drawn).labels
         to_measure = source.missing(self._to_measure(judged, unmeasured))
         if not to_measure and self._holding(judged.shard, labels):
             return Price(self.shard_id, len(self.episodes))
@@ -125,8 +147,9 @@ class SubsetShard:
 
     def candidates(self) -> Candidates:
         """Judged, and measured for the condition."""
-        assert self.request.condition
         judged = self.route.judge(self.shard_id, self.episodes)
+        if not self.request.condition:
+            return Candidates(judged, self.episodes, {})
         source = self.route.source(judged.shard)
         self.route.supply(
             source, self._to_measure(judged, self.request.condition.unmeasured(judged)), also=self.episodes
@@ -151,9 +174,11 @@ class SubsetShard:
     def _guess_size(self) -> int:
         clips: Counter[str] = Counter()
         for name in self.wanted:
-            clips[episode_in(name)] += _CLIPS_PER_EPISODE if name in self.episodes else 1
-        share = sum(min(count, _CLIPS_PER_EPISODE) for count in clips.values())
-        size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // _CLIPS_PER_EPISODE
+            clips[episode_in(name)] += CLIPS_PER_EPISODE if name in self.episodes else 1
+        quota = self.request.quota
+        share = sum(min(count, quota.per_episode or CLIPS_PER_EPISODE, CLIPS_PER_EPISODE) for count in clips.values())
+        share = min(share, quota.per_shard or share) if self.drawn is None else len(self.drawn)
+        size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // CLIPS_PER_EPISODE
         return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
 
     def _replacing(self, price: Price) -> Price:
@@ -189,6 +214,7 @@ class SubsetShard:
         excluded = sorted(name for name in request.excluded if episode_in(name) in self.episodes)
         inputs = {
             "excluded": excluded and digest_value(excluded),
+            "quota": digest_value(sorted(self.drawn or ())) if request.quota.limit else request.quota.given,
             "condition": condition
             and [condition.sql, versions_read(self.project.tables, condition.sql, with_rows=False)],
             "clips that meet it": condition
@@ -203,8 +229,8 @@ class SubsetShard:
         if not receipt:
             return None
         inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
-        if inputs["verdict"] != receipt.inputs["verdict"] and self.episodes.isdisjoint(e.uuid for e in shard.scan):
-            inputs["verdict"] = receipt.inputs["verdict"]  # The home has no verdict on these episodes.
+        if inputs["verdict"] != receipt.inputs.get("verdict") and self.episodes.isdisjoint(e.uuid for e in shard.scan):
+            inputs["verdict"] = receipt.inputs.get("verdict")  # The home has no verdict on these episodes.
         if self.out.why_outdated(receipt, inputs) or shard.verdict.refused(facts.clips):
             return None
         if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
@@ -223,8 +249,8 @@ class SubsetShard:
         if not (receipt := self.finished()):
             return None
         facts = receipt.facts_as(SubsetFacts)
-        if (facts.chunk, facts.sql) != (self.chunk, self.request.sql):
-            facts.chunk, facts.sql = self.chunk, self.request.sql
+        if (facts.chunk, facts.sql) != (self.chunk, self.request.wording):
+            facts.chunk, facts.sql = self.chunk, self.request.wording
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
         if not self.out.holds(self._rows_name):
             self._keep_rows(Shard(self.project, self.shard_id), facts.clips)
@@ -256,7 +282,8 @@ class SubsetShard:
         else:
             judged = self.route.judge(shard_id, self.episodes)
         shard, source = judged.shard, self.route.source(judged.shard)
-        labels, absent, passed_over = choose(judged, self.wanted, self.request, meeting, self.most_missing)
+        choice = choose(judged, self.wanted, self.request, meeting, self.most_missing, self.drawn)
+        labels, absent, passed_over, over_quota = choice
         if not (same := self._holding(shard, labels)):
             self.route.supply(source, labels, as_flows=self.output == "h5")
         facts = SubsetFacts(
@@ -268,9 +295,10 @@ class SubsetShard:
             chunk=self.chunk,
             revision=shard.revision,
             passed_over=len(passed_over),
+            over_quota=len(over_quota),
             no_value=gaps,
             share_to_pass=shard.verdict.share_to_pass,
-            sql=self.request.sql,
+            sql=self.request.wording,
         )
         if same:
             self._keep_rows(shard, labels)
@@ -278,10 +306,10 @@ class SubsetShard:
             return ShardPart(facts, same.size)
         with out.staging(shard_id) as staging:
             staging.meter = meter
-            (self._stage_flows if self.output == "h5" else self._stage_tars)(source, staging, labels)
+            stage_clips(source, staging, shard_id, labels, self.output, self.project.settings.tar_size)
             facts.fetched_bytes, facts.seconds = self.route.fetched.get(shard_id, 0), time.monotonic() - began
             self._keep_rows(shard, labels)
-            unwanted = unwanted_clips(self.project, self.request, out, shard_id, passed_over)
+            unwanted = unwanted_clips(self.project, self.request, out, shard_id, passed_over | over_quota)
             receipt = out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
         if shard.home.writable:
             prune_retired(shard)
@@ -307,19 +335,24 @@ class SubsetShard:
         facts = SubsetFacts(clips=labels, missing=absent.listed, unlisted=absent.unlisted, chunk=self.chunk)
         return ShardPart(facts, receipt.size if receipt else 0)
 
-    def _stage_tars(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
-        if labels:
-            rank, tar_size = shard_number(self.shard_id), self.project.settings.tar_size
-            with TrainingWriter(staging, "", self.shard_id, rank, tar_size) as tars:
-                for clip_id, split in labels.items():
-                    tars.add(split, clip_id, source.read(clip_id))
 
-    def _stage_flows(self, source: ClipSource, staging: Staging, labels: dict[str, str]) -> None:
+def stage_clips(
+    source: ClipSource | FolderReader,
+    staging: Staging,
+    shard_id: str,
+    labels: dict[str, str],
+    layout: Layout,
+    tar_size: int,
+) -> None:
+    if layout == "h5":
         for uuid, group in groupby(labels, episode_of):
-            clip_ids = list(group)
-            path = source.flows_file(clip_ids)
+            path = source.flows_file(clip_ids := list(group))
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
                 copy_clips(episode, target, set(map(key_of, clip_ids)))
+    elif labels:
+        with TrainingWriter(staging, "", shard_id, shard_number(shard_id), tar_size) as tars:
+            for clip_id, split in labels.items():
+                tars.add(split, clip_id, source.read(clip_id))
 
 
 def unwanted_clips(
@@ -329,16 +362,18 @@ def unwanted_clips(
 
     The same conditions may choose other clips after a verdict, a setting or a table has changed. That is no request.
     """
-    if "list" in request.chosen_by:
-        return lambda clip_id: not request.lists(clip_id)
-    receipt = out.receipt(shard_id, SUBSET)
-    if not receipt or receipt.facts_as(SubsetFacts).sql in (None, request.sql):
-        return request.excludes
-    tried: Collection[str] = ()
-    if shard_id in project.manifest.entries:
+    receipt, tried = out.receipt(shard_id, SUBSET), set[str]()
+    if not receipt or receipt.facts_as(SubsetFacts).sql in (None, request.wording):
+        passed_over = ()
+    elif shard_id in project.manifest.entries:
         shard = Shard(project, shard_id)
         if "find" in request.chosen_by:
             tried = {clip_id for clip_id in clips_in(receipt) if episode_of(clip_id) in shard.entry.episodes}
         elif shard.has_table("clips"):
-            tried = export_labels(shard.table("clips"))
-    return lambda one: request.excludes(one) or one in passed_over or (one in tried and not request.lists(one))
+            tried = set(export_labels(shard.table("clips")))
+
+    def is_unwanted(clip_id: str) -> bool:
+        is_decided = "list" in request.chosen_by or clip_id in tried or request.excludes(clip_id)
+        return clip_id in passed_over or (is_decided and not request.lists(clip_id))
+
+    return is_unwanted

@@ -1,9 +1,6 @@
 """Plans a subset, has its shards written side by side, and reports on it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
 
 from pointworld_assets.clips.known_folders import REPORT, SUBSET, Layout
 from pointworld_assets.droid.ids import parse_id
@@ -11,130 +8,26 @@ from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import refused_in
-from pointworld_assets.fetching.prices import Plan, Price, price_confidence, shards_at_once
-from pointworld_assets.fetching.queue import ShardQueue
+from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
-from pointworld_assets.outputs.description import Description
 from pointworld_assets.outputs.folder import ALL_CHUNKS, Chunk, OutputFolder, describe_removed
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
-from pointworld_assets.subsets.choice import FAILED, MissingIds, Request
-from pointworld_assets.subsets.condition import Candidates
+from pointworld_assets.subsets.choice import FAILED, MissingIds
 from pointworld_assets.subsets.part import ShardPart, SubsetFacts, SubsetShard, unwanted_clips
-from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.splits import is_paper_split, overlapping_test_clips
+from pointworld_assets.subsets.report import Report, build_report, commonest_instructions, describe_subset
+from pointworld_assets.subsets.request import Request
+from pointworld_assets.subsets.work import SubsetWork
+from pointworld_assets.tables.splits import is_paper_split
 from pointworld_assets.tables.sql import describe_gaps, versions_read
-from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.records import FORMAT
-from pointworld_assets.workspace.text import Listener, some_of
-from pointworld_assets.workspace.workers import R
+from pointworld_assets.workspace.text import some_of
 
-Measured = dict[str, list[Row]]
-_CATALOG_FIRST = "Catalog the shards first, with `run --find ... --keep tables`."
 MOST_LISTED_MISSING = 600_000
 """More than the release has clips."""
-Report = dict[str, Any]
-
-
-@dataclass
-class SubsetWork:
-    route: Route
-    request: Request
-    out: OutputFolder
-    shards: dict[str, SubsetShard]
-    own: list[str]
-    """The shards of this chunk."""
-    workers: int
-
-    def plan(self, confidence: bool) -> Plan:
-        project, condition, notes = self.route.project, self.request.condition, []
-        waits = bool(condition and not condition.is_local and not self._decide({}))
-        prices = [self.shards[shard_id].price() for shard_id in self.own]
-        if waits:
-            notes.append("The condition compares clips, so all candidates wait on disk until the last is judged.")
-        if condition and any(price.fetch_bytes for price in prices):
-            notes.append("Episodes that are not judged yet are counted whole, so the condition may keep less.")
-        return Plan(
-            project,
-            "subset",
-            [*prices, *([price_confidence(project, self.out)] if confidence else [])],
-            None if self.out.uploads else self.out.root,
-            len(prices) if waits else shards_at_once(project, self.workers),
-            uploads=self.out.uploads or waits,
-            notes=notes,
-        )
-
-    def decide_condition(self, plan: Plan) -> None:
-        """For a condition that compares clips: judge and measure every shard's candidates, then try it on all."""
-        if self.request.meeting is None and plan.shortfalls:
-            raise PointWorldError(f"{plan.shortfalls[0]} {plan.notes[0]} {_CATALOG_FIRST}")
-
-        def prepare(shard_id: str, price: Price) -> tuple[Measured, int | None, str | None]:
-            try:
-                with self.route.reserving(shard_id, price.passing_bytes if self.request.meeting is None else 0):
-                    return dict(self.shards[shard_id].candidates().measured), self.route.fetched.get(shard_id), None
-            except (PointWorldError, OSError) as error:
-                return {}, None, explain(error)
-
-        queue, measured, failed = self._queue(plan), {}, False
-        for shard_id, (rows, fetched, failure) in self._work_off(queue, plan, prepare):
-            measured[shard_id] = rows
-            self.route.fetched |= {} if fetched is None else {shard_id: fetched}
-            if failure:  # Without this shard the condition cannot be decided.
-                queue.stop(f"{shard_id} failed: {failure}")
-                failed = True
-        if failed or queue.held_back or not self._decide(measured):
-            raise PointWorldError(f"{queue.cause} What was fetched waits in retired/, and is not downloaded again.")
-        plan.prices = [self.shards[shard_id].price() for shard_id in self.own]
-
-    def fill(self, plan: Plan) -> Iterator[tuple[str, ShardPart]]:
-        """Yields each shard as it ends."""
-
-        def fill(shard_id: str, price: Price) -> tuple[ShardPart, Counter[str]]:
-            before = self.out.removed.copy()
-            filled = self.shards[shard_id].fill(price)
-            removed, self.out.removed = self.out.removed - before, before  # This may be another process.
-            return filled, removed
-
-        queue = self._queue(plan)
-        for shard_id, (filled, removed) in self._work_off(queue, plan, fill):
-            self.out.removed += removed
-            if filled.stops_downloads:
-                queue.stop(filled.stops_downloads)
-            yield shard_id, filled
-        yield from ((held.shard_id, self.shards[held.shard_id].fail(f"{held.error}")) for held in queue.held_back)
-
-    def _queue(self, plan: Plan) -> ShardQueue:
-        return ShardQueue(self.route.project, self.own, plan.downloads)
-
-    def _work_off(self, queue: ShardQueue, plan: Plan, work: Callable[[str, Price], R]) -> Iterator[tuple[str, R]]:
-        prices = {price.shard_id: price for price in plan.prices}
-
-        def in_worker(shard_id: str, listener: Listener) -> R:
-            self.route.project.listener = listener
-            return work(shard_id, prices[shard_id])
-
-        busy = sum(bool(price.fetch_bytes or price.keep_bytes or price.passing_bytes) for price in plan.prices)
-        workers = min(self.workers, busy)
-        return queue.work_off(in_worker, workers if workers > 1 else 0)
-
-    def _decide(self, measured: dict[str, Measured]) -> bool:
-        """Try a condition that is not local, if all that it needs is known."""
-        condition, candidates = self.request.condition, []
-        assert condition
-        for shard_id, shard in self.shards.items():
-            judged, rows = self.route.predict(shard_id, shard.episodes), measured.get(shard_id, {})
-            if judged and all(step.name in rows for step in condition.unmeasured(judged)):
-                candidates.append(Candidates(judged, shard.episodes, rows))
-            elif shard_id not in self.own:
-                raise UsageError(f"The condition compares clips, so a chunk cannot decide it alone. {_CATALOG_FIRST}")
-        if len(candidates) < len(self.shards):
-            return False
-        self.request.meeting, self.request.gaps = condition.decide(candidates)
-        return True
 
 
 def make_subset(
@@ -143,7 +36,6 @@ def make_subset(
     place: Destination,
     layout: Layout = "wds",
     chunk: Chunk = ALL_CHUNKS,
-    on_shard: Callable[[Report], None] = lambda report: None,
     defined: bool = False,
     confidence: bool = False,
     workers: int = 1,
@@ -157,13 +49,18 @@ def make_subset(
     request.notes += project.fetch_instructions() + _confidence_notes(project, confidence)
     work, unknown = _divide(project, request, layout, out, chunk, workers)
     work.route.announce(plan := work.plan(confidence))
-    if request.condition and not request.condition.is_local:
+    downloads, compares = plan.downloads, request.condition and not request.condition.is_local
+    if compares:
         work.decide_condition(plan)
+    done = dict(work.draw_limit()) if request.quota.limit else {}
+    if compares or request.quota.limit:
+        plan.prices = work.prices(shard_id for shard_id in work.own if shard_id not in done)
     _remove_other_parts(work, chunk)
-    done = {}
-    for shard_id, done[shard_id] in work.fill(plan):
-        on_shard(_shard_report(shard_id, done[shard_id]))
-    if plan.downloads and project.home.writable:
+    sizes = {shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in work.own}
+    for shard_id, part in work.fill(plan):
+        done[shard_id] = part
+        project.progress("all shards")(sum(sizes[one] for one in done), sum(sizes.values()))
+    if downloads and project.home.writable:
         roll_up(project)
     if confidence:
         restore_confidence(project, out)
@@ -186,6 +83,8 @@ def plan_subset(
     with peek_at_folder(project.home, place, SUBSET) as out:
         work, unknown = _divide(project, request, layout, out, chunk, workers)
         plan = work.plan(confidence)
+    request.notes += project.fetch_instructions()
+    plan.matches = commonest_instructions(request, project.tables.instructions)
     plan.notes[:0] = [*request.notes, *([f"{len(unknown)} ids are not in the release."] if len(unknown) else [])]
     plan.notes += describe_gaps(request.gaps) + _confidence_notes(project, confidence)
     return plan
@@ -214,8 +113,7 @@ def _divide(
         shard_id: SubsetShard(route, shard_id, names, request, layout, out, chunk, max(1, room * len(names) // total))
         for shard_id, names in sorted(wanted.items())
     }
-    own = chunk.shards({shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in wanted})
-    return SubsetWork(route, request, out, shards, own, workers), unknown
+    return SubsetWork(route, request, out, shards, chunk, workers), unknown
 
 
 def _confidence_notes(project: Project, confidence: bool) -> list[str]:
@@ -229,9 +127,14 @@ def _remove_other_parts(work: SubsetWork, chunk: Chunk) -> None:
     out, project, parts = work.out, work.route.project, work.out.parts()
     writers = {Chunk(*receipt.facts["chunk"]) for receipt in parts.values() if receipt}
     is_shared = len(writers) != 1 or any(w == ALL_CHUNKS or (w.of == chunk.of and w != chunk) for w in writers)
+    own = set(work.own)
     for shard_id in parts:
-        if shard_id not in work.shards or not (is_shared or shard_id in work.own):
-            out.remove_part(shard_id, unwanted_clips(project, work.request, out, shard_id))
+        if shard_id not in work.shards or not (is_shared or shard_id in own):
+            # A limit did not need this shard. That is the request's doing, unless the gate refuses it in any case.
+            unopened = work.request.quota.limit and shard_id not in work.shards and shard_id in project.manifest.entries
+            held = out.clips(shard_id) if unopened else set()
+            passed_over = held.difference(Shard(project, shard_id).verdict.refused(held)) if held else held
+            out.remove_part(shard_id, unwanted_clips(project, work.request, out, shard_id, passed_over))
         if shard_id not in work.shards:
             work.route.release(shard_id)
 
@@ -240,7 +143,11 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
     """Describe what this chunk has written, and what others have."""
     out, request, project = work.out, work.request, work.route.project
     failed = any(item["reason"] == FAILED for filled in done.values() for item in filled.facts.missing)
-    all_have_run = chunk.of > 1 and not failed and out.finish_chunk(digest_value([sorted(request.entries), layout]))
+    all_have_run = (
+        chunk.of > 1
+        and not failed
+        and out.finish_chunk(digest_value([sorted(request.entries), request.wording, layout]))
+    )
     out.refresh()
     for shard_id, shard in work.shards.items():
         if shard_id not in done and (receipt := shard.finished()):
@@ -249,23 +156,19 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
     if chunk.number and (pending or len(done) == len(work.own)):  # One chunk reports them, so that reports add up.
         unknown = MissingIds(0)
     done = dict(sorted(done.items()))
-    report = _report(project, request, layout, [_shard_report(*item) for item in done.items()], unknown)
+    stated = {"revision": project.release.revision, "tables": versions_read(project.tables, request.sql)}
+    report = build_report(request, done, unknown, whole=not (failed or pending), output=layout, **stated)
     report |= out.removed
     report["notes"] += describe_removed(out.removed)
     if pending:
         report["notes"].append(f"The subset is whole once the other chunks have written their {len(pending)} shards.")
-    counts = {
-        "clips": f"{report['found']}, of which {report['test_clips']} are test clips",
-        "missing": f"{report['expected'] - report['found']} (report.json lists them)",
-    }
-    description = Description(
-        "A subset of PointWorld-DROID",
-        request.described() | {f"table {name}": edition for name, edition in report["tables"].items()} | counts,
-        project.provenance(filled.facts.revision or project.release.revision for filled in done.values()),
-        project.licences(),
-        (row for shard_id, filled in done.items() for row in work.shards[shard_id].rows(filled.facts.clips)),
-        project.tables.instructions,
+    description = describe_subset(
+        request,
         report,
+        project.provenance(part.facts.revision or project.release.revision for part in done.values()),
+        project.licences(),
+        (row for shard_id, part in done.items() for row in work.shards[shard_id].rows(part.facts.clips)),
+        project.tables.instructions,
     )
     out.finish(description, whole=not (failed or pending))
     if pending and all_have_run:
@@ -274,47 +177,3 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
             "between the chunks, so they do not cover one choice. Run the other chunks again."
         )
     return report
-
-
-def _shard_report(shard_id: str, filled: ShardPart) -> Report:
-    facts, labels = filled.facts, filled.facts.clips
-    return {
-        "shard_id": shard_id,
-        "skipped": filled.skipped,
-        "expected": len(labels) + len(facts.missing) + sum(facts.unlisted.values()),
-        "found": len(labels),
-        "test_clips": sum(label == "test" for label in labels.values()),
-        "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
-        "missing": facts.missing,
-        "missing_unlisted": facts.unlisted,
-        "bytes": filled.size,
-        "seconds": round(facts.seconds, 3),
-        **facts.model_dump(include={"revision", "fetched_bytes", "passed_over", "no_value", "share_to_pass"}),
-    }
-
-
-def _report(project: Project, request: Request, layout: Layout, shards: list[Report], unknown: MissingIds) -> Report:
-    summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
-    gaps = sum((Counter(shard["no_value"]) for shard in shards), Counter(request.gaps))
-    notes = [*request.notes, *describe_gaps(gaps)]
-    if request.condition and (passed_over := sum(shard["passed_over"] for shard in shards)):
-        notes.append(f"{passed_over} of their clips do not meet {request.condition.sql!r}.")
-    if shares := [share for shard in shards if 0 < (share := shard["share_to_pass"] or 0) < 1]:
-        notes.append(
-            f"Misfits block {len(shares)} shards. Their chosen clips wait in retired/, and --misfit-share "
-            f"{max(shares):g} lets those that fit through with no download."
-        )
-    return {
-        "format": FORMAT,
-        "revision": project.release.revision,
-        "output": layout,
-        "chosen_by": request.chosen_by,
-        "tables": versions_read(project.tables, request.sql),
-        "no_value": gaps,
-        "notes": notes,
-        "expected": sum(shard["expected"] for shard in shards) + len(unknown),
-        **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
-        "missing": unknown.listed + [item for shard in shards for item in shard["missing"]],
-        "missing_unlisted": sum((Counter(shard["missing_unlisted"]) for shard in shards), Counter(unknown.unlisted)),
-        "shards": shards,
-    }

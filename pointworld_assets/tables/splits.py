@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, clip_order, episode_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_order, episode_of, key_of, parse_id
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Home
@@ -75,10 +75,10 @@ class ListedSplit(Split):
         self.include = None if listed is None else _by_episode(listed, f"include_clip_keys in {origin}")
 
     def label(self, clip_id: str) -> str:
-        episode = episode_of(clip_id)
-        if self.include is not None and clip_id not in self.include.get(episode, ()):
+        episode, key = caseless(episode_of(clip_id)), key_of(clip_id)
+        if self.include is not None and key not in self.include.get(episode, ()):
             return "excluded"
-        return "test" if clip_id in self.test.get(episode, ()) else "train"
+        return "test" if key in self.test.get(episode, ()) else "train"
 
     def digest(self, episodes: list[str]) -> str:
         return digest_value(
@@ -132,7 +132,7 @@ def overlapping_test_clips(labels: dict[str, str]) -> int:
 
 
 def _within(clips: dict[str, set[str]], episodes: Iterable[str]) -> list[str]:
-    return sorted(clip for episode in episodes for clip in clips.get(episode, ()))
+    return sorted(f"{episode}-{key}" for episode in episodes for key in clips.get(caseless(episode), ()))
 
 
 def _by_episode(listed: object, origin: str) -> dict[str, set[str]]:
@@ -145,7 +145,7 @@ def _by_episode(listed: object, origin: str) -> dict[str, set[str]]:
             if not parsed or not parsed.key:
                 raise UsageError(f"{origin} holds {text!r}, which is not a clip id.")
             text = str(parsed)
-        clips[episode_of(text)].add(text)
+        clips[caseless(episode_of(text))].add(key_of(text))
     return clips
 
 

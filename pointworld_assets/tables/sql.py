@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import duckdb
 
+from pointworld_assets.droid.ids import episode_in
 from pointworld_assets.tables.schemas import (
     ANNOTATIONS,
     INSTRUCTION_SEPARATOR,
@@ -59,7 +60,9 @@ def query_frame(tables: Tables, sql: str) -> "pd.DataFrame":
 def is_select(sql: str) -> bool:
     """As opposed to a condition."""
     tokens = [token for token in duckdb.tokenize(sql) if token[1] != duckdb.token_type.comment]
-    return bool(tokens and re.match(rb"(select|with|from|values)\b", sql.encode()[tokens[0][0] :], re.IGNORECASE))
+    return bool(
+        tokens and re.match(rb"(select|with|from|values|pivot|unpivot)\b", sql.encode()[tokens[0][0] :], re.IGNORECASE)
+    )
 
 
 def selected_ids(tables: Tables, sql: str) -> list[str]:
@@ -72,7 +75,7 @@ def selected_ids(tables: Tables, sql: str) -> list[str]:
         )
         if not column:
             raise UsageError("The SELECT must give one column of ids, or a column named clip_id or episode_uuid.")
-        return list(dict.fromkeys(str(row[names.index(column)]) for row in result.fetchall()))
+        return list(dict.fromkeys(tables.spelled(str(row[names.index(column)])) for row in result.fetchall()))
 
 
 def names_in(sql: str) -> set[str]:
@@ -141,6 +144,9 @@ def literal(text: str) -> str:
 
 def _select(connection: Connection, sql: str) -> Connection:
     statements = connection.extract_statements(sql)
+    if len(statements) == 1 and statements[0].type == duckdb.StatementType.MULTI:
+        # DuckDB makes several statements of a PIVOT. As a subquery, it can only read.
+        return connection.execute(f"FROM ({_without_semicolon(sql)}\n)")
     if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
         raise UsageError("Give one SQL statement that only reads, such as: SELECT * FROM clips LIMIT 5")
     return connection.execute(statements[0])
@@ -187,24 +193,42 @@ def clips_where(
 
     With `as_split`, every clip is taken to be in that split. With `among`, only the clips in those files are tried.
     """
-    with _widened(tables, _CLIPS, condition, as_split, among) as clips:
-        order = "shard_id, episode_uuid, start_frame, end_frame"
-        return clips.filter(_expression(condition)).order(order).select(*columns).fetchall()
+    named, order = " ".join(columns), "shard_id, episode_uuid, start_frame, end_frame"
+    selected = set(selected_ids(tables, condition)) if is_select(condition) else None
+    with _widened(tables, _CLIPS, f"{named} {condition if selected is None else ''}", as_split, among) as clips:
+        meeting = clips.filter(_expression(condition)) if selected is None else clips
+        rows = (
+            meeting.order(order).select(*map(duckdb.ColumnExpression, (*columns, "clip_id", "episode_uuid"))).fetchall()
+        )
+    return [row[:-2] for row in rows if selected is None or not selected.isdisjoint(row[-2:])]
 
 
 def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
     """The episodes of `inventory` that meet a condition, by shard."""
     found: dict[str, list[str]] = {}
-    with _widened(tables, INVENTORY, condition) as episodes:
-        for shard_id, uuid in sorted(
-            episodes.filter(_expression(condition)).select("shard_id", "episode_uuid").fetchall()
-        ):
-            found.setdefault(shard_id, []).append(uuid)
+    selected = set(map(episode_in, selected_ids(tables, condition))) if is_select(condition) else None
+    with _widened(tables, INVENTORY, condition if selected is None else "") as episodes:
+        meeting = episodes.filter(_expression(condition)) if selected is None else episodes
+        for shard_id, uuid in sorted(meeting.select("shard_id", "episode_uuid").fetchall()):
+            if selected is None or uuid in selected:
+                found.setdefault(shard_id, []).append(uuid)
     return found
+
+
+def values_by_episode(tables: Tables, column: str) -> dict[str, object] | None:
+    """None for a column that has a value for each clip."""
+    if column in INVENTORY.names or _joinable(tables, INVENTORY, column):
+        with _widened(tables, INVENTORY, column) as episodes:
+            return dict(episodes.select(*map(duckdb.ColumnExpression, ("episode_uuid", column))).fetchall())
+    if column in _CLIPS.names or _joinable(tables, _CLIPS, column):
+        return None
+    raise UsageError(f"There is no column {column} in inventory, clips or your own tables. Try lab, date or success.")
 
 
 def is_local(condition: str) -> bool:
     """Whether a clip's own episode decides it, so that it can be tried a shard at a time."""
+    if is_select(condition):
+        return False
     with duckdb.connect() as connection:
         statement = f"SELECT 1 WHERE {_expression(condition)}"
         [(text,)] = connection.execute("SELECT json_serialize_sql(?, skip_null := true)", [statement]).fetchall()
@@ -254,7 +278,12 @@ def describe_gaps(gaps: Mapping[str, int]) -> list[str]:
 
 
 def _expression(condition: str) -> duckdb.Expression:
-    return duckdb.SQLExpression(condition.strip().rstrip(";"))
+    return duckdb.SQLExpression(_without_semicolon(condition))
+
+
+def _without_semicolon(sql: str) -> str:
+    last = [place for place, kind in duckdb.tokenize(sql) if kind != duckdb.token_type.comment][-1:]
+    return sql.encode()[: last[0]].decode() if last and sql.encode()[last[0] :].startswith(b";") else sql.strip()
 
 
 def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[str]]:

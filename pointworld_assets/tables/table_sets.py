@@ -6,14 +6,13 @@ A home makes `inventory` and DROID's instructions when something first needs the
 import mmap
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from datetime import date
 from functools import cache, cached_property
 from pathlib import Path
 
 from pointworld_assets.droid.annotations import fetch_annotations, local_file, parse_annotations
-from pointworld_assets.droid.ids import lab_of
+from pointworld_assets.droid.ids import Spelling, date_of, lab_of
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, STORED_INVENTORY, Row
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.tables.user_table import UserTable, user_tables
@@ -23,6 +22,7 @@ from pointworld_assets.workspace.home import Home, Inputs, Receipt, Store, table
 from pointworld_assets.workspace.records import Model
 
 ANNOTATIONS_STEP = "annotations"
+COVERAGE = "episodes have an instruction."
 ANNOTATIONS_COPY = "release/annotations.parquet"
 CODE_VERSION = 1
 _STEP, _RELEASE = "inventory", "release"
@@ -42,7 +42,7 @@ class AnnotationsFacts(Model):
 
     @property
     def coverage(self) -> str:
-        return f"{self.instructed:,} of {self.episodes:,} episodes have an instruction."
+        return f"{self.instructed:,} of {self.episodes:,} {COVERAGE}"
 
 
 def current_annotations(home: Home, store: Store) -> Receipt | None:
@@ -118,9 +118,7 @@ def inventory_file(home: Home, store: Store) -> Path | None:
 def _row(home: Home, shard_id: str, uuid: str) -> Row:
     from pointworld_assets.droid.calibration import cameras_name, read_calibration
 
-    row: Row = {"episode_uuid": uuid, "shard_id": shard_id, "lab": lab_of(uuid)}
-    with suppress(ValueError):
-        row["date"] = date.fromisoformat(uuid.rpartition("+")[2][:10])
+    row: Row = {"episode_uuid": uuid, "shard_id": shard_id, "lab": lab_of(uuid), "date": date_of(uuid)}
     with suppress(DamagedError, FileNotFoundError):  # The `cameras` step reports these.
         calibration = read_calibration(home.root / cameras_name(uuid))
         row |= {"scene_path": calibration.scene_path or None, "final_loss": calibration.final_loss}
@@ -156,6 +154,17 @@ class Tables(ABC):
 
     def test_clips_of(self, uuid: str) -> int | None:
         return None
+
+    @cached_property
+    def spelled(self) -> Spelling:
+        """Turns an id or a scene path, as a person has it, into the release's id."""
+        from pointworld_assets.tables.parquet import read_rows
+
+        def rows(table: str) -> Iterator[Row]:
+            return (row for path in self.files(table) for row in read_rows(path))
+
+        uuids = {row["episode_uuid"] for row in rows("manifest")}
+        return Spelling(uuids, lambda: {row["episode_uuid"]: row["scene_path"] for row in rows(INVENTORY.name)})
 
     @cached_property
     def instructions(self) -> dict[str, list[str]]:
@@ -247,7 +256,8 @@ class HomeTables(Tables):
         if not (receipt := current_annotations(home, home) or current_annotations(home, self._store)):
             receipt = store_annotations(home, self._store)
             vars(self).pop("instructions", None)
-        self.note(receipt.facts_as(AnnotationsFacts).coverage)
+        if (facts := receipt.facts_as(AnnotationsFacts)).instructed < facts.episodes:
+            self.note(facts.coverage)
 
     def _fetch_split(self) -> None:
         self._split = self._split or load_split(self.home)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, episode_of, parse_id
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.index import SPLITS, Member, StoredSample
 from pointworld_assets.training.opening import open_split
@@ -148,18 +148,22 @@ def published_keys(keys: Any) -> set[str]:
 
 def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str] | None) -> NDArray[np.intp]:
     """The numbers of those that are taken, among the `stored` keys."""
-    taken, absent = [], set(keys or ())
+    listed_as = {caseless(key): key for key in keys or ()}
+    taken, absent = [], set(listed_as)
     is_held_out = cache(partial(_is_held_out, holdout))
     for number, key in enumerate(stored):
         clip_id = key.partition("~")[0]  # A mixture may add a suffix.
         episode = episode_of(clip_id) if PUBLISHED_CLIP_ID.fullmatch(clip_id) else clip_id
-        absent.difference_update(names := (key, clip_id, episode))
-        listed = keys is None or not keys.isdisjoint(names)
+        absent.difference_update(names := list(map(caseless, (key, clip_id, episode))))
+        listed = keys is None or not listed_as.keys().isdisjoint(names)
         if listed and (split == "test" or is_held_out(episode) == (split == "val")):
             taken.append(number)
     if absent:
         folder = "test" if split == "test" else "train"
-        warnings.warn(f"{len(absent)} of the keys are not in {folder}/: {some_of(sorted(absent))}.", stacklevel=3)
+        warnings.warn(
+            f"{len(absent)} of the keys are not in {folder}/: {some_of(sorted(listed_as[key] for key in absent))}.",
+            stacklevel=3,
+        )
     return np.array(taken, np.intp)
 
 

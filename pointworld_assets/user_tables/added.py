@@ -28,6 +28,7 @@ from pointworld_assets.tables.user_table import (
 from pointworld_assets.user_tables.saved_files import (
     CLIP_COLUMNS,
     EPISODE_COLUMNS,
+    PATH_COLUMNS,
     Saved,
     as_text,
     bare_name,
@@ -74,7 +75,7 @@ def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[
     content = read_user_file(path, MOST_TABLE_BYTES)
     saved = _as_columns(read_saved(content, path, warn), path, warn)
     place = _key_column(saved, path)
-    ids = _ids(saved.values[place], path, warn)
+    ids = _ids(map(tables.spelled, _texts(saved.values[place])), path, warn)
     columns = _value_columns(saved, place, ids, path, warn)
     key: Literal["clip_id", "episode_uuid"] = (
         "clip_id" if any(map(PUBLISHED_CLIP_ID.fullmatch, ids)) else "episode_uuid"
@@ -120,7 +121,7 @@ def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Column
 
 def _key_column(saved: Columns, path: Path) -> int:
     names = [bare_name(header) for header in saved.headers]
-    for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, {"", "unnamed", "indexlevel"}):
+    for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, PATH_COLUMNS, {"", "unnamed", "indexlevel"}):
         for place, name in enumerate(names):
             if name in known and any(map(id_in, _texts(saved.values[place]))):
                 return place
@@ -134,9 +135,9 @@ def _texts(values: list[Any]) -> Iterator[str]:
     return (clean(as_text(value)) for value in values)
 
 
-def _ids(values: list[Any], path: Path, warn: Callable[[str], None]) -> list[str]:
+def _ids(spelled: Iterable[str], path: Path, warn: Callable[[str], None]) -> list[str]:
     """In their published spelling. Empty for a row that has none."""
-    ids = [str(id_in(text) or text) for text in _texts(values)]
+    ids = list(spelled)
     if repeated := [one for one, count in Counter(ids).items() if one and count > 1]:
         raise UsageError(f"{path} repeats {len(repeated)} ids: {some_of(repeated)}. Keep one row for each.")
     if len({bool(parsed.key) for parsed in map(parse_id, ids) if parsed}) > 1:

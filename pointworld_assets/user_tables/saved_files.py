@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from pointworld_assets.droid.ids import Id, parse_id
+from pointworld_assets.droid.ids import Id, parse_id, scene_in
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import open_text, some_of
 
@@ -17,9 +17,12 @@ Warn = Callable[[str], None]
 
 CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "key", "id", "ids"}
 EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
-RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm")
+PATH_COLUMNS = {"scenepath", "scenepaths", "episodepath", "filepath", "episodemetadatafilepath", "path"}
+RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm|(success|failure)[/\\]\d{4}-")
 _PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
 COMMENT = re.compile(r"[ \t]*(#|//|```)")
+_HEADER = re.compile(r"[ ]*#[ ]*([,;\t|].*\w|(\w+[,;\t|] ?)*(clip_id|episode_uuid)([,;\t|] ?\w+)*\s*$)", re.IGNORECASE)
+"""A header may begin with a column of row numbers named #, and NumPy writes its headers as comments."""
 _NUMBERED = re.compile(r"[ \t]*#[0-9]")
 _TOTAL = re.compile(r"""[ \t]*"?(grand )?total\b""", re.IGNORECASE)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
@@ -62,7 +65,8 @@ def clean(cell: str) -> str:
 
 
 def id_in(cell: str) -> Id | None:
-    return parse_id(clean(cell))
+    """A scene path stands for its episode, until `Spelling` has looked that up."""
+    return parse_id(text := clean(cell)) or (Id(text) if scene_in(text) else None)
 
 
 def as_text(value: object) -> str:
@@ -118,7 +122,11 @@ def _below_header(rows: Iterator[list[str]]) -> Saved:
             rows = chain([row], rows)
             break
         above.append(row)
-    keyed = [n for n, row in enumerate(above) if (CLIP_COLUMNS | EPISODE_COLUMNS).intersection(map(bare_name, row))]
+    keyed = [
+        n
+        for n, row in enumerate(above)
+        if (CLIP_COLUMNS | EPISODE_COLUMNS | PATH_COLUMNS).intersection(map(bare_name, row))
+    ]
     place = max(keyed, key=lambda n: (len(above[n]), n), default=len(above) - 1)
     header = list(map(clean, above[place])) if above else []
     body = chain(above[place + 1 :], rows)  # Files that were joined repeat the header.
@@ -160,7 +168,7 @@ def _csv_rows(text: IO[str], path: Path, warn: Warn) -> Iterator[list[str]]:
                     raise UsageError(
                         f"{path} has a quotation mark that is not closed, in line {row_start}, and hides ids."
                     )
-            elif COMMENT.match(line) and not (
+            elif _is_comment(line) and not (
                 _NUMBERED.match(line) and RESEMBLES_ID.search(line.partition(delimiter)[2])
             ):
                 commented.extend([f"line {number} ({line.strip()[:200]})"] if RESEMBLES_ID.search(line) else [])
@@ -184,10 +192,14 @@ def _csv_rows(text: IO[str], path: Path, warn: Warn) -> Iterator[list[str]]:
         )
 
 
+def _is_comment(line: str) -> bool:
+    return bool(COMMENT.match(line)) and not (_HEADER.match(line) and not RESEMBLES_ID.search(line))
+
+
 def _delimiter(text: IO[str]) -> str:
     """Sniffed from the header, or else the first row: free text further down would only mislead."""
     lines = [
-        line for line in islice(iter(text.readline, ""), _MOST_TITLE_LINES) if line.strip() and not COMMENT.match(line)
+        line for line in islice(iter(text.readline, ""), _MOST_TITLE_LINES) if line.strip() and not _is_comment(line)
     ]
     text.seek(0)
     first = next((number for number, line in enumerate(lines) if RESEMBLES_ID.search(line)), 0)

@@ -150,7 +150,7 @@ def _fit(shard: Shard, episode: EpisodeScan, clip: ClipScan, rows: list[int] | N
 
 def open_gallery(project: Project, what: str | None, where: str | None) -> tuple[Gallery, list[str]]:
     """`what` is a clip, an episode, a shard or an output folder. An unfetched episode stands for itself."""
-    parsed, gallery = parse_id(what or ""), Gallery(project)
+    parsed, gallery = parse_id(project.tables.spelled(what or "")), Gallery(project)
     if what is None:
         chosen = _meeting(project.tables, where or _EVERY_CLIP)
     elif parsed:
@@ -186,4 +186,4 @@ def _named(gallery: Gallery, named: Id) -> list[str]:
 def _meeting(tables: Tables, sql: str) -> list[str]:
     if not is_select(sql):
         return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id")]
-    return [str(parsed) for text in selected_ids(tables, sql) if (parsed := parse_id(text))]
+    return list(filter(parse_id, selected_ids(tables, sql)))

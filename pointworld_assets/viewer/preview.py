@@ -17,7 +17,7 @@ SUFFIXES = (".png", ".gif", ".ply")
 
 def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str], None]) -> bytes:
     """Clips that were judged and are no longer on disk are fetched, and not kept."""
-    if not parse_id(text):
+    if not parse_id(project.tables.spelled(text)):
         raise UsageError(
             f"{text!r} is not a clip id or an episode uuid, such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s."
         )

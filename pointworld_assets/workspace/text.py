@@ -5,9 +5,14 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from pointworld_assets.workspace.errors import UsageError, explain
 
+M = TypeVar("M", bound=BaseModel)
+MOST_SPEC_BYTES = 1_000_000
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # A few words cannot tell a hundred code pages apart.
@@ -102,3 +107,35 @@ class ProgressLine(Listener):
     def _write(self, text: str, end: str) -> None:
         print(("\r" if self._width else "") + text.ljust(self._width), end=end, file=sys.stderr, flush=True)
         self._drawn, self._width = time.monotonic(), 0 if end else len(text)
+
+
+def read_yaml(path: Path, model: type[M]) -> M:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+            return super().construct_mapping(node, deep)
+
+    try:
+        document = yaml.load(read_user_file(path, MOST_SPEC_BYTES), Loader)
+        if not isinstance(document, dict):
+            raise UsageError(f"{path} must be a YAML mapping, with keys such as {some_of(list(model.model_fields))}.")
+        return model.model_validate(document)
+    except ValidationError as error:
+        raise UsageError(f"{path}: {explain(error)}.") from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(
+            f"{path} is not valid YAML at byte {error.position}: {error.reason}. Save it as UTF-8."
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        raise UsageError(
+            f"{path} is not valid YAML: {problem}" + (f" (line {mark.line + 1})." if mark else ".")
+        ) from None

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 import typer
 
 import pointworld_assets
-from pointworld_assets.cli.commands import app
+from pointworld_assets.cli.app import app
 from pointworld_assets.workspace.settings import Settings
 
 

@@ -1,0 +1,156 @@
+"""A subset's report, and its summary for people: the way from matches to clips, and the labs by split."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pointworld_assets.droid.ids import date_of, episode_in, episode_of, lab_of, parse_id
+from pointworld_assets.outputs.description import Description, Provenance
+from pointworld_assets.subsets.choice import BROKEN, NOT_IN_SPLIT, WITHHELD, MissingIds
+from pointworld_assets.subsets.part import ShardPart
+from pointworld_assets.subsets.request import Request
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.splits import overlapping_test_clips
+from pointworld_assets.tables.sql import describe_gaps
+from pointworld_assets.tables.table_sets import COVERAGE
+from pointworld_assets.training.index import SPLITS
+from pointworld_assets.workspace.records import FORMAT
+from pointworld_assets.workspace.text import some_of
+
+Report = dict[str, Any]
+_CAUSES = {WITHHELD: "gate", BROKEN: "contract", NOT_IN_SPLIT: "split"}
+_COMMONEST = 10
+
+
+def build_report(
+    request: Request, parts: Mapping[str, ShardPart], unknown: MissingIds, whole: bool, **stated: Any
+) -> Report:
+    """`stated` are further keys. If it is not `whole`, other shards are still to be written."""
+    labels = {clip_id: split for part in parts.values() for clip_id, split in part.facts.clips.items()}
+    limit = request.quota.limit
+    shards = [_shard_report(shard_id, part, replaced=len(labels) == limit) for shard_id, part in sorted(parts.items())]
+    gaps = sum((Counter(part.facts.no_value) for part in parts.values()), Counter(request.gaps))
+    is_short = bool(whole and limit and len(labels) < limit)
+    notes = [note for note in request.notes if is_short or not labels or not note.endswith(COVERAGE)]
+    notes += describe_gaps(gaps)
+    if shares := [share for part in parts.values() if 0 < (share := part.facts.share_to_pass or 0) < 1]:
+        notes.append(
+            f"Misfits block {len(shares)} shards. Their chosen clips wait in retired/, and --misfit-share "
+            f"{max(shares):g} lets those that fit through with no download."
+        )
+    if is_short:
+        notes.append(f"The set is short of its limit: only {len(labels)} of {limit} clips match and may be taken.")
+    summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
+    matched = {episode_in(entry) for entry in request.entries if "+" in entry}
+    labs = _by_lab(labels, {lab_of(uuid) for uuid in matched if parse_id(uuid)} if whole else ())
+    return {
+        "format": FORMAT,
+        **stated,
+        "chosen_by": request.chosen_by,
+        "no_value": gaps,
+        "notes": notes + (_warnings(labs) if whole and labels else []),
+        "expected": sum(shard["expected"] for shard in shards) + len(unknown),
+        **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
+        "matched_episodes": len(matched),
+        "taken_out": _taken_out(request, parts.values()),
+        "episodes": len(uuids := set(map(episode_of, labels))),
+        "days": len(set(map(date_of, uuids))),
+        "labs": labs,
+        "missing": unknown.listed + [item for shard in shards for item in shard["missing"]],
+        "missing_unlisted": sum((Counter(shard["missing_unlisted"]) for shard in shards), Counter(unknown.unlisted)),
+        "shards": shards,
+    }
+
+
+def describe_subset(
+    request: Request,
+    report: Report,
+    provenance: Provenance,
+    licences: Mapping[str, bytes],
+    rows: Iterable[Row],
+    instructions: Mapping[str, list[str]],
+) -> Description:
+    facts = request.described() | {f"table {name}": edition for name, edition in report["tables"].items()}
+    facts["clips"] = f"{report['found']}, of which {report['test_clips']} are test clips"
+    facts["missing"] = f"{report['expected'] - report['found']} (report.json lists them)"
+    title = "A subset of PointWorld-DROID"
+    return Description(title, facts, provenance, licences, rows, instructions, report, summary_lines(report))
+
+
+def summary_lines(report: Report) -> list[str]:
+    taken_out, labs, found = report["taken_out"], report["labs"], report["found"]
+    seen, width = found + sum(taken_out.values()), max(map(len, ["lab", *labs]))
+    filled, shards = sum(any(splits.values()) for splits in labs.values()), len(report["shards"])
+    return [
+        f"{report['matched_episodes']} episodes match. The {shards} shards that were used have {seen} of their clips.",
+        "Taken out: " + ", ".join(f"{count} by the {cause}" for cause, count in taken_out.items()) + ".",
+        f"That leaves {found} clips from {filled} labs, {report['days']} days and {report['episodes']} episodes.",
+        *(
+            f"  {lab:{width}}  {counts['train']:>7}  {counts['test']:>7}"
+            for lab, counts in [("lab", dict(zip(SPLITS, SPLITS, strict=True))), *labs.items()]
+        ),
+    ]
+
+
+def count_reasons(report: Report) -> str:
+    counts = Counter(item["reason"] for item in report["missing"]) + Counter(report.get("missing_unlisted"))
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
+
+
+def describe_balance(column: str, counts: Mapping[str, int]) -> list[str]:
+    most = max(counts.values(), default=0)
+    short = [f"{value} ({count})" for value, count in sorted(counts.items()) if value and count < most - 1]
+    return [f"Some values of {column} have too few clips, so the others fill up: {some_of(short, 13)}."] * bool(short)
+
+
+def commonest_instructions(request: Request, instructions: Mapping[str, list[str]]) -> dict[str, list[tuple[str, int]]]:
+    """How many matching episodes have each instruction, and each word that a pattern such as `%clos%` finds."""
+    stems = re.findall(r"%([^\W_]+)%", request.sql.lower())
+    texts, words = Counter[str](), Counter[str]()
+    for uuid in dict.fromkeys(map(episode_in, request.entries)):
+        said = dict.fromkeys(text.lower().rstrip(".") for text in instructions.get(uuid.lower(), ()))
+        texts.update(said.keys())
+        words.update(sorted({w for text in said for stem in stems for w in re.findall(rf"\w*{stem}\w*", text)}))
+    return {"instructions": texts.most_common(_COMMONEST), "words": words.most_common(_COMMONEST)}
+
+
+def _shard_report(shard_id: str, part: ShardPart, replaced: bool) -> Report:
+    """If a limit is met, other clips have `replaced` those that could not be taken, and those are not missing."""
+    facts, labels = part.facts, part.facts.clips
+    missing = [item for item in facts.missing if not (replaced and item["reason"] in _CAUSES)]
+    unlisted = {reason: count for reason, count in facts.unlisted.items() if not (replaced and reason in _CAUSES)}
+    return {
+        "shard_id": shard_id,
+        "skipped": part.skipped,
+        "expected": len(labels) + len(missing) + sum(unlisted.values()),
+        "found": len(labels),
+        "test_clips": sum(label == "test" for label in labels.values()),
+        "test_clips_sharing_frames_with_train": overlapping_test_clips(labels),
+        "missing": missing,
+        "missing_unlisted": unlisted,
+        "bytes": part.size,
+        "seconds": round(facts.seconds, 3),
+        **facts.model_dump(include={"revision", "fetched_bytes", "passed_over", "no_value", "share_to_pass"}),
+    }
+
+
+def _taken_out(request: Request, parts: Iterable[ShardPart]) -> dict[str, int]:
+    counts = Counter(dict.fromkeys(("gate", "split", "condition", "quota"), 0))
+    counts.update(request.taken_out)
+    for facts in (part.facts for part in parts):
+        reasons = Counter(item["reason"] for item in facts.missing) + Counter(facts.unlisted)
+        counts.update({_CAUSES[reason]: count for reason, count in reasons.items() if reason in _CAUSES})
+        counts.update(condition=facts.passed_over, quota=facts.over_quota)
+    return dict(counts)
+
+
+def _by_lab(labels: Mapping[str, str], expected: Iterable[str]) -> dict[str, dict[str, int]]:
+    counts = Counter((lab_of(clip_id), split) for clip_id, split in labels.items())
+    return {lab: {split: counts[lab, split] for split in SPLITS} for lab in sorted({*expected, *map(lab_of, labels)})}
+
+
+def _warnings(labs: Mapping[str, Mapping[str, int]]) -> list[str]:
+    empty = [lab for lab, counts in labs.items() if not any(counts.values())]
+    notes = [f"Warning: the set has no clip from {some_of(empty, 13)}, which had matches."] * bool(empty)
+    return notes + [f"Warning: the set has no {s} clip." for s in SPLITS if not any(c[s] for c in labs.values())]

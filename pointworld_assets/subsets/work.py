@@ -1,0 +1,184 @@
+"""A subset's work over all its shards: the plan, the shards that a limit needs, and the workers."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.fetching.prices import Plan, Price, price_confidence, shards_at_once
+from pointworld_assets.fetching.queue import ShardQueue
+from pointworld_assets.fetching.route import Route
+from pointworld_assets.outputs.folder import Chunk, OutputFolder
+from pointworld_assets.subsets.condition import Candidates
+from pointworld_assets.subsets.part import ShardPart, SubsetShard
+from pointworld_assets.subsets.quota import CLIPS_PER_EPISODE, Draw, Offer
+from pointworld_assets.subsets.report import describe_balance
+from pointworld_assets.subsets.request import Request
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.text import Listener
+from pointworld_assets.workspace.workers import R
+
+Measured = dict[str, list[Row]]
+_CATALOG_FIRST = "Catalog the shards first, with `run --find ... --keep tables`."
+
+
+@dataclass
+class SubsetWork:
+    route: Route
+    request: Request
+    out: OutputFolder
+    shards: dict[str, SubsetShard]
+    """Once a limit has been drawn, only those that it opened."""
+    chunk: Chunk
+    workers: int
+
+    @property
+    def own(self) -> list[str]:
+        """The shards of this chunk."""
+        return self._share_of(self.shards)
+
+    def _share_of(self, shard_ids: Iterable[str]) -> list[str]:
+        entries = self.route.project.manifest.entries
+        return self.chunk.shards({shard_id: entries[shard_id].packed_bytes for shard_id in shard_ids})
+
+    def plan(self, confidence: bool) -> Plan:
+        project, condition = self.route.project, self.request.condition
+        output = None if self.out.uploads else self.out.root
+        plan = Plan(project, "subset", [], output, shards_at_once(project, self.workers), self.out.uploads)
+        if condition and not condition.is_local and not self._decide({}):
+            plan.notes.append("The condition compares clips, so all candidates wait on disk until the last is judged.")
+            plan.at_once, plan.uploads = len(self.shards), True
+            plan.prices = self.prices(self.own)
+        elif self.request.quota.limit:
+            self._plan_limit(plan)
+        else:
+            plan.prices = self.prices(self.own)
+        if condition and plan.downloads and not self.request.quota.limit:
+            plan.notes.append("Episodes that are not judged yet are counted whole, so the condition may keep less.")
+        plan.prices += [price_confidence(project, self.out)] if confidence else []
+        return plan
+
+    def prices(self, shard_ids: Iterable[str]) -> list[Price]:
+        return [self.shards[shard_id].price() for shard_id in shard_ids]
+
+    def _new_draw(self) -> Draw:
+        request, entries = self.request, self.route.project.manifest.entries
+        offers = {
+            shard_id: Offer.of(
+                request.quota, {one: request.value_of(one) for one in shard.wanted}, entries[shard_id].packed_bytes
+            )
+            for shard_id, shard in self.shards.items()
+        }
+        return Draw(request.quota, offers)
+
+    def _plan_limit(self, plan: Plan) -> None:
+        """Rehearse the draw. An episode that has not been judged is taken to have the usual number of clips."""
+        draw, guessed, home = self._new_draw(), False, self.route.project.home
+        for shard_id in draw.shards_to_open():
+            if (offer := self.shards[shard_id].predicted_offer()) is None:
+                guessed, wanted = True, self.shards[shard_id].wanted
+                names = ([one] if ":" in one else [f"{one}-{n}:0" for n in range(CLIPS_PER_EPISODE)] for one in wanted)
+                offer = {name: self.request.value_of(name) for of_entry in names for name in of_entry}
+            draw.open(shard_id, offer)
+            plan.at_once = max(plan.at_once, sum(not draw.is_settled(one) for one in draw.chosen))
+        if guessed and self.chunk.of > 1:
+            raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
+        for shard_id, clip_ids in draw.chosen.items():
+            self.shards[shard_id].drawn = clip_ids
+        plan.prices = self.prices(self._share_of(draw.chosen))
+        if guessed:
+            plan.prices = [price._replace(certain=False) for price in plan.prices]
+            plan.worst_case = [one for one in self.shards if not os.path.exists(home.receipt_path(one, EXPORT))]
+
+    def draw_limit(self) -> Iterator[tuple[str, ShardPart]]:
+        """Open shards one by one until the limit is met. Yields those that could be written on the way."""
+        draw, waiting = self._new_draw(), list[str]()
+        for shard_id in draw.shards_to_open():
+            for settled in list(filter(draw.is_settled, waiting)) if self.route.fetched else ():
+                waiting.remove(settled)
+                self.shards[settled].drawn = draw.chosen[settled]
+                yield settled, (part := self.shards[settled].fill(self.shards[settled].price()))
+                if part.stops_downloads:
+                    raise PointWorldError(part.stops_downloads)
+            with self.route.reserving(shard_id):
+                draw.open(shard_id, self.shards[shard_id].offer())
+            waiting.append(shard_id)
+        for shard_id in self.shards.keys() - draw.chosen.keys():
+            self.route.release(shard_id)
+        self.shards = {shard_id: self.shards[shard_id] for shard_id in sorted(draw.chosen)}
+        for shard_id, shard in self.shards.items():
+            shard.drawn = draw.chosen[shard_id]
+        if self.request.quota.balance:
+            self.request.notes += describe_balance(self.request.quota.balance, draw.counts)
+
+    def decide_condition(self, plan: Plan) -> None:
+        """For a condition that compares clips: judge and measure every shard's candidates, then try it on all."""
+        if self.request.meeting is None and plan.shortfalls:
+            raise PointWorldError(f"{plan.shortfalls[0]} {plan.notes[0]} {_CATALOG_FIRST}")
+
+        def prepare(shard_id: str, price: Price) -> tuple[Measured, int | None, str | None]:
+            try:
+                with self.route.reserving(shard_id, price.passing_bytes if self.request.meeting is None else 0):
+                    return dict(self.shards[shard_id].candidates().measured), self.route.fetched.get(shard_id), None
+            except (PointWorldError, OSError) as error:
+                return {}, None, explain(error)
+
+        queue, measured, failed = self._queue(plan), {}, False
+        for shard_id, (rows, fetched, failure) in self._work_off(queue, plan, prepare):
+            measured[shard_id] = rows
+            self.route.fetched |= {} if fetched is None else {shard_id: fetched}
+            if failure:  # Without this shard the condition cannot be decided.
+                queue.stop(f"{shard_id} failed: {failure}")
+                failed = True
+        if failed or queue.held_back or not self._decide(measured):
+            raise PointWorldError(f"{queue.cause} What was fetched waits in retired/, and is not downloaded again.")
+
+    def fill(self, plan: Plan) -> Iterator[tuple[str, ShardPart]]:
+        """Yields each of the plan's shards as it ends."""
+
+        def fill(shard_id: str, price: Price) -> tuple[ShardPart, Counter[str]]:
+            before = self.out.removed.copy()
+            filled = self.shards[shard_id].fill(price)
+            removed, self.out.removed = self.out.removed - before, before  # This may be another process.
+            return filled, removed
+
+        queue = self._queue(plan)
+        for shard_id, (filled, removed) in self._work_off(queue, plan, fill):
+            self.out.removed += removed
+            if filled.stops_downloads:
+                queue.stop(filled.stops_downloads)
+            yield shard_id, filled
+        yield from ((held.shard_id, self.shards[held.shard_id].fail(f"{held.error}")) for held in queue.held_back)
+
+    def _queue(self, plan: Plan) -> ShardQueue:
+        return ShardQueue(
+            self.route.project, [p.shard_id for p in plan.prices if p.shard_id in self.shards], plan.downloads
+        )
+
+    def _work_off(self, queue: ShardQueue, plan: Plan, work: Callable[[str, Price], R]) -> Iterator[tuple[str, R]]:
+        prices = {price.shard_id: price for price in plan.prices}
+
+        def in_worker(shard_id: str, listener: Listener) -> R:
+            self.route.project.listener = listener
+            return work(shard_id, prices[shard_id])
+
+        busy = sum(bool(price.fetch_bytes or price.keep_bytes or price.passing_bytes) for price in plan.prices)
+        workers = min(self.workers, busy)
+        return queue.work_off(in_worker, workers if workers > 1 else 0)
+
+    def _decide(self, measured: dict[str, Measured]) -> bool:
+        """Try a condition that is not local, if all that it needs is known."""
+        condition, candidates, own = self.request.condition, [], set(self.own)
+        assert condition
+        for shard_id, shard in self.shards.items():
+            judged, rows = self.route.predict(shard_id, shard.episodes), measured.get(shard_id, {})
+            if judged and all(step.name in rows for step in condition.unmeasured(judged)):
+                candidates.append(Candidates(judged, shard.episodes, rows))
+            elif shard_id not in own:
+                raise UsageError(f"The condition compares clips, so a chunk cannot decide it alone. {_CATALOG_FIRST}")
+        if len(candidates) < len(self.shards):
+            return False
+        self.request.meeting, self.request.gaps = condition.decide(candidates)
+        return True
