@@ -6,6 +6,7 @@ of real receipts and tables around empty stand-ins for the flows files, trajecto
 
 import json
 import os
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -32,6 +33,7 @@ from pointworld_assets.workspace.home import Receipt, table_name
 SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
 QUERY = "SELECT lab, count(*), avg(gripper_path_m) FROM clips WHERE grasps > 0 AND task LIKE '%7%' GROUP BY lab"
 SEARCH = "SELECT shard_id, count(*) FROM inventory WHERE instructions ILIKE '%drawer%' GROUP BY shard_id"
+ONE_IN_20 = "md5_number(episode_uuid) % 20 = 0"
 
 
 def put(path, content=b""):
@@ -134,7 +136,15 @@ def bench(times):
     os.sync()
     print(f"{SHARDS * times:,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
     print(f"  the first search, which builds inventory: {measure([*COMMAND, 'query', SEARCH]).seconds:.2f} s")
+    quota = ["subset", "--limit=2000", "--per-episode=4", "--balance=lab", "--dry-run", "--find"]
+    clear(folder / "new-home")
+    new_home = ["--home", str(folder / "new-home")]
+    for command in (["subset", "--dry-run", "--find"], quota):
+        said = subprocess.check_output([*COMMAND, *command, ONE_IN_20, *new_home], text=True, stderr=subprocess.DEVNULL)
+        print(f"  {' '.join(command)} {ONE_IN_20}:\n    {said.splitlines()[-1]}")
     for name, command in {
+        "a quota over all episodes, in a new home": [*quota, "true", *new_home],
+        "a quota over all episodes, all catalogued": [*quota, "true"],
         "status": ["status"],
         "plan": ["plan"],
         "query": ["query", QUERY],

@@ -1,8 +1,8 @@
-"""Hashes all that a home stores."""
+"""Hashes all that a home stores, and the folders on disk that it wrote."""
 
 from collections.abc import Iterator
 
-from pointworld_assets.clips.known_folders import MIXTURE, SUBSET, folders_in_home
+from pointworld_assets.clips.known_folders import KINDS, known_folders
 from pointworld_assets.clips.legacy import is_partial
 from pointworld_assets.droid.manifest import MANIFEST_COPY, RELEASE
 from pointworld_assets.engine.integrity import Damage, check_scope, fault
@@ -17,7 +17,7 @@ from pointworld_assets.workspace.home import Home
 def verify_home(project: Project) -> tuple[list[Damage], int]:
     """The damage found, which is marked for the next run to repair, and the bytes read."""
     home = project.home
-    stores = [home, *folders_in_home(home, SUBSET, MIXTURE)]
+    stores = [home, *(folder for folder in known_folders(home, *KINDS) if not folder.uploads)]
     scopes = [(store, scope) for store in stores for scope in store.scopes()]
     if not scopes and not (home.root / "snapshots").is_dir():
         raise PointWorldError(f"{home.root} holds nothing to verify. Name another home with --home.")

@@ -32,6 +32,7 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.faults = {}
         self.honours_range = True
+        self.longest_range = 1 << 60
         self.cdn = None
         """A `Cdn`, to which parts are redirected."""
         self.answers_head = True
@@ -153,6 +154,7 @@ class Handler(BaseHTTPRequestHandler):
         first, last = 0, size - 1
         if server.honours_range and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             first, last, status = int(asked[1]), min(int(asked[2] or last), last), 206
+            last = min(last, first + server.longest_range - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"
             if first >= size:
                 return self.reply(416, b"", {"Content-Range": f"bytes */{size}"})

@@ -257,6 +257,22 @@ class WithTheSource(RuleBasedStateMachine):
     def subset(self, choice, layout, out):
         self.as_planned("subset", *choice, "--format", layout, "--workers", 1, "--out", out, output=out)
 
+    @rule(find=st.sampled_from(FINDS), limit=st.integers(1, 9), balanced=st.booleans(), out=FOLDERS)
+    def subset_with_a_quota(self, find, limit, balanced, out):
+        quota = ["--limit", limit, "--per-episode", 2, *["--balance", "lab"] * balanced]
+        command = ["subset", "--find", find, *quota, "--workers", 1, "--out", out]
+        dry_run = invoke(*command, "--dry-run", "--json")
+        with self.within_budget(out):
+            result = invoke(*command)
+        downloads = self.hub.downloads()
+        sizes = [self.world.project().manifest.entry(shard_id).packed_bytes for shard_id in downloads]
+        note(f"{command}: downloaded {downloads}: {result.stderr}")
+        assert len(set(downloads)) == len(downloads)
+        assert sum(sizes) <= (json.loads(dry_run.stdout)["worst_fetch_bytes"] if dry_run.exit_code == 0 else 0)
+        if result.exit_code == 0:
+            episodes = [clip_id.rpartition("-")[0] for clip_id in tar_keys(out)]
+            assert 0 < len(episodes) <= limit and max(map(episodes.count, episodes)) <= 2
+
     @rule(where=st.sampled_from(WHERES[:2]), out=st.sampled_from(["world/mixed", "world/home/mixtures/mine"]))
     def mix(self, where, out):
         Path("mix.yaml").write_text(f"sources: [{{where: '{where}', split: all}}]")

@@ -11,13 +11,14 @@ import threading
 import time
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import google_crc32c
 import httpx2
 import pytest
 
 from pointworld_assets.orchestration.instance import open_instance, unfinished_runs
-from pointworld_assets.transfer import ranges
+from pointworld_assets.transfer import network, ranges
 from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
@@ -120,6 +121,25 @@ def test_a_cut_or_slow_range_is_asked_for_again_without_waiting_for_the_time_out
     cdn.fail(PART, *faults)
     assert restored(world, template)
     assert not cdn.gave_up and len(cdn.asked_for(PART)) > 41
+
+
+def test_a_server_that_caps_its_ranges_is_asked_for_the_rest(world, cdn, template):
+    cdn.longest_range = ranges._RANGE_BYTES * 2 // 3
+    assert restored(world, template)
+
+
+def test_a_pause_that_is_asked_of_one_range_holds_for_the_others(world, cdn, template, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(network, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
+    cdn.fail(PART, None, (429, b"", {"Retry-After": "1"}))
+    assert restored(world, template) and pauses.count(1) > 2
+
+
+def test_a_range_that_is_no_longer_wanted_is_not_tried_again(world, hub):
+    hub.fail("README", *[503] * 6)
+    address = network.Address(network.Network(world.project().settings, ""), f"{hub.url}/README")
+    assert not list(address.read(is_wanted=lambda: not hub.asked_for("README")))
+    assert len(hub.asked_for("README")) == 1
 
 
 @pytest.mark.parametrize("faults", [[], ["cut", "cut"]])

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from pointworld_assets import ClipDataset, DamagedError, Dataset
+from pointworld_assets import ClipDataset, DamagedError, Dataset, PointWorldError
+from pointworld_assets.outputs import retire_refused
 from pointworld_assets.steps.catalog import roll_up, show_catalog
 from pointworld_assets.subsets.part import SubsetShard
 from pointworld_assets.training.index import TarIndex
+from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.user_tables.reviews import save_review
 from tests.processes import killed
 from tests.test_keeping import remove_packages, retired
@@ -29,6 +31,7 @@ from tests.world import (
     S0,
     S1,
     SHORT,
+    flip_byte,
     split_file,
     tar_keys,
     tree,
@@ -265,3 +268,98 @@ def test_a_rewrite_of_the_only_copy_killed_at_any_point_loses_nothing(ready, kin
         killed(point, *command)
         ready.set(max_stride=4, tar_size="1GB"), Dataset().run("0-1"), ready.cli(*command)
         assert data("world/out") == before, point
+
+
+def test_a_mixture_with_a_new_rename_retires_the_originals(ready):
+    ready.cli(*WRITERS["mixture"], "out"), keep_only_tables(ready)
+    before = data("out")
+    Path("mix.yaml").write_text("sources: [{where: 'true', split: all, rename: [{from: gripper_pose.npy, to: p.npy}]}]")
+    assert f"Retired {len(EXPORTED)} clips" in ready.cli(*WRITERS["mixture"], "out").stderr
+    Path("mix.yaml").write_text("sources: [{where: 'true', split: all}]")
+    ready.cli(*WRITERS["mixture"], "out")
+    assert data("out") == before
+
+
+def test_a_mixture_of_tars_retires_the_clips_of_a_tar_that_is_gone(built):
+    built.cli(*USABLE, "source")
+    Path("mix.yaml").write_text("sources: [{shards: 'source/*/*.tar'}]")
+    built.cli("mix", "mix.yaml", "-o", "out", "--home", "new")
+    next(Path("source").glob(f"test/{S0}*.tar")).unlink()
+    built.cli("mix", "mix.yaml", "-o", "out", "--home", "new")
+    assert sorted(tar_keys("out") + tar_keys("new/retired/mixture/unknown")) == EXPORTED
+
+
+def test_a_source_of_other_tars_does_not_hide_a_mixtures_clips(built):
+    subset(built, [SHORT.uuid], out="source")
+    Path("mix.yaml").write_text(
+        f"stop: all\nsources: [{{where: \"shard_id = '{S0}'\", split: all}}, {{shards: 'source/*/*.tar'}}]"
+    )
+    built.cli("mix", "mix.yaml", "-o", "out"), keep_only_tables(built)
+    subset(built, [PLAIN.uuid], out="copy")
+    assert tar_keys("copy") == PLAIN.clip_ids
+
+
+def test_a_mixture_that_fails_keeps_what_it_downloaded(ready, hub):
+    ready.cli("plan"), ready.cli("evict", "--all"), hub.downloads()
+    hub.fail(f"{S1}/package", 404)
+    ready.cli(*WRITERS["mixture"], "out", status=1)
+    assert hub.downloads() == [S0, S1]
+    ready.cli(*WRITERS["mixture"], "out")
+    assert (hub.downloads(), sorted(tar_keys("out")), retired(ready)) == ([S1], EXPORTED, [])
+
+
+def test_a_mixture_of_which_nothing_is_left_can_be_mended_too(built):
+    Path("mix.yaml").write_text(f"sources: [{{where: \"shard_id = '{S0}'\", split: all}}]")
+    built.cli("mix", "mix.yaml", "-o", "out")
+    built.spoil_trajectory(PLAIN), built.build()
+    assert "Retired" in built.cli("mix", "mix.yaml", "-o", "out", status=1).stderr
+    assert not tar_keys("out") and "refused since" not in built.cli("status").output
+
+
+def test_a_folder_is_not_sealed_without_a_part_that_the_gate_took_meanwhile(built, monkeypatch):
+    fill, out = SubsetShard.fill, built.home / "subsets" / "all"
+
+    def fill_after_the_gate(self, price):
+        if self.shard_id == S1:
+            retire_refused(self.project.home, S0, set(PLAIN.clip_ids))
+        return fill(self, price)
+
+    monkeypatch.setattr(SubsetShard, "fill", fill_after_the_gate)
+    assert "Run the command again" in built.cli(*USABLE, out, "--workers", "1", status=1).stderr
+    with pytest.raises(DamagedError):
+        loaded(out)
+
+
+def test_a_misfit_that_the_gate_has_not_recorded_yet_reaches_no_reader(ready):
+    ready.cli(*USABLE, "source")
+    Path("tars.yaml").write_text("sources: [{shards: 'source/*/*.tar'}]")
+    ready.trajectory(JITTERY).write_bytes(ready.trajectory(JITTERY).read_bytes() + b"\0")
+    ready.spoil_trajectory(PLAIN)
+    assert "Left out" in ready.cli(*WRITERS["checkout"], "out").stderr
+    assert sorted(tar_keys("out")) == sorted(JITTERY.clip_ids + SHORT.clip_ids)
+    assert f"run {S0}" in ready.cli("mix", "tars.yaml", "-o", "mixed", status=1).stderr
+    ready.cli("subset", "--from", "source", "--out", "copy", status=1)
+    assert sorted(tar_keys("copy")) == sorted(tar_keys("out"))
+    for dataset in (Dataset(), Dataset(at="v1")):
+        assert dataset.clip(JITTERY.clip_ids[0])
+        with pytest.raises(PointWorldError):
+            dataset.clip(PLAIN.clip_ids[0])
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_verify_finds_damage_in_a_folder_outside_the_home_and_its_command_mends_it(ready, kind):
+    ready.cli(*WRITERS[kind], "out")
+    before = data("out")
+    flip_byte(next(Path("out").glob("test/*.tar")), 2000)
+    assert "out/test/" in ready.cli("verify", status=1).output
+    ready.cli(*WRITERS[kind], "out"), ready.cli("verify")
+    assert data("out") == before
+
+
+@pytest.mark.slow
+def test_a_damaged_receipt_in_a_bucket_loses_no_tar(built, s3):
+    built.cli(*USABLE, out := s3.address("out"))
+    before = {digest for name, digest in s3.tree("out").items() if name.endswith(".tar")}
+    (place_at(out) / f".pointworld-subset/receipts/{S0}/subset.json").write(b"{")
+    built.cli("subset", "--where", f"shard_id = '{S1}'", "--out", out)
+    assert before == {digest for name, digest in s3.tree("out").items() if name.endswith(".tar")}

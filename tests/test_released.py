@@ -81,7 +81,8 @@ def test_a_subset_and_a_mixture_are_current(expected):
 
     before = tars()
     assert len(before) == 3
-    assert world.cli("subset", "all/subsets/picked.txt", "--out", "all/subsets/picked").stderr.count("earlier") == 2
+    report = world.json("subset", "all/subsets/picked.txt", "--out", "all/subsets/picked", "--json")
+    assert [shard["skipped"] for shard in report["shards"]] == [True, True]
     world.cli("mix", "all/mixtures/twice.yaml", "-o", "all/mixtures/twice")
     assert tars() == before
 

@@ -13,6 +13,7 @@ from pointworld_assets import BlockedError, Dataset
 from pointworld_assets.engine import budget
 from pointworld_assets.engine.launching import choose_launches
 from pointworld_assets.engine.selection import save_wanted
+from pointworld_assets.fetching import prices
 from pointworld_assets.workspace.files import StagedFile
 from pointworld_assets.workspace.text import format_bytes
 from tests.disk import stored_bytes, watch_disk
@@ -249,3 +250,15 @@ def test_workers_give_the_same_folder(world):
     world.cli("subset", "--find", "true", "--out", "one", "--workers", 1), shutil.rmtree(world.home)
     world.cli("subset", "--find", "true", "--out", "four", "--workers", 4)
     assert data("one") == data("four") and json.loads(Path("four/report.json").read_text())["found"] == 36
+
+
+def test_a_snapshot_whose_data_cannot_fit_downloads_nothing(built, hub):
+    built.set(keep="tables"), built.cli("evict", "--all"), hub.downloads()
+    room = stored_bytes(built) + 2_000_000
+    built.cli("snapshot", "create", "all", "--with-data", "--disk-budget", room, status=1)
+    assert not hub.downloads()
+
+
+def test_a_dry_run_looks_at_the_homes_disk_too(world, monkeypatch):
+    monkeypatch.setattr(prices, "free_space", lambda path: 1000 if path == world.home else 10**12)
+    assert "free on the home's disk" in world.cli("subset", "--find", ALPHA, "--out", "out", "--dry-run").output

@@ -54,6 +54,7 @@ def subset(
     from pointworld_assets.outputs.folder import Chunk
     from pointworld_assets.outputs.reader import FolderReader
     from pointworld_assets.steps import open_project
+    from pointworld_assets.subsets.choice import FAILED
     from pointworld_assets.subsets.from_folder import FolderSubset
     from pointworld_assets.subsets.report import count_reasons, summary_lines
     from pointworld_assets.subsets.request import Arguments, make_request
@@ -83,7 +84,8 @@ def subset(
             report = make_subset(project, request, folder, layout, share, confidence=confidence, workers=workers)
     if as_json:
         print_json(report)
-    say(f"Found {report['found']} of {report['expected']} clips: {format_bytes(report['bytes'])} in {out}.")
+    more = " or more" if any(":" not in item["id"] and item["reason"] == FAILED for item in report["missing"]) else ""
+    say(f"Found {report['found']} of {report['expected']}{more} clips: {format_bytes(report['bytes'])} in {out}.")
     for note in (*summary_lines(report), *report["notes"]):
         say(note)
     if report["missing"]:
@@ -116,7 +118,14 @@ def mix(
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
     from pointworld_assets.cli.bars import Bars
     from pointworld_assets.mixtures.drawing import Mixture
-    from pointworld_assets.mixtures.mixture_writer import is_tar, plan_mixture, write_folder, write_stream, write_tar
+    from pointworld_assets.mixtures.mixture_writer import (
+        is_tar,
+        plan_mixture,
+        retiring_refused,
+        write_folder,
+        write_stream,
+        write_tar,
+    )
     from pointworld_assets.steps import open_project
     from pointworld_assets.transfer.buckets import place_at
 
@@ -132,15 +141,17 @@ def mix(
     on_sample = say if verbose else lambda key: None
     with Bars() as bars:
         project = open_project(listener=bars)
-        mixture = Mixture(project, spec_file, **flags)
         place = None if output == "-" else place_at(output)
         if dry_run:
-            print_plan(plan_mixture(project, mixture, place, skip), as_json)
+            print_plan(plan_mixture(project, Mixture(project, spec_file, **flags), place, skip), as_json)
             return
         if place:
-            report = (write_tar if is_tar(place) else write_folder)(project, mixture, place, skip, on_sample)
+            with retiring_refused(project, place):
+                mixture = Mixture(project, spec_file, **flags)
+                report = (write_tar if is_tar(place) else write_folder)(project, mixture, place, skip, on_sample)
         else:
             try:
+                mixture = Mixture(project, spec_file, **flags)
                 report = write_stream(project, mixture, sys.stdout.buffer.write, skip, on_sample)
                 sys.stdout.flush()
             except BrokenPipeError:  # The reader has what it wants.

@@ -49,6 +49,9 @@ class _Note(Record):
 class Folder(Store):
     """A folder is made of parts, each with a receipt. A part is one shard's clips, or a whole mixture."""
 
+    uploads = False
+    """Whether its tars leave the disk as they are written."""
+
     def __init__(self, root: Path, kind: str, command: list[str] | None = None) -> None:
         super().__init__(root, root / f".pointworld-{kind}")
         self.kind = kind
@@ -94,6 +97,8 @@ class Folder(Store):
 
 class _RememberedBucket(Folder):
     """What the home remembers of a folder in a bucket, for `lineage` and the UI. It asks the bucket nothing."""
+
+    uploads = True
 
     @property
     def address(self) -> str:

@@ -1,4 +1,4 @@
-"""The one place that removes clips.
+"""Retires and deletes the clips in a home.
 
 A clip is deleted only on request, or when the same bytes stay in the home. Whatever else takes one out of use moves it
 to `retired/`.

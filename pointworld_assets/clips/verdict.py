@@ -28,8 +28,10 @@ class _KnownMisfits(Record):
 
 
 class Verdict:
-    def __init__(self, shard: StoredShard) -> None:
+    def __init__(self, shard: StoredShard, overruled: str | None = None) -> None:
+        """`overruled` says why the recorded verdict no longer clears any clip."""
         self._shard = shard
+        self._overruled = overruled
         self.receipt = shard.all_receipts.get(GATE)
         self.facts = self.receipt.facts_as(GateFacts) if self.receipt else None
 
@@ -40,6 +42,8 @@ class Verdict:
         """
         if self.blocked and (is_for_misfits(self.blocked) or self.found_by_subset):
             return self.block_notice
+        if self._overruled:
+            return self._overruled
         if self.unreadable:
             return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
         if _joints_digest(clip_id, joints) in self._known.joints:

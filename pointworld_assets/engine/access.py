@@ -22,7 +22,7 @@ from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 def open_episode(project: Project, uuid: str) -> Episode:
     """Without the clips that the gate refuses."""
     shard = Shard(project, project.release.shard_of(uuid))
-    if refusal := shard.verdict.refusal():
+    if refusal := shard.current_verdict.refusal():
         raise BlockedError(f"{uuid} is withheld: {refusal}.")
     if not shard.verdict.covers_scan or all(episode.uuid != uuid for episode in shard.scan):
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")

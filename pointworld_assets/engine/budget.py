@@ -1,9 +1,10 @@
 """The disk budget, shared by all the processes that write to a home.
 
-They share a ledger, so that the home need not be walked for each shard. The ledger hears of what is added and may miss
-what is deleted, so the home is walked again before any work is refused.
+They share a ledger, so that the home need not be walked for each shard. The ledger records additions and may miss
+deletions, so the home is walked again before any work is refused.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -26,6 +27,7 @@ _COUNTED = (*DATA_FOLDERS, "subsets", "mixtures")
 _HOME = ""
 _WALK_SECONDS = 900
 _LOOK_SECONDS = 0.2
+_LOOKS_IN_SILENCE = 300
 _MOST_SLACK = 64_000_000
 
 
@@ -106,7 +108,11 @@ class Budget:
             return
         with self._store.lock(claim.name):
             try:
-                while not self._grant(claim, least, max(least, likely)):
+                for look in itertools.count():
+                    if self._grant(claim, least, max(least, likely)):
+                        break
+                    if look == _LOOKS_IN_SILENCE:
+                        self._project.listener.say(f"{what} waits for other work to give back its part of DISK_BUDGET.")
                     time.sleep(_LOOK_SECONDS)
                 yield claim
             finally:

@@ -26,6 +26,21 @@ class Shard(StoredShard):
     def verdict(self) -> Verdict:
         return Verdict(self)
 
+    @cached_property
+    def current_verdict(self) -> Verdict:
+        """For a reader that does not judge again: it also refuses a shard in which the gate would find new misfits."""
+        verdict = self.verdict
+        is_stale = verdict.covers_scan and not verdict.unreadable and self.own_reason(GATE)
+        if not is_stale or not (count := self.project.steps[GATE].count_new_misfits(self)):
+            return verdict
+        cause = f"{count} clips of {self.id} now misfit, and the gate has not recorded that ({is_stale})"
+        return Verdict(self, overruled=f"{cause}: run {self.command_to_renew}")
+
+    @property
+    def command_to_renew(self) -> str:
+        """It leaves an evicted shard evicted."""
+        return f"`pointworld-assets run {self.id}{' --keep tables' if self.evicted else ''}`"
+
     @property
     def revision(self) -> str:
         """The revision that the shard's data came from. A later pin with the same package changes nothing."""

@@ -64,7 +64,7 @@ class Status:
         if self.state == "failed" and self.failure:
             step, reason = self.failure.step, self.failure.attempt.error or "it was interrupted"
         elif self.state == "stale":
-            step, reason = next(iter(shard.todo.items()))
+            step, reason = min(shard.todo.items(), key=lambda todo: todo[1] == EVICTED)
         elif self.state == "blocked":
             return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that a subset fetched")
         else:

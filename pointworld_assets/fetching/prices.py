@@ -37,9 +37,9 @@ class Price(NamedTuple):
     episodes: int
     fetch_bytes: int = 0
     keep_bytes: int = 0
-    """An estimate of what the command adds, as is the next."""
+    """About how much stays on disk."""
     passing_bytes: int = 0
-    """Flows files that go once the shard is written."""
+    """About how much is on disk only until the shard is written."""
     certain: bool = True
     """False if the download may prove needless."""
 
@@ -87,15 +87,15 @@ class Plan:
     @cached_property
     def shortfalls(self) -> list[str]:
         """A sentence for the disk and one for the budget, if the plan does not fit."""
-        rooms = {
-            "is free on the disk": free_space(self.output or self.project.home.root),
-            "is left of DISK_BUDGET": Budget(self.project, self.output).room(),
-        }
+        home, peak = self.project.home.root, self.peak_bytes
+        disk = peak, free_space(self.output or home), "is free on the disk"
+        if self.output and peak <= disk[1]:  # Downloads land in the home, which may be on another disk.
+            passing = sorted(price.passing_bytes for price in self.prices if price.fetch_bytes)
+            disk = sum(passing[-self.at_once :]), free_space(home), "is free on the home's disk"
         return [
-            f"`{self.command}` does not fit: it needs about {format_bytes(self.peak_bytes)}, "
-            f"and {format_bytes(room)} {what}."
-            for what, room in rooms.items()
-            if room is not None and self.peak_bytes > room
+            f"`{self.command}` does not fit: it needs about {format_bytes(needed)}, and {format_bytes(room)} {what}."
+            for needed, room, what in (disk, (peak, Budget(self.project, self.output).room(), "is left of DISK_BUDGET"))
+            if room is not None and needed > room
         ]
 
     @property

@@ -30,7 +30,7 @@ class ShardQueue:
         self._cause: str | None = None
         self.held_back: list[ShardOutcome] = []
 
-    def work_off(self, work: Callable[[str, Listener], R], workers: int) -> Iterator[tuple[str, R]]:
+    def run_all(self, work: Callable[[str, Listener], R], workers: int) -> Iterator[tuple[str, R]]:
         """Yields each shard with its result as it ends. Those that were never started are then in `held_back`."""
         self._project.disconnect()
         return in_workers(work, self._next, min(workers, len(self._pending)), self._project.listener)
@@ -77,7 +77,7 @@ class RunQueue(ShardQueue):
 
     def run(self, work: Callable[[str, Listener], str | None], workers: int) -> Iterator[ShardOutcome]:
         """`work` returns a shard's error, if it has one."""
-        for shard_id, error in self.work_off(work, workers):
+        for shard_id, error in self.run_all(work, workers):
             self._budget = Budget(self._project)  # The shard may have given room back.
             hold = download_hold(self._project)
             yield ShardOutcome(shard_id, error, waiting=bool(hold and not hold.measurement and error == self.cause))

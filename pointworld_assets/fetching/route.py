@@ -76,6 +76,7 @@ class Route:
         self._output = output
         path = output.root if isinstance(output, Store) else output
         self.folder = path if isinstance(path, Path) else None
+        self.uploads = isinstance(output, Folder) and output.uploads
         self._owner = digest_value(str(path))[:8]
         self._claim: Claim | None = None
         self._announced: set[str] = set()
@@ -100,12 +101,12 @@ class Route:
         return JudgedShard(shard, rows, facts.blocked if is_for_misfits(facts.blocked) else None, certain=False)
 
     def price_to_judge(self, shard_id: str, uuids: Collection[str], keep_bytes: int) -> Price:
-        """For a shard that cannot be foreseen."""
+        """The price of a shard that has no scan yet."""
         shard = self._shard(shard_id, uuids)
         return self.price(shard, uuids, self._lacks_scan(shard, uuids), keep_bytes)
 
     def price(self, shard: StoredShard, uuids: Collection[str], downloads: bool, keep_bytes: int = 0) -> Price:
-        entry, live = shard.entry, self._in_release(shard)
+        entry, live = shard.entry, self._pinned_shard(shard)
         if not downloads or (live and self.project.settings.restored):
             return Price(shard.id, len(uuids), 0, keep_bytes)
         if live and _is_kept_whole(live):
@@ -158,10 +159,10 @@ class Route:
                 self.project.listener.say(str(cause))
             with self.home.lock(shard.id):
                 self._download(shard, uuids, origin)
-            return self._at_hand(shard)
+            return self._downloaded_files(shard)
 
         if shard.id in self.fetched:
-            source.add(self._at_hand(shard))
+            source.add(self._downloaded_files(shard))
         elif source.missing(clip_ids, as_flows):
             source.add(download())
         else:
@@ -196,7 +197,7 @@ class Route:
         return Budget(self.project, self.folder, self.home)
 
     def _shard(self, shard_id: str, uuids: Collection[str]) -> Shard:
-        """As the home has it. If the home is read-only and its verdict does not serve, as `self.home` has it."""
+        """The shard from the home, or from the scratch home if a read-only home has no current verdict."""
         shard = Shard(self.project, shard_id)
         if shard.home.writable or shard.verdict.refusal() or (self._verdict_stands(shard) and _covers(shard, uuids)):
             return shard
@@ -206,7 +207,7 @@ class Route:
             )
         return Shard(self.project.renewed(self.home), shard_id)
 
-    def _in_release(self, shard: StoredShard) -> Shard | None:
+    def _pinned_shard(self, shard: StoredShard) -> Shard | None:
         """None for a snapshot's shard of another release, or in a home that cannot be written."""
         project = shard.project if isinstance(shard, Shard) else self.project
         present = project.manifest.entries.get(shard.id) if project.pinned else None
@@ -237,7 +238,7 @@ class Route:
     def _download(self, stored: StoredShard, uuids: Collection[str], origin: Origin | None) -> None:
         assert self._claim, "call `reserving` first"
         load_code(self.project)
-        price, shard = self.price(stored, uuids, downloads=True), self._in_release(stored)
+        price, shard = self.price(stored, uuids, downloads=True), self._pinned_shard(stored)
         if price.fetch_bytes and stored.id not in self._announced:
             self.project.listener.say(f"Downloading {stored.id}: {format_bytes(price.fetch_bytes)}.")
         self._announced.discard(stored.id)
@@ -255,7 +256,7 @@ class Route:
         self._take_steps(Shard(shard.project, shard.id), downloaded=True)
 
     def _fetch_only(self, entry: ShardEntry, order: FetchOrder, origin: Origin) -> None:
-        """The home has nothing to learn from this package."""
+        """Download the episodes and take no step, since no scan or measurement is due."""
         with self.home.staging(entry.shard_id, RESTORE) as staging:
             staging.meter = order.meter
             try:
@@ -299,10 +300,10 @@ class Route:
             except MeasurementError as error:
                 self.project.listener.say(f"{error} `run {shard.id}` tries again, with no download.")
 
-    def _at_hand(self, shard: StoredShard) -> FlowsFiles:
+    def _downloaded_files(self, shard: StoredShard) -> FlowsFiles:
         """The files of this command's own download, which need no second check."""
         waiting = fetched_files(self.home, shard.id, self._owner, shard.entry.digest)
-        live = self._in_release(shard)
+        live = self._pinned_shard(shard)
         return FlowsFiles((live.flows_files() if live else {}) | {episode_of_file(path.name): path for path in waiting})
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,14 @@ from pointworld_assets.workspace.files import Bytes, digest_value
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
 T = TypeVar("T")
+
+
+class Drawn(NamedTuple):
+    split: str
+    key: str
+    payloads: list[Payload]
+    is_original: bool
+    """It is a clip of the catalog, unchanged."""
 
 
 class _Source:
@@ -103,17 +111,16 @@ class Mixture:
         """The samples that will be written, with no tar read. It is exact if every stream can be counted."""
         return (sample for _, sample, _ in self._drawn(self._open(rehearsal=True), skip))
 
-    def samples(
-        self, skip: int, read_clip: Callable[[str, str], list[Payload]]
-    ) -> Iterator[tuple[str, str, list[Payload]]]:
-        """Split, key and members. Skipped samples are drawn but not read. `read_clip` takes a shard and a clip."""
+    def samples(self, skip: int, read_clip: Callable[[str, str], list[Payload]]) -> Iterator[Drawn]:
+        """Skipped samples are drawn but not read. `read_clip` takes a shard and a clip."""
         self._stopped = "no source had more to give"
         for source, sample, key in self._drawn(self._sources, skip):
             payloads = read_clip(sample.shard_id, sample.key) if sample.shard_id else sample.read()
             joints = next((payload.content for payload in payloads if payload.field == "joint_positions.npy"), b"")
             self._require_unrefused(sample.key, joints)
             source.written += 1
-            yield sample.split, key, _changed(sample.key, payloads, source.spec)
+            is_original = bool(source.spec.where) and not (source.spec.rename or source.spec.convert)
+            yield Drawn(sample.split, key, _changed(sample.key, payloads, source.spec), is_original)
         if sum(source.written for source in self._sources) == self.spec.count:
             self._stopped = "the count was reached"
 
@@ -129,7 +136,7 @@ class Mixture:
         if not (clip_id and manifest and (shard_id := manifest.shard_by_episode.get(episode_of(clip_id)))):
             return
         if shard_id not in self._verdicts:
-            self._verdicts[shard_id] = Shard(self._project, shard_id).verdict
+            self._verdicts[shard_id] = Shard(self._project, shard_id).current_verdict
         if refusal := self._verdicts[shard_id].refusal(clip_id, joints):
             raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 

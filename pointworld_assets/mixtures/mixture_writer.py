@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.engine.access import bare_row, folder_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import refused_in
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.mixtures.drawing import Mixture
@@ -27,7 +29,7 @@ from pointworld_assets.outputs.folder import OutputFolder, describe_removed
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.training.tars import Payload, TarWriter, TrainingWriter
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, Meter, digest_value, staging_beside
 from pointworld_assets.workspace.home import Inputs, Receipt, Store
 from pointworld_assets.workspace.records import FORMAT
@@ -50,13 +52,18 @@ class MixtureClips:
         self._draws: dict[str, Counter[str]] = {}
         """How often each clip is still to be read, by shard."""
         self._exact = True
+        self._releases_early = True
         self._sources: dict[str, ClipSource] = {}
 
     def plan(self) -> Plan:
         from_tars, at_once = self._rehearse()
         prices = [*map(self._price, sorted(self._draws)), *([Price(FROM_TARS, 0, 0, from_tars)] if from_tars else [])]
         prices = prices if self._keeps else [price._replace(keep_bytes=0) for price in prices]
-        return Plan(self._route.project, "mix", prices, self._route.folder, at_once)
+        plan = Plan(self._route.project, "mix", prices, self._route.folder, len(prices), self._route.uploads)
+        # If there is room, the fetched episodes stay until the end, so that a failure costs no second download.
+        has_room = not (plan.project.settings.disk_budget or (plan.downloads and plan.shortfalls))
+        self._releases_early = not (self._keeps and has_room)
+        return replace(plan, at_once=at_once) if self._releases_early else plan
 
     @contextmanager
     def writing(self) -> Iterator[Meter]:
@@ -65,7 +72,7 @@ class MixtureClips:
         if any(isinstance(stream, ClipStream) for stream in self._mixture.streams):
             route.announce(plan := self.plan())
             # Half a mixture is thrown away, so one that cannot fit must cost no download.
-            least = plan.keep_bytes if plan.downloads and self._exact else 0
+            least = plan.keep_bytes if plan.downloads and self._exact and not self._route.uploads else 0
         with route.reserving("The mixture", least) as meter:
             yield meter
             for shard_id in self._draws:
@@ -80,7 +87,8 @@ class MixtureClips:
         draws[clip_id] -= 1
         if self._exact and not draws.total():
             del self._sources[shard_id]
-            self._route.release(shard_id)
+            if self._releases_early:
+                self._route.release(shard_id)
         return payloads
 
     def _rehearse(self) -> tuple[int, int]:
@@ -125,6 +133,24 @@ def plan_mixture(project: Project, mixture: Mixture, place: Destination | None, 
     with peek_at_folder(project.home, place, MIXTURE) as out:
         finished = _finished(project, mixture, out, skip)
         return Plan(project, "mix", []) if finished else MixtureClips(Route(project, out), mixture, skip).plan()
+
+
+@contextmanager
+def retiring_refused(project: Project, place: Destination | None) -> Iterator[None]:
+    """Around the making of a mixture. A failure removes nothing, unless the folder holds what the gate has refused."""
+    try:
+        yield
+    except PointWorldError:
+        if place and not is_tar(place) and project.pinned:
+            with peek_at_folder(project.home, place, MIXTURE) as found:
+                refused = refused_in(found, (Shard(project, shard_id) for shard_id in project.manifest.entries))
+            if refused:
+                out = output_folder(project.home, place, MIXTURE)
+                out.refresh()
+                out.remove_part(MIXTURE)
+                project.listener.say(f"{place} held {len(refused)} clips that the gate has refused.")
+                project.listener.say(" ".join(describe_removed(out.removed)))
+        raise
 
 
 def is_tar(place: Destination) -> bool:
@@ -191,7 +217,7 @@ def _write_samples(
     mixture: Mixture, clips: MixtureClips, write: Callable[[Bytes], object], skip: int, on_sample: OnSample
 ) -> dict[str, Any]:
     tar = TarWriter(write)
-    for _, key, payloads in mixture.samples(skip, clips.read):
+    for _, key, payloads, _ in mixture.samples(skip, clips.read):
         tar.add(key, payloads)
         on_sample(key)
     tar.finish()
@@ -212,7 +238,7 @@ def _finished(project: Project, mixture: Mixture, out: Store, skip: int) -> Rece
     receipt, inputs = out.receipt(MIXTURE, MIXTURE), _inputs(project, mixture, skip)
     evicted = any(isinstance(stream, ClipStream) for stream in mixture.streams)
     if receipt and evicted and receipt.facts_as(MixtureFacts).content == mixture.content:
-        inputs["tars"] = receipt.inputs["tars"]  # The same clips are not worth a download.
+        inputs["tars"] = receipt.inputs["tars"]  # Only where the clips lie has changed.
     return None if out.why_outdated(receipt, inputs) else receipt
 
 
@@ -222,14 +248,17 @@ def _write_part(
     clips, labels, inputs = MixtureClips(Route(project, out), mixture, skip), {}, _inputs(project, mixture, skip)
     with clips.writing() as meter, out.staging(_WRITING) as staging:
         staging.meter = meter
+        episodes: dict[bool, set[str]] = {True: set(), False: set()}
         with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
-            for split, key, payloads in mixture.samples(skip, clips.read):
+            for split, key, payloads, is_original in mixture.samples(skip, clips.read):
                 tars.add(split, key, payloads)
                 on_sample(key)
                 if clip_id := clip_id_in(key):
                     labels[clip_id] = split
-        unchanged = all(source.where and not (source.rename or source.convert) for source in mixture.spec.sources)
-        shard_ids = {project.release.shard_of(episode_of(clip_id)) for clip_id in labels if unchanged}
+                    episodes[is_original].add(episode_of(clip_id))
+        # The folder can stand in for a shard's download only if all its samples of that shard are originals.
+        shard_of = project.manifest.shard_by_episode if project.pinned else {}
+        shard_ids = {shard_of[uuid] for uuid in episodes[True]}.difference(map(shard_of.get, episodes[False]))
         facts = MixtureFacts(
             report={"format": FORMAT, **mixture.report()},
             clips=labels,
@@ -242,7 +271,7 @@ def _write_part(
             mixture.ask_verdicts_again(labels)  # Writing may have taken hours.
             earlier = out.receipt(MIXTURE, MIXTURE)
             changed = bool(earlier and any(earlier.inputs[name] != inputs[name] for name in ("spec", "skip")))
-            out.publish_part(MIXTURE, staging, inputs, facts, unwanted=lambda clip_id: changed)
+            out.publish_part(MIXTURE, staging, inputs, facts, lambda clip_id: changed and clip_id not in labels)
     return facts
 
 

@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import describe_search
+from pointworld_assets.engine.status import Status, describe_search
 from pointworld_assets.mixtures.foreign_tars import foreign_samples
 from pointworld_assets.mixtures.spec import SourceSpec
 from pointworld_assets.tables.sql import clips_where, count_gaps, describe_gaps
@@ -218,15 +218,14 @@ def _catalog_streams(project: Project, source: SourceSpec) -> Found:
             continue
         if shard.why_outdated(EXPORT):
             raise PointWorldError(
-                f"The tars of {shard_id} are not current. Run `pointworld-assets run {shard_id}` first."
+                f"{shard_id} is not current ({Status(shard).detail}). Run {shard.command_to_renew} first."
             )
         for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
             if chosen := labels.keys() & {sample.key for sample in TarIndex(tar).samples()}:
                 streams.append(TarStream(tar, frozenset(chosen)))
     if not streams and not source.allow_missing:
-        raise PointWorldError(
-            f"No usable {' or '.join(splits)} clip meets {source.where!r}. Test clips need `split: test`."
-        )
+        hint = "" if "test" in splits else " Test clips need `split: test`."
+        raise PointWorldError(f"No usable {' or '.join(splits)} clip meets {source.where!r}.{hint}")
     return Found(streams, [], notes, content)
 
 
@@ -273,7 +272,7 @@ def _on_web(urls: list[str], settings: Settings) -> list[list[RemoteStream]]:
     network = Network(settings, "Check the address in shards.")
 
     def blocks(url: str) -> Generator[bytes, None, None]:
-        return Address(network, url).read(0, None, lambda honours_ranges: None)
+        return Address(network, url).read()
 
     return [
         [RemoteStream(without_secrets(url), stat, partial(blocks, url))] if stat else []

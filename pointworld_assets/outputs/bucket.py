@@ -18,7 +18,7 @@ from pointworld_assets.clips.known_folders import BUCKET_ADDRESS, BucketAddress,
 from pointworld_assets.clips.places import FlowsFiles, Place, Tars
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
 from pointworld_assets.outputs.description import REPORT_FILE, Description
-from pointworld_assets.outputs.folder import Chunk, OutputFolder
+from pointworld_assets.outputs.folder import Chunk, OutputFolder, globs_of
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
 from pointworld_assets.training.index import METADATA_GLOB, StoredSample, TarIndex, index_name
 from pointworld_assets.training.opening import CLAIM, WHOLE, BucketSample, CompletionMarker, IndexSummary
@@ -32,7 +32,7 @@ from pointworld_assets.workspace.workers import side_by_side
 
 _LARGE = (".tar", ".h5")
 _HELD_BACK = (METADATA_GLOB, REPORT_FILE)
-"""Other programs go by these, so they appear only once the folder is whole."""
+"""Trainers take these files to mean that the folder is complete, so they appear only then."""
 
 
 class _Claim(Record):
@@ -105,24 +105,24 @@ class BucketFolder(OutputFolder):
             file.writelines((self.bucket / stored).blocks(0, self._sizes.get(stored, 0)))
         return path
 
-    def send_ahead(self, file: Path, digest: str) -> None:
-        size, name = file.stat().st_size, self._waiting(digest)
+    def upload_staged(self, file: Path, digest: str) -> None:
+        size, name = file.stat().st_size, self._staged_name(digest)
         if self._sizes.get(name) != size:
             (self.bucket / name).upload(file)
             self._sizes[name] = size
 
     def put(self, name: str, file: Path | None, size: int, digest: str) -> None:
-        """Without a file, it was sent ahead."""
+        """Without a file, it was uploaded while it was staged."""
         if file:
             (self.bucket / self._object(name)).write(file.read_bytes())
         else:
-            (self.bucket / self._waiting(digest)).copy_to(self.bucket / name)
+            (self.bucket / self._staged_name(digest)).copy_to(self.bucket / name)
         self._sizes[self._object(name)] = size
 
-    def drop_waiting(self, digests: Collection[str]) -> None:
-        side_by_side(self._delete_object, set(map(self._waiting, digests)) & self._sizes.keys())
+    def delete_staged(self, digests: Collection[str]) -> None:
+        side_by_side(self._delete_object, set(map(self._staged_name, digests)) & self._sizes.keys())
 
-    def _take_possession(self) -> None:
+    def _check_and_create(self) -> None:
         claim, names = _Claim(kind=self.kind).to_bytes(), self.bucket.listing()
         if names and (CLAIM not in names or (self.bucket / CLAIM).read() != claim):
             raise UsageError(
@@ -144,18 +144,18 @@ class BucketFolder(OutputFolder):
         small = [name for name in files if not name.endswith(_LARGE)]
         side_by_side(lambda name: self._download_checked(name, files[name]), small)
         tars = {name: IndexSummary.of(self.root / name) for name in sorted(files) if name.endswith(".tar")}
-        side_by_side(self._delete_object, self._matching(self._waiting("*")))
+        side_by_side(self._delete_object, self._matching(self._staged_name("*")))
         for pattern in _HELD_BACK:
             side_by_side(
                 lambda name: (self.bucket / name).write((self.root / name).read_bytes()), fnmatch.filter(small, pattern)
             )
         (self.bucket / WHOLE).write(zstandard.compress(CompletionMarker(tars=tars).to_bytes()))
 
-    def _unseal(self) -> None:
+    def _mark_unfinished(self) -> None:
         if self._sealed:
             self._delete_object(WHOLE)
             side_by_side(self._delete_object, [name for pattern in _HELD_BACK for name in self._matching(pattern)])
-            super()._unseal()
+            super()._mark_unfinished()
             self._sealed = False
 
     def _mark(self, name: str) -> None:
@@ -164,7 +164,8 @@ class BucketFolder(OutputFolder):
 
     def _data_files(self, part: str) -> list[str]:
         outputs = receipt.outputs if (receipt := self.receipt(part, self.kind)) else {}
-        return [name for name in outputs if name.endswith(_LARGE) and self.holds(name)]
+        names = {*outputs, *(name for pattern in globs_of(part) for name in self._matching(pattern))}
+        return [name for name in sorted(names) if name.endswith(_LARGE) and self.holds(name)]
 
     def _move(self, targets: dict[str, str]) -> None:
         """The store copies them by itself. The old names go when the part is published or withdrawn."""
@@ -177,7 +178,8 @@ class BucketFolder(OutputFolder):
         side_by_side(copy, filter(self.holds, targets))
 
     def _retire(self, earlier: PartVersion, needless: ClipTest) -> bool:
-        return all(map(needless, earlier.clips)) or not any(map(self.holds, earlier.receipt.outputs))
+        is_known = bool(earlier.receipt.version)  # A lost receipt does not tell which clips its files hold.
+        return (is_known and all(map(needless, earlier.clips))) or not any(map(self.holds, earlier.receipt.outputs))
 
     def _staging(self, folder: Path) -> Staging:
         return _Upload(self, folder)
@@ -189,7 +191,7 @@ class BucketFolder(OutputFolder):
         held = any(fnmatch.fnmatchcase(name, pattern) for pattern in _HELD_BACK)
         return f"{self.bookkeeping.name}/held/{name}" if held else name
 
-    def _waiting(self, digest: str) -> str:
+    def _staged_name(self, digest: str) -> str:
         return f"{self.bookkeeping.name}/waiting/{digest}"
 
     def _delete_object(self, name: str) -> None:
@@ -213,7 +215,7 @@ class _Upload(Staging):
     def _finish(self, name: str, size: int, digest: str) -> None:
         super()._finish(name, size, digest)
         if name.endswith(_LARGE):
-            self._target.send_ahead(self.staged(name), digest)
+            self._target.upload_staged(self.staged(name), digest)
             self.discard(name)
             self._sent[name] = digest
 
@@ -225,7 +227,7 @@ class _Upload(Staging):
     def __exit__(self, error_type: object = None, *rest: object) -> None:
         super().__exit__()
         if not error_type:
-            self._target.drop_waiting(self._sent.values())
+            self._target.delete_staged(self._sent.values())
 
 
 class _TarsInBucket(Tars):

@@ -25,7 +25,7 @@ from pointworld_assets.outputs.description import CLIPS_FILE, README, Descriptio
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
 from pointworld_assets.training.index import SPLITS, index_name, part_globs
 from pointworld_assets.training.opening import CHUNK_MARK, UNFINISHED_MARK
-from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Staging, digest_value, move_file, remove_empty_folders, write_atomic
 from pointworld_assets.workspace.home import Home, Inputs, Receipt
 from pointworld_assets.workspace.records import Model
@@ -66,9 +66,7 @@ def no_clip(clip_id: str) -> bool:
 
 
 class OutputFolder(Folder):
-    """Without a `chunk`, it is the gate that takes clips out, and readers may go on with the rest."""
-
-    uploads = False
+    """`chunk` is None when the gate removes clips. The folder then stays readable."""
 
     def __init__(self, home: Home, root: Path, kind: str, chunk: Chunk | None = None) -> None:
         super().__init__(root, kind)
@@ -80,10 +78,10 @@ class OutputFolder(Folder):
     def claim(self, command: list[str] | None, layout: str = "wds", defined: bool = False) -> None:
         """`command` writes the folder again. `defined` says that a file beside it in the home defines it."""
         self.command = command
-        self._take_possession()
+        self._check_and_create()
         self.sweep()
         if not self.scopes():
-            self._unseal()
+            self._mark_unfinished()
         for split in SPLITS if layout == "wds" else ():
             (self.root / split).mkdir(exist_ok=True)
         note_folder(self._home, self, defined)
@@ -96,16 +94,22 @@ class OutputFolder(Folder):
     ) -> Receipt:
         """`unwanted` tells which of the part's earlier clips a changed request no longer chooses."""
         with self._replacing(part, unwanted):
-            return self.publish(part, self.kind, staging, inputs, facts, owns=_globs(part))
+            return self.publish(part, self.kind, staging, inputs, facts, owns=globs_of(part))
 
     def remove_part(self, part: str, unwanted: ClipTest = no_clip) -> None:
         with self._replacing(part, unwanted):
-            self.withdraw(part, self.kind, _globs(part))
+            self.withdraw(part, self.kind, globs_of(part))
 
     def finish(self, description: Description, whole: bool = True) -> None:
-        """Describe the parts that it has. If they are all, readers may open it from now on."""
-        with self.staging(REPORT) as staging:
-            files = {name: file for r in self.parts().values() if r for name, file in r.outputs.items()}
+        """Write the report and the files beside it. If it is `whole`, readers may open the folder from now on."""
+        with self.lock(REPORT), self.staging(REPORT) as staging:
+            receipts, description.rows = list(filter(None, self.parts().values())), list(description.rows)
+            if gone := {row["clip_id"] for row in description.rows}.difference(*map(clips_in, receipts)):
+                raise PointWorldError(
+                    f"The gate or another command took {len(gone)} clips out of {self.address} while it was being "
+                    "written. Run the command again."
+                )
+            files = {name: file for receipt in receipts for name, file in receipt.outputs.items()}
             ours = earlier.outputs if (earlier := self.receipt(REPORT, REPORT)) else {}
             theirs = [name for name in (CLIPS_FILE, README) if name not in ours and self.holds(name)]
             description.report["notes"] += [f"{name} is somebody else's file, and is left as it is." for name in theirs]
@@ -120,31 +124,36 @@ class OutputFolder(Folder):
         """Note that this chunk of the `choice` is written. Returns whether every chunk has run."""
         assert self._chunk
         number, count = self._chunk
-        others = set(self._matching(f"{CHUNK_MARK}*-of-{count}-*")) - set(self._matching(f"{CHUNK_MARK}{number}-*"))
-        for name in set(self._matching(f"{CHUNK_MARK}*")) - others:
-            self.delete(name)
-        self._mark(f"{CHUNK_MARK}{number}-of-{count}-{choice[:16]}")
+        self._mark(own := f"{CHUNK_MARK}{number}-of-{count}-{choice[:16]}")
         self.delete(f"{UNFINISHED_MARK}{number}")
+        self.refresh()  # After the mark, so that of two chunks that end together, one sees the other.
+        others = set(self._matching(f"{CHUNK_MARK}*-of-{count}-*")) - set(self._matching(f"{CHUNK_MARK}{number}-*"))
+        for name in set(self._matching(f"{CHUNK_MARK}*")) - others - {own}:
+            self.delete(name)
         return len(others) + 1 == count
 
     @contextmanager
     def _replacing(self, part: str, unwanted: ClipTest) -> Iterator[None]:
         """The old files are set aside until the new ones are in place, so that a kill loses neither."""
         with self.lock(part):
-            self._unseal()
-            before = self.clips(part)
+            self._mark_unfinished()
+            before, replaced = self.clips(part), self.receipt(part, self.kind)
             self._set_aside(part)
             yield
             now = self.receipt(part, self.kind)
             successor = self._version(part, now) if now else None
             for record, receipt in self.set_aside(part).items():
                 earlier = self._version(part, receipt)
-                with suppress(DamagedError):  # It then stays where it is.
-                    if self._retire(earlier, partial(earlier.is_needless, successor=successor, unwanted=unwanted)):
+                with suppress(DamagedError):  # A damaged old version stays in the folder.
+                    if self._retire(earlier, partial(earlier.can_delete, successor=successor, unwanted=unwanted)):
                         self._discard(part, record, receipt)
             if successor:
                 successor.prune_retired()
-            self.removed.update("deleted" if unwanted(clip_id) else "retired" for clip_id in before - clips_in(now))
+            gone = before - clips_in(now)
+            if replaced and successor:  # A clip that comes back in another form is retired too.
+                can_delete = self._version(part, replaced).can_delete
+                gone |= {clip_id for clip_id in before - gone if not can_delete(clip_id, successor, unwanted)}
+            self.removed.update("deleted" if unwanted(clip_id) else "retired" for clip_id in gone)
 
     def _set_aside(self, part: str) -> None:
         if not (names := self._data_files(part)):
@@ -171,7 +180,7 @@ class OutputFolder(Folder):
 
     # A bucket does the rest in its own way.
 
-    def _take_possession(self) -> None:
+    def _check_and_create(self) -> None:
         folder = self.root
         # One listing, since another machine's chunk may be claiming the folder at this moment.
         names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
@@ -182,7 +191,7 @@ class OutputFolder(Folder):
         self._home.refuse_as_output(folder)
         self.bookkeeping.mkdir(parents=True, exist_ok=True)
 
-    def _unseal(self) -> None:
+    def _mark_unfinished(self) -> None:
         """Before its first change. A description must not outlive the files that it describes."""
         if self._chunk:
             self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
@@ -215,7 +224,7 @@ def describe_removed(removed: Mapping[str, int]) -> list[str]:
     return [sentence.format(removed[fate]) for fate, sentence in sentences.items() if removed.get(fate)]
 
 
-def _globs(part: str) -> list[str]:
+def globs_of(part: str) -> list[str]:
     return part_globs("", part, 0 if part == MIXTURE else shard_number(part))
 
 

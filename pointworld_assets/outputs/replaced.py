@@ -38,14 +38,18 @@ class PartVersion:
         self.clips = clips_in(receipt)
         self.as_flows = any(name.endswith(FLOWS_SUFFIX) for name in receipt.outputs)
 
-    def is_needless(self, clip_id: str, successor: "PartVersion | None", unwanted: ClipTest) -> bool:
+    def can_delete(self, clip_id: str, successor: "PartVersion | None", unwanted: ClipTest) -> bool:
         shard_id = self._shard_of(clip_id)
-        if unwanted(clip_id) or (self._part == MIXTURE and not self._manifest):
+        if unwanted(clip_id):
             return True
-        if successor and clip_id in successor.clips and successor._form(shard_id) == self._form(shard_id):
+        if (
+            successor
+            and clip_id in successor.clips
+            and successor._package_and_format(shard_id) == self._package_and_format(shard_id)
+        ):
             return True
         entry = self._entries.get(shard_id)
-        if not entry or self.as_flows or (self._package(shard_id) != entry.digest and self._part != MIXTURE):
+        if not entry or self.as_flows or self._package(shard_id) != entry.digest:
             return False
         if shard_id not in self._sources:
             self._sources[shard_id] = ClipSource(StoredShard(self._home, entry))
@@ -80,7 +84,7 @@ class PartVersion:
             return self._manifest.shard_by_episode.get(episode_of(clip_id), MIXTURE)
         return self._part
 
-    def _form(self, shard_id: str) -> tuple[str, bool]:
+    def _package_and_format(self, shard_id: str) -> tuple[str, bool]:
         return self._package(shard_id), self.as_flows
 
     def _package(self, shard_id: str) -> str:

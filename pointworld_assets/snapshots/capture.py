@@ -96,6 +96,9 @@ def capture(
     if with_data:
         prices = [_price(route, Shard(project, shard_id), wanted[shard_id]) for shard_id in shard_ids]
         route.announce(Plan(project, "snapshot create", prices))
+        # Half a snapshot is thrown away, so one that cannot fit must cost no download.
+        with route.reserving(f"Snapshot {name}", sum(price.keep_bytes for price in prices if price.fetch_bytes)):
+            pass
     for done, shard_id in enumerate(shard_ids, 1):
         with route.reserving(f"Snapshot {name}") as meter, home.lock(shard_id), writer.metered(meter):
             shard = Shard(project, shard_id)
@@ -129,7 +132,7 @@ def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: 
     if has_clips and shard.why_outdated("clips"):
         raise PointWorldError(
             f"{shard_id} is not current under these settings ({Status(shard).detail}), so a snapshot would "
-            f"misstate its origin. Run `pointworld-assets run {shard_id}` first."
+            f"misstate its origin. Run {shard.command_to_renew} first."
         )
     episodes = set(map(episode_of, chosen or ()))
     recorded = {name: digest for r in shard.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
@@ -139,7 +142,7 @@ def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: 
         if table in version.own and shard.receipts[table].inputs["code version"] != version.own[table].version:
             raise PointWorldError(
                 f"{table} of {shard_id} is from an earlier version, so a snapshot would misstate its origin. "
-                f"Run `pointworld-assets run {shard_id}` first."
+                f"Run {shard.command_to_renew} first."
             )
         content = (home.root / name).read_bytes()
         if digest_bytes(content) != recorded[name]:

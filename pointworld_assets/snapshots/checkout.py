@@ -50,6 +50,7 @@ class Checkout:
     def plan(self, place: Destination | None) -> Plan:
         """The plan that `write` would announce and carry out."""
         with peek_at_folder(self.project.home, place, CHECKOUT) as out:
+            self._refuse_another_checkout(out)
             return self._plan(Route(self.project, out), out)
 
     def write(self, place: Destination) -> dict[str, Any]:
@@ -70,15 +71,18 @@ class Checkout:
     def _claim(self, place: Destination) -> OutputFolder:
         out, name = output_folder(self.project.home, place, CHECKOUT), self.snapshot.version.name
         with peek_at_folder(self.project.home, place, CHECKOUT) as found:
-            earlier = found.receipt(CHECKOUT, CHECKOUT)
-            if earlier and earlier.inputs != self._inputs([]) and found.parts():
-                raise UsageError(
-                    f"{place} holds another checkout, of {earlier.facts['name']}. Choose a new or empty folder."
-                )
+            self._refuse_another_checkout(found)
         out.claim(["snapshot", "checkout", name, "--format", self.layout, "--out", out.address], self.layout)
         with out.staging(CHECKOUT) as staging:
             out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=name))
         return out
+
+    def _refuse_another_checkout(self, out: OutputFolder) -> None:
+        earlier = out.receipt(CHECKOUT, CHECKOUT)
+        if earlier and earlier.inputs != self._inputs([]) and out.parts():
+            raise UsageError(
+                f"{out.address} holds another checkout, of {earlier.facts['name']}. Choose a new or empty folder."
+            )
 
     def _describe(self, out: OutputFolder, receipts: dict[str, Receipt]) -> Description:
         version, held = self.snapshot.version, {one for receipt in receipts.values() for one in clips_in(receipt)}

@@ -13,6 +13,7 @@ from pointworld_assets.droid.calibration import Calibration
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Rows, Shown
 from pointworld_assets.outputs.description import Provenance, describe_data
 from pointworld_assets.tables.parquet import read_rows
@@ -38,7 +39,8 @@ def refused_since(project: Project, blobs: SnapshotBlobs, uuids: Iterable[str] |
     if present and present.digest != entry.digest:
         return []
     clip_ids = (clip_id for uuid in uuids or blobs.listing.episodes for clip_id in blobs.episode(uuid).clips)
-    return Verdict(StoredShard(project.home, entry)).refused(clip_ids)
+    verdict = Shard(project, entry.shard_id).current_verdict if present else Verdict(StoredShard(project.home, entry))
+    return verdict.refused(clip_ids)
 
 
 def provenance_of(version: Version) -> Provenance:

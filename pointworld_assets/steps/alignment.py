@@ -64,6 +64,11 @@ class AlignmentStep(Step[GateFacts]):
         cached = shard.verdict.receipt.outputs if shard.verdict.receipt else ()
         return StepResult(facts, version, refused, blocks=bool(facts.blocked), kept_outputs=cached)
 
+    def count_new_misfits(self, shard: Shard) -> int:
+        """By the recordings that are on disk now."""
+        misfits = {row["clip_id"] for row in judge(shard).rows if row["verdict"] == "misfit"}
+        return len(misfits.difference(shard.verdict.known_misfits))
+
     def findings(self, shard: Shard) -> list[Finding]:
         facts, unchecked = self.facts_of(shard), shard.project.trajectories.disabled
         strides = ", ".join(f"{stride} in {count} episodes" for stride, count in facts.strides.items())

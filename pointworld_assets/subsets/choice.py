@@ -54,17 +54,17 @@ def choose(
     judged: JudgedShard,
     wanted: list[str],
     request: Request,
-    meeting: Collection[str] | None,
+    matching: Collection[str] | None,
     most_missing: int = 0,
     drawn: Collection[str] | None = None,
 ) -> Choice:
-    """`wanted` are the request's entries for this shard. `meeting` are the clips that meet its condition, if any.
+    """`wanted` are the request's entries for this shard. `matching` are the clips that meet its condition, if any.
 
     `drawn` are the clips that its limit has taken, once that is known.
     """
     shard, refusal = judged.shard, judged.refusal
     by_id = {row["clip_id"]: row for row in judged.clips(set(map(episode_in, wanted)))}
-    passed_over = set() if meeting is None or refusal else {name for name in by_id if name not in meeting}
+    passed_over = set() if matching is None or refusal else {name for name in by_id if name not in matching}
     problems = {episode.uuid: episode.problem for episode in shard.scan}
     found, absent = set(), MissingIds(most_missing)
     for name in spelled_out(wanted, {uuid: list(ids) for uuid, ids in groupby(by_id, episode_of)}):

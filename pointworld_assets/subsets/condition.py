@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    meeting: dict[str, str]
+    matching: dict[str, str]
     """The candidates that meet the condition, each with its value in the column."""
     gaps: dict[str, int]
     """How many have no value in the user's tables that it reads."""
@@ -62,8 +62,8 @@ class Condition:
                 tables.add_shard(judged.shard.id, self._rows_not_stored(judged, measured))
                 among.append(tables.write(f"candidates-{judged.shard.id}", "clips", judged.clips(uuids)))
             rows = clips_where(tables, self.sql, "clip_id", *filter(None, [self._column]), among=among)
-            meeting = {row[0]: as_value(row[1]) if self._column else ANY_VALUE for row in rows}
-            return Outcome(meeting, count_gaps(tables, self.sql, among))
+            matching = {row[0]: as_value(row[1]) if self._column else ANY_VALUE for row in rows}
+            return Outcome(matching, count_gaps(tables, self.sql, among))
 
     def _rows_not_stored(self, judged: JudgedShard, measured: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
         """A shard has no tables if most of its recordings are absent, or if the home cannot be written."""

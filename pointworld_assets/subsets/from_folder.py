@@ -80,22 +80,22 @@ class FolderSubset:
     def _choose(self, arguments: Arguments) -> dict[str, SubsetFacts]:
         request, source, project = self._request, self._source, self._project
         where, column = arguments.where if arguments.find else None, request.quota.balance
-        meeting = {
+        matching = {
             one: as_value(v) if column else ""
             for one, v in clips_where(source, where or "true", "clip_id", column or "lab")
         }
         parts: dict[str, SubsetFacts] = defaultdict(lambda: SubsetFacts(clips={}, missing=[], chunk=ALL_CHUNKS))
         offered: dict[str, dict[str, str]] = defaultdict(dict)
         known = project.manifest.entries if project.pinned else {}
-        verdict = cache(lambda shard_id: Shard(project, shard_id).verdict)
+        verdict = cache(lambda shard_id: Shard(project, shard_id).current_verdict)
         for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
             facts = parts[shard_id := source.rows[clip_id]["shard_id"] or _NO_SHARD]
-            if clip_id not in meeting:
+            if clip_id not in matching:
                 facts.passed_over += 1
             elif shard_id in known and (refusal := verdict(shard_id).refusal(clip_id)):
                 facts.missing.append({"id": clip_id, "reason": WITHHELD, "detail": refusal})
             else:
-                offered[shard_id][clip_id] = meeting[clip_id]
+                offered[shard_id][clip_id] = matching[clip_id]
         draw = Draw(request.quota, {one: Offer.of(request.quota, clips, 1) for one, clips in offered.items()})
         for shard_id in draw.shards_to_open():
             draw.open(shard_id, offered[shard_id])

@@ -106,29 +106,29 @@ class SubsetShard:
         return self._offer(self.candidates())
 
     def _offer(self, candidates: Candidates) -> dict[str, str]:
-        request, meeting = self.request, self.request.meeting
+        request, matching = self.request, self.request.matching
         if request.condition and request.condition.is_local:
-            meeting = request.condition.decide([candidates]).meeting
-        labels = choose(candidates.judged, self.wanted, request, meeting).labels
-        return {clip_id: request.value_of(clip_id) or (meeting or {}).get(clip_id, "") for clip_id in labels}
+            matching = request.condition.decide([candidates]).matching
+        labels = choose(candidates.judged, self.wanted, request, matching).labels
+        return {clip_id: request.value_of(clip_id) or (matching or {}).get(clip_id, "") for clip_id in labels}
 
     def price(self) -> Price:
         if self.finished():
             return Price(self.shard_id, len(self.episodes))
         if not (judged := self.route.predict(self.shard_id, self.episodes)):
             return self._replacing(self.route.price_to_judge(self.shard_id, self.episodes, self._guess_size()))
-        condition, meeting, source = self.request.condition, self.request.meeting, self.route.source(judged.shard)
+        condition, matching, source = self.request.condition, self.request.matching, self.route.source(judged.shard)
         unmeasured = condition.unmeasured(judged) if condition else []
         if condition and condition.is_local and not unmeasured:
-            meeting = condition.decide([Candidates(judged, self.episodes, {})]).meeting
-        labels = choose(judged, self.wanted, self.request, meeting, 0, self.drawn).labels
+            matching = condition.decide([Candidates(judged, self.episodes, {})]).matching
+        labels = choose(judged, self.wanted, self.request, matching, 0, self.drawn).labels
         to_measure = source.missing(self._to_measure(judged, unmeasured))
-        if not to_measure and self._holding(judged.shard, labels):
+        if not to_measure and self._identical_part(judged.shard, labels):
             return Price(self.shard_id, len(self.episodes))
         downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
-        kept = self.episodes if unmeasured or (condition and meeting is None) else set(map(episode_of, labels))
+        kept = self.episodes if unmeasured or (condition and matching is None) else set(map(episode_of, labels))
         price = self.route.price(judged.shard, kept, downloads, tar_bytes(judged.shard, labels))
-        certain = judged.certain and bool(to_measure or not condition or meeting is not None)
+        certain = judged.certain and bool(to_measure or not condition or matching is not None)
         return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
 
     def fill(self, price: Price) -> ShardPart:
@@ -219,7 +219,7 @@ class SubsetShard:
             and [condition.sql, versions_read(self.project.tables, condition.sql, with_rows=False)],
             "clips that meet it": condition
             and not condition.is_local
-            and digest_value(sorted(name for name in request.meeting or "?" if episode_in(name) in self.episodes)),
+            and digest_value(sorted(name for name in request.matching or "?" if episode_in(name) in self.episodes)),
         }
         return {name: value for name, value in inputs.items() if value}
 
@@ -237,7 +237,7 @@ class SubsetShard:
             return None
         return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
 
-    def _holding(self, shard: Shard, labels: dict[str, str]) -> Receipt | None:
+    def _identical_part(self, shard: Shard, labels: dict[str, str]) -> Receipt | None:
         """The folder's part, if writing these clips would give the same files."""
         if not (receipt := self._receipt) or receipt.facts["clips"] != labels:
             return None
@@ -275,16 +275,16 @@ class SubsetShard:
 
     def _write(self, meter: Meter) -> ShardPart:
         out, shard_id, condition, began = self.out, self.shard_id, self.request.condition, time.monotonic()
-        meeting, gaps = self.request.meeting, dict[str, int]()
+        matching, gaps = self.request.matching, dict[str, int]()
         if condition and condition.is_local:
             candidates = self.candidates()
-            judged, (meeting, gaps) = candidates.judged, condition.decide([candidates])
+            judged, (matching, gaps) = candidates.judged, condition.decide([candidates])
         else:
             judged = self.route.judge(shard_id, self.episodes)
         shard, source = judged.shard, self.route.source(judged.shard)
-        choice = choose(judged, self.wanted, self.request, meeting, self.most_missing, self.drawn)
+        choice = choose(judged, self.wanted, self.request, matching, self.most_missing, self.drawn)
         labels, absent, passed_over, over_quota = choice
-        if not (same := self._holding(shard, labels)):
+        if not (same := self._identical_part(shard, labels)):
             self.route.supply(source, labels, as_flows=self.output == "h5")
         facts = SubsetFacts(
             clips=labels,

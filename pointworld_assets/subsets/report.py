@@ -36,8 +36,8 @@ def build_report(
     notes += describe_gaps(gaps)
     if shares := [share for part in parts.values() if 0 < (share := part.facts.share_to_pass or 0) < 1]:
         notes.append(
-            f"Misfits block {len(shares)} shards. Their chosen clips wait in retired/, and --misfit-share "
-            f"{max(shares):g} lets those that fit through with no download."
+            f"Misfits block {len(shares)} shards. --misfit-share {max(shares):g} lets the clips that fit through, "
+            "with no download as long as they wait in retired/."
         )
     if is_short:
         notes.append(f"The set is short of its limit: only {len(labels)} of {limit} clips match and may be taken.")

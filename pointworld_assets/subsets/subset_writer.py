@@ -123,7 +123,7 @@ def _confidence_notes(project: Project, confidence: bool) -> list[str]:
 
 
 def _remove_other_parts(work: SubsetWork, chunk: Chunk) -> None:
-    """Other chunks' shards stay, unless the folder is one chunk's own and they have gone to another."""
+    """Remove the shards that are no longer chosen. If one chunk alone writes here, also those that others now own."""
     out, project, parts = work.out, work.route.project, work.out.parts()
     writers = {Chunk(*receipt.facts["chunk"]) for receipt in parts.values() if receipt}
     is_shared = len(writers) != 1 or any(w == ALL_CHUNKS or (w.of == chunk.of and w != chunk) for w in writers)

@@ -115,25 +115,26 @@ class SubsetWork:
 
     def decide_condition(self, plan: Plan) -> None:
         """For a condition that compares clips: judge and measure every shard's candidates, then try it on all."""
-        if self.request.meeting is None and plan.shortfalls:
+        if self.request.matching is None and plan.shortfalls:
             raise PointWorldError(f"{plan.shortfalls[0]} {plan.notes[0]} {_CATALOG_FIRST}")
 
         def prepare(shard_id: str, price: Price) -> tuple[Measured, int | None, str | None]:
             try:
-                with self.route.reserving(shard_id, price.passing_bytes if self.request.meeting is None else 0):
+                with self.route.reserving(shard_id, price.passing_bytes if self.request.matching is None else 0):
                     return dict(self.shards[shard_id].candidates().measured), self.route.fetched.get(shard_id), None
             except (PointWorldError, OSError) as error:
                 return {}, None, explain(error)
 
         queue, measured, failed = self._queue(plan), {}, False
-        for shard_id, (rows, fetched, failure) in self._work_off(queue, plan, prepare):
+        for shard_id, (rows, fetched, failure) in self._run_all(queue, plan, prepare):
             measured[shard_id] = rows
             self.route.fetched |= {} if fetched is None else {shard_id: fetched}
             if failure:  # Without this shard the condition cannot be decided.
                 queue.stop(f"{shard_id} failed: {failure}")
                 failed = True
         if failed or queue.held_back or not self._decide(measured):
-            raise PointWorldError(f"{queue.cause} What was fetched waits in retired/, and is not downloaded again.")
+            cause = queue.cause or "The condition could not be decided."
+            raise PointWorldError(f"{cause} What was fetched waits in retired/, and is not downloaded again.")
 
     def fill(self, plan: Plan) -> Iterator[tuple[str, ShardPart]]:
         """Yields each of the plan's shards as it ends."""
@@ -145,7 +146,7 @@ class SubsetWork:
             return filled, removed
 
         queue = self._queue(plan)
-        for shard_id, (filled, removed) in self._work_off(queue, plan, fill):
+        for shard_id, (filled, removed) in self._run_all(queue, plan, fill):
             self.out.removed += removed
             if filled.stops_downloads:
                 queue.stop(filled.stops_downloads)
@@ -157,7 +158,7 @@ class SubsetWork:
             self.route.project, [p.shard_id for p in plan.prices if p.shard_id in self.shards], plan.downloads
         )
 
-    def _work_off(self, queue: ShardQueue, plan: Plan, work: Callable[[str, Price], R]) -> Iterator[tuple[str, R]]:
+    def _run_all(self, queue: ShardQueue, plan: Plan, work: Callable[[str, Price], R]) -> Iterator[tuple[str, R]]:
         prices = {price.shard_id: price for price in plan.prices}
 
         def in_worker(shard_id: str, listener: Listener) -> R:
@@ -166,7 +167,7 @@ class SubsetWork:
 
         busy = sum(bool(price.fetch_bytes or price.keep_bytes or price.passing_bytes) for price in plan.prices)
         workers = min(self.workers, busy)
-        return queue.work_off(in_worker, workers if workers > 1 else 0)
+        return queue.run_all(in_worker, workers if workers > 1 else 0)
 
     def _decide(self, measured: dict[str, Measured]) -> bool:
         """Try a condition that is not local, if all that it needs is known."""
@@ -180,5 +181,5 @@ class SubsetWork:
                 raise UsageError(f"The condition compares clips, so a chunk cannot decide it alone. {_CATALOG_FIRST}")
         if len(candidates) < len(self.shards):
             return False
-        self.request.meeting, self.request.gaps = condition.decide(candidates)
+        self.request.matching, self.request.gaps = condition.decide(candidates)
         return True

@@ -1,8 +1,9 @@
-"""HTTP: the one retry policy, signed addresses, and what a refusal is told as."""
+"""HTTP: the one retry policy, signed addresses, and error messages."""
 
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cache
@@ -12,7 +13,7 @@ import httpx2
 import socksio
 
 from pointworld_assets.transfer.ranges import fetch_ranges
-from pointworld_assets.transfer.remote import ATTEMPTS, Stat, matches_hashes, with_retries
+from pointworld_assets.transfer.remote import ATTEMPTS, LONGEST_WAIT, Stat, matches_hashes, with_retries
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     NotFoundError,
@@ -112,7 +113,7 @@ class Network:
 
         def whole() -> bytes:
             address, content = Address(self, url), bytearray()
-            for block in address.read(0, None, lambda honoured: None):
+            for block in address.read():
                 content += block
                 if len(content) > limit:
                     raise PointWorldError(f"{url} is larger than the limit of {limit:,} bytes. Is it the right file?")
@@ -165,8 +166,16 @@ class Address:
         self._refused = 0
         """How many addresses refused a range while they were too new to have expired."""
         self._asking = threading.Lock()
+        self._pause_ends = 0.0
+        """A pause that the server asks of one range holds for all."""
 
-    def read(self, start: int, end: int | None, on_answer: Callable[[bool], None]) -> Generator[bytes, None, None]:
+    def read(
+        self,
+        start: int = 0,
+        end: int | None = None,
+        on_answer: Callable[[bool], None] = lambda honours_ranges: None,
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> Generator[bytes, None, None]:
         """From `start` to at least `end`. A cut connection resumes, and progress starts the count of attempts again.
 
         `on_answer` is told whether the server honours ranges. One that does not sends all that follows.
@@ -175,11 +184,14 @@ class Address:
 
         def next_block() -> bytes:
             nonlocal blocks
-            blocks = blocks or self._read_once(start, end, on_answer)
+            if blocks is None:
+                time.sleep(max(0, self._pause_ends - time.monotonic()))
+                blocks = self._read_once(start, end, on_answer) if is_wanted() else iter(())
             try:
                 return next(blocks, b"")
-            except Exception:
+            except Exception as error:
                 blocks = None
+                self._pause_ends = max(self._pause_ends, time.monotonic() + min(_asked_wait(error), LONGEST_WAIT))
                 raise
 
         while block := self._network.retry(self._url, next_block):
@@ -196,7 +208,7 @@ class Address:
         with closing(self._open(asked, start)) as response:
             if response.status_code == 416:
                 return  # The cut came after the last byte.
-            served = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            served = re.match(r"bytes (\d+)-(?:(\d+)/(\d+))?", response.headers.get("Content-Range", ""))
             on_answer(response.status_code == 206)
             if "Content-Encoding" not in response.headers:
                 self.stated_hashes = response.headers.get("x-goog-hash", self.stated_hashes)
@@ -208,6 +220,8 @@ class Address:
                 if len(block) > surplus:
                     yield block[surplus:]
                 surplus = max(0, surplus - len(block))
+            if served and served[3] and int(served[2]) + 1 < min(end or int(served[3]), int(served[3])):
+                raise httpx2.RemoteProtocolError("the server sent a shorter range than was asked for")
 
     def _open(self, asked: dict[str, str], start: int) -> httpx2.Response:
         with self._asking:  # One asks, however many ranges are waiting.

@@ -11,8 +11,9 @@ from functools import partial
 
 from pointworld_assets.workspace.workers import start
 
-Read = Callable[[int, int | None, Callable[[bool], None]], Generator[bytes, None, None]]
-"""Gives the bytes from a start to an end, and tells its third argument whether the server honours ranges."""
+Read = Callable[[int, int | None, Callable[[bool], None], Callable[[], bool]], Generator[bytes, None, None]]
+"""Gives the bytes from a start to an end. It tells its third argument whether the server honours ranges, and asks its
+fourth before each request whether they are still wanted."""
 
 _WINDOW_BYTES = 128 << 20
 """The most that is held ahead of the reader."""
@@ -114,7 +115,8 @@ class _Fetch:
 
     def _fill(self, part: _Range, turn: int) -> None:
         try:
-            with closing(self._read(part.position, part.end, partial(self._answered, part))) as blocks:
+            blocks = self._read(part.position, part.end, partial(self._answered, part), lambda: part.turn == turn)
+            with closing(blocks):
                 for block in blocks:
                     if not self._add(part, turn, block):
                         break

@@ -190,7 +190,9 @@ class BucketSource(Source):
         if not (stat := part.stat()):
             raise PointWorldError(f"{part} is missing. Copy it there and run again.")
 
-        def read(start: int, end: int | None, on_answer: Callable[[bool], None]) -> Generator[bytes, None, None]:
+        def read(
+            start: int, end: int | None, on_answer: Callable[[bool], None], is_wanted: Callable[[], bool]
+        ) -> Generator[bytes, None, None]:
             on_answer(True)
             return part.blocks(start, stat.size if end is None else end)
 
