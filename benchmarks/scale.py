@@ -143,8 +143,7 @@ def bench(times):
         said = subprocess.check_output([*COMMAND, *command, ONE_IN_20, *new_home], text=True, stderr=subprocess.DEVNULL)
         print(f"  {' '.join(command)} {ONE_IN_20}:\n    {said.splitlines()[-1]}")
     for name, command in {
-        "a quota over all episodes, in a new home": [*quota, "true", *new_home],
-        "a quota over all episodes, all catalogued": [*quota, "true"],
+        "planning a quota over all episodes": [*quota, "true", *new_home],
         "status": ["status"],
         "plan": ["plan"],
         "query": ["query", QUERY],
