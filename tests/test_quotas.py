@@ -16,6 +16,7 @@ from pointworld_assets.subsets.part import SubsetShard
 from pointworld_assets.subsets.quota import Draw, Offer, Quota
 from tests.test_automation import Daemon, settle
 from tests.test_measurements import measure
+from tests.test_outputs import WRITERS
 from tests.test_subsets import data, subset
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SHORT, EpisodeSpec, tar_keys
 
@@ -200,7 +201,7 @@ def test_a_dry_run_gives_the_expected_download_the_worst_case_and_the_words(worl
 
 def test_the_summary_is_in_the_readme_too_and_warns_of_what_is_empty(world, annotated):
     said = world.cli("subset", "--find", GOOD, "--where", "start_frame > 5", "--out", "out").stderr
-    for line in ("4 episodes match", "7 by the condition", "3 clips from 1 labs, 1 days and 2 episodes"):
+    for line in ("4 episodes, with 10 clips", "7 by the condition", "3 clips from 1 lab, 1 day and 2 episodes"):
         assert line in said and line in Path("out/README.md").read_text()
     assert "no clip from Beta" in said and S0 not in said
     said = world.cli("subset", "--find", DRAWER, "--where", "split = 'test'", "--out", "tests").stderr
@@ -209,7 +210,7 @@ def test_the_summary_is_in_the_readme_too_and_warns_of_what_is_empty(world, anno
 
 @pytest.mark.dagster
 def test_a_file_in_the_home_holds_a_request(built):
-    settle(request := built.home / "subsets/few.yaml", f'find: "{GOOD}"\nlimit: 4\nbalance: lab\n')
+    settle(request := built.home / "subsets/few.yaml", f'find: "{GOOD}"\nlimit: 4\nper-episode: 2\nbalance: lab\n')
     daemon, folder = Daemon(), built.home / "subsets/few"
     assert daemon.tick("subsets_sensor") == ["few"]
     daemon.launch("build_subsets")
@@ -262,6 +263,15 @@ def test_ids_as_people_have_them_name_their_episode(built, name):
     assert tar_keys("out") == PLAIN.clip_ids
     built.cli("subset", "--where", "usable", "--exclude", "list.txt", "--out", "rest")
     assert sorted(tar_keys("rest") + PLAIN.clip_ids) == EXPORTED
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_folder_knows_its_scene_paths_and_test_clips(built, kind):
+    Path("mix.yaml").write_text("sources: [{where: 'true', split: all}]")
+    Path("scenes.txt").write_text(f"gs://bucket/{PLAIN.folder}/")
+    built.cli("snapshot", "create", "v1"), built.cli(*WRITERS[kind], "all")
+    built.cli("subset", "--from", "all", "--find", "has_test_clips", "--exclude", "scenes.txt", "--out", "out")
+    assert tar_keys("out") == SHORT.clip_ids
 
 
 def test_the_labs_letter_case_never_matters(built):

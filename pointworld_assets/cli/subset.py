@@ -84,8 +84,9 @@ def subset(
             report = make_subset(project, request, folder, layout, share, confidence=confidence, workers=workers)
     if as_json:
         print_json(report)
-    more = " or more" if any(":" not in item["id"] and item["reason"] == FAILED for item in report["missing"]) else ""
-    say(f"Found {report['found']} of {report['expected']}{more} clips: {format_bytes(report['bytes'])} in {out}.")
+    unopened = any(":" not in item["id"] and item["reason"] == FAILED for item in report["missing"])
+    asked = arguments.quota.limit or f"{report['expected']}{' or more' if unopened else ''}"
+    say(f"Found {report['found']} of {asked} clips: {format_bytes(report['bytes'])} in {out}.")
     for note in (*summary_lines(report), *report["notes"]):
         say(note)
     if report["missing"]:

@@ -95,7 +95,8 @@ def folder_rows(shard: Shard, labels: Mapping[str, str]) -> list[Row]:
     if shard.verdict.covers_scan and not shard.verdict.unreadable:
         judged = {row["clip_id"]: row for row in shard.table(GATE)}
         clips = judged_clips(shard, set(map(episode_of, labels)), shard.project.split_on_disk or EpisodeSplit(0))
-        known = {row["clip_id"]: judged[row["clip_id"]] | row for row in clips}
+        scenes = {episode.uuid: {"scene_path": episode.scene_path} for episode in shard.scan}
+        known = {row["clip_id"]: judged[row["clip_id"]] | scenes[row["episode_uuid"]] | row for row in clips}
     return [(known.get(one) or bare_row(shard.id, one)) | {"split": split} for one, split in labels.items()]
 
 

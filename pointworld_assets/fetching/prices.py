@@ -23,7 +23,7 @@ from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import free_space
 from pointworld_assets.workspace.home import Store
-from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.text import counted, format_bytes
 
 _TO_SPARE = 1.05
 """For the tables, the scans and the estimate's error."""
@@ -105,11 +105,11 @@ class Plan:
         fetch, keep, peak = map(format_bytes, (self.fetch_bytes, self.keep_bytes, self.peak_bytes))
         worst = ""
         if self.worst_case:
-            shards = len({*self.worst_case, *self.downloads} - {CONFIDENCE_STEP})
-            bound, worst = "about ", f" In the worst case it needs {shards} shards, {format_bytes(self.worst_bytes)}."
+            shards = counted(len({*self.worst_case, *self.downloads} - {CONFIDENCE_STEP}), "shard")
+            bound, worst = "about ", f" In the worst case it needs {shards}, {format_bytes(self.worst_bytes)}."
         return (
-            f"`{self.command}` downloads {bound}{count} shards: {fetch} to fetch, an estimated {keep} to keep "
-            f"and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}{worst}"
+            f"`{self.command}` downloads {bound}{counted(count, 'shard')}: {fetch} to fetch, an estimated {keep} "
+            f"to keep and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}{worst}"
         )
 
     def announce(self) -> None:

@@ -64,6 +64,7 @@ class FolderReader(Tables):
             | {
                 "clip_count": len(rows),
                 "date": date_of(uuid),
+                "episode_path": "/".join((rows[0].get("scene_path") or "").rstrip("/").split("/")[-4:]) or None,
                 "uuid": uuid.lower(),
                 "texts": rows[0]["instruction_list"] or None,
             }
@@ -75,6 +76,9 @@ class FolderReader(Tables):
         if not (path := Path(self._scratch.name, table)).exists():
             path.write_bytes(encode_table(schema, self.rows.values() if table == "alignment" else episodes))
         return [path]
+
+    def test_clips_of(self, uuid: str) -> int:
+        return sum(row["split"] == "test" for row in self._by_episode[uuid])
 
     @cached_property
     def instructions(self) -> dict[str, list[str]]:

@@ -113,9 +113,11 @@ class Checkout:
     def _rows(self) -> Iterator[Row]:
         tables, blobs = self.snapshot.version.tables, self.snapshot.blobs
         for shard_id in self.snapshot.version.shards:
-            judged, rows = (read_rows(blobs.checked_path(tables[name][shard_id])) for name in ("alignment", "clips"))
+            names = ("episodes", "alignment", "clips")
+            episodes, judged, rows = (read_rows(blobs.checked_path(tables[name][shard_id])) for name in names)
+            scenes = {row["episode_uuid"]: {"scene_path": row["scene_path"]} for row in episodes}
             by_id = {row["clip_id"]: row for row in judged}
-            yield from (by_id[row["clip_id"]] | row for row in rows)
+            yield from (by_id[row["clip_id"]] | scenes[row["episode_uuid"]] | row for row in rows)
 
     def _plan(self, route: Route, out: OutputFolder) -> Plan:
         prices = [self._price(route, out, SnapshotBlobs(self.snapshot, one)) for one in self.snapshot.version.shards]

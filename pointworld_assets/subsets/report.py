@@ -16,7 +16,7 @@ from pointworld_assets.tables.sql import describe_gaps
 from pointworld_assets.tables.table_sets import COVERAGE
 from pointworld_assets.training.index import SPLITS
 from pointworld_assets.workspace.records import FORMAT
-from pointworld_assets.workspace.text import some_of
+from pointworld_assets.workspace.text import counted, some_of
 
 Report = dict[str, Any]
 _CAUSES = {WITHHELD: "gate", BROKEN: "contract", NOT_IN_SPLIT: "split"}
@@ -36,13 +36,14 @@ def build_report(
     notes += describe_gaps(gaps)
     if shares := [share for part in parts.values() if 0 < (share := part.facts.share_to_pass or 0) < 1]:
         notes.append(
-            f"Misfits block {len(shares)} shards. --misfit-share {max(shares):g} lets the clips that fit through, "
-            "with no download as long as they wait in retired/."
+            f"Misfits block {counted(len(shares), 'shard')}. --misfit-share {max(shares):g} lets the clips that fit "
+            "through, with no download as long as they wait in retired/."
         )
     if is_short:
         notes.append(f"The set is short of its limit: only {len(labels)} of {limit} clips match and may be taken.")
     summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")
-    matched = {episode_in(entry) for entry in request.entries if "+" in entry}
+    strangers = {item["id"] for item in unknown.listed if item["reason"] == "unknown episode"}
+    matched = {episode_in(entry) for entry in request.entries if "+" in entry and entry not in strangers}
     labs = _by_lab(labels, {lab_of(uuid) for uuid in matched if parse_id(uuid)} if whole else ())
     return {
         "format": FORMAT,
@@ -81,11 +82,13 @@ def describe_subset(
 def summary_lines(report: Report) -> list[str]:
     taken_out, labs, found = report["taken_out"], report["labs"], report["found"]
     seen, width = found + sum(taken_out.values()), max(map(len, ["lab", *labs]))
-    filled, shards = sum(any(splits.values()) for splits in labs.values()), len(report["shards"])
+    filled, shards = sum(any(splits.values()) for splits in labs.values()), counted(len(report["shards"]), "shard")
+    matched = counted(report["matched_episodes"], "episode")
+    variety = f"{counted(filled, 'lab')}, {counted(report['days'], 'day')} and {counted(report['episodes'], 'episode')}"
     return [
-        f"{report['matched_episodes']} episodes match. The {shards} shards that were used have {seen} of their clips.",
+        f"Matched: {matched}, with {counted(seen, 'clip')} in the {shards} used.",
         "Taken out: " + ", ".join(f"{count} by the {cause}" for cause, count in taken_out.items()) + ".",
-        f"That leaves {found} clips from {filled} labs, {report['days']} days and {report['episodes']} episodes.",
+        f"That leaves {counted(found, 'clip')} from {variety}.",
         *(
             f"  {lab:{width}}  {counts['train']:>7}  {counts['test']:>7}"
             for lab, counts in [("lab", dict(zip(SPLITS, SPLITS, strict=True))), *labs.items()]

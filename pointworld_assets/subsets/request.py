@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from pointworld_assets.droid.ids import episode_in, parse_id, scene_in
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import describe_search
+from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.subsets.condition import Condition
@@ -32,6 +33,11 @@ class _RequestFile(Quota):
     find: str | bool | None = None
     where: str | bool | None = None
     exclude: list[str] | str = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_as_flags(cls, document: dict[Any, Any]) -> dict[str, Any]:
+        return {str(key).replace("-", "_"): value for key, value in document.items()}
 
 
 @dataclass
@@ -56,6 +62,9 @@ class Arguments:
         """`listed` may also be a `.sql` file with a condition, or a `.yaml` file with a whole request."""
         if (listed is None) == (find is None and where is None):
             raise UsageError("Give either a LIST, or --find or --where or both.")
+        exclude = list(exclude)
+        if any(_suffix(one) in (".sql", ".yaml", ".yml") for one in exclude):
+            raise UsageError("--exclude takes a list of ids. Put a condition's opposite in --where.")
         quota, suffix = {name: value for name, value in quota.items() if value is not None}, _suffix(listed)
         if suffix == ".sql":
             listed, where = None, read_text(Path(str(listed)), MOST_SPEC_BYTES)
@@ -231,9 +240,8 @@ def _exclude(tables: Tables, request: Request, exclusion: Request) -> None:
     name = Path(exclusion.chosen_by["list"]).name
     request.notes += [*exclusion.notes, f"Excluded all that {name} lists: {len(exclusion.entries)} ids."]
     if unknown := [entry for entry in exclusion.entries if not tables.spelled.knows(entry)]:
-        request.notes.append(
-            f"{len(unknown)} of those are not in the release, and exclude nothing: {some_of(unknown)}."
-        )
+        place = "the folder" if isinstance(tables, FolderReader) else "the release"
+        request.notes.append(f"{len(unknown)} of those are not in {place}, and exclude nothing: {some_of(unknown)}.")
     if request.entries and not kept:
         request.why_empty = f"{name} excludes all that was chosen."
     request.entries = kept

@@ -162,6 +162,7 @@ FOLDER_CLIPS = Table(
     (
         *TABLES["clips"].columns,
         *(column for column in TABLES["alignment"].columns if column.name in ("stride", "trajectory_rows")),
+        *(column for column in TABLES["episodes"].columns if column.name == "scene_path"),
         _INSTRUCTIONS,
         Column("instruction_list", "VARCHAR[]", "The same instructions, one by one."),
     ),
