@@ -262,3 +262,15 @@ def test_a_snapshot_whose_data_cannot_fit_downloads_nothing(built, hub):
 def test_a_dry_run_looks_at_the_homes_disk_too(world, monkeypatch):
     monkeypatch.setattr(prices, "free_space", lambda path: 1000 if path == world.home else 10**12)
     assert "free on the home's disk" in world.cli("subset", "--find", ALPHA, "--out", "out", "--dry-run").output
+
+
+def test_a_search_of_the_catalog_says_when_a_block_is_out_of_date(built):
+    command = ["subset", "--where", "usable", "--dry-run"]
+    assert "1 blocked." in built.cli(*command).stderr
+    assert "1 blocked by a verdict that is out of date" in built.cli(*command, "--misfit-share", 0.5).stderr
+
+
+def test_a_choice_by_outdated_measurements_says_so(built):
+    measure(built), Dataset().run("0-1")
+    measure(built, '{"begins": -1}', version=2)
+    assert "not of version 2" in built.cli("subset", "--where", "begins >= 0", "--out", "out").stderr

@@ -88,8 +88,13 @@ def describe_search(project: Project) -> str:
     """Which shards a condition over `clips` can see."""
     shard_ids = project.manifest.entries if project.pinned else {}
     unsearched = shard_ids.keys() - {path.stem for path in project.home.table_files("clips")}
-    blocked = sum(bool(Shard(project, shard_id).verdict.blocked) for shard_id in unsearched)
-    counts = {"blocked": blocked, "not run (`pointworld-assets run` adds them)": len(unsearched) - blocked}
+    blocked = [shard for shard_id in unsearched if (shard := Shard(project, shard_id)).verdict.blocked]
+    stale = sum(GATE in shard.receipts and not shard.held_by_gate for shard in blocked)
+    counts = {
+        "blocked": len(blocked) - stale,
+        "blocked by a verdict that is out of date (`pointworld-assets run` renews it)": stale,
+        "not run (`pointworld-assets run` adds them)": len(unsearched) - len(blocked),
+    }
     rest = "".join(f"; {count} {cause}" for cause, count in counts.items() if count)
     return f"Searched {len(shard_ids) - len(unsearched)} of {len(shard_ids)} shards{rest}."
 
