@@ -128,6 +128,7 @@ def run(
             done += todo[ended.shard_id]
             progress(done, sum(todo.values()))
             end(Shard(project, ended.shard_id), ended)
+        home.sweep()  # A killed worker may still have held its lock at the first sweep.
     everything = survey(project)
     if catalog_goal(project, everything)[1]:
         executor.build(CATALOG)
