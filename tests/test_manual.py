@@ -78,7 +78,7 @@ def test_links_lead_somewhere_and_every_setting_is_listed():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [h.lower().replace("`", "").replace(" ", "-") for h in headings], (
+            assert not anchor or anchor in [re.sub("[`']", "", h.lower()).replace(" ", "-") for h in headings], (
                 page.name,
                 anchor,
             )

@@ -75,8 +75,11 @@ def test_what_a_clip_cannot_know(built):
         _ = Episode(built.flows(PLAIN)).clips[0].trajectory_rows
     with pytest.raises(PointWorldError, match="unverified"):
         _ = Dataset().clip(UNRECORDED.clip_ids[0]).actions
+    opened = Dataset().clip(PLAIN.clip_ids[0])
     built.spoil_trajectory(PLAIN)
     with pytest.raises(PointWorldError, match="not the recording"):
-        _ = Dataset().clip(PLAIN.clip_ids[0]).actions
+        _ = opened.actions
+    with pytest.raises(PointWorldError, match="now misfit"):
+        Dataset().clip(PLAIN.clip_ids[0])
     with pytest.raises(UsageError, match="no setting"):
         Dataset(sorce="x")

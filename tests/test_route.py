@@ -270,7 +270,7 @@ def test_a_search_of_the_catalog_says_when_a_block_is_out_of_date(built):
     assert "1 blocked by a verdict that is out of date" in built.cli(*command, "--misfit-share", 0.5).stderr
 
 
-def test_a_choice_by_outdated_measurements_says_so(built):
-    measure(built), Dataset().run("0-1")
+def test_a_choice_by_measurements_that_its_download_replaces_says_so(built):
+    measure(built), Dataset().run("0-1"), built.cli("evict", "--all")
     measure(built, '{"begins": -1}', version=2)
-    assert "not of version 2" in built.cli("subset", "--where", "begins >= 0", "--out", "out").stderr
+    assert "its old values chose" in built.cli("subset", "--where", "begins >= 0", "--out", "out").stderr

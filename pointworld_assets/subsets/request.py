@@ -12,7 +12,6 @@ from pointworld_assets.droid.ids import episode_in, parse_id, scene_in
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.outputs.reader import FolderReader
-from pointworld_assets.steps import load_code
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.subsets.condition import Condition
 from pointworld_assets.subsets.lists import read_list
@@ -159,8 +158,6 @@ def make_request(project: Project, arguments: Arguments, warn: Callable[[str], N
     # A wrong list or condition is told before anything is fetched.
     lists = [_read(listed) for listed in (arguments.listed, *arguments.exclude) if listed is not None]
     if arguments.where is not None:
-        if set(sql.versions_read(project.tables, arguments.where, with_rows=False)) & set(project.steps):
-            load_code(project)  # Only its file tells whether a measurement's stored values are of its version.
         sql.clips_where(project.tables, arguments.where, "clip_id", among=[])
     pin_unless_pinned(project, warn)
     by_catalog = arguments.listed is None and arguments.find is None

@@ -48,7 +48,12 @@ def make_subset(
     out.claim(request.command(layout, out.address), layout, defined)
     request.notes += project.fetch_instructions() + _confidence_notes(project, confidence)
     work, unknown = _divide(project, request, layout, out, chunk, workers)
-    work.route.announce(plan := work.plan(confidence))
+    chosen_by = versions_read(project.tables, request.sql, with_rows=False)
+    work.route.announce(plan := work.plan(confidence))  # Before a download, this loads the measurements' code.
+    if not request.condition and chosen_by != versions_read(project.tables, request.sql, with_rows=False):
+        request.notes.append(
+            "Warning: a measurement has a new version, and its old values chose these clips. Run the command again."
+        )
     downloads, compares = plan.downloads, request.condition and not request.condition.is_local
     if compares:
         work.decide_condition(plan)
