@@ -42,6 +42,12 @@ def scene_in(text: str) -> str | None:
     return match and re.sub(r":|\$1", "_", f"{match[1].lower()}/{match[2]}/{match[3]}/{match[4]}")
 
 
+def episode_path(scene_path: str) -> str | None:
+    """`<lab>/<outcome>/<date>/<folder>`, or None if the path is shorter than that."""
+    parts = scene_path.rstrip("/").split("/")[-4:]
+    return "/".join(parts) if len(parts) == 4 else None
+
+
 def caseless(published_id: str) -> str:
     """DROID's own files spell some labs in another letter case, so ids are compared in this form."""
     lab, plus, rest = published_id.partition("+")

@@ -248,17 +248,17 @@ def _write_part(
     clips, labels, inputs = MixtureClips(Route(project, out), mixture, skip), {}, _inputs(project, mixture, skip)
     with clips.writing() as meter, out.staging(_WRITING) as staging:
         staging.meter = meter
-        episodes: dict[bool, set[str]] = {True: set(), False: set()}
+        originals, others = set[str](), set[str]()
         with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
             for split, key, payloads, is_original in mixture.samples(skip, clips.read):
                 tars.add(split, key, payloads)
                 on_sample(key)
                 if clip_id := clip_id_in(key):
                     labels[clip_id] = split
-                    episodes[is_original].add(episode_of(clip_id))
+                    (originals if is_original else others).add(episode_of(clip_id))
         # The folder can stand in for a shard's download only if all its samples of that shard are originals.
         shard_of = project.manifest.shard_by_episode if project.pinned else {}
-        shard_ids = {shard_of[uuid] for uuid in episodes[True]}.difference(map(shard_of.get, episodes[False]))
+        shard_ids = {shard_of[uuid] for uuid in originals}.difference(map(shard_of.get, others))
         facts = MixtureFacts(
             report={"format": FORMAT, **mixture.report()},
             clips=labels,

@@ -12,7 +12,7 @@ from typing import Any
 from pointworld_assets.clips.known_folders import CHECKOUT, KINDS, MIXTURE, SUBSET, Folder, packages_in
 from pointworld_assets.clips.places import FlowsFiles, StoredEpisode, StoredFields
 from pointworld_assets.droid.flows import Episode
-from pointworld_assets.droid.ids import date_of, episode_of
+from pointworld_assets.droid.ids import date_of, episode_of, episode_path
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.outputs.description import CLIPS_FILE, REPORT_FILE, Provenance
 from pointworld_assets.tables.parquet import encode_table, read_rows
@@ -64,7 +64,7 @@ class FolderReader(Tables):
             | {
                 "clip_count": len(rows),
                 "date": date_of(uuid),
-                "episode_path": "/".join((rows[0].get("scene_path") or "").rstrip("/").split("/")[-4:]) or None,
+                "episode_path": episode_path(rows[0].get("scene_path") or ""),
                 "uuid": uuid.lower(),
                 "texts": rows[0]["instruction_list"] or None,
             }

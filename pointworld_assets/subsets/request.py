@@ -78,7 +78,7 @@ class Arguments:
             exclude = [*(folder / name for name in names), *exclude]
             quota = saved.model_dump(include=set(Quota.model_fields)) | quota
         try:
-            return cls(listed, find, where, list(exclude), Quota(**quota))
+            return cls(listed, find, where, exclude, Quota(**quota))
         except ValidationError as error:
             raise UsageError(f"The quota is wrong: {explain(error)}.") from None
 
@@ -156,7 +156,7 @@ class Request:
 def make_request(project: Project, arguments: Arguments, warn: Callable[[str], None]) -> Request:
     """Also pins the release, if it is not pinned."""
     # A wrong list or condition is told before anything is fetched.
-    lists = [_read(listed) for listed in (arguments.listed, *arguments.exclude) if listed is not None]
+    lists = _read_lists(arguments)
     if arguments.where is not None:
         sql.clips_where(project.tables, arguments.where, "clip_id", among=[])
     pin_unless_pinned(project, warn)
@@ -176,7 +176,7 @@ def make_request(project: Project, arguments: Arguments, warn: Callable[[str], N
 def search(tables: Tables, arguments: Arguments, lists: list[Request] | None = None) -> Request:
     """The entries that a list, `find`, or `where` alone gives. `lists` are its list and exclusions, if read."""
     find, where, balance = arguments.find, arguments.where, arguments.quota.balance
-    lists = lists or [_read(listed) for listed in (arguments.listed, *arguments.exclude) if listed is not None]
+    lists = lists or _read_lists(arguments)
     for one in lists:
         one.entries = list(dict.fromkeys(map(tables.spelled, one.entries)))
     if arguments.listed is not None:
@@ -202,6 +202,11 @@ def search(tables: Tables, arguments: Arguments, lists: list[Request] | None = N
 
 def _suffix(listed: Listed | None) -> str | None:
     return Path(listed).suffix.lower() if isinstance(listed, Path | str) else None
+
+
+def _read_lists(arguments: Arguments) -> list[Request]:
+    """Its list, if it has one, and then its exclusions."""
+    return [_read(listed) for listed in (arguments.listed, *arguments.exclude) if listed is not None]
 
 
 def _read(listed: Listed) -> Request:

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from pointworld_assets.droid.annotations import fetch_annotations, local_file, parse_annotations
-from pointworld_assets.droid.ids import Spelling, date_of, lab_of
+from pointworld_assets.droid.ids import Spelling, date_of, episode_path, lab_of
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, STORED_INVENTORY, Row
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.tables.user_table import UserTable, user_tables
@@ -122,8 +122,8 @@ def _row(home: Home, shard_id: str, uuid: str) -> Row:
     with suppress(DamagedError, FileNotFoundError):  # The `cameras` step reports these.
         calibration = read_calibration(home.root / cameras_name(uuid))
         row |= {"scene_path": calibration.scene_path or None, "final_loss": calibration.final_loss}
-        if len(parts := calibration.scene_path.rstrip("/").split("/")[-4:]) == 4:
-            row |= {"episode_path": "/".join(parts), "success": {"success": True, "failure": False}.get(parts[1])}
+        if tail := episode_path(calibration.scene_path):
+            row |= {"episode_path": tail, "success": {"success": True, "failure": False}.get(tail.split("/")[1])}
     return row
 
 
