@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import socketserver
+import subprocess
 import threading
 import time
 from itertools import islice
@@ -25,7 +26,7 @@ from pointworld_assets.workspace.home import Home
 from tests.processes import Command
 from tests.services import free_port
 from tests.test_automation import Daemon
-from tests.world import PLAIN, S0, S1, S2, SETTLED, tree, wait_until
+from tests.world import COMMAND, PLAIN, S0, S1, S2, SETTLED, tree, wait_until
 
 PART = f"{S0}/package"
 
@@ -48,6 +49,15 @@ def test_ranges_share_one_signed_address_and_the_token_stays_with_the_hub(world,
     [asked] = hub.asked_for(PART)
     assert (asked.method, asked.headers.get("range"), cdn.refused) == ("HEAD", None, [])
     assert len(cdn.asked_for(PART)) >= 40 and not any("authorization" in request.headers for request in cdn.requests)
+
+
+def test_the_hub_is_asked_only_about_the_repository(world, hub):
+    # The Hub's client sends its telemetry once per process, so only a new process would show it.
+    subprocess.run([*COMMAND, "plan"], check=True)
+    assert hub.asked_for("/tree/")
+    assert [request.path for request in hub.requests if "/acme/replica/" not in request.path] == []
+    assert {request.headers["user-agent"] for request in hub.requests} == {"pointworld-assets"}
+    assert not any("authorization" in request.headers for request in hub.requests)
 
 
 def test_the_stand_in_refuses_what_the_real_cdn_does(world, hub):

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import get_token_to_send, validate_repo_id  # type: ignore[attr-defined]
 
 from pointworld_assets.transfer.network import Network
 from pointworld_assets.transfer.sources import RemoteFile, Repository, Source
@@ -44,7 +44,7 @@ class HubSource(Source):
         self._asked = revision or "main"
         self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hub.constants.ENDPOINT
         self._api = f"{self._endpoint}/api/{kind}s/{repository}"
-        self._network = Network(settings, _ADVICE, build_hf_headers(library_name="pointworld-assets"), warn)
+        self._network = Network(settings, _ADVICE, _headers(), warn)
 
     def latest_revision(self) -> str:
         self._require_online()
@@ -95,3 +95,9 @@ class HubSource(Source):
             yield
         except (ValueError, KeyError, TypeError):
             raise PointWorldError(f"{self._endpoint} did not answer like the Hub. Check HF_ENDPOINT.") from None
+
+
+def _headers() -> dict[str, str]:
+    """The client's `build_hf_headers` would add telemetry, and send a request of its own to get it."""
+    token = get_token_to_send(None)
+    return {"user-agent": "pointworld-assets"} | ({"authorization": f"Bearer {token}"} if token else {})
