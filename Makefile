@@ -33,8 +33,15 @@ test: .venv/installed-dev
 	$(BIN)/python -m pip wheel --quiet --constraint constraints.txt --wheel-dir $@ . setuptools
 	rm $@/pointworld_assets-*.whl
 
+# The training environment that the light install must fit into, and the wheels for it.
+.venv/python310: loader/pyproject.toml | .venv/installed
+	rm -rf $@
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 pip
+	$@/bin/python -m pip wheel --quiet --wheel-dir $@/wheels "./loader[s3]" numpy==1.26.4 setuptools
+	rm $@/wheels/pointworld_assets*.whl
+
 # Also needs Chromium, Postgres, Redis, micromamba and torch: .ci/run shows how to install them.
-test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/seaweedfs
+test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/python310 .venv/seaweedfs
 	$(PYTEST) -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster
@@ -44,6 +51,6 @@ lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/lint-imports
 
 # Needs zstd, aria2, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
-BENCH ?= chain network loader bucket snapshots scale
+BENCH ?= chain network loader bucket snapshots handing_on scale
 bench: .venv/installed-bench .venv/installed-dev .venv/seaweedfs
 	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit 1; done

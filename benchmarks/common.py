@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.replica import write_release
+from pointworld_assets.demo.replica import write_annotations, write_release
 
 DATA = Path(os.environ.get("BENCH_DATA", "bench-data")).absolute()
 COMMAND = [sys.executable, "-m", "pointworld_assets"]
@@ -42,7 +42,11 @@ def environment(source, home, /, **settings):
 def exported_home():
     """A home that holds one run of a 1 GB shard, in eight tars that processes can share evenly."""
     source, home = release("large-shard", 1, 10), DATA / "exported"
-    measure([*COMMAND, "run", "--all"], env=environment(source, home, split="episode:0", tar_size="126MB"))
+    write_annotations(
+        source, [EpisodeSpec("Synth", n, instructions=("Move the block", "Carry it over")) for n in range(10)]
+    )
+    settings = {"split": "episode:0", "tar_size": "126MB", "annotations": source}
+    measure([*COMMAND, "run", "--all"], env=environment(source, home, **settings))
     return home
 
 

@@ -2,6 +2,8 @@
 
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
 
 import webdataset
 
@@ -9,7 +11,8 @@ from benchmarks.common import CORES, exported_home, heading, spread, timed
 from pointworld_assets import ClipLoader
 from pointworld_assets.training.loader import permutation
 
-ROUNDS, EPOCHS = 5, 4
+ROUNDS, EPOCHS = 9, 4
+PAIRS = 61
 
 
 def with_webdataset(tars):
@@ -21,12 +24,12 @@ def main():
     folder = exported_home() / "wds"
     tars = sorted(map(str, folder.glob("train/*.tar")))
 
-    def loader(workers=CORES):
-        return ClipLoader(folder, split="train", batch_size=4, workers=workers, remainder="uneven")
+    def loader(workers=CORES, fields=None):
+        return ClipLoader(folder, split="train", batch_size=4, workers=workers, remainder="uneven", fields=fields)
 
-    def with_ours(workers):
-        batches = loader(workers)
-        return sum(len(batch) for _ in range(EPOCHS) for batch in batches)
+    def with_ours(workers, fields=None, epochs=EPOCHS):
+        batches = loader(workers, fields)
+        return sum(len(batch) for _ in range(epochs) for batch in batches)
 
     clips = with_ours(0)
     assert clips == with_webdataset(tars)
@@ -44,6 +47,12 @@ def main():
     for name in contenders:
         seconds = [result[name] for result in results]
         print(f"{name}: {clips / statistics.median(seconds):.0f} clips/s; {clips} clips in {spread(seconds)}")
+
+    # The difference is smaller than the machine's drift, so single epochs take turns and each pair gives a ratio.
+    for workers, actions in product((0, CORES), ("action_joint_velocity", "action_*")):
+        plain, whole = (partial(with_ours, workers, fields, 1) for fields in (None, ["*", actions, "instructions"]))
+        low, median, high = statistics.quantiles(timed(plain) / timed(whole) for _ in range(PAIRS))
+        print(f"{workers} threads, with {actions} and instructions: {median:.2f} ({low:.2f} to {high:.2f}) as fast")
 
     def first_batch(share):
         resumed = loader()

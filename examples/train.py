@@ -1,8 +1,11 @@
-"""Trains a tiny model to predict how each point moves. Stop it at any time, and it goes on exactly where it was.
+"""Trains a tiny model to predict how each point moves, given the robot's action.
+
+Stop it at any time, and it goes on exactly where it was.
 
 python examples/train.py pointworld-demo/wds checkpoint.pt
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -14,15 +17,15 @@ folder, checkpoint, epochs = sys.argv[1], Path(sys.argv[2]), 12
 shared = {
     "holdout": 0.25,
     "batch_size": 2,
-    "fields": ["gripper_pose"],
+    "fields": ["gripper_pose", "action_cartesian_velocity"],
     "transform": SamplePoints(512),
     "collate": stack,
 }
 train = ClipLoader(folder, split="train", **shared)
-val = ClipLoader(folder, split="val", remainder="uneven", **shared)
+val = ClipLoader(folder, split="val", evaluation=True, **shared)
 
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(9, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
+model = torch.nn.Sequential(torch.nn.Linear(12, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
 optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 parts = {"model": model, "optimizer": optimizer, "loader": train}
 if checkpoint.exists():
@@ -31,11 +34,12 @@ if checkpoint.exists():
 
 
 def loss_on(batch):
-    """From a point's colour, its place beside the gripper and the gripper's move, to the point's own move."""
+    """From a point's colour, its place beside the gripper and the mean command, to the point's own move."""
     points, valid = torch.from_numpy(batch["scene_flows"]), torch.from_numpy(batch["valid"])
     colours = torch.from_numpy(batch["scene_colors"])[:, 0] / 255
-    gripper = torch.from_numpy(batch["gripper_pose"])[:, :, None, :3].expand_as(points)
-    moves = model(torch.cat([colours, points[:, 0] - gripper[:, 0], gripper[:, -1] - gripper[:, 0]], dim=-1))
+    gripper = torch.from_numpy(batch["gripper_pose"])[:, :1, :3]
+    action = torch.from_numpy(batch["action_cartesian_velocity"]).float().mean(dim=1, keepdim=True)
+    moves = model(torch.cat([colours, points[:, 0] - gripper, action.expand(-1, colours.shape[1], -1)], dim=-1))
     return (moves - (points[:, -1] - points[:, 0])).norm(dim=-1)[valid[:, 0] & valid[:, -1]].mean()
 
 
@@ -47,9 +51,9 @@ while (epoch := train.epoch) < epochs:
         optimizer.step()
         print(f"epoch {epoch} step {step}: loss {loss.item():.8f}", flush=True)
         if step == len(train) - 1:
-            val.set_epoch(0)  # The same points every time.
             with torch.no_grad():
-                losses = [loss_on(held_out).item() for held_out in val]
-            print(f"epoch {epoch} validation: loss {sum(losses) / len(losses):.8f}", flush=True)
+                total = sum(loss_on(held_out).item() * len(held_out["__key__"]) for held_out in val)
+            print(f"epoch {epoch} validation: loss {total / len(val.dataset):.8f}", flush=True)
         torch.save({name: part.state_dict() for name, part in parts.items()}, f"{checkpoint}.new")
         Path(f"{checkpoint}.new").replace(checkpoint)
+        checkpoint.with_suffix(".json").write_text(json.dumps(train.state_dict()))  # For `pointworld-assets lineage`.

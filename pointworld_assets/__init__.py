@@ -6,6 +6,8 @@ The names in `__all__` are the public API. Each is imported on first use, and no
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pointworld_assets.workspace.install import is_light, needs_full_install
+
 if TYPE_CHECKING:
     from pointworld_assets.dataset import Dataset
     from pointworld_assets.droid.calibration import Calibration
@@ -51,6 +53,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
+            if not module.startswith(("training", "workspace")) and is_light():
+                raise ImportError(needs_full_install(name))
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,7 +1,6 @@
 """The public way to read a home, a snapshot or a subset, and to fill a home."""
 
 import warnings
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import episode_in, parse_clip_id
 from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.selection import Selection
+from pointworld_assets.engine.selection import Names, Selection
 from pointworld_assets.engine.status import describe_notes, describe_refused
 from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
@@ -24,8 +23,7 @@ from pointworld_assets.subsets.fetched import fetch_episode
 from pointworld_assets.subsets.from_folder import FolderSubset
 from pointworld_assets.subsets.report import count_reasons, summary_lines
 from pointworld_assets.subsets.request import Arguments, Listed, make_request
-from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
-from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.schemas import INVENTORY
 from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
 from pointworld_assets.tables.table_sets import Tables
@@ -36,8 +34,6 @@ from pointworld_assets.workspace.text import ProgressLine
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Names = int | str | Iterable[int | str]
 
 
 class Dataset:
@@ -57,7 +53,7 @@ class Dataset:
     def episodes(self) -> list[str]:
         """The uuids of the episodes in the catalog."""
         self._require_home()
-        return sorted(row["episode_uuid"] for path in self._tables.files("episodes") for row in read_rows(path))
+        return sorted(row["episode_uuid"] for row in self._tables.all_rows("episodes"))
 
     def episode(self, uuid: str) -> Episode:
         """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
@@ -126,28 +122,22 @@ class Dataset:
         confidence: bool = False,
     ) -> dict[str, str]:
         """As the command `run`, one shard at a time. Returns the state that each chosen shard ends in."""
-        selection = Selection(_texts(shards), _texts(lab), _texts(episode), all, find)
+        selection = Selection(shards, lab, episode, all, find)
         if not (selection or confidence):
             raise UsageError('Say which shards: such as 7 or "0-9", or find=, lab=, episode= or all=True.')
 
-        def report(ending: running.ShardResult) -> None:
-            self._progress.say(": ".join(filter(None, [ending.status.shard.id, ending.state, ending.detail])))
+        def report(result: running.ShardResult) -> None:
+            self._progress.say(": ".join(filter(None, [result.status.shard.id, result.state, result.detail])))
 
         project = self._to_fill(load=True)
-        endings, everything = running.run(
-            project,
-            selection.shard_ids,
-            running.DirectExecutor(project),
-            workers=1,
-            recheck=recheck,
-            confidence=confidence,
-            warn=self._progress.say,
-            on_ending=report,
+        executor = running.Executor(project)
+        results, everything = running.run(
+            project, selection.shard_ids, executor, report, workers=1, recheck=recheck, confidence=confidence
         )
         refused = describe_refused(project, (status.shard for status in everything))
-        for note in (*describe_notes(ending.status for ending in endings), *refused):
+        for note in (*describe_notes(result.status for result in results), *refused):
             self._progress.say(note)
-        return {ending.status.shard.id: ending.state for ending in endings}
+        return {result.status.shard.id: result.state for result in results}
 
     def subset(
         self,
@@ -172,22 +162,17 @@ class Dataset:
         quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
         arguments = Arguments.of(ids, find, where, [] if exclude is None else [exclude], **quota)
         place = place_at(out, self._home.settings) if out else None
+        work: FolderSubset | HomeSubset
         if self._folder:
             work = FolderSubset(open_project(listener=self._progress), self._folder, arguments, format)
-            if dry_run or not place:
-                return work.plan(place).as_report()
-            report = work.write(place)
         else:
             project = self._to_fill(load=arguments.needs_measurements)
-            request = make_request(project, arguments, self._progress.say)
-            if dry_run or not place:
-                return plan_subset(project, request, place, format, confidence=confidence).as_report()
-            report = make_subset(project, request, place, format, confidence=confidence)
-        for note in [
-            f"Found {report['found']} of {report['expected']} clips.",
-            *summary_lines(report),
-            *report["notes"],
-        ]:
+            work = HomeSubset(project, make_request(project, arguments), format, confidence=confidence)
+        if dry_run or not place:
+            return work.plan(place).as_report()
+        report = work.write(place)
+        self._progress.say(f"Found {report['found']} of {report['expected']} clips.")
+        for note in (*summary_lines(report), *report["notes"]):
             self._progress.say(note)
         if report["missing"]:
             warnings.warn(f"Some ids are missing ({count_reasons(report)}). The report lists them.", stacklevel=2)
@@ -201,9 +186,7 @@ class Dataset:
     def _shards(self) -> dict[str, str]:
         if not (self._snapshot or self._folder):
             return self._project.manifest.shard_by_episode
-        return {
-            row["episode_uuid"]: row["shard_id"] for path in self._tables.files("manifest") for row in read_rows(path)
-        }
+        return {row["episode_uuid"]: row["shard_id"] for row in self._tables.all_rows("manifest")}
 
     def _open(self, load: bool = False) -> Project:
         return open_project(self._home, self._progress, load=load)
@@ -224,7 +207,3 @@ class Dataset:
     def _pinned(self) -> Project:
         pin_unless_pinned(self._to_fill(), self._progress.say)
         return self._project
-
-
-def _texts(names: Names) -> list[str]:
-    return [str(names)] if isinstance(names, int | str) else list(map(str, names))

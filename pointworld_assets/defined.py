@@ -1,6 +1,7 @@
 """What the folders of subsets and mixtures hold now, and those that a file defines, such as `subsets/NAME.csv`."""
 
 import json
+import os
 import re
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
 from pointworld_assets.mixtures import mixture_writer
 from pointworld_assets.mixtures.drawing import Mixture
-from pointworld_assets.mixtures.mixture_writer import write_folder
+from pointworld_assets.mixtures.mixture_writer import MixtureWriter
 from pointworld_assets.mixtures.spec import read_spec
 from pointworld_assets.mixtures.streams import TarStream, find_streams
 from pointworld_assets.steps import STEPS
@@ -28,14 +29,14 @@ from pointworld_assets.subsets.choice import FAILED
 from pointworld_assets.subsets.part import SubsetFacts
 from pointworld_assets.subsets.report import count_reasons
 from pointworld_assets.subsets.request import Arguments, Request, make_request
-from pointworld_assets.subsets.subset_writer import make_subset
+from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.sql import versions_read
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.settings import SHAPING_SETTINGS, scheme_of
-from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.settings import scheme_of
+from pointworld_assets.workspace.text import for_terminal, format_bytes
 
 _YAML = (".yaml", ".yml")
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
@@ -54,9 +55,8 @@ class FolderState(NamedTuple):
 def read_folder(store: Store) -> FolderState:
     if not store.bookkeeping.is_dir():
         return FolderState(f"{store.root} does not exist", {})
-    receipts = [store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope)]
-    for receipt in receipts:
-        if damage := store.why_outdated(receipt, receipt.inputs) if receipt else "a receipt is damaged":
+    for receipt in store.all_receipts():
+        if damage := store.why_unsound(receipt):
             return FolderState(damage, {})
     try:
         content = (store.root / "report.json").read_bytes()
@@ -73,6 +73,7 @@ def read_folder(store: Store) -> FolderState:
 def show_subset(report: dict[str, Any]) -> Shown:
     revisions = {shard.get("revision") or report["revision"] for shard in report["shards"] if shard["found"]}
     return {
+        "id": report.get("id"),
         "revision": ", ".join(sorted(revisions)),
         "expected": report["expected"],
         "found": report["found"],
@@ -89,7 +90,7 @@ def show_subset(report: dict[str, Any]) -> Shown:
 def show_mixture(report: dict[str, Any]) -> Shown:
     names = ["source", "asked", "achieved", "written", "unread"]
     shares = Rows(names, ([source[name] for name in names] for source in report["sources"]))
-    return {name: report[name] for name in ("written", "seed", "stopped")} | {
+    return {name: report.get(name) for name in ("id", "written", "seed", "stopped")} | {
         "shares": shares,
         "notes": " ".join(report.get("notes", ())) or "none",
     }
@@ -113,6 +114,15 @@ class _RemoteTars(Record):
 class _BuiltFrom(Record):
     digest: str
     tables: dict[str, str] = Field(default_factory=dict)
+    goal: str | None = None
+    inputs: dict[str, str] = Field(default_factory=dict)
+
+
+class BuildAttempt(Record):
+    """Written before a build and removed after it, so that a kill counts as a failure too."""
+
+    digest: str
+    error: str | None = None
 
 
 @dataclass
@@ -155,20 +165,59 @@ class Definition:
         return any(self.tables.get(name, edition) != edition for name, edition in then.items())
 
     @property
+    def why_stale(self) -> str | None:
+        then = self._built.inputs if self._built else {}
+        changed = [name for name, now in self._inputs.items() if then.get(name, now) != now]
+        if self.edited or self.tables_changed or changed:
+            what = self.path.name if self.edited else "a table that it reads" if self.tables_changed else changed[0]
+            return f"{what} changed, and the folder still holds its old clips"
+        own = self.project.tables.own
+        notes = (self.project.tables.outdated_rows(own[name]) for name in self.tables if name in own)
+        return next((f"it reads outdated values. {note.rstrip('.')}" for note in notes if note), None)
+
+    @property
+    def _inputs(self) -> dict[str, str]:
+        """Besides the file and the user's tables."""
+        catalog = self.project.home.receipt(CATALOG, CATALOG) if self.reads_catalog else None
+        inputs = {name.upper(): digest_value(value) for name, value in sorted(self.project.settings.shaping.items())}
+        return inputs | ({"the catalog": catalog.version} if catalog else {})
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the build for its present goal was terminated, or never began."""
+        return not self.attempt.error if self.attempt else not (self._built and self._built.goal == self.goal)
+
+    @property
     def _built(self) -> _BuiltFrom | None:
         return _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
 
     @property
     def whole(self) -> bool:
-        folder = read_folder(self.store)
-        return not self.edited and not folder.problem
+        return not (self.edited or self.attempt or read_folder(self.store).problem)
+
+    @property
+    def is_built(self) -> bool:
+        """From all that it draws on as that is now."""
+        return bool(self._built and self._built.goal == self.goal and self.whole)
+
+    @property
+    def attempt(self) -> BuildAttempt | None:
+        """The last build of this content of the file, unless it succeeded."""
+        attempt = BuildAttempt.load_if_sound(self.project.home.receipt_path(RELEASE, self._attempt_name))
+        return attempt if attempt and attempt.digest == self.digest else None
+
+    @property
+    def is_being_built(self) -> bool:
+        return self.project.home.is_locked(self._attempt_name)
+
+    @property
+    def _attempt_name(self) -> str:
+        return f"build.{digest_value([self.kind, self.name])}"
 
     @cached_property
     def damage(self) -> list[str]:
         """A mark for each of the folder's receipts that is damaged, or whose files are."""
-        store = self.store
-        receipts = (store.receipt(scope, step) for scope in store.scopes() for step in store.steps(scope))
-        return [str(r and r.time) for r in receipts if not r or r.void or store.why_lost(r)]
+        return [str(receipt and receipt.time) for receipt in filter(self.store.why_unsound, self.store.all_receipts())]
 
     @cached_property
     def goal(self) -> str:
@@ -177,7 +226,7 @@ class Definition:
         shared = [
             catalog and catalog.version,
             project.pinned and project.pinned.revision,
-            project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
+            project.settings.shaping,
             stamp(project.settings.split),
             [part.CODE_VERSION, mixture_writer.CODE_VERSION, *(step.code_version for step in STEPS.values())],
         ]
@@ -207,15 +256,24 @@ class Definition:
         return None
 
     def build(self) -> None:
-        built, folder = _BuiltFrom(digest=self.digest, tables=self.tables), self.store.root
-        if self.kind == MIXTURES:
-            write_folder(self.project, Mixture(self.project, self.path), folder, defined=True)
-        else:
-            make_subset(self.project, self._request(), folder, defined=True)
-        built.save(self.store.bookkeeping / _BUILT_FROM)
+        home, name, folder = self.project.home, self._attempt_name, self.store.root
+        with home.lock(name):
+            home.save_record(RELEASE, name, BuildAttempt(digest=self.digest))
+            try:
+                built = _BuiltFrom(digest=self.digest, tables=self.tables, goal=self.goal, inputs=self._inputs)
+                if self.kind == MIXTURES:
+                    MixtureWriter(self.project, Mixture(self.project, self.path)).write(folder, defined=True)
+                else:
+                    HomeSubset(self.project, self._request()).write(folder, defined=True)
+            except Exception as error:
+                with suppress(OSError):  # The disk may be full; the first error is the one to tell.
+                    home.save_record(RELEASE, name, BuildAttempt(digest=self.digest, error=explain(error)))
+                raise
+            built.save(self.store.bookkeeping / _BUILT_FROM)
+            Path(home.receipt_path(RELEASE, name)).unlink()
 
     def _request(self) -> Request:
-        return make_request(self.project, Arguments.of(self.path), self.project.listener.say)
+        return make_request(self.project, Arguments.of(self.path))
 
     def _source_tars(self) -> object:
         try:
@@ -257,12 +315,12 @@ class Definition:
 
 def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], list[str]]:
     """The definitions, and a sentence for each other file that says why it is none."""
-    files = sorted(filter(Path.is_file, project.home.root.glob(f"{kind}/*")))
+    files = sorted(path for path in project.home.root.glob(f"{kind}/*") if not os.path.isdir(path))
     causes = {path: _why_no_definition(kind, path) for path in files}
     names = Counter(path.stem for path, cause in causes.items() if not cause)
     for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):
         causes[path] = f"another file is also named {path.stem}; keep one"
-    passed_over = [f"{kind}/{path.name} is not built: {cause}." for path, cause in causes.items() if cause]
+    passed_over = [for_terminal(f"{kind}/{path.name} is not built: {why}.") for path, why in causes.items() if why]
     return [Definition(project, kind, path) for path, cause in causes.items() if not cause], passed_over
 
 
@@ -273,8 +331,12 @@ def was_defined(store: Store) -> bool:
 def _why_no_definition(kind: str, path: Path) -> str | None:
     if _TEMPORARY.fullmatch(path.name):
         return "its name is that of a hidden or temporary file"
+    if path.name.encode(errors="replace").decode() != path.name:
+        return "its name is not UTF-8; rename it"
+    if not os.path.isfile(path):
+        return "it is a link to nothing, or no plain file"
     if path.suffix.lower() in _SUFFIXES[kind]:
-        return None
+        return None if os.access(path, os.R_OK) else "this user may not read it"
     if kind == SUBSETS and path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         return "it is a spreadsheet; save it as CSV"
     return f"its name must end in one of {' '.join(_SUFFIXES[kind])}"

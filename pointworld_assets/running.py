@@ -1,12 +1,14 @@
 """What a run does: brings chosen shards up to date, then the catalog, and mends what `verify` found."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.defined import Definition, survey_definitions
+from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.evicting import finish_evictions
+from pointworld_assets.engine.failures import forget_passed_failures
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -29,20 +31,11 @@ from pointworld_assets.workspace.text import for_terminal
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 
 
-class Executor(Protocol):
-    """Carries the work out."""
+class Executor:
+    """Takes the steps in the caller's thread, so a UI learns of them from the disk.
 
-    def close_killed_runs(self) -> None: ...
-
-    def build(self, home_step: str) -> None: ...
-
-    def rebuild(self, definition: Definition) -> None: ...
-
-    def run_shards(self, shard_ids: list[str], recheck: Collection[str], workers: int) -> Iterator[ShardOutcome]: ...
-
-
-class DirectExecutor:
-    """Takes the steps in the caller's thread, without Dagster. A UI learns of them from the disk."""
+    The subclass `DagsterExecutor` takes the same steps as Dagster runs.
+    """
 
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -85,23 +78,22 @@ def run(
     project: Project,
     select: Callable[[Project], list[str]],
     executor: Executor,
+    on_result: Callable[[ShardResult], None],
     *,
     workers: int = DEFAULT_WORKERS,
     recheck: bool = False,
     confidence: bool = False,
-    warn: Callable[[str], None],
-    on_ending: Callable[[ShardResult], None],
 ) -> tuple[list[ShardResult], list[Status]]:
     """Returns how the chosen shards ended, and the status of all."""
-    home, endings = project.home, []
+    home, warn, results = project.home, project.listener.say, []
 
     def end(shard: Shard, ended: ShardOutcome | None = None) -> None:
         status = Status(shard)
         if ended and ended.error and (ended.waiting or status.state != "blocked"):
-            endings.append(ShardResult(status, "waiting" if ended.waiting else "failed", ended.error, True))
+            results.append(ShardResult(status, "waiting" if ended.waiting else "failed", ended.error, True))
         else:
-            endings.append(ShardResult(status, status.state, status.detail, ended is not None))
-        on_ending(endings[-1])
+            results.append(ShardResult(status, status.state, status.detail, ended is not None))
+        on_result(results[-1])
 
     project.trajectories.validate()
     home.sweep()
@@ -118,8 +110,9 @@ def run(
     todo = {shard.id: shard.entry.packed_bytes for shard in shards if shard.todo or shard.id in again}
     for shard in shards:
         shard.mend_receipts()
+        forget_passed_failures(shard)
         if shard.id not in todo:
-            end(shard)
+            end(Shard(project, shard.id) if add_export_actions(shard) else shard)
     plan_run(project, (shard for shard in shards if shard.id in todo), workers, confidence).announce()
     if todo:
         progress, done = project.progress("all shards"), 0
@@ -136,8 +129,10 @@ def run(
         warn(NOT_THE_PAPERS_SPLIT)
     if confidence or confidence_is_damaged(home):
         executor.build(CONFIDENCE_STEP)
-    _renew_curated(project, executor, warn)
-    return endings, everything
+    _rebuild_folders(project, executor)
+    if damaged_names := repair_store(project):
+        raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(damaged_names)}.")
+    return results, everything
 
 
 def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
@@ -146,7 +141,9 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
     return [name for name in steps.assets if name in todo or (recheck and name in gated)]
 
 
-def _renew_curated(project: Project, executor: Executor, warn: Callable[[str], None]) -> None:
+def _rebuild_folders(project: Project, executor: Executor) -> None:
+    """Those that files define, if they are damaged or were chosen by a table that has changed."""
+    warn = project.listener.say
     for kind in (SUBSETS, MIXTURES):
         for definition in survey_definitions(project, kind)[0]:
             if definition.damage:
@@ -157,5 +154,3 @@ def _renew_curated(project: Project, executor: Executor, warn: Callable[[str], N
                     warn(f"{kind}/{definition.name} was chosen again, since a table that it reads has changed.")
                 except PointWorldError as error:
                     warn(f"{kind}/{definition.name} was chosen by an earlier version of a table, and stays: {error}")
-    if damaged_names := repair_store(project):
-        raise DamagedError(f"The home no longer holds what these damaged snapshots lack: {', '.join(damaged_names)}.")

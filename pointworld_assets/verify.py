@@ -9,7 +9,7 @@ from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import WANTED, Wanted
 from pointworld_assets.snapshots.upkeep import check_store
-from pointworld_assets.tables.user_table import RECORD, UserTable
+from pointworld_assets.tables.user_table import RECORD, UserTable, damaged_table
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.home import Home
 
@@ -21,8 +21,7 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
     scopes = [(store, scope) for store in stores for scope in store.scopes()]
     if not scopes and not (home.root / "snapshots").is_dir():
         raise PointWorldError(f"{home.root} holds nothing to verify. Name another home with --home.")
-    receipts = (store.receipt(scope, step) for store, scope in scopes for step in store.steps(scope))
-    done, total = 0, sum(receipt.size for receipt in receipts if receipt)
+    done, total = 0, sum(receipt.size for store in stores for receipt in store.all_receipts() if receipt)
 
     def advance(count: int) -> None:
         nonlocal done
@@ -38,10 +37,7 @@ def verify_home(project: Project) -> tuple[list[Damage], int]:
 def _damaged_user_tables(home: Home) -> Iterator[Damage]:
     """A measurement's rows have receipts. The others cannot be made again from the home."""
     for path in sorted(home.root.glob(f"tables/*/{RECORD}")):
-        affects, own = (
-            f"the table {path.parent.name}: add it again, or restore it from a backup",
-            UserTable.load_if_sound(path),
-        )
+        affects, own = str(damaged_table(home, path.parent.name)), UserTable.load_if_sound(path)
         if not own:
             yield Damage(str(path), "altered", affects)
         elif own.rows_digest and (cause := fault(rows := own.files(home)[0], own.rows_digest)):

@@ -3,7 +3,6 @@ import shutil
 import signal
 from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from dagster._core.storage.defs_state.base import DefsStateStorage
@@ -12,7 +11,8 @@ from hypothesis import HealthCheck, settings
 from pointworld_assets.demo.replica import write_annotations
 from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.orchestration import automation, executor, mirror
-from pointworld_assets.running import DirectExecutor
+from pointworld_assets.running import Executor
+from tests import offline
 from tests.s3 import NO_CLOUD, Proxy, s3_server
 from tests.servers import Cdn, Server
 from tests.shortcuts import take_shortcuts
@@ -27,14 +27,22 @@ _CALLERS = ("POINTWORLD_", "HF_", "DAGSTER_", "AWS_", "GOOGLE_", "FSSPEC_")
 SHARED = Path(__file__).parents[2] / "shared"
 
 
+def pytest_configure():
+    # A loader's threads may still be reading when its test has ended, so these hold between the tests too.
+    os.environ.update(NO_CLOUD)
+    offline.refuse_other_hosts()
+
+
 @pytest.fixture(autouse=True)
 def own_environment(tmp_path, monkeypatch):
     """No test sees the caller's settings or token, or can reach the real Hub, a cloud or its metadata address."""
     monkeypatch.chdir(tmp_path)
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_CALLERS)}
     own = {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
-    with mock.patch.dict(os.environ, kept | own | NO_CLOUD, clear=True):
+    with offline.environment(kept | own | NO_CLOUD):
         yield
+    refused, offline.refused = offline.refused, []
+    assert not refused, "this test, or a thread of an earlier one, tried to leave the machine"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,7 +56,7 @@ def shortcuts(tmp_path_factory):
 def dagster_apart(request, monkeypatch):
     """`run` goes through Dagster only in tests marked `dagster`, and Dagster leaves no trace for the next test."""
     if not request.node.get_closest_marker("dagster"):
-        monkeypatch.setattr(executor, "DagsterExecutor", DirectExecutor)
+        monkeypatch.setattr(executor, "DagsterExecutor", Executor)
     # On a busy machine, a tick would give up part of the way.
     monkeypatch.setattr(mirror, "_MOST_SECONDS", 3600)
     monkeypatch.setattr(automation, "_LONGEST_WAIT_SECONDS", 3600)
@@ -64,7 +72,7 @@ def dagster_apart(request, monkeypatch):
 def template(tmp_path_factory):
     world = World(tmp_path_factory.mktemp("template"))
     world.republish()
-    with mock.patch.dict(os.environ, NO_CLOUD, clear=True):
+    with offline.environment(NO_CLOUD):
         world.activate().build()
     return world
 

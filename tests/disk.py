@@ -6,6 +6,8 @@ from unittest import mock
 
 from pointworld_assets.workspace.files import StagedFile
 
+SMALL_FILES = 200_000
+"""Reports, tables and scans are written whatever the budget."""
 _BOOKKEEPING = {"receipts", "locks", "dagster", "release", "elsewhere"}
 
 

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 from urllib.parse import unquote
 
 import s3fs
 
+from tests.offline import environment
 from tests.servers import Handler, Server
 from tests.services import accepts, free_port, running
 from tests.world import wait_until
@@ -72,7 +72,7 @@ def s3_server(folder):
         return False
 
     with (folder / "log").open("w") as log, running(command, stdout=log, stderr=log, cwd=folder) as process:
-        with mock.patch.dict(os.environ, NO_CLOUD):
+        with environment(os.environ | NO_CLOUD):
             wait_until(is_ready)
         yield ports["s3.port"]
         process.kill()

@@ -1,13 +1,16 @@
 """Real servers for the slow tests, on loopback."""
 
+import asyncio
 import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import threading
+import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from tests.world import COMMAND, wait_until
 
@@ -38,6 +41,45 @@ def running(command, **options):
         process.wait()
 
 
+@contextmanager
+def delayed(url, seconds):
+    """A forwarded port on which all that is sent, either way, takes so long."""
+
+    async def carry(reader, writer):
+        queue = asyncio.Queue()
+
+        async def deliver():
+            while (item := await queue.get())[1]:
+                await asyncio.sleep(item[0] - time.monotonic())
+                writer.write(item[1])
+            writer.close()
+
+        delivering = asyncio.create_task(deliver())
+        with suppress(OSError):
+            while block := await reader.read(1 << 16):
+                queue.put_nowait((time.monotonic() + seconds, block))
+        queue.put_nowait((0, b""))
+        await delivering
+
+    async def forward(reader, writer):
+        with closing(writer), suppress(OSError):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+            await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    async def serve():
+        async with await asyncio.start_server(forward, sock=listening):
+            await asyncio.to_thread(done.wait)
+
+    listening, done = socket.create_server(("127.0.0.1", 0)), threading.Event()
+    thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    address = f"http://127.0.0.1:{listening.getsockname()[1]}"
+    thread.start()
+    try:
+        yield address
+    finally:
+        done.set(), thread.join()
+
+
 class Ui:
     def __init__(self, port, process):
         self.process = process
@@ -65,12 +107,23 @@ class Ui:
             "assetNodeOrError"
         ]["partitionKeys"]
 
-    def materialized(self):
-        """The partitions that count as materialized, by asset."""
+    def materialized(self, status="materialized"):
+        """The partitions that count as materialized, or as failed, by asset."""
         query = """{ assetNodes { assetKey { path } assetPartitionStatuses {
-            ... on DefaultPartitionStatuses { materializedPartitions } } } }"""
-        nodes = self.graphql(query)["assetNodes"]
-        return {n["assetKey"]["path"][-1]: set(n["assetPartitionStatuses"]["materializedPartitions"]) for n in nodes}
+            ... on DefaultPartitionStatuses { materializedPartitions failedPartitions } } } }"""
+        found = {n["assetKey"]["path"][-1]: n["assetPartitionStatuses"] for n in self.graphql(query)["assetNodes"]}
+        others = {asset: found[asset]["failedPartitions"] if status != "failed" else () for asset in found}
+        return {asset: set(found[asset][f"{status}Partitions"]).difference(others[asset]) for asset in found}
+
+    def notes(self, asset, partition=None):
+        """The materializations that its pane can show."""
+        query = """query($key: [String!]!, $partitions: [String!]) { assetNodeOrError(assetKey: {path: $key}) {
+            ... on AssetNode { assetMaterializations(partitions: $partitions) { description } } } }"""
+        found = self.graphql(query, key=[asset], partitions=partition and [partition])
+        return found["assetNodeOrError"]["assetMaterializations"]
+
+    def terminate(self, run):
+        self.graphql("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run["id"])
 
     def backfill(self, assets, partitions):
         parameters = {"assetSelection": [{"path": [asset]} for asset in assets], "partitionNames": partitions}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from datetime import datetime
 from pathlib import Path
 
 import dagster as dg
@@ -9,6 +10,8 @@ import pandas as pd
 import pytest
 
 from pointworld_assets import Dataset
+from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.user_table import store_table
 from tests.test_automation import settle
 from tests.test_mirror import Shown
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S1, flip_byte, tar_keys
@@ -38,6 +41,9 @@ def test_a_table_reads_the_same_however_it_was_saved(built):
         frame.to_csv(),
         frame.set_index("clip_id").rename_axis(None).to_csv(),
         frame.to_json(orient="records", lines=True),
+        *(frame.to_json(orient=orient) for orient in ("columns", "records", "index", "split", "table")),
+        *(frame.set_index("clip_id").to_json(orient=orient) for orient in ("columns", "index", "split", "table")),
+        json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
         frame.astype({"score": "float32"}).set_axis([7, 3]).to_parquet(),
         frame.assign(episode_uuid=PLAIN.uuid).set_index("clip_id").to_parquet(),
     ):
@@ -80,10 +86,12 @@ def test_what_is_wrong_is_refused_and_the_table_stays(built):
         f"clip_id,score\n{A.replace('Alpha', 'Omega')},1": "None of the ids",
         "clip_id" + ",x" * 2000 + f"\n{A}": "limit",
         "": "no header",
+        "clip_id,score\n": "a header and no rows",
+        "clip_id,score\n17,1": "clip_id holds '17', and no id",
+        '{"columns": ["clip_id"], "data": [3]}': "do not fit its columns",
         "PAR1 and no more": "not readable Parquet",
     }.items():
         assert said in add(built, content, status=2), content
-    assert "in the table mine" in add(built, CLEAN, "other", status=2)
     for name in ("clips", "reviews", "../x", 'a"b'):
         assert "another name" in add(built, CLEAN, name, status=2)
     assert built.rows("FROM mine") == ROWS
@@ -135,7 +143,7 @@ def test_snapshots_keep_it_and_a_defined_subset_and_the_ui_follow_it(built):
     assert built.json("snapshot", "diff", "one", "two", "--json")["changed"] == [A]
 
     flip_byte(built.project().tables.own["mine"].files(built.project().home)[0])
-    assert "the table mine" in built.cli("verify", status=1).stdout
+    assert "The table mine" in built.cli("verify", status=1).stdout
     built.cli("table", "drop", "mine")
     assert not shown.mirror().instance.get_latest_materialization_event(dg.AssetKey("mine"))
     assert (
@@ -143,3 +151,38 @@ def test_snapshots_keep_it_and_a_defined_subset_and_the_ui_follow_it(built):
         and "no table" in built.cli("table", "drop", "mine", status=1).stderr
     )
     assert list(Dataset(at="one").table("mine").score) == [0.25, 1.5]
+
+
+def test_a_typed_file_keeps_its_types(built):
+    row = {"clip_id": A, "code": "12", "flag": "true", "place": "NA", "ratio": 1.0, "count": 3, "steps": [1, 2]}
+    assert "code is text, since the file has its numbers as text" in add(built, json.dumps([row]))
+    assert repr(built.rows("FROM mine")) == repr([row])
+    assert "mixes numbers" in add(built, json.dumps([{"clip_id": A, "x": 1}, {"clip_id": B, "x": "n/a"}]))
+    add(built, pd.DataFrame([row | {"seen": pd.Timestamp("2024-05-01 12:00+02:00")}]).to_parquet())
+    assert built.rows("FROM mine") == [row | {"seen": datetime(2024, 5, 1, 10)}]
+    built.cli("snapshot", "create", "one"), built.cli("snapshot", "export", "one", "-o", "one.file")
+    built.cli("snapshot", "import", "one.file", "--name", "two")
+    assert list(Dataset(at="two").table("mine").seen) == [datetime(2024, 5, 1, 10)]
+
+
+def test_every_column_gets_a_name_that_sql_can_use(built):
+    said = add(built, f"clip_id,3D error,TRUE,order\n{A},7,8,9")
+    assert built.rows('SELECT _3d_error, _true, "order" FROM mine') == [{"_3d_error": 7, "_true": 8, "order": 9}]
+    assert "with _3d_error BIGINT" in said and 'quotation marks: "order"' in said
+    home, own = built.project().home, built.project().tables.own["mine"]
+    released = own.model_copy(update={"columns": {"3d_error": "BIGINT"}})
+    store_table(home, released, encode_table(released.table, [{"clip_id": A, "3d_error": 7}]))
+    assert "needs quotation marks" in built.cli("query", "SELECT 3d_error FROM mine", status=2).stderr
+    assert chosen(built, '"3d_error" = 7') == [A]
+
+
+def test_two_tables_may_share_a_column(built):
+    add(built, f"clip_id,err_m\n{A},1\n{B},4", "run1"), add(built, f"clip_id,err_m\n{A},2\n{B},3", "run2")
+    assert chosen(built, "run2.err_m < run1.err_m") == [B] and chosen(built, "run2.err_m = 2") == [A]
+    traced = built.cli("lineage", "out").stdout
+    assert "table=run2" in traced and "table=run1" not in traced
+    assert chosen(built, "clip_id IN (SELECT clip_id FROM run1 WHERE err_m = 4)") == [B]
+    refusal = built.cli("subset", "--where", "err_m > 0", "--out", "out", status=2).stderr
+    assert "run1.err_m" in refusal and "run2.err_m" in refusal
+    built.cli("subset", "--where", "run1.err_m > 0", "--limit", "2", "--balance", "run2.err_m", "--out", "out")
+    assert sorted(tar_keys("out")) == [A, B]

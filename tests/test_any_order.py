@@ -18,7 +18,8 @@ from pointworld_assets import Dataset
 from pointworld_assets.cli.app import app
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.workspace.errors import PointWorldError
-from tests.disk import watch_disk
+from tests.disk import SMALL_FILES, watch_disk
+from tests.test_actions import assert_actions_as_recorded
 from tests.test_keeping import remove_packages
 from tests.test_measurements import measure
 from tests.test_outputs import WRITERS
@@ -289,6 +290,18 @@ class WithTheSource(RuleBasedStateMachine):
     def checkout(self, name):
         self.as_planned("snapshot", "checkout", name, "--out", f"world/{name}", output=f"world/{name}")
 
+    @rule(folder=FOLDERS, name=st.sampled_from(["v1", "v2"]))
+    def hand_on(self, folder, name):
+        """The snapshot of a folder goes through a file and takes the name, which `checkout` may then use."""
+        if attempt("snapshot", "create", "mine", "--from", folder):
+            assert attempt("snapshot", "export", "mine", "-o", "mine.gz") and attempt("snapshot", "delete", "mine")
+            attempt("snapshot", "delete", name), shutil.rmtree(f"world/{name}", ignore_errors=True)
+            assert (
+                json.loads(Path(folder, "report.json").read_text())["id"]
+                in self.world.cli("snapshot", "import", "mine.gz", "--name", name).stderr
+            )
+        assert self.hub.downloads() == []
+
     @rule(spec=st.sampled_from(RECORDED))
     def fetch(self, spec):
         with self.within_budget(), redirect_stderr(io.StringIO()) as said, suppress(PointWorldError):
@@ -309,7 +322,10 @@ class WithTheSource(RuleBasedStateMachine):
         prices = json.loads(dry_run.stdout)["shards"] if dry_run.exit_code == 0 else []
         planned = {price["shard_id"]: price["certain"] for price in prices if price["fetch_bytes"]}
         with self.within_budget(*filter(None, [output])):
-            said = invoke(*command).stderr
+            said = (result := invoke(*command)).stderr
+        if output and result.exit_code == 0 and "h5" not in command:
+            assert_actions_as_recorded(self.world, output)
+            assert "and the snapshot's is" not in said or "Left out" in said
         downloads = self.hub.downloads()
         note(f"{command}: planned {planned}, downloaded {downloads}: {said}")
         assert announced(said) == len(planned) or (not downloads and "Error:" in said)
@@ -324,10 +340,6 @@ class WithTheSource(RuleBasedStateMachine):
             yield
         if budget := os.environ["POINTWORLD_DISK_BUDGET"]:
             assert max(sizes) <= max(int(budget), sizes[0]) + SMALL_FILES
-
-
-SMALL_FILES = 200_000
-"""Reports, tables and scans are written whatever the budget."""
 
 
 def announced(said):

@@ -56,6 +56,7 @@ class Daemon:
                 partition_key=request.partition_key,
                 asset_selection=request.asset_selection,
                 raise_on_error=succeeds,
+                tags=request.tags,
             )
             assert result.success == succeeds
 

@@ -2,8 +2,13 @@
 
 import itertools
 import json
+import pickle
+import warnings
+from functools import reduce
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader, Dataset, SamplePoints, UsageError, stack
@@ -14,6 +19,7 @@ from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload, TrainingWriter
 from pointworld_assets.workspace.files import Staging
+from tests.folders import numbered_folder
 from tests.world import HOSTILE, JITTERY, S0, SHORT, flip_byte
 
 
@@ -121,3 +127,87 @@ def test_a_batch_has_fixed_names_and_shapes_and_other_fields_are_not_read(built)
     for samples in ([{"a": np.zeros(1)}, {"a": np.zeros(2)}], [{"a": 1}, {"b": 1}]):
         with pytest.raises(UsageError, match="SamplePoints"):
             stack(samples)
+
+
+def test_cameras_are_stacked_without_serials_and_each_point_names_its_track(built):
+    whole = {sample["__key__"]: sample for sample in ClipDataset(built.home / "wds", split="test")}
+    options = {"transform": SamplePoints(250, cameras=True), "collate": stack, "evaluation": True}
+    [batch] = ClipLoader(built.home / "wds", split="test", batch_size=len(whole), **options)
+    assert batch["initial_rgb"].shape[1:] == (2, 180, 320, 3) and not [name for name in batch if "_ext_" in name]
+    for n, key in enumerate(batch["__key__"]):
+        views = list(by_camera(whole[key]).values())
+        assert batch["camera_valid"][n].tolist() == [True, key not in SHORT.clip_ids]
+        for name in ("initial_rgb", "initial_depth", "intrinsic", "extrinsic"):
+            np.testing.assert_array_equal(batch[name][n, : len(views)], [view[name] for view in views])
+            assert not batch[name][n, len(views) :].any()
+        for point, (camera, track) in enumerate(zip(batch["point_camera"][n], batch["point_track"][n], strict=True)):
+            expected = views[camera]["scene_flows"][:, track] if camera >= 0 else 0
+            np.testing.assert_array_equal(batch["scene_flows"][n, :, point], expected)
+        assert (batch["point_track"][n] == -1).any() == (key in SHORT.clip_ids)
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __call__(self, sample):
+        return reduce(lambda value, transform: transform(value), self.transforms, sample)
+
+
+def shifted(sample, rng):
+    return sample | {"scene_flows": sample["scene_flows"] + rng.random()}
+
+
+def test_inside_a_chain_it_draws_the_same_points(built):
+    def points(transform, epoch, **options):
+        dataset = ClipDataset(built.home / "wds", split="test", transform=transform, seed=3, **options)
+        dataset.set_epoch(epoch)
+        return pickle.loads(pickle.dumps(dataset))[1]["scene_flows"].tobytes()
+
+    chain = Compose(dict, SamplePoints(8), dict)
+    assert points(chain, 1, fields=["gripper_pose"]) == points(SamplePoints(8), 1) != points(chain, 2)
+    listed = [SamplePoints(8), shifted]
+    assert points(listed, 1, fields=[]) == points(listed, 1) != points(chain, 1)
+    with pytest.raises(UsageError, match="reads_fields"):
+        ClipDataset(built.home / "wds", split="test", fields=[], transform=lambda sample: chain(sample))[0]
+
+
+@pytest.mark.parametrize(("count", "batch_size", "ranks"), [(10, 4, 1), (9, 4, 2), (13, 2, 3), (3, 1, 2), (1, 4, 2)])
+def test_an_evaluation_gives_each_sample_once_with_the_same_draws_at_every_pass(tmp_path, count, batch_size, ranks):
+    folder, seen, lengths = numbered_folder(tmp_path, count), [], set()
+    for rank in range(ranks):
+        options = {
+            "rank": rank,
+            "world_size": ranks,
+            "transform": lambda sample, rng: (sample["__key__"], rng.random()),
+        }
+        loader = ClipLoader(folder, split="train", batch_size=batch_size, evaluation=True, **options)
+        first = list(loader)
+        next(iter(loader), None), loader.set_epoch(7)
+        assert list(loader) == first and len(first) == len(loader) and all(0 < len(b) <= batch_size for b in first)
+        seen += [key for batch in first for key, _ in batch]
+        lengths.add(len(loader))
+    assert sorted(seen) == sorted(f"k{n}" for n in range(count))
+    assert len(lengths) == 1 or count < 2 * ranks
+
+
+def test_what_a_split_loses_is_warned_of(built):
+    wds = built.home / "wds"
+    with pytest.warns(UserWarning, match="leaves out 1 of the 5 test samples.*evaluation=True"):
+        ClipLoader(wds, split="test", batch_size=2)
+    share = next(n / 200 for n in range(1, 200) if keys(wds, split="val", holdout=n / 200))
+    [lab] = {key.partition("+")[0] for key in keys(wds, split="val", holdout=share)}
+    with pytest.warns(UserWarning, match=f"takes every episode of {lab} out of training"):
+        ClipDataset(wds, split="train", holdout=share)
+    with warnings.catch_warnings(action="error"):
+        ClipLoader(wds, split="train", batch_size=2), ClipLoader(wds, split="test", batch_size=2, evaluation=True)
+
+
+def test_keys_come_from_a_column_or_an_index(built):
+    frame = pd.DataFrame({"episode_uuid": HOSTILE.uuid, "clip_id": HOSTILE.clip_ids[:1], "loss": 0.5})
+    table, indexed = pa.Table.from_pandas(frame), frame.set_index("clip_id")
+    both = frame.set_index(["episode_uuid", "clip_id"])
+    for given in (table, table["clip_id"], indexed, indexed["loss"], both, frame.set_index("episode_uuid")["clip_id"]):
+        assert keys(built.home / "wds", split="train", keys=given) == HOSTILE.clip_ids[:1]
+    with pytest.raises(UsageError, match="no column or index"):
+        keys(built.home / "wds", split="train", keys=table.select(["loss"]))

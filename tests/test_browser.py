@@ -1,6 +1,8 @@
 """The UI in headless Chromium. Screenshots are left in the test's temporary folder."""
 
 import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,9 +43,10 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
         page.screenshot(path="gate.png")
 
         for asset in ("clips", "training_shards"):
+            wait_until(lambda asset=asset: ui.notes(asset, S2))
             page.goto(f"{ui.url}/assets/{asset}?view=partitions&partition={S2}")
             expect(page.get_by_text("Materialized (1)")).to_be_visible()
-            expect(page.get_by_role("button", name="View all historical events (0)")).to_be_visible()
+            expect(page.get_by_role("row", name="blocked").first).to_contain_text(f"{S2} is blocked by the gate")
 
         page.goto(f"{ui.url}/assets/clips?view=partitions&partition={S0}")
         page.get_by_role("row", name="sample rows").get_by_text("[Show Markdown]").click()
@@ -81,15 +84,44 @@ def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(wo
 
         page.goto(f"{ui.url}/assets/alignment?view=checks")
         page.get_by_role("button", name="Execute all").click()
-        wait_until(lambda: ui.runs()[0]["jobName"].startswith("__ASSET") and ui.runs()[0]["status"] == "SUCCESS")
+        wait_until(
+            lambda: any(run["jobName"].startswith("__ASSET") and run["status"] == "SUCCESS" for run in ui.runs())
+        )
         page.reload()
         expect(visible(page, f"Over the 3 shards that have a stored result: 1 did not pass ({S2})")).to_be_visible()
         page.screenshot(path="execute-all.png")
 
         world.trajectory(PLAIN).write_bytes(world.trajectory(JITTERY).read_bytes())
         ui.backfill(["alignment"], [S0])
-        wait_until(lambda: ui.materialized()["training_shards"] == {S1})
+        wait_until(lambda: ui.materialized("failed")["training_shards"] == {S0, S2})
+        # A run of the sensor may turn it red before the mirror writes its note, and an open pane never updates.
+        wait_until(lambda: "blocked" in (ui.notes("training_shards", S0)[0]["description"] or ""))
         page.goto(f"{ui.url}/assets/training_shards?view=partitions&partition={S0}")
         expect(page.get_by_text("Materialized (1)")).to_be_visible()
-        expect(page.get_by_role("row", name="withdrawn")).to_contain_text(f"{S0} is blocked by the gate")
+        expect(page.get_by_role("row", name="blocked").first).to_contain_text(f"{S0} is blocked by the gate")
         page.screenshot(path="withdrawn.png")
+
+
+@pytest.mark.dagster
+def test_a_home_where_a_subset_fetched_three_shards_of_ten_looks_sound(world, hub):
+    specs = [replace(PLAIN, number=number) for number in range(10)]
+    shutil.rmtree(world.raw), world.republish([[spec] for spec in specs]), world.set(sensor_seconds=2)
+    Path("three.txt").write_text("\n".join(spec.uuid for spec in specs[:3]))
+    world.cli("subset", "three.txt", "--out", world.home / "subsets/three")
+    with served() as ui, browser() as page:
+        wait_until(lambda: len(ui.materialized()["clips"]) == 3 and ui.materialized()["subsets"])
+        wait_until(lambda: ui.notes("training_shards", S2) and not ui.materialized()["training_shards"])
+        page.goto(f"{ui.url}/assets/training_shards?view=partitions&partition={S2}")
+        expect(page.get_by_role("row", name="evicted").first).to_contain_text(f"{S2} is evicted")
+        expect(page.get_by_text("Missing (10)")).to_be_visible(), page.screenshot(path="evicted.png")
+        wait_until(lambda: ui.notes("catalog"))
+        page.goto(f"{ui.url}/assets/catalog?view=events")
+        (
+            expect(page.get_by_role("row", name="evicted, so kept")).to_contain_text("0-2"),
+            page.screenshot(path="catalog.png"),
+        )
+        page.goto(f"{ui.url}/assets/alignment?view=lineage&lineageScope=neighbors")
+        expect(page.get_by_text("30% filled").first).to_be_visible()
+        page.screenshot(path="graph.png")
+        assert not any(ui.materialized("failed").values())
+        assert not [run for run in ui.runs() if run["status"] == "FAILURE"]

@@ -6,8 +6,10 @@ import os
 import shutil
 
 import pytest
+import typer
 
 from pointworld_assets import UsageError
+from pointworld_assets.cli.app import app
 from pointworld_assets.workspace.settings import load_settings
 from tests.world import HOSTILE, HOSTILE_TASK, JITTERY, PLAIN, S0, S1, S2, SETTLED, World, split_file, tree
 
@@ -149,3 +151,9 @@ def test_a_mistyped_variable_is_not_ignored(world):
 
 def test_run_counts_all_of_wds_whatever_it_was_given(built):
     assert "In wds/: 5 train and 5 test clips" in built.cli("run", "1").stderr
+
+
+def test_the_help_leads_with_every_command_and_ends_with_the_settings(world):
+    commands, settings = world.cli("--help").stdout.split("Settings, which every command takes")
+    assert all(f"\n  {name} " in commands for name in typer.main.get_command(app).commands)
+    assert "--disk-budget" in settings and "--disk-budget" not in commands

@@ -11,9 +11,12 @@ from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus, ScheduleInstigatorData
 
+from pointworld_assets.defined import Definition
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.services import served
+from tests.test_automation import settle
+from tests.test_mirror import measure
 from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, PLAIN, S0, S1, S2, SETTLED, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
@@ -84,7 +87,7 @@ def test_ui_stops_on_sigterm_even_as_a_scripts_background_job(world, hub):
 
 
 def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_status(world, hub, tmp_path):
-    world.set(sensor_seconds=1)
+    world.set(sensor_seconds=1), measure(world, 1, 0)
     good = {spec: world.trajectory(spec).read_bytes() for spec in (PLAIN, JITTERY)}
     other_history = ["--history", tmp_path / "elsewhere"]
 
@@ -108,28 +111,64 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
         for tar in world.home.glob(f"wds/train/{S1}*"):
             tar.unlink()
 
+    def fetch_a_subset():
+        command("evict", "1")
+        settle(world.home / "subsets/fetching.txt", JITTERY.uuid)
+        wait_until((world.home / "subsets/fetching/report.json").exists)
+
+    def raise_the_version(version, score):
+        measure(world, version, score)
+        wait_until(lambda: world.json("status", "--json")["shards"][0]["assets"]["scored"] != "stale")
+
+    def lose_the_trajectories_for_a_while():
+        world.raw.rename(away := world.raw.with_name("away"))
+        wait_until(lambda: world.states()[S0] == "failed"), wait_until(agrees)
+        away.rename(world.raw)
+
+    def terminate_a_rebuild():
+        def started():
+            return [run for run in ui.runs() if (run["jobName"], run["status"]) == ("build_subsets", "STARTED")]
+
+        def terminated():
+            for run in started():
+                ui.terminate(run)
+            return any(run["status"] == "CANCELED" for run in ui.runs())
+
+        wait_until(lambda: not started())  # The subset turns green a moment before its first run ends.
+        definition = Definition(world.project(), "subsets", world.home / "subsets/low.sql")
+        with world.project().home.lock(definition._attempt_name):  # It holds the run up.
+            settle(definition.path, "score < 1.5")
+            wait_until(terminated)
+        wait_until(lambda: not Definition(world.project(), "subsets", definition.path).edited)
+
     def agrees():
-        shards, shown = world.json("status", "--json")["shards"], ui.materialized()
-        for shard in shards:
-            expected = {"done": ASSETS, "blocked": ASSETS[:3]}.get(shard["state"], shard["on_disk"])
-            assert set(shard["on_disk"]) <= set(expected) and (shard["state"] != "done" or shard["on_disk"] == ASSETS)
-        return all(shown[asset] == {s["shard_id"] for s in shards if asset in s["on_disk"]} for asset in ASSETS)
+        status, green, red = world.json("status", "--json"), ui.materialized(), ui.materialized("failed")
+        states = [(asset, s["shard_id"], state) for s in status["shards"] for asset, state in s["assets"].items()]
+        for shard in status["shards"]:
+            assert shard["state"] != "done" or set(shard["assets"].values()) == {"current"}
+        states += [(folder["kind"], folder["name"], folder["state"]) for folder in status["folders"]]
+        return all(
+            (key in green[asset]) == (state == "current")
+            and (state == "missing" or (key in red[asset]) == (state in ("blocked", "failed", "lost")))
+            for asset, key, state in states
+        )
 
     changes = [
-        swap_a_trajectory,
-        put_it_back,
+        lambda: (swap_a_trajectory(), wait_until(agrees), put_it_back()),
         lose_a_tar,
         lambda: command("run", "1", "--max-stride", "1"),
         lambda: command("run", "1", *other_history),
         lambda: from_the_ui(ASSETS, S2),
+        fetch_a_subset,
+        lose_the_trajectories_for_a_while,
+        lambda: (raise_the_version(2, 5), wait_until(lambda: "low" in ui.materialized("failed")["subsets"])),
+        lambda: raise_the_version(3, "1 / 0"),
     ]
     with served() as ui:
         wait_until(ui.partitions)
-        for change in (
-            lambda: command("run", "0-1", *other_history),
-            *random.Random(4).sample(changes, 6),
-            put_it_back,
-        ):
+        command("run", "0-1", *other_history), settle(world.home / "subsets/low.sql", "score < 1")
+        wait_until(lambda: "low" in ui.materialized()["subsets"])
+        for change in (terminate_a_rebuild, *random.Random(4).sample(changes, len(changes)), put_it_back):
             change()
             wait_until(agrees)
         assert S0 in ui.materialized()["training_shards"]
@@ -143,6 +182,6 @@ def test_terminate_in_the_ui_ends_a_download_from_a_silent_server(world, hub):
         ui.backfill(ASSETS, [S0])
         wait_until(lambda: hub.asked_for(f"{S0}/package"))
         [run] = [run for run in ui.runs() if run["status"] == "STARTED" and run["tags"].get("dagster/partition") == S0]
-        ui.graphql("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run["id"])
+        ui.terminate(run)
         wait_until(lambda: [r["status"] for r in ui.runs() if r["id"] == run["id"]] == ["CANCELED"])
         assert world.json("status", "--json")["shards"][0]["detail"] == "shard: it was interrupted"

@@ -153,7 +153,7 @@ def test_instructions_are_fetched_once_and_only_when_needed(built, annotated, se
     built.set(annotations=setting.replace("URL", server.url))
     built.cli("plan", "--find", "lab = 'Alpha' AND scene_path <> 'instructions'")
     built.cli("query", "SELECT clip_id FROM clips WHERE task <> 'instructions'")
-    built.cli("run", "0")
+    built.cli("run", "2", status=1)  # It has no tars to put instructions beside.
     assert not server.requests
     for _ in range(2):
         assert [row["shard_id"] for row in built.json("plan", "--find", DRAWER, "--json")["shards"]] == [S0, S1]
@@ -267,6 +267,6 @@ def test_snapshot_show(built, annotated):
     built.cli("plan", "--find", DRAWER)
     built.cli("snapshot", "create", "v1", "--where", DRAWER, "-m", "\x1b[31mred")
     shown = built.cli("snapshot", "show", "v1").stdout
-    assert all(fact in shown for fact in (DRAWER, "clips: 7", "content digest", "synthetic", "Citation"))
+    assert all(fact in shown for fact in (DRAWER, "clips: 7", "id: ", "synthetic", "Citation"))
     assert "\x1b" not in shown
     assert Dataset(at="v1").clip(PLAIN.clip_ids[0]).instructions == list(PLAIN.instructions)

@@ -1,6 +1,9 @@
 """The package as users install it: in a clean environment, away from the checkout."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.services import served
+from tests.test_actions import recorded, rows_of
+from tests.world import JITTERY, python
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +44,49 @@ def test_demo_and_ui_work_from_a_wheel_and_from_a_git_url(tmp_path):
         run(pip, "uninstall", "--quiet", "--yes", "pointworld-assets")
         assert not command.exists()
     assert number == 1
+
+
+RESUME = """
+import json, pickle, sys
+from pathlib import Path
+from pointworld_assets import ClipLoader, SamplePoints, stack
+
+fields, transform = ["action_joint_velocity", "instructions"], SamplePoints(64, cameras=True)
+loader = ClipLoader(sys.argv[1], split="train", batch_size=1, seed=5, fields=fields, transform=transform, collate=stack)
+if Path("state.json").exists():
+    loader.load_state_dict(json.loads(Path("state.json").read_text()))
+    plain = lambda batch: {name: getattr(value, "tolist", lambda: value)() for name, value in batch.items()}
+    print(json.dumps([[plain(batch), loader.state_dict()] for _ in range(2) for batch in loader]))
+else:
+    next(iter(loader))
+    Path("state.json").write_text(json.dumps(loader.state_dict()))
+"""
+
+
+def test_the_light_install_fits_python_310_and_resumes_a_state_of_the_full_one(world, annotated, s3):
+    environment = CHECKOUT / ".venv/python310"
+    assert environment.is_dir(), "run `make test-slow`, which makes it"
+    world.cli("subset", "--find", "lab IN ('Alpha', 'Beta')", "--out", "out")
+    python(RESUME, "out", check=True), shutil.move("out", "moved"), shutil.rmtree(world.home)
+    expected = python(RESUME, "moved", check=True).stdout
+    os.environ.pop("PYTHONPATH", None)
+    os.environ.update(PIP_NO_INDEX="1", PIP_FIND_LINKS=str(environment / "wheels"))
+    run("git", "clone", "--quiet", CHECKOUT, "clone"), run(environment / "bin/python", "-m", "venv", "light")
+
+    def light(program, *arguments):
+        return subprocess.run([f"light/bin/{program}", *arguments], capture_output=True, text=True)
+
+    run("light/bin/pip", "install", "--quiet", "numpy==1.26.4")
+    run("light/bin/pip", "install", "--quiet", f"git+file://{Path.cwd()}/clone#subdirectory=loader")
+    assert 'pip install "./loader[s3]"' in light("python", "-c", RESUME, "s3://bucket/x").stderr
+    run("light/bin/pip", "install", "--quiet", "./clone/loader[s3]"), shutil.rmtree("clone")
+    installed = light("pip", "freeze").stdout.lower()
+    assert "numpy==1.26.4" in installed and not re.search("dagster|duckdb|pyarrow|h5py|huggingface", installed)
+    for folder in ("moved", s3.upload("moved", "moved")):
+        assert light("python", "-c", RESUME, folder).stdout == expected
+    batches = {batch["__key__"][0]: batch["action_joint_velocity"][0] for batch, _ in json.loads(expected)}
+    assert batches.keys() > set(JITTERY.clip_ids)
+    assert batches == {key: recorded(world, key)["joint_velocity"][rows_of(key)].tolist() for key in batches}
+    asks = ["from pointworld_assets import Dataset", "import pointworld_assets.definitions"]
+    for result in (light("pointworld-assets", "status"), *(light("python", "-c", ask) for ask in asks)):
+        assert result.returncode and result.stderr.strip().endswith("on Python 3.11+: pip install .")

@@ -235,6 +235,8 @@ def test_a_checkout_leaves_out_what_the_gate_has_refused_since_unless_asked(buil
     assert "Left out 4 that misfit" in built.cli("snapshot", "checkout", "v1", "--out", "out").stderr
     assert set(EXPORTED) - set(tar_keys("out")) == {*JITTERY.clip_ids, *SHORT.clip_ids}
     assert Dataset(at="v1").episode(SHORT.uuid).clips == []
+    with pytest.raises(BlockedError, match="The gate refuses"):
+        Dataset(at="v1").clip(SHORT.clip_ids[0])
     built.set(misfit_share=0.2), built.build()
     assert "Left out 1 that misfit" in built.cli("snapshot", "checkout", "v1", "--out", "out").stderr
     assert set(EXPORTED) - set(tar_keys("out")) == {JITTERY.clip_ids[0]}

@@ -12,14 +12,13 @@ import pytest
 
 from pointworld_assets.demo.replica import prepare_demo_home
 from pointworld_assets.workspace.settings import Settings
-from tests.s3 import NO_CLOUD
 from tests.services import accepts, free_port, running
 from tests.world import COMMAND, wait_until
 
 CHECKOUT = Path(__file__).parents[1]
 # The step in developing.md changes the package, so test_assets.py runs it on a copy.
 PAGES = [page for page in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))) if page.name != "developing.md"]
-FROM_NOTHING = ("README.md", "choosing.md", "python.md")
+FROM_NOTHING = ("README.md", "choosing.md", "python.md", "tutorial.md")
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A server is stopped once it answers.
 SHELL = """
@@ -30,12 +29,27 @@ pointworld-assets() {
   esac
 }
 """
+COMPARE = "python -m tests.test_manual compare"
+
+
+def compare():
+    """The shown lines must be among those printed, in order. Three dots stand for any text."""
+    printed = Path("printed.txt").read_text()
+    rest = iter(printed.splitlines())
+    for line in Path("shown.txt").read_text().splitlines():
+        if line.strip() == "...":
+            continue
+        pattern = ".*".join(map(re.escape, line.split("...")))
+        assert any(re.fullmatch(pattern, other) for other in rest), f"{line!r} is not in: {printed}"
 
 
 def script_of(page):
     parts = []
     for skipped, language, text in BLOCK.findall(page.read_text()):
         if skipped or not language:
+            continue
+        if language == "text":  # What the block before it prints.
+            parts[-1] = f"{{\n{parts[-1]}\n}} > printed.txt 2>&1\ncat > shown.txt <<'END'\n{text}END\n{COMPARE}"
             continue
         named = re.match(r"# (\S+\.(py|yaml|toml))\b", text)
         if language == "sh":
@@ -52,7 +66,7 @@ def script_of(page):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     home = tmp_path_factory.mktemp("manual") / "demo"
-    subprocess.run([*COMMAND, "demo", "--no-ui", "--home", home], check=True, env=os.environ | NO_CLOUD)
+    subprocess.run([*COMMAND, "demo", "--no-ui", "--home", home], check=True)
     return home
 
 
@@ -86,7 +100,9 @@ def test_links_lead_somewhere_and_every_setting_is_listed():
     assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in listed] == []
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1] == "compare":
+    compare()
+elif __name__ == "__main__":
     port = free_port()
     with running([*COMMAND, *sys.argv[1:], "--port", port]) as server:
         wait_until(lambda: server.poll() is not None or accepts(port))

@@ -1,16 +1,34 @@
 """Dagster shows what is on disk, and says what it does."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
 import dagster as dg
+import pytest
+from typer.testing import CliRunner
 
+from pointworld_assets.cli.app import app
 from pointworld_assets.engine.selection import wanted_shards
+from pointworld_assets.orchestration.event_log import EventLog
 from tests.test_assets import WHOLE, Dagster, checks, failure
 from tests.test_automation import Daemon, settle
 from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, SHIFTED, tar_keys
 
-GREEN, RED = "MATERIALIZED", "FAILED"
+GREEN, RED, GREY = "MATERIALIZED", "FAILED", None
+MEASURE = """
+from pointworld_assets import measurement
+
+@measurement(columns={{"score": "DOUBLE"}}, version={version})
+def scored(clip):
+    return {{"score": {score}}}
+"""
+
+
+def measure(world, version, score):
+    settle(path := world.root / "scored.py", MEASURE.format(version=version, score=score))
+    world.set(measurements=path)
 
 
 class Shown(Daemon):
@@ -18,6 +36,12 @@ class Shown(Daemon):
         self.tick("mirror_sensor")
         self.tick("mirror_sensor")
         assert self.last.skip_message == "The UI shows what is on disk."
+        status = json.loads(CliRunner().invoke(app, ["status", "--json"]).stdout)
+        for asset in status["shards"][0]["assets"].keys() & {
+            key.path[0] for key in self.definitions.resolve_all_asset_keys()
+        }:
+            green = {key for key, colour in self.statuses(asset).items() if colour == GREEN}
+            assert green == {shard["shard_id"] for shard in status["shards"] if shard["assets"][asset] == "current"}
         return self
 
     def statuses(self, asset):
@@ -40,6 +64,19 @@ class Shown(Daemon):
                 p: status.value for status, subset in state.subsets.items() for p in subset.value.get_partition_keys()
             }
 
+    def alerts(self):
+        """What a run_failure_sensor reads."""
+        return self.instance.fetch_run_status_changes(dg.DagsterEventType.RUN_FAILURE, limit=100).records
+
+    def last_run(self, asset, partition):
+        planned = self.instance.get_latest_planned_materialization_info(dg.AssetKey(asset), partition)
+        return self.instance.get_run_by_id(planned.run_id)
+
+    def last_result(self, asset, name):
+        key = dg.AssetCheckKey(dg.AssetKey(asset), name)
+        history = self.instance.event_log_storage.get_asset_check_execution_history(key, 100)
+        return [one.evaluation.description for one in history if one.status.value != "PLANNED"]
+
     def follow(self, kind):
         launched = self.tick(f"{kind}_sensor")
         for key in launched:
@@ -50,7 +87,7 @@ class Shown(Daemon):
 
 def test_work_done_under_another_history_shows_with_its_metadata_checks_and_links(built):
     shown = Shown().mirror()
-    assert shown.statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: None}
+    assert shown.statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: RED}
     assert shown.statuses("alignment") == {S0: GREEN, S1: GREEN, S2: RED}
     pane = shown.pane("clips", S0)
     assert (pane["usable"], pane["used by training_shards"]) == (
@@ -60,7 +97,8 @@ def test_work_done_under_another_history_shows_with_its_metadata_checks_and_link
     label, why = next(iter(shown.pane("alignment", S2).items()))
     assert label == "blocked" and "1 of 4 clips misfit" in why and "MISFIT_SHARE=0.25" in why
     assert shown.check("alignment", "stride_fits") == {S0: "SUCCEEDED", S1: "SUCCEEDED", S2: "FAILED"}
-    assert shown.pane("release")["shards"] == 3
+    assert shown.pane("release")["shards"] == 3 and shown.pane("clips", S2)["blocked"] == why
+    assert not shown.alerts() and all("(Found on 20" in one for one in shown.last_result("alignment", "stride_fits"))
 
 
 def test_what_leaves_the_disk_is_withdrawn_and_shows_again_when_it_is_back(built):
@@ -70,15 +108,15 @@ def test_what_leaves_the_disk_is_withdrawn_and_shows_again_when_it_is_back(built
     built.edit_manifest(lambda manifest: manifest["shards"].pop(1)), built.cli("plan")
     shown.mirror()
     for asset in ("clips", "training_shards"):
-        assert shown.statuses(asset) == {S0: RED, S1: RED, S2: None}
+        assert shown.statuses(asset) == {S0: RED, S1: RED, S2: RED}
         for shard_id, cause in ((S0, "blocked by the gate"), (S1, "no longer in the release's manifest")):
             label, why = next(iter(shown.pane(asset, shard_id).items()))
-            assert label == "withdrawn" and cause in why
+            assert label == {S0: "blocked", S1: "withdrawn"}[shard_id] and cause in why
     assert shown.check("clips", "clips_meet_contract") == {S0: "SKIPPED"}
     built.trajectory(PLAIN).write_bytes(good)
     built.build()
     assert shown.mirror().statuses("training_shards")[S0] == GREEN
-    assert shown.check("clips", "clips_meet_contract") == {S0: "SUCCEEDED"}
+    assert shown.check("clips", "clips_meet_contract") == {S0: "SUCCEEDED"} and shown.last_run("clips", S0).is_success
     next(built.home.glob("wds/test/*.tar")).unlink()
     assert "is missing" in shown.mirror().pane("training_shards", S0)["withdrawn"]
 
@@ -103,7 +141,7 @@ def test_what_commands_made_shows_until_it_is_deleted(built, tmp_path):
     assert (shown.statuses("subsets"), shown.statuses("mixtures")) == ({key: GREEN}, {f"{tmp_path}/mixed": GREEN})
     assert shown.pane("snapshots")["snapshots"] == "one, two"
     shutil.rmtree("a,b"), built.cli("snapshot", "delete", "one")
-    assert shown.mirror().statuses("subsets") == {key: RED}
+    assert shown.mirror().statuses("subsets") == {key: GREY}
     assert "does not exist" in shown.pane("subsets", key)["withdrawn"]
     assert list(shown.pane("snapshots").items())[:2] == [("withdrawn", "one was deleted"), ("snapshots", "two")]
     built.cli("snapshot", "delete", "two")
@@ -116,7 +154,8 @@ def test_every_file_in_subsets_is_built_or_named_with_the_cause(built):
     settle(folder / "cups, bowls.txt", HOSTILE.uuid)
     settle(folder / "whole.sql", "-- the first of each\nSELECT lab, clip_id FROM clips WHERE start_frame = 5;\n")
     settle(folder / "nothing.txt", SHIFTED.uuid)
-    for name in ("sheet.xlsx", "twice.txt", "twice.csv", "notes"):
+    (folder / "link.txt").symlink_to("nowhere")
+    for name in ("sheet.xlsx", "twice.txt", "twice.csv", "notes", os.fsdecode(b"caf\xe9.txt")):
         settle(folder / name, PLAIN.uuid)
     shown = Shown()
     assert shown.follow("subsets") == ["cups%2C bowls", "nothing", "pick & place", "whole"]
@@ -127,6 +166,8 @@ def test_every_file_in_subsets_is_built_or_named_with_the_cause(built):
         "sheet.xlsx is not built: it is a spreadsheet",
         "also named twice",
         "notes is not",
+        "link.txt is not built: it is a link to nothing",
+        "its name is not UTF-8",
         "nothing.txt is not whole",
     ):
         assert said in shown.last.skip_message
@@ -141,8 +182,8 @@ def test_every_file_in_subsets_is_built_or_named_with_the_cause(built):
     (folder / "whole.sql").unlink()
     settle(folder / "cups, bowls.txt", PLAIN.uuid)
     assert shown.tick("subsets_sensor") == ["cups%2C bowls"]  # Its run is cancelled.
-    assert shown.mirror().statuses("subsets") == {"cups%2C bowls": RED, "nothing": RED, "pick & place": GREEN}
-    assert "old clips" in shown.pane("subsets", "cups%2C bowls")["withdrawn"]
+    assert shown.mirror().statuses("subsets") == {"cups%2C bowls": GREY, "nothing": RED, "pick & place": GREEN}
+    assert "old clips" in shown.pane("subsets", "cups%2C bowls")["stale"]
 
 
 def test_a_new_definition_waits_only_for_what_it_needs_and_says_so(world):
@@ -182,7 +223,13 @@ def test_shards_become_wanted_from_the_ui(world, hub):
     assert not dagster.run(*WHOLE, shard=S0).success
     assert wanted_shards(world.project()) == {S0}
     job = dagster.definitions.resolve_job_def("want_shards")
-    for config, wanted in (({"labs": ["Delta"], "shards": "1"}, {S0, S1, S2}), ({"top": 2, "forget": True}, {S2})):
+    for config, wanted in (
+        ({"all": True, "dry_run": True}, {S0}),
+        ({"labs": ["Delta"], "shards": "1"}, {S0, S1, S2}),
+        ({"top": 2, "forget": True}, {S2}),
+        ({"shards": 0}, {S0, S2}),
+        ({"shards": [0, 1], "labs": "Delta", "forget": True}, set()),
+    ):
         job.execute_in_process({"ops": {"choose": {"config": config}}})
         assert wanted_shards(world.project()) == wanted
 
@@ -208,11 +255,142 @@ def test_only_this_homes_runs_are_closed_as_killed(built, monkeypatch):
 def test_an_evicted_shard_the_instructions_and_a_search_in_the_ui(built, annotated):
     shown = Shown().mirror()
     built.cli("evict", S0)
-    assert shown.mirror().statuses("training_shards")[S0] == RED and shown.statuses("clips")[S0] == GREEN
-    assert "only its tables are kept" in shown.pane("training_shards", S0)["withdrawn"]
+    assert shown.mirror().statuses("training_shards")[S0] == GREY and shown.statuses("clips")[S0] == GREEN
+    said = shown.pane("training_shards", S0)["evicted"]
+    assert f"{S0} is evicted" in said and f"`pointworld-assets run {S0}`" in said and "Materialize" in said
+    assert shown.pane("catalog")["evicted, so kept as tables only"] == "0" and not shown.alerts()
+    assert Dagster().run("training_shards", shard=S0).success
+    assert shown.mirror().statuses("shard")[S0] == shown.statuses("training_shards")[S0] == GREEN
 
     built.cli("plan", "--all", "--forget")
     config = {"ops": {"choose": {"config": {"find": "instructions ILIKE '%wipe%'"}}}}
     shown.definitions.resolve_job_def("want_shards").execute_in_process(config, instance=shown.instance)
     assert wanted_shards(built.project()) == {S1}
     assert shown.mirror().pane("annotations")["episodes with an instruction"] == 3
+
+
+@pytest.mark.parametrize("keep", ["training", "tables"])
+@pytest.mark.parametrize("evict_first", [False, True])
+def test_a_shard_that_is_blocked_and_evicted_has_no_green_files(built, keep, evict_first):
+    shown = Shown().mirror()
+    built.set(keep=keep), built.spoil_trajectory(PLAIN)
+    if evict_first:
+        built.cli("evict", S0)
+    built.cli("run", S0, "--keep", "tables" if evict_first else keep, status=1), built.cli("evict", S0)
+    assert (shown.mirror().statuses("shard")[S0], shown.statuses("alignment")[S0]) == (GREY, RED)
+
+
+def test_an_outage_of_the_trajectories_shows_while_it_lasts_and_is_then_forgotten(built):
+    built.cli("subset", "--where", "true", "--out", built.home / "subsets/all")
+    shown, away = Shown().mirror(), built.raw.with_name("away")
+    results = shown.last_result("alignment", "stride_fits")
+    built.raw.rename(away)
+    assert shown.tick("shard_sensor") == [S0, S1, S2]
+    shown.launch("shards", succeeds=False), shown.tick("catalog_sensor"), shown.launch("refresh_catalog")
+    assert set(shown.mirror().statuses("alignment").values()) == {RED} and GREEN not in shown.statuses("clips").values()
+    assert "not a folder" in shown.pane("alignment", S0)["failed"] and f"blocked: {S2}" in shown.pane("catalog")
+    assert shown.last_result("alignment", "stride_fits") == results and shown.statuses("subsets") == {"all": GREY}
+    away.rename(built.raw)
+    assert shown.mirror().statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: RED}
+    built.spoil_trajectory(PLAIN)
+    assert shown.tick("shard_sensor") == [S0]
+    shown.launch("shards", succeeds=False)
+    assert built.states()[S0] == "blocked" and shown.mirror().statuses("training_shards")[S0] == RED
+
+
+def test_a_rebuild_that_fails_is_red_with_its_reason_until_one_succeeds(world):
+    measure(world, 1, 0), world.cli("run", "0")
+    settle(world.home / "subsets/low.sql", "score < 1")
+    settle(world.home / "mixtures/low.yaml", "sources: [{where: 'score < 1'}]")
+    shown, kinds = Shown(), ("subsets", "mixtures")
+    assert [shown.follow(kind) for kind in kinds] == [["low"]] * 2 and shown.mirror()
+    measure(world, 2, 5)
+    assert shown.mirror().statuses("scored")[S0] == GREY
+    assert all("scored is not of version 2" in shown.pane(kind, "low")["stale"] for kind in kinds)
+    world.cli("run", "0")
+    for kind in kinds:
+        shown.follow(kind)
+        assert shown.mirror().statuses(kind) == {"low": RED} and "old clips" in shown.pane(kind, "low")["failed"]
+        assert f"{kind}/low failed" in world.cli("status").stderr and kind in shown.pane("catalog")["needs a person"]
+        assert shown.follow(kind) == []
+    measure(world, 3, "1 / 0"), world.cli("run", "0", status=1)
+    assert shown.mirror().statuses("scored")[S0] == RED and "division by zero" in shown.pane("scored", S0)["failed"]
+    measure(world, 4, 0), world.cli("run", "0")
+    assert [shown.mirror().statuses(kind) for kind in kinds] == [{"low": GREEN}] * 2
+    assert "needs a person" not in shown.pane("catalog")
+
+
+def test_a_terminated_rebuild_is_tried_again_once(built):
+    settle(built.home / "subsets/all.sql", "true")
+    shown = Shown()
+    assert (shown.follow("subsets"), shown.follow("subsets")) == (["all"], [])
+    built.set(split="episode:0")
+    assert [shown.tick("subsets_sensor") for _ in range(3)] == [["all"], ["all"], []]  # None of them is run.
+    assert "tried again in 60 minutes" in shown.last.skip_message
+    assert (
+        shown.mirror().statuses("subsets") == {"all": GREY} and "SPLIT changed" in shown.pane("subsets", "all")["stale"]
+    )
+    settle(built.home / "subsets/new.sql", "success")
+    assert [shown.tick("subsets_sensor") for _ in range(3)] == [["new"], ["new"], []]
+
+
+def test_work_that_needs_no_download_is_done_for_shards_that_are_not_wanted(world, hub):
+    world.cli("run", "0-1"), world.cli("evict", "1"), hub.downloads(), measure(world, 1, 0)
+    shown = Shown()
+    assert shown.tick("shard_sensor") == [S0]
+    shown.launch("shards")
+    assert shown.mirror().statuses("scored") == {S0: GREEN, S1: GREY, S2: GREY}
+    settle(world.home / "subsets/low.sql", "score < 1"), shown.follow("subsets")
+    assert "have no value in scored yet" in shown.pane("subsets", "low")["notes"]
+    world.spoil_trajectory(JITTERY)
+    assert shown.tick("shard_sensor") == [S1]
+    shown.launch("shards", succeeds=False)
+    assert world.states()[S1] == "blocked" and not hub.asked_for("/shard-")
+
+
+def test_wanting_one_shard_of_a_folder_says_that_the_others_no_longer_are(world):
+    assert "The other 2 were wanted" in world.cli("plan", "0", "--save").stderr
+    assert world.cli("plan", "1", "--save").stderr.endswith("2 shards are now wanted: 0-1.\n")
+
+
+def test_the_catalog_and_status_name_what_needs_a_person(world):
+    measure(world, 1, 0), world.cli("run", "0")
+    shown, code = Shown(), world.root / "scored.py"
+
+    def told(*words):
+        page, printed = shown.mirror().pane("catalog")["needs a person"], world.cli("status").stderr
+        return all(word in page and word in printed for word in words)
+
+    os.truncate(world.part(S1), 10), os.utime(world.part(S1), (0, 0))
+    world.part(S2).unlink(), world.part(S2).symlink_to("nowhere")
+    assert told(f"{world.part(S1)}, which has 10 of", f"{world.part(S2)}, which is a link to nothing")
+    sound = code.read_text()
+    for text, words in (
+        (sound + "def (", ["scored.py, line 7: SyntaxError"]),
+        (sound + "import absent", ["scored.py", "absent"]),
+        (sound + sound.replace("score", "late"), ["The measurement lated waits until the UI reloads"]),
+    ):
+        code.write_text(text)
+        assert told(*words)
+    assert shown.pane("catalog")["wanted shards"] == world.json("status", "--json")["wanted"] == "0-2"
+
+
+def test_an_unnamed_snapshot_says_what_it_is_and_counts_what_a_checkout_gives(built):
+    result = Dagster().run("snapshots")
+    shown = {
+        label: item.value for label, item in result.asset_materializations_for_node("snapshots")[0].metadata.items()
+    }
+    built.cli("snapshot", "checkout", shown["name"], "--out", "out")
+    assert shown["name"] in shown["made"] and "launchpad" in shown["made"]
+    assert shown["clips"] == len(tar_keys("out")) < len(built.rows("FROM clips"))
+
+
+def test_storage_like_that_of_dagster_plus_is_mirrored_as_far_as_it_allows(built, monkeypatch):
+    def unsupported(*arguments):
+        raise NotImplementedError
+
+    monkeypatch.setattr(EventLog, "get_asset_check_partition_info", unsupported)
+    monkeypatch.setattr(EventLog, "can_write_asset_status_cache", lambda self: False)
+    built.cli("evict", S0)
+    shown = Shown().mirror()
+    assert shown.statuses("training_shards") == {S0: RED, S1: GREEN, S2: RED} and not shown.alerts()

@@ -15,7 +15,7 @@ from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.released.make import SHARDS
 from tests.released.names import names
-from tests.world import S0, S2, World, data_files, folder_samples, tar_keys, tree
+from tests.world import S0, S2, World, data_files, folder_samples, tar_keys, tree, without_actions
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -61,7 +61,7 @@ def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expecte
         assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
-    assert (world.outputs(), world.receipt_times()) == (files, times)
+    assert (without_actions(world.outputs()), world.receipt_times()) == (files, times)
     assert S0 in open_instance(Home.open()).get_materialized_partitions(dg.AssetKey("training_shards"))
 
 
@@ -99,7 +99,7 @@ def test_snapshots_give_their_clips_back(expected, name, snapshot):
     if snapshot == "with-data":
         shutil.rmtree(world.home / "wds"), shutil.rmtree(world.home / "droid")
     world.cli("snapshot", "checkout", snapshot, "--out", "out")
-    assert data_files("out") == exported != {}
+    assert without_actions(data_files("out")) == exported != {}
     assert Dataset(at=snapshot).clip(tar_keys("out")[0]).joint_torques.shape == (11, 7)
 
 

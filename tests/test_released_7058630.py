@@ -11,8 +11,9 @@ import pytest
 from pointworld_assets import BlockedError, ClipLoader, Dataset
 from pointworld_assets.workspace.files import digest_value
 from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
+from tests.test_actions import samples
 from tests.test_released import RELEASED, opened
-from tests.world import S2, tar_keys, tree
+from tests.world import S2, tar_keys, tree, without_actions
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_the_home_has_the_same_states_and_rows_and_nothing_is_redone(world, expe
         assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows != []
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
-    assert (world.outputs(), world.receipt_times()) == (files, times)
+    assert (without_actions(world.outputs()), world.receipt_times()) == (files, times)
 
 
 def test_every_folder_is_current_and_its_loaders_state_resumes(world, expected):
@@ -62,6 +63,31 @@ def test_every_folder_is_current_and_its_loaders_state_resumes(world, expected):
     for folder in expected["loaders"].keys() - {IN_BUCKET}:
         assert_resumes(folder, *expected["loaders"][folder])
     assert Dataset("drawers").clip(FOUND.clip_ids[0]).instructions == ["Open the drawer"]
+
+
+def test_every_folder_gains_its_actions_with_no_download(world):
+    world.cli("run", "0"), world.cli("mix", "mix.yaml", "-o", "mixed")
+    (
+        world.cli("snapshot", "checkout", "v1", "--out", "checkout"),
+        world.cli("subset", *SUBSETS["drawers"], "--out", "drawers"),
+    )
+    for folder in ("home/wds", "mixed", "checkout", "drawers"):
+        found = samples(folder, ["action_joint_position", "joint_positions"]).values()
+        assert found and all((one["action_joint_position"] == one["joint_positions"]).all() for one in found)
+
+
+def test_a_state_is_traced_and_a_snapshot_is_handed_on(world, expected):
+    Path("state.json").write_text(json.dumps(expected["loaders"]["drawers"][0]))
+    Path("one.txt").write_text(FOUND.clip_ids[1]), world.cli("subset", "one.txt", "--out", "drawers")
+    traced = world.json("lineage", "state.json", "--json")
+    assert (traced["clips"], traced["chosen_by"]["find"]) == (FOUND.clip_ids, SUBSETS["drawers"][1])
+    (
+        world.cli("subset", *SUBSETS["graded"], "--out", "graded"),
+        world.cli("snapshot", "create", "graded", "--from", "graded"),
+    )
+    world.cli("snapshot", "export", "v1", "-o", "v1.gz"), world.cli("snapshot", "import", "v1.gz", "--name", "back")
+    world.cli("snapshot", "checkout", "back", "--out", "again")
+    assert tree("again/train") == tree("checkout/train")
 
 
 def test_a_subset_that_fetched_can_be_narrowed_and_is_judged_again(world):

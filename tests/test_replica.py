@@ -4,14 +4,19 @@ import hashlib
 import json
 from pathlib import Path
 
+import h5py
 import pytest
 
+from pointworld_assets import Dataset
 from pointworld_assets.droid.annotations import FILE
+from pointworld_assets.droid.fields import COMMANDS
 from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.tables.splits import PAPER_SHA256
 from pointworld_assets.transfer import ranges
 from pointworld_assets.viewer.gallery import open_gallery
 from tests.conftest import SHARED, as_hub
+from tests.test_actions import samples
 from tests.world import DRAWER, SETTLED, folder_samples, tar_keys
 
 
@@ -83,3 +88,15 @@ def test_alignment_and_export_equal_the_known_answers(replica):
     assert (
         set(tar_keys(replica.home / "wds", "test")) == set(passing) & set(json.loads(paper)["test_clip_keys"]) != set()
     )
+
+
+def test_a_subset_has_the_real_recordings_commands_and_counts_the_papers_test_clips(replica):
+    said = replica.cli("subset", "--find", "true", "--out", "out", status=1).stderr
+    assert f"It holds {len(tar_keys('out', 'test'))} of the paper's 51,040 test clips, so a score" in said
+    alignment, dataset = json.loads((SHARED / "sample/expected_alignment.json").read_text()), Dataset()
+    real = {key: sample for key, sample in samples("out", ["action_*", "has_actions"]).items() if sample["has_actions"]}
+    assert real and f"{len(passing_clips()) - len(real)} clips have no actions" in said
+    for key, sample in real.items():
+        with h5py.File(replica.raw / trajectory_name(dataset.clip(key).episode.scene_path)) as file:
+            for name in COMMANDS:
+                assert (sample[f"action_{name}"] == file["action"][name][()][alignment[key]["trajectory_rows"]]).all()

@@ -16,7 +16,7 @@ from pointworld_assets.engine.selection import save_wanted
 from pointworld_assets.fetching import prices
 from pointworld_assets.workspace.files import StagedFile
 from pointworld_assets.workspace.text import format_bytes
-from tests.disk import stored_bytes, watch_disk
+from tests.disk import SMALL_FILES, stored_bytes, watch_disk
 from tests.processes import Command
 from tests.test_measurements import measure
 from tests.test_subsets import data, subset
@@ -177,6 +177,18 @@ def test_a_full_budget_stops_the_downloads(world, hub):
     assert hub.downloads() == sorted(written) and 0 < len(written) < 4
     world.cli("subset", "--find", "true", "--out", "out", "--disk-budget", "100MB")
     assert len(hub.downloads()) == 4 - len(written)
+
+
+@pytest.mark.parametrize("change", [{}, {"split": "episode:0"}], ids=["first export", "second export"])
+def test_tars_that_outgrow_their_estimate_wait_for_room_and_cost_no_second_download(world, hub, change):
+    world.set(keep="training"), world.cli("run", "1") if change else world.cli("plan"), hub.downloads()
+    estimate = 0 if change else 2 * world.project().manifest.entry(S1).raw_member_bytes
+    world.set(**change, disk_budget=(limit := stored_bytes(world) + estimate + 100_000))
+    with watch_disk(world) as sizes:
+        assert "waits for disk" in world.cli("run", "1", status=1).stderr
+    assert max(sizes) <= limit + SMALL_FILES and hub.downloads() == ([] if change else [S1])
+    world.cli("run", "1", "--disk-budget", "1GB")
+    assert hub.downloads() == [] and world.exported() == sorted(JITTERY.clip_ids + SHORT.clip_ids)
 
 
 def test_the_dry_run_of_flows_files_agrees_with_the_command(world, hub):

@@ -10,6 +10,7 @@ from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import STEPS
 from pointworld_assets.workspace.errors import NewerFormatError
+from tests.test_route import LARGE
 from tests.world import (
     EXPORTED,
     HOSTILE,
@@ -150,7 +151,7 @@ def test_the_home_can_be_moved(world):
 
 @pytest.mark.dagster
 def test_shards_past_the_disk_budget_wait_and_say_so(world):
-    world.cli("plan")
+    world.republish(LARGE), world.cli("plan")
     sizes = [entry.raw_member_bytes for entry in world.project().manifest.shards]
     world.set(disk_budget=2 * sizes[0] + sizes[1])
     assert f"{S1}: waiting: {S1} waits for disk" in world.cli("run", "0-1", status=1).stderr

@@ -1,6 +1,7 @@
 """Real torch.distributed ranks, and torch's DataLoader."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -44,18 +45,25 @@ for epoch in range(loader.epoch, 2):
 """
 
 
+def shared_memory_of(pid):
+    """What a kill could leave in /dev/shm. Other tests use that folder too, so entries are matched by inode."""
+    mapped = {
+        int(line.split()[4]) for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "/dev/shm/" in line
+    }
+    return [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in mapped]
+
+
 def test_two_ranks_killed_mid_epoch_resume_on_one_in_the_uninterrupted_order(tmp_path):
     folder = numbered_folder(tmp_path / "data", 37)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    shared_memory = set(os.listdir("/dev/shm"))
     processes = [subprocess.Popen([sys.executable, "-c", TRAIN, str(rank), "2", "4"]) for rank in range(2)]
     try:
         wait_until(lambda: len(list(tmp_path.glob("stalled*"))) == 2)
+        assert [shared_memory_of(process.pid) for process in processes] == [[], []]
     finally:
         for process in processes:
             process.kill(), process.wait()
     assert len(json.loads((tmp_path / "checkpoint.json").read_text())[1]) == 4
-    assert set(os.listdir("/dev/shm")) <= shared_memory
     subprocess.run([sys.executable, "-c", TRAIN, "0", "1", "-1"], check=True, timeout=180)
     loader = ClipLoader(folder, split="train", batch_size=4, seed=7)
     uninterrupted = [[sample["__key__"] for sample in batch] for _ in range(2) for batch in loader]
@@ -72,6 +80,62 @@ def test_the_dataset_works_in_dataloader_workers(tmp_path, start_method):
     assert [number for batch in batches for number in batch["number"][:, 0].tolist()] == list(range(20))
 
 
+def draw(sample, rng):
+    return rng.integers(1 << 30)
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_persistent_workers_follow_the_epoch(tmp_path, start_method):
+    from torch.utils.data import DataLoader
+
+    dataset, seen = ClipDataset(numbered_folder(tmp_path, 6), split="train", transform=draw), set()
+    batches = DataLoader(dataset, num_workers=2, persistent_workers=True, multiprocessing_context=start_method)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        drawn = [batch.item() for batch in batches]
+        assert drawn == [dataset[n] for n in range(6)]
+        seen.update(drawn)
+    assert len(seen) == 18
+
+
+def test_workers_that_a_forked_rank_started_before_its_first_epoch_follow_it(tmp_path):
+    from torch.utils.data import DataLoader
+
+    dataset = ClipDataset(numbered_folder(tmp_path, 4), split="train", transform=draw)
+
+    def rank():
+        batches = DataLoader(dataset, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+        first = list(batches)
+        dataset.set_epoch(1)
+        assert [batch.item() for batch in batches] == [dataset[n] for n in range(4)] != first
+
+    before, process = dataset[0], multiprocessing.get_context("fork").Process(target=rank)
+    process.start(), process.join()
+    assert (process.exitcode, dataset[0]) == (0, before)
+
+
+def test_under_lightning_the_datasets_draws_change_with_the_epoch(tmp_path):
+    import lightning
+    import torch
+
+    dataset, seen = ClipDataset(numbered_folder(tmp_path, 6), split="train", transform=draw), []
+
+    class Model(lightning.LightningModule):
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+
+    batches = torch.utils.data.DataLoader(dataset, batch_size=2, num_workers=2, persistent_workers=True)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", max_epochs=3, **quiet).fit(Model(), batches)
+    assert seen == [dataset.load_in_epoch(epoch, n, {}) for epoch in range(3) for n in range(6)]
+
+
 LIGHTNING = """
 import json, sys
 from pathlib import Path
@@ -83,7 +147,9 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.layer = torch.nn.Linear(3, 1)
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 1e-4)
+        optimizer = torch.optim.SGD(self.parameters(), 1e-4)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-4, len(train) * self.trainer.max_epochs)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
     def note(self, kind, batch):
         with open(f"{kind}{self.global_rank}.jsonl", "a") as log:
             print(json.dumps(batch[:, 0].int().tolist()), file=log)
@@ -93,12 +159,13 @@ class Model(lightning.LightningModule):
     def validation_step(self, batch, _):
         if not self.trainer.sanity_checking:
             self.note("val", batch)
+            self.log("mean", batch.mean(), batch_size=len(batch), sync_dist=True)
 
 def collate(samples):
     return torch.stack([torch.from_numpy(sample["number"]) for sample in samples]).float()
 
 train = ClipLoader("data", split="train", batch_size=2, seed=7, collate=collate)
-val = ClipLoader("data", split="train", batch_size=2, shuffle=False, restart=True, collate=collate)
+val = ClipLoader("data", split="train", batch_size=2, evaluation=True, collate=collate)
 saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
 trainer = lightning.Trainer(
     accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[saving], logger=False,

@@ -1,32 +1,44 @@
 """The viewer in headless Chromium. Screenshots are left in the test's temporary folder."""
 
 import io
+import json
+import random
 import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 
+import httpx2
 import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.services import accepts, browser, free_port, running
+from pointworld_assets.demo.episodes import EpisodeSpec
+from tests.services import accepts, browser, delayed, free_port, running
 from tests.world import COMMAND, HOSTILE, PLAIN, S1, SHARDS, SHIFTED, SHORT, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
 FULL_SIZE = replace(PLAIN, frames=16, tracks=26_600)
-SCENE = {"x": 0, "y": 0, "width": 1000, "height": 950}
+SCENE = {"x": 0, "y": 0, "width": 780, "height": 950}
 
 
 @contextmanager
-def viewer(*arguments):
-    port = free_port()
+def viewer(*arguments, port=None):
+    port = port or free_port()
     with running([*COMMAND, "view", *arguments, "--port", port]) as process:
         wait_until(lambda: process.poll() is not None or accepts(port))
         yield f"http://127.0.0.1:{port}"
         assert process.poll() is None
         process.kill()
+
+
+def scene_of(page):
+    """Once it shows the page's clip, and stands still."""
+    scene = page.frame_locator("#scene")
+    expect(page.locator("#veil")).to_be_hidden()
+    scene.get_by_role("checkbox").first.uncheck()
+    return scene
 
 
 def picture(page):
@@ -57,59 +69,140 @@ def test_a_clip_plays_is_rejected_and_stays_out_of_a_subset(world, annotated):
         with viewer() as url:
             page.goto(url)
             expect(page.get_by_text(FULL_SIZE.clip_ids[0])).to_be_visible()
-            scrubber = page.get_by_role("slider")
+            scrubber = page.frame_locator("#scene").get_by_role("slider")
             expect(scrubber).to_have_attribute("aria-valuenow", re.compile("[1-9]"))
-            page.get_by_role("checkbox").first.uncheck()
+            scene = scene_of(page)
             scrubber.press("End"), scrubber.press("Home")
-            for notice in page.locator(".mantine-Notification-closeButton").all():  # That there is no GPU.
+            for notice in scene.locator(".mantine-Notification-closeButton").all():  # That there is no GPU.
                 notice.click()
             first = picture(page)
-            scrubber.press("End")
+            scene.get_by_role("textbox").first.fill("99"), scene.get_by_role("textbox").first.blur()
             wait_until(lambda: changed(first, picture(page)) > 1000)
-            scrubber.blur()
             page.screenshot(path="viewer.png")
             last = picture(page)
-            page.get_by_label("Colour by").first.click()
-            page.get_by_role("option", name="motion").click()
+            scene.get_by_label("Colour by").first.click()
+            scene.get_by_role("option", name="motion").click()
             wait_until(lambda: changed(last, picture(page)) > 20_000)
             page.screenshot(path="motion.png")
+            assert page.title() == "1 of 13 - pointworld-assets" and str(world.home) in page.inner_text("aside")
 
             other = page.context.browser.new_page()
             other.set_default_timeout(600_000)
-            other.goto(url)
-            other.get_by_role("checkbox").first.uncheck()
-            other.get_by_role("textbox").last.fill("<b>blurred</b>")
-            expect(page.get_by_role("textbox").last).to_have_value("<b>blurred</b>")
-            press(page, "Reject")
+            other.goto(url), scene_of(other)
+            other.get_by_label("Note").fill("<b>blurred</b>")
+            expect(page.get_by_label("Note")).to_have_value("<b>blurred</b>")
+            scrubber.press("r")  # The keys also work while the scene has the focus.
             expect(other.get_by_text("Rejected, with a note.")).to_be_visible()
+            expect(page.get_by_text(FULL_SIZE.clip_ids[1])).to_be_visible()
             other.close()
 
         with viewer() as url:
-            page.goto(url)
-            expect(page.get_by_text("Rejected, with a note.")).to_be_visible()
-            page.get_by_role("checkbox").first.uncheck()
-            press(page, "Next")
+            page.goto(url), scene_of(page)
+            expect(page.get_by_role("heading")).to_contain_text(FULL_SIZE.clip_ids[1])
             expect(page.get_by_text("Not reviewed.")).to_be_visible()
+            place = page.locator("#reject").bounding_box()
             press(page, "Next")
             expect(page.get_by_text("<b>bold</b> ![x](")).to_be_visible()
-
-        with viewer(SHIFTED.clip_ids[1]) as url:
-            page.goto(url)
+            page.get_by_label("Go to").fill(SHIFTED.clip_ids[1]), page.keyboard.press("Enter")
             expect(page.get_by_text("BLOCKED", exact=True)).to_be_visible()
-            page.get_by_role("checkbox").first.uncheck()
-            assert changed(first, picture(page))
+            scene_of(page)
+            assert changed(first, picture(page)) and page.locator("#reject").bounding_box() == place
             page.screenshot(path="blocked.png")
     assert asked and not [url for url in asked if not re.match(r"(blob:)?(http|ws)://127\.0\.0\.1:|data:", url)]
     world.cli("subset", "--where", "review IS DISTINCT FROM 'reject' AND shard_id LIKE '%0'", "--out", "kept")
     assert sorted(tar_keys("kept")) == sorted(FULL_SIZE.clip_ids[1:] + HOSTILE.clip_ids)
 
 
-def test_an_episode_is_fetched_only_when_asked_for(world, hub):
-    world.cli("plan")
-    with browser() as page, viewer(SHORT.uuid) as url:
-        page.goto(url)
+def test_an_episode_is_fetched_only_when_asked_for_and_reviews_go_on_meanwhile(world, hub):
+    world.cli("run", "0"), hub.downloads()
+    both = f"VALUES ('{SHORT.uuid}'), ('{PLAIN.clip_ids[0]}')"
+    with browser() as page, viewer("--where", both) as url:
+        page.goto(url), scene_of(page)
         expect(page.get_by_text(f"downloading {S1}")).to_be_visible()
         assert not hub.asked_for(S1)
+        hub.cdn.delay = 600
         press(page, "Fetch this episode")
-        expect(page.get_by_text(SHORT.clip_ids[0])).to_be_visible()
+        expect(page.get_by_text(f"{S1} fetch: 0 B of")).to_be_visible()
+        press(page, "Next"), expect(page.get_by_role("heading")).to_contain_text(PLAIN.clip_ids[0]), press(page, "Keep")
+        expect(page.get_by_text("This is the end")).to_be_visible()
+        assert world.rows("SELECT clip_id, review FROM reviews") == [{"clip_id": PLAIN.clip_ids[0], "review": "keep"}]
+        press(page, "Cancel"), expect(page.get_by_text("The fetch was cancelled.")).to_be_visible()
+        assert world.states()[S1] == "missing"
+        hub.cdn.delay = 0
+        press(page, "Previous"), press(page, "Fetch this episode")
+        expect(page.get_by_role("heading")).to_contain_text(SHORT.clip_ids[0])
         expect(page.get_by_text("Nothing to draw")).to_have_count(0)
+
+
+def test_another_site_is_refused_and_a_forwarded_port_is_not(built):
+    from websockets.exceptions import InvalidStatus
+    from websockets.sync.client import connect
+
+    def status(url, **headers):
+        change = {"home": str(built.home), "clip": PLAIN.clip_ids[0], "column": "review", "value": "keep"}
+        return httpx2.post(f"{url}/answer", json={"changes": [change]}, headers=headers, timeout=600).status_code
+
+    with viewer() as url, delayed(url, 0) as forwarded:
+        with pytest.raises(InvalidStatus, match="403"):
+            connect(url.replace("http", "ws"), origin="https://other.example", open_timeout=600)
+        assert status(url, Origin="https://other.example") == status(url, Origin="null") == 403
+        assert status(url, Origin="http://127.0.0.1:1") == status(url, Host="rebound.example") == 403
+        assert built.rows("FROM reviews") == []
+        connect(forwarded.replace("http", "ws"), origin=forwarded, open_timeout=600).close()
+        assert status(forwarded, Origin=forwarded) == 200 and built.column("SELECT review FROM reviews") == ["keep"]
+
+
+# It notes the heading in the very event of each click and keystroke, before the page's own code runs.
+WITNESS = """
+const heading = () => document.querySelector("h1").innerText.split(/\\s+/).at(-1);
+const verdicts = { keep: "keep", reject: "reject", k: "keep", r: "reject" };
+const typing = (event) => event.target.matches("textarea, input");
+const note = (column, value) => value && console.log(JSON.stringify([heading(), column, value]));
+addEventListener("click", (event) => note("review", verdicts[event.target.id]), true);
+addEventListener("keydown", (event) => typing(event) || note("review", verdicts[event.key]), true);
+addEventListener("input", (event) => event.target.id === "note" && note("note", event.target.value), true);
+"""
+
+
+def test_quick_reviews_over_a_slow_line_land_on_the_clip_that_was_on_screen(world):
+    world.republish([[EpisodeSpec("Long" * 15, n, frames=66, tracks=150) for n in range(3)]]), world.build()
+    port, rng, expected = free_port(), random.Random(0), {}
+
+    def witness(message):
+        if message.text.startswith('["Long'):
+            clip_id, column, value = json.loads(message.text)
+            expected.setdefault(clip_id, {"clip_id": clip_id, "review": None, "note": None})[column] = value
+
+    def act(name, key):
+        press(page, name) if rng.random() < 0.5 else (page.keyboard.press("Escape"), page.keyboard.press(key))
+
+    def review_until(count):
+        while len(expected) < count:
+            number = page.inner_text("#number")
+            if rng.random() < 0.5:
+                page.get_by_label("Note").click(), page.keyboard.type(f"a quick remark, no. {rng.randrange(999)}")
+            if rng.random() < 0.4:
+                act("Next", "n")
+            act(*rng.choice([("Keep", "k"), ("Reject", "r")]))
+            if rng.random() < 0.8:
+                expect(page.locator("#number")).not_to_have_text(number)
+
+    with browser() as page, delayed(f"http://127.0.0.1:{port}", 0.15) as url:
+        page.add_init_script(WITNESS), page.on("console", witness)
+        with viewer(port=port):
+            page.goto(url), scene_of(page), review_until(15)
+        expect(page.get_by_text("The viewer does not answer")).to_be_visible()
+        page.get_by_label("Note").click(), page.keyboard.type(" while it is down")
+        expect(page.get_by_text("Not saved yet")).to_be_visible()
+        press(page, "Reject"), page.get_by_label("Note").click(), (place := page.inner_text("h1"))
+        with viewer(port=port):
+            expect(page.get_by_role("status")).to_have_text("Rejected, with a note.")
+            press(page, "Previous"), expect(page.locator("h1")).not_to_contain_text(place.split()[-1]), scene_of(page)
+            press(page, "Next"), expect(page.locator("h1")).to_contain_text(place.split()[-1])
+            page.reload(), scene_of(page)
+            assert page.inner_text("h1") == place
+            review_until(30)
+            expect(page.get_by_role("status")).not_to_contain_text("Saving")
+    assert {row["clip_id"]: row for row in world.rows("FROM reviews")} == expected
+    notes = [row["note"] for row in expected.values() if row["note"]]
+    assert len(notes) > 5 and all(re.match(r"a quick remark, no\. \d+| while it is down", note) for note in notes)

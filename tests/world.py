@@ -153,6 +153,11 @@ def tree(folder):
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
+def without_actions(files):
+    """What an earlier release wrote."""
+    return {name: digest for name, digest in files.items() if "actions" not in Path(name).parts}
+
+
 def data_files(folder):
     """What an output folder has in common with `wds/`."""
     return {name: digest for name, digest in tree(folder).items() if not name.startswith((".", *DESCRIPTION))}

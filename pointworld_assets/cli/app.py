@@ -6,13 +6,39 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from pointworld_assets.cli import query, run, snapshot, subset, table, ui
-from pointworld_assets.cli.output import say
+from pointworld_assets.cli.output import say, show
 from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.settings import Settings, export_flags
 
 _EPILOG = "Every setting is a flag too, such as --home and --source: `pointworld-assets --help` lists them."
+
+_TASKS = {
+    "Try it": ("demo",),
+    "Search and look": ("query", "view", "preview", "table"),
+    "Make a training set": ("subset", "mix"),
+    "Keep whole shards": ("plan", "run", "status", "evict", "verify"),
+    "Hand on and trace": ("snapshot", "lineage"),
+    "Run unattended": ("ui", "worker"),
+}
+
+
+class _ByTask(TyperGroup):
+    """Its help leads with the commands, and keeps the settings apart."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = {
+            task: [(name, self.commands[name].get_short_help_str(200)) for name in names]
+            for task, names in _TASKS.items()
+        }
+        for parameter in self.get_params(ctx):
+            title = "Settings, which every command takes" if parameter.name in Settings.model_fields else "Options"
+            sections.setdefault(title, []).extend(filter(None, [parameter.get_help_record(ctx)]))
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 def command(function: Callable[..., None], list_settings: bool = False) -> Callable[..., None]:
@@ -49,14 +75,29 @@ def command(function: Callable[..., None], list_settings: bool = False) -> Calla
     return wrapper
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        show(f"pointworld-assets {version('pointworld-assets')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 app = typer.Typer(
+    cls=_ByTask,
     help="PointWorld-DROID as verified, searchable, versioned, training-ready data.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(command(lambda: None, list_settings=True))
+app.callback()(command(_options, list_settings=True))
 
 for function in (
     ui.demo,
@@ -80,7 +121,8 @@ snapshots = typer.Typer(help="Named, immutable versions of the dataset.", no_arg
 app.add_typer(snapshots, name="snapshot")
 snapshots.command("list")(command(snapshot.list_snapshots))
 snapshots.command("show")(command(snapshot.show_snapshot))
-for action in (snapshot.create, snapshot.diff, snapshot.checkout, snapshot.delete):
+snapshots.command("import")(command(snapshot.import_file))
+for action in (snapshot.create, snapshot.diff, snapshot.checkout, snapshot.export, snapshot.delete):
     snapshots.command()(command(action))
 
 tables = typer.Typer(help="Your own tables, keyed by clip_id or episode_uuid.", no_args_is_help=True)
@@ -88,3 +130,4 @@ app.add_typer(tables, name="table")
 tables.command()(command(table.add))
 tables.command("list")(command(table.list_tables))
 tables.command()(command(table.drop))
+tables.command()(command(table.restore))

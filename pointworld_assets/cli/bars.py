@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.console import Console
@@ -16,10 +18,19 @@ from rich.progress import (
 )
 
 from pointworld_assets.cli.output import say
+from pointworld_assets.engine.project import Project
+from pointworld_assets.steps import open_project
 from pointworld_assets.workspace.text import Listener
 
 _REFRESH_SECONDS = 0.1
 _LOG_SECONDS = 30
+
+
+@contextmanager
+def project_with_bars(load: bool = False) -> Iterator[Project]:
+    """Opens the home, and draws the progress of the work on it. `load` runs the user's measurement files."""
+    with Bars() as bars:
+        yield open_project(listener=bars, load=load)
 
 
 class Bars(Listener):
@@ -75,7 +86,6 @@ class Bars(Listener):
             if logging:
                 with self._progress.console.capture() as drawn:
                     self._progress.console.print(self._progress.make_tasks_table(self._progress.tasks))
-                for line in drawn.get().splitlines():
-                    say(line)
+                say(*drawn.get().splitlines())
             else:
                 self._progress.refresh()

@@ -19,14 +19,22 @@ if TYPE_CHECKING:
     from pointworld_assets.fetching.prices import Plan
 
 
-def say(message: str) -> None:
-    with _reader_may_leave(sys.stderr):
-        print(for_terminal(message), file=sys.stderr)
+def say(*messages: str) -> None:
+    _write_lines(sys.stderr, messages)
+
+
+def say_id(dataset_id: str | None) -> None:
+    if dataset_id:
+        say(f"Its id is {dataset_id}.")
 
 
 def show(*lines: str) -> None:
-    with _reader_may_leave(sys.stdout):
-        sys.stdout.writelines(f"{for_terminal(line)}\n" for line in lines)
+    _write_lines(sys.stdout, lines)
+
+
+def _write_lines(stream: TextIO, lines: Iterable[str]) -> None:
+    with _reader_may_leave(stream):
+        stream.writelines(f"{for_terminal(line)}\n" for line in lines)
 
 
 @contextmanager
@@ -64,8 +72,7 @@ def print_plan(plan: "Plan", as_json: bool = False) -> None:
     cells = ([p.shard_id, p.episodes, format_bytes(p.fetch_bytes), format_bytes(p.keep_bytes)] for p in plan.prices)
     print_table(["shard_id", "episodes", "fetch", "keep (estimate)"], cells)
     show(plan.summary)
-    for note in (*plan.notes, *plan.shortfalls):
-        say(note)
+    say(*plan.notes, *plan.shortfalls)
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,9 +27,8 @@ class Format(StrEnum):
 def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked, failed or evicted."""
     from pointworld_assets.clips.retired import describe_retired, survey_retired
-    from pointworld_assets.defined import survey_definitions
-    from pointworld_assets.engine.failures import download_hold
     from pointworld_assets.engine.status import describe_notes, describe_refused, survey
+    from pointworld_assets.overview import describe_wanted, needs_a_person, survey_folders
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
     from pointworld_assets.subsets.fetched import describe_fetched, survey_fetched
@@ -39,6 +38,8 @@ def status(as_json: Json = False) -> None:
     shards = list(map(shard_summary, states))
     counts = Counter(shard["state"] for shard in shards)
     refused = describe_refused(project, (status.shard for status in states))
+    folders = survey_folders(project, states)
+    problems = needs_a_person(project, states, folders)
     if as_json:
         retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
         revision = project.pinned and project.pinned.revision
@@ -50,38 +51,27 @@ def status(as_json: Json = False) -> None:
                 "retired": retired,
                 "fetched": survey_fetched(project.home),
                 "folders_to_mend": refused,
+                "folders": [{"kind": one.kind, "name": one.name, **one.state._asdict()} for one in folders],
+                "wanted": describe_wanted(project),
+                "needs_a_person": problems,
             }
         )
     elif shards:
-        cells = (
-            [
-                s["shard_id"],
-                s["state"],
-                s["episodes"],
-                s["exported"] and sum(s["exported"].values()),
-                s["detail"] or " ".join(s["notes"]),
-            ]
-            for s in shards
-        )
-        print_table(["shard_id", "state", "episodes", "exported", "detail"], cells)
+        print_table(["shard_id", "state", "episodes", "exported", "detail"], map(_status_cells, shards))
         show(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
-        refusal = download_hold(project)
-        for note in filter(
-            None,
-            [
-                *describe_notes(states),
-                describe_retired(project.home),
-                describe_fetched(project.home),
-                refusal.message if refusal else None,
-                *refused,
-            ],
-        ):
-            show(note)
-    for kind in ("subsets", "mixtures"):
-        for passed_over in survey_definitions(project, kind)[1]:
-            say(passed_over)
+        stale = (
+            f"{one.kind}/{one.name} is stale: {one.state.reason}." for one in folders if one.state.state == "stale"
+        )
+        space = filter(None, [describe_retired(project.home), describe_fetched(project.home)])
+        show(*describe_notes(states), *space, *refused, *stale, f"Wanted shards: {describe_wanted(project)}.")
+    say(*problems)
     if not shards:
         say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
+
+
+def _status_cells(shard: dict[str, Any]) -> list[object]:
+    exported = shard["exported"] and sum(shard["exported"].values())
+    return [shard["shard_id"], shard["state"], shard["episodes"], exported, shard["detail"] or " ".join(shard["notes"])]
 
 
 def query(
@@ -101,8 +91,7 @@ def query(
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
         (print_csv if output == Format.csv else print_table)(names, rows)
-    for note in tables.notes:
-        say(note)
+    say(*tables.notes)
     if at is None and not tables.files("manifest"):
         say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")
     elif empty := engine.why_empty(tables, sql):
@@ -140,7 +129,12 @@ def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "
 
 
 def lineage(
-    subject: Annotated[str, typer.Argument(metavar="WHAT", help="A clip, an episode, a shard or an output folder.")],
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="WHAT", help="A clip, an episode, a shard, a folder, a dataset's id or a loader's state."
+        ),
+    ],
     as_json: Json = False,
 ) -> None:
     """Show what something was made from, and what was made from it."""
@@ -161,12 +155,11 @@ def lineage(
 
 def verify() -> None:
     """Hash all that is stored. What is damaged is marked, and the next `run` of its shard repairs it."""
-    from pointworld_assets.cli.bars import Bars
-    from pointworld_assets.steps import open_project
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.verify import verify_home
 
-    with Bars() as bars:
-        damages, size = verify_home(open_project(listener=bars))
+    with project_with_bars() as project:
+        damages, size = verify_home(project)
     if damages:
         print_table(["file", "problem", "affects"], damages)
         raise PointWorldError(

@@ -37,19 +37,17 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show which shards, and how many bytes to fetch and keep. It fetches only the manifest and the cameras."""
-    from pointworld_assets.cli.bars import Bars
-    from pointworld_assets.engine.selection import Selection, save_wanted
+    from pointworld_assets.cli.bars import project_with_bars
+    from pointworld_assets.engine.selection import Selection, change_wanted
     from pointworld_assets.fetching.prices import describe_plan, plan_notes, plan_rows, plan_totals
-    from pointworld_assets.steps import open_project
     from pointworld_assets.steps.release import pin_if_needed
 
-    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    selection = Selection(shards, lab, episode, everything, find)
     if save and forget:
         raise UsageError("Give --save or --forget, not both.")
     if (save or forget) and not (selection or top):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find, --top or --all.")
-    with Bars() as bars:
-        project = open_project(listener=bars, load=True)
+    with project_with_bars(load=True) as project:
         pin_if_needed(project, say)
     rows = plan_rows(project, selection, rank, top)
     notes = plan_notes(project, rows)
@@ -57,21 +55,13 @@ def plan(
         print_json({"revision": project.release.revision, **plan_totals(rows), "shards": rows, "notes": notes})
     else:
         names = ["shard_id", "state", "episodes", *(["matches"] if find else []), "successes", "test_clips"]
-        cells = (
-            [
-                *(row[n] for n in names),
-                *map(format_bytes, (row["fetch_bytes"], row["keep_bytes"])),
-                " ".join(row["labs"]),
-            ]
-            for row in rows
-        )
+        sizes = ("fetch_bytes", "keep_bytes")
+        cells = ([*map(row.get, names), *(format_bytes(row[n]) for n in sizes), " ".join(row["labs"])] for row in rows)
         print_table([*names, "fetch", "keep", "labs"], cells)
         show(describe_plan(rows))
-    for note in notes:
-        say(note)
+    say(*notes)
     if save or forget:
-        wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=save)
-        say(f"{len(wanted)} shards are now wanted.")
+        say(change_wanted(project, (row["shard_id"] for row in rows), wanted=save))
 
 
 def run(
@@ -89,7 +79,7 @@ def run(
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
     from pointworld_assets.engine.selection import Selection
 
-    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    selection = Selection(shards, lab, episode, everything, find)
     if not (selection or confidence):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. See `plan`.")
     if as_json and not dry_run:
@@ -126,39 +116,33 @@ def run_selection(
     from pointworld_assets.orchestration.executor import DagsterExecutor
     from pointworld_assets.steps import open_project
 
-    def on_ending(ending: "ShardResult") -> None:
-        bars.remove(ending.status.shard.id)
-        _report(ending)
+    def on_result(result: "ShardResult") -> None:
+        bars.remove(result.status.shard.id)
+        _report(result)
 
     with Bars() as bars:
         project = open_project(listener=bars, load=True)
-        endings, everything = running.run(
-            project,
-            select,
-            DagsterExecutor(project),
-            workers=workers,
-            recheck=recheck,
-            confidence=confidence,
-            warn=say,
-            on_ending=on_ending,
+        executor = DagsterExecutor(project)
+        results, everything = running.run(
+            project, select, executor, on_result, workers=workers, recheck=recheck, confidence=confidence
         )
-    counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(e.state for e in endings).items()))
-    idle = endings and not any(ending.was_run for ending in endings)
+    counts = ", ".join(f"{count} {state}" for state, count in sorted(Counter(one.state for one in results).items()))
+    idle = results and not any(result.was_run for result in results)
     say(f"Shards: {counts or 'none chosen'}." + (" Nothing was missing or stale." if idle else ""))
     _report_home(project, everything)
-    return {ending.status.shard.id: ending.state for ending in endings}
+    return {result.status.shard.id: result.state for result in results}
 
 
-def _report(ending: "ShardResult") -> None:
-    shard = ending.status.shard
-    if ending.state != "done" or ending.was_run:
-        say(f"{shard.id}: {ending.state}" + (f": {ending.detail}" if ending.detail else ""))
-    if ending.state != "blocked" or not (facts := shard.verdict.facts):
+def _report(result: "ShardResult") -> None:
+    shard = result.status.shard
+    if result.state != "done" or result.was_run:
+        say(f"{shard.id}: {result.state}" + (f": {result.detail}" if result.detail else ""))
+    if result.state != "blocked" or not (facts := shard.verdict.facts):
         return
     for doubt in facts.worst[:3]:
         say(f"  {doubt.clip_id}: {doubt.reason}")
     say(f"  {shard.verdict.way_out}")
-    if ending.was_run:
+    if result.was_run:
         say("  None of its clips is in the tables, in wds/ or in the home's subsets and mixtures now.")
 
 
@@ -168,22 +152,19 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
     from pointworld_assets.steps.catalog import summarize
 
     home = summarize(everything)
-    for note in project.tables.notes:
-        say(note)
+    say(*project.tables.notes)
     if home.exported:
         train, test = home.exported["train"], home.exported["test"]
         sharing = f"{home.overlapping} test clips share frames with a train clip"
         say(f"In wds/: {train} train and {test} test clips; {sharing}.")
     if evicted := sum(status.shard.evicted for status in everything):
         say(f"{evicted} shards are kept as tables only.")
-    for note in home.notes:
-        say(note)
+    say(*home.notes)
     if home.rows and project.trajectories.disabled:
         say("Warning: TRAJECTORIES is none, so these clips are unverified.")
     if retired := describe_retired(project.home):
         say(retired)
-    for sentence in describe_refused(project, (status.shard for status in everything)):
-        say(sentence)
+    say(*describe_refused(project, (status.shard for status in everything)))
 
 
 def evict(
@@ -202,7 +183,7 @@ def evict(
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import roll_up
 
-    selection = Selection(shards or (), lab or (), episode or (), everything, find)
+    selection = Selection(shards, lab, episode, everything, find)
     if not (selection or retired):
         raise UsageError(
             "Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. Or give --retired."

@@ -1,13 +1,15 @@
 """The `snapshot` commands."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pointworld_assets.cli.options import OUT_HELP, DryRun, Json, LayoutOption, Where
-from pointworld_assets.cli.output import print_json, print_plan, print_table, say, show
-from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.cli.options import OUT_HELP, DryRun, FromFolder, Json, LayoutOption, Where
+from pointworld_assets.cli.output import print_json, print_plan, print_table, say, say_id, show
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.text import format_bytes, some_of
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -19,25 +21,66 @@ def create(
     where: Where = None,
     with_data: Annotated[bool, typer.Option("--with-data", help="Store the clips themselves too.")] = False,
     compare: Annotated[bool, typer.Option("--compare-bytes", help="Compare a stored chunk before reusing it.")] = False,
+    source_folder: FromFolder = None,
 ) -> None:
-    """Record the tables, the revision and the settings under a name."""
-    from pointworld_assets.cli.bars import Bars
+    """Record the tables, the revision and the settings under a name: the home's, or a folder's as it is."""
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.engine.status import describe_search
+    from pointworld_assets.outputs.reader import FolderReader
     from pointworld_assets.snapshots.upkeep import create_snapshot
-    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.release import pin_unless_pinned
     from pointworld_assets.tables.sql import count_gaps, describe_gaps
+    from pointworld_assets.transfer.buckets import place_at
 
-    with Bars() as bars:
-        project = open_project(listener=bars)
+    if source_folder and where is not None:
+        raise UsageError(
+            "--from takes the folder as it is. To narrow it, first run `subset --from FOLDER --where ...`."
+        )
+    folder = FolderReader(place_at(source_folder)) if source_folder else None
+    with project_with_bars() as project:
+        if folder:
+            pin_unless_pinned(project, say)
         version, counts = create_snapshot(
-            project, name, message=message, where=where, with_data=with_data, compare=compare
+            project, name, message=message, where=where, with_data=with_data, compare=compare, folder=folder
         )
     show(
         f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
         f"({format_bytes(counts['bytes_written'])}), {counts['chunks_reused']} reused."
     )
-    for note in (describe_search(project), *describe_gaps(count_gaps(project.tables, where or ""))):
-        say(note)
+    say_id(version.id)
+    if not folder:
+        say(describe_search(project), *describe_gaps(count_gaps(project.tables, where or "")))
+    for name in version.own:
+        project.tables.files(name)  # Reading one notes whether its rows are outdated.
+    say(*project.tables.notes)
+
+
+def export(
+    name: Name, output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as v1.jsonl.gz.")]
+) -> None:
+    """Write a snapshot as one small file, with its tables and no clips, to hand on."""
+    from pointworld_assets.clips.snapshot_store import open_snapshot
+    from pointworld_assets.snapshots.snapshot_file import export_snapshot
+
+    if scheme_of(output):
+        raise UsageError("A snapshot's file must be written on a filesystem.")
+    snapshot = open_snapshot(Home.open(), name)
+    snapshot.home.refuse_as_output(output)
+    say(f"Wrote {output}: {format_bytes(export_snapshot(snapshot, output))}.")
+    say_id(snapshot.version.id)
+
+
+def import_file(
+    file: Annotated[Path, typer.Argument(metavar="FILE", readable=False, help="What `snapshot export` wrote.")],
+    name: Annotated[str | None, typer.Option(help="Another name than the one in the file.")] = None,
+) -> None:
+    """Take a snapshot's file into this home. It fetches nothing; `checkout` then does."""
+    from pointworld_assets.snapshots.snapshot_file import import_snapshot
+
+    version, is_new = import_snapshot(Home.open(), file, name)
+    held = f"{version.clips} clips of {len(version.shards)} shards"
+    say(f"Imported {version.name}: {held}." if is_new else f"{version.name} was imported already: {held}.")
+    say_id(version.id)
 
 
 def list_snapshots(as_json: Json = False) -> None:
@@ -46,16 +89,13 @@ def list_snapshots(as_json: Json = False) -> None:
 
     versions, damaged = list_versions(Home.open())
     if as_json:
-        print_json(
-            [
-                version.model_dump(mode="json", exclude={"tables", "shards", "licences", "plain_indexes", "own"})
-                for version in versions
-            ]
-        )
+        internal = {"tables", "shards", "licences", "plain_indexes", "own"}
+        print_json([version.model_dump(mode="json", exclude=internal) for version in versions])
     else:
         cells = (
             [
                 v.name,
+                v.id,
                 f"{v.time:%Y-%m-%d %H:%M:%S}",
                 v.clips,
                 "yes" if v.with_data else "no",
@@ -66,17 +106,21 @@ def list_snapshots(as_json: Json = False) -> None:
             ]
             for v in versions
         )
-        print_table(["name", "time (UTC)", "clips", "data", "parent", "revision", "where", "message"], cells)
+        print_table(["name", "id", "time (UTC)", "clips", "data", "parent", "revision", "where", "message"], cells)
     if damaged:
         raise DamagedError(f"{some_of(list(map(str, damaged)))} is damaged. Restore it from a backup, or delete it.")
 
 
-def show_snapshot(name: Name) -> None:
-    """Show what a snapshot holds, its licence and a citation."""
+def show_snapshot(
+    name: Name, as_bibtex: Annotated[bool, typer.Option("--bibtex", help="Print only the citation.")] = False
+) -> None:
+    """Show what a snapshot holds, its id, its licence and a citation."""
     from pointworld_assets.clips.snapshot_store import open_snapshot
-    from pointworld_assets.snapshots.contents import describe_snapshot
+    from pointworld_assets.outputs.description import bibtex
+    from pointworld_assets.snapshots.contents import describe_snapshot, provenance_of
 
-    show(*describe_snapshot(open_snapshot(Home.open(), name).version).splitlines())
+    version = open_snapshot(Home.open(), name).version
+    show(*(bibtex(provenance_of(version), version.id) if as_bibtex else describe_snapshot(version)).splitlines())
 
 
 def diff(
@@ -93,13 +137,9 @@ def diff(
     if as_json:
         print_json({"added": found.added, "removed": found.removed, "changed": list(found.changed)})
         return
-    changes = (f"~ {clip_id}: {', '.join(names)}" for clip_id, names in found.changed.items())
-    for line in (
-        *(f"+ {clip_id}" for clip_id in found.added),
-        *(f"- {clip_id}" for clip_id in found.removed),
-        *changes,
-    ):
-        show(line)
+    show(*(f"+ {clip_id}" for clip_id in found.added))
+    show(*(f"- {clip_id}" for clip_id in found.removed))
+    show(*(f"~ {clip_id}: {', '.join(names)}" for clip_id, names in found.changed.items()))
     show(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
 
 
@@ -114,16 +154,16 @@ def checkout(
     as_json: Json = False,
 ) -> None:
     """Write a snapshot's clips out, verified against its digests."""
-    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.clips.snapshot_store import open_snapshot
     from pointworld_assets.snapshots.checkout import Checkout
-    from pointworld_assets.steps import open_project
+    from pointworld_assets.snapshots.imported_checkout import ImportedCheckout
     from pointworld_assets.transfer.buckets import place_at
 
-    with Bars() as bars:
-        project = open_project(listener=bars)
+    with project_with_bars() as project:
         snapshot = open_snapshot(project.home, name)
-        work, folder = Checkout(project, snapshot, layout, with_misfits), place_at(out, project.settings)
+        kind, folder = ImportedCheckout if snapshot.version.imported else Checkout, place_at(out, project.settings)
+        work = kind(project, snapshot, layout, with_misfits)
         if dry_run:
             print_plan(work.plan(folder), as_json)
             return
@@ -131,8 +171,15 @@ def checkout(
     if as_json:
         print_json(report)
     say(f"Checked out the {report['clips']} usable clips of {snapshot.version.name} to {out}.")
-    for note in report["notes"]:
-        say(note)
+    say(*report["notes"])
+    found, expected = report["id"], snapshot.version.id
+    if found and expected:
+        comparison = "the same as the snapshot's" if found == expected else f"and the snapshot's is {expected}"
+        say(f"Its id is {found}, {comparison}.")
+    else:
+        say_id(found)
+    if snapshot.version.imported and report["misfits"]:
+        raise PointWorldError(f"{out} lacks {len(report['misfits'])} clips of {snapshot.version.name}.")
 
 
 def delete(name: Name) -> None:

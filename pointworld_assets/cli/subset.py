@@ -17,7 +17,7 @@ from pointworld_assets.cli.options import (
     Where,
     Workers,
 )
-from pointworld_assets.cli.output import discard, print_json, print_plan, say
+from pointworld_assets.cli.output import discard, print_json, print_plan, say, say_id
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import format_bytes
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
@@ -50,15 +50,14 @@ def subset(
     as_json: Json = False,
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
-    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.outputs.folder import Chunk
     from pointworld_assets.outputs.reader import FolderReader
-    from pointworld_assets.steps import open_project
     from pointworld_assets.subsets.choice import FAILED
     from pointworld_assets.subsets.from_folder import FolderSubset
     from pointworld_assets.subsets.report import count_reasons, summary_lines
     from pointworld_assets.subsets.request import Arguments, make_request
-    from pointworld_assets.subsets.subset_writer import make_subset, plan_subset
+    from pointworld_assets.subsets.subset_writer import HomeSubset
     from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
@@ -70,25 +69,22 @@ def subset(
     if source_folder and (confidence or share.of > 1):
         raise UsageError("--from goes with neither --confidence nor --chunk.")
     arguments = Arguments.of(listed, find, where, exclude or (), **quota)
-    with Bars() as bars:
-        project = open_project(listener=bars, load=arguments.needs_measurements and not source_folder)
-        if source_folder:
-            work = FolderSubset(project, FolderReader(place_at(source_folder)), arguments, layout)
-            if dry_run or not folder:
-                return print_plan(work.plan(folder), as_json)
-            report = work.write(folder)
-        else:
-            request = make_request(project, arguments, say)
-            if dry_run or not folder:
-                return print_plan(plan_subset(project, request, folder, layout, share, confidence, workers), as_json)
-            report = make_subset(project, request, folder, layout, share, confidence=confidence, workers=workers)
+    with project_with_bars(load=arguments.needs_measurements and not source_folder) as project:
+        work = (
+            FolderSubset(project, FolderReader(place_at(source_folder)), arguments, layout)
+            if source_folder
+            else HomeSubset(project, make_request(project, arguments), layout, share, confidence, workers)
+        )
+        if dry_run or not folder:
+            return print_plan(work.plan(folder), as_json)
+        report = work.write(folder)
     if as_json:
         print_json(report)
     unopened = any(":" not in item["id"] and item["reason"] == FAILED for item in report["missing"])
     asked = arguments.quota.limit or f"{report['expected']}{' or more' if unopened else ''}"
     say(f"Found {report['found']} of {asked} clips: {format_bytes(report['bytes'])} in {out}.")
-    for note in (*summary_lines(report), *report["notes"]):
-        say(note)
+    say_id(report.get("id"))
+    say(*summary_lines(report), *report["notes"])
     if report["missing"]:
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
         for item in list(examples.values())[:-6:-1]:
@@ -117,17 +113,9 @@ def mix(
     as_json: Json = False,
 ) -> None:
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
-    from pointworld_assets.cli.bars import Bars
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.mixtures.drawing import Mixture
-    from pointworld_assets.mixtures.mixture_writer import (
-        is_tar,
-        plan_mixture,
-        retiring_refused,
-        write_folder,
-        write_stream,
-        write_tar,
-    )
-    from pointworld_assets.steps import open_project
+    from pointworld_assets.mixtures.mixture_writer import MixtureWriter, retiring_refused
     from pointworld_assets.transfer.buckets import place_at
 
     if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
@@ -140,25 +128,24 @@ def mix(
         name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
     }
     on_sample = say if verbose else lambda key: None
-    with Bars() as bars:
-        project = open_project(listener=bars)
+    with project_with_bars() as project:
         place = None if output == "-" else place_at(output)
-        if dry_run:
-            print_plan(plan_mixture(project, Mixture(project, spec_file, **flags), place, skip), as_json)
-            return
-        if place:
-            with retiring_refused(project, place):
-                mixture = Mixture(project, spec_file, **flags)
-                report = (write_tar if is_tar(place) else write_folder)(project, mixture, place, skip, on_sample)
-        else:
-            try:
-                mixture = Mixture(project, spec_file, **flags)
-                report = write_stream(project, mixture, sys.stdout.buffer.write, skip, on_sample)
-                sys.stdout.flush()
-            except BrokenPipeError:  # The reader has what it wants.
-                discard(sys.stdout)
+        with retiring_refused(project, None if dry_run else place):
+            writer = MixtureWriter(project, Mixture(project, spec_file, **flags), skip, on_sample)
+            if dry_run:
+                print_plan(writer.plan(place), as_json)
                 return
+            if place:
+                report = writer.write(place)
+            else:
+                try:
+                    report = writer.write_stream(sys.stdout.buffer.write)
+                    sys.stdout.flush()
+                except BrokenPipeError:  # The reader has what it wants.
+                    discard(sys.stdout)
+                    return
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
+    say_id(report.get("id"))
     for source in report["sources"]:
         unread = "the rest" if source["unread"] is None else source["unread"]
         absent = f", {len(source['missing_tars'])} tars missing" if source["missing_tars"] else ""
@@ -166,5 +153,4 @@ def mix(
             f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
             f"({source['written']} written, {unread} left unread{absent})"
         )
-    for note in report.get("notes", ()):
-        say(note)
+    say(*report.get("notes", ()))

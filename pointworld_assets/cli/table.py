@@ -7,6 +7,8 @@ import typer
 
 from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
+from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import some_of
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -55,6 +57,16 @@ def drop(name: Name) -> None:
 
     drop_table(open_project(), name.lower())
     say(f"Dropped {name}.")
+
+
+def restore(name: Name) -> None:
+    """Go back to the last sound version of damaged reviews."""
+    from pointworld_assets.tables.user_table import REVIEWS
+    from pointworld_assets.user_tables.reviews import restore_reviews
+
+    if name.lower() != REVIEWS:
+        raise UsageError("Only reviews can be restored. Add any other table again, from its file.")
+    say(f"Restored the reviews of {restore_reviews(Home.open())} clips.")
 
 
 def _columns(types: dict[str, str]) -> str:

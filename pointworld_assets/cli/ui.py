@@ -67,17 +67,27 @@ def view(
     port: Port = 8080,
 ) -> None:
     """See clips in 3D in the browser, and keep or reject them."""
+    from pointworld_assets.engine.status import describe_search
     from pointworld_assets.steps import open_project
+    from pointworld_assets.tables.sql import is_select, names_in
     from pointworld_assets.viewer.gallery import open_gallery
     from pointworld_assets.workspace.text import ProgressLine
 
     if not find_spec("viser"):
         raise UsageError('The viewer needs the view extra. In the checkout: pip install ".[view]"')
     gallery, chosen = open_gallery(open_project(listener=ProgressLine()), what, where)
+    if where and is_select(where) and "clips" in names_in(where):
+        say(f"{describe_search(gallery.project)} `clips` has no rows of blocked shards; `alignment` has.")
+    say(*gallery.project.tables.notes)
     from pointworld_assets.viewer.server import serve_viewer
+    from pointworld_assets.viewer.session import Session
+
+    def on_ready(address: str) -> None:
+        say(f"The viewer has {len(chosen)} to show at {address}. Ctrl-C stops it.")
+        say(f"Reviews go to {gallery.project.home.root}.")
 
     with suppress(KeyboardInterrupt):
-        serve_viewer(gallery, chosen, port, say)
+        serve_viewer(Session(gallery, chosen, [what, where]), port, on_ready)
 
 
 def preview(
@@ -85,14 +95,13 @@ def preview(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .png, a .gif for motion, or a .ply point cloud.")],
 ) -> None:
     """Draw the first frames with the moving tracks on them, or write the points."""
-    from pointworld_assets.cli.bars import Bars
-    from pointworld_assets.steps import open_project
+    from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.viewer.preview import SUFFIXES, draw_preview
 
     if scheme_of(output):
         raise UsageError("A preview must be written on a filesystem.")
     if output.suffix.lower() not in SUFFIXES:
         raise UsageError(f"{output} must end in .png, .gif or .ply.")
-    with Bars() as bars:
-        write_atomic(output.absolute(), draw_preview(open_project(listener=bars), what, output.suffix.lower(), say))
+    with project_with_bars() as project:
+        write_atomic(output.absolute(), draw_preview(project, what, output.suffix.lower(), say))
     say(f"Wrote {output}.")

@@ -22,7 +22,7 @@ from pointworld_assets.clips.places import (
 from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
-from pointworld_assets.droid.fields import Fields
+from pointworld_assets.droid.fields import Fields, digest_members
 from pointworld_assets.droid.flows import Episode, field_names
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
@@ -99,7 +99,7 @@ class ClipSource:
         """From its flows file, or else with those of its clips that are on disk."""
         if path := self._flows.paths.get(uuid):
             return Episode(path, uuid=uuid, hidden=hidden)
-        scan = next(episode for episode in self.shard.scan if episode.uuid == uuid)
+        scan = self.shard.scanned_episodes[uuid]
         absent = set(self.missing(clip.id for clip in scan.clips))
         if absent and len(absent) == len(scan.clips):
             raise NotOnDiskError(f"{uuid} is not on disk. {self.cost}")
@@ -108,7 +108,7 @@ class ClipSource:
             for clip in scan.clips
             if clip.id not in absent and clip.id not in hidden
         }
-        return StoredEpisode(uuid, scan.attributes, clips, self.read, absent.difference(hidden))
+        return StoredEpisode(uuid, scan.attributes, clips, self.read, hidden, absent.difference(hidden))
 
     def _from_first(self, places: Iterable[Place], take: Callable[[Any], T], what: str) -> T:
         problem = None
@@ -132,13 +132,10 @@ class ClipSource:
     def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
         """Whatever the place, the joints must be those that the gate judged."""
         for payload in (payload for payload in payloads if payload.field == "joint_positions.npy"):
-            if not bytes(payload.content).endswith(self._judged_joints.get(clip_id, b"")):
+            judged = self.shard.scanned_clips.get(clip_id)
+            if judged and not bytes(payload.content).endswith(judged.joints.get("joint_positions", b"")):
                 raise DamagedError(f"The joints of {clip_id} changed after the gate judged it.")
         return payloads
-
-    @cached_property
-    def _judged_joints(self) -> dict[str, bytes]:
-        return {c.id: c.joints.get("joint_positions", b"") for episode in self.shard.scan for c in episode.clips}
 
     def _places(self) -> Iterator[Place]:
         """Later places are only looked up if the earlier ones lack a clip."""
@@ -161,9 +158,8 @@ class ClipSource:
             yield from folder.places(shard.id, self._packages, self._thorough)
         for version in (version for version in list_versions(home)[0] if version.with_data):
             with suppress(DamagedError, KeyError):
-                if (
-                    blobs := SnapshotBlobs(Snapshot(home, version), shard.id)
-                ).listing.entry.digest == shard.entry.digest:
+                blobs = SnapshotBlobs(Snapshot(home, version), shard.id)
+                if blobs.listing.entry.digest == shard.entry.digest:
                     yield blobs
 
     @cached_property
@@ -207,10 +203,14 @@ class SnapshotSource(ClipSource):
             for clip_id, clip in listing.clips.items()
             if clip_id not in hidden
         }
-        return StoredEpisode(uuid, listing.attributes, clips, self.read)
+        return StoredEpisode(uuid, listing.attributes, clips, self.read, hidden)
 
     def _checked(self, clip_id: str, payloads: list[Payload]) -> list[Payload]:
         if self._blobs.listing.by_parts:
+            digest = self._blobs.contents.get(clip_id, {}).get("clip_digest")
+            is_whole = (clip := self._blobs.clip(clip_id)) and len(payloads) >= len(clip.chunks)
+            if digest and is_whole and digest != digest_members((p.field, p.pieces) for p in payloads):
+                raise DamagedError("The bytes that were found differ from its digest.")
             return [payload._replace(sha256=None) for payload in payloads]
         recorded = {
             chunk.field: chunk.sha256 for chunk in self._blobs.episode(episode_of(clip_id)).clips[clip_id].chunks

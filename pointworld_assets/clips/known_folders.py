@@ -58,6 +58,11 @@ class Folder(Store):
         self.command = command
         """The arguments that write it again."""
 
+    @property
+    def disk_path(self) -> Path | None:
+        """Where its tars take up room, unless they are uploaded."""
+        return None if self.uploads else self.root
+
     def parts(self) -> dict[str, Receipt | None]:
         """A damaged receipt is None."""
         names = (scope for scope in self.scopes() if re.fullmatch(f"{SHARD}|{MIXTURE}", scope))
@@ -69,6 +74,9 @@ class Folder(Store):
     def clips(self, shard_id: str) -> set[str]:
         """Of the part that holds this shard's clips."""
         return clips_in(self.receipt(self.part_of(shard_id), self.kind))
+
+    def size_of(self, part: str) -> int:
+        return receipt.size if (receipt := self.receipt(part, self.kind)) else 0
 
     def files(self, part: str) -> dict[Path, str | None]:
         """The part's tars or flows files, with their digests as far as those are known."""

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.clips.snapshot_store import ClipListing, Snapshot
+from pointworld_assets.clips.snapshot_store import ClipListing, EpisodeListing, Snapshot
 from pointworld_assets.droid.fields import FRAMES, Fields, by_camera, encode_field
 from pointworld_assets.droid.flows import Camera, Clip, Episode, field_readers
 from pointworld_assets.droid.ids import episode_of, frame_range, key_of, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
+from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.index import StoredSample, TarIndex
 from pointworld_assets.training.tars import Payload, stored_payloads
@@ -97,7 +98,28 @@ class SnapshotBlobs:
         self.listing = snapshot.shard(shard_id)
         self.plain_index = shard_id in snapshot.version.plain_indexes
         self._snapshot = snapshot
-        self.episode = cache(lambda uuid: snapshot.episode(self.listing.episodes[uuid]))
+        self.episode = cache(self._episode)
+
+    @cached_property
+    def contents(self) -> dict[str, Row]:
+        return self._snapshot.contents(self.listing.entry.shard_id)
+
+    @cached_property
+    def _episode_rows(self) -> dict[str, Row]:
+        return {row["episode_uuid"]: row for row in self._snapshot.rows("episodes", self.listing.entry.shard_id)}
+
+    def _episode(self, uuid: str) -> EpisodeListing:
+        if blob := self.listing.episodes[uuid]:
+            return self._snapshot.episode(blob)
+        row, own = self._episode_rows.get(uuid, {}), (r for one, r in self.contents.items() if episode_of(one) == uuid)
+        return EpisodeListing(
+            attributes={
+                "current_task": row.get("task") or "",
+                "success": row.get("success"),
+                "scene_path": row.get("scene_path") or "",
+            },
+            clips={r["clip_id"]: ClipListing.by_parts(r["split"], r["cameras"], {}) for r in own},
+        )
 
     def clip(self, clip_id: str) -> ClipListing | None:
         uuid = episode_of(clip_id)
@@ -210,8 +232,10 @@ class StoredEpisode(Episode):
         attributes: dict[str, Any],
         clips: dict[str, StoredFields],
         read: Reader,
+        hidden: Collection[str] = (),
         absent: Iterable[str] = (),
     ) -> None:
+        self._hidden = hidden
         self._absent = set(map(key_of, absent))
         self.uuid, self.lab, self.attributes = uuid, lab_of(uuid), attributes
         self.clip_keys = list(map(key_of, clips))

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, time
 from pathlib import Path
@@ -16,9 +16,13 @@ from typing import Any, NamedTuple
 import zstandard
 from pydantic import Field
 
+from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.manifest import ShardEntry
+from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import CONTENTS, Row
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import UserTable
+from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, Meter, Staging
 from pointworld_assets.workspace.home import Home
@@ -154,6 +158,11 @@ class ClipListing(Model):
     extras: dict[str, bytes]
     """The joint arrays that flows files have and tars lack."""
 
+    @classmethod
+    def by_parts(cls, split: str, serials: Iterable[str], extras: dict[str, bytes]) -> "ClipListing":
+        chunks = [Chunk(field, 0, "", True) for field in field_names(serials)]
+        return cls(split=split, chunks=chunks, bundle="", extras=extras)
+
     @property
     def blobs(self) -> list[str]:
         return list(filter(None, [self.bundle, *(chunk.sha256 for chunk in self.chunks if not chunk.bundled)]))
@@ -167,8 +176,15 @@ class EpisodeListing(Record):
 class ShardListing(Record):
     entry: ShardEntry
     episodes: dict[str, str]
+    """Their listings' blobs. Where that is empty, the snapshot's tables say all that is known."""
     by_parts: bool = Field(False, exclude_if=lambda by_parts: not by_parts)
     """True if the shard's clips were not on disk. The checksums of the package's parts then pin their bytes."""
+    actions: str | None = Field(default=None, exclude_if=lambda blob: not blob)
+    """With data: the blob of its clips' actions."""
+
+
+class StoredActions(Record):
+    clips: dict[str, ClipActions]
 
 
 class Version(Record):
@@ -190,6 +206,12 @@ class Version(Record):
     plain_indexes: list[str] = Field(default_factory=list, exclude_if=lambda shards: not shards)
     """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
     own: dict[str, UserTable] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    id: str | None = Field(default=None, exclude_if=lambda text: not text)
+    """That of its checkout. It is not known for clips that an earlier release scanned and that were not on disk."""
+    origin: dict[str, str] = Field(default_factory=dict, exclude_if=lambda origin: not origin)
+    """How the clips were chosen, if it was made from a folder."""
+    imported: str | None = Field(default=None, exclude_if=lambda digest: not digest)
+    """The SHA-256 of the file that it came from. What such a snapshot says is a stranger's word."""
 
 
 class Snapshot(Tables):
@@ -215,6 +237,16 @@ class Snapshot(Tables):
     def episode(self, blob: str) -> EpisodeListing:
         return EpisodeListing.from_bytes(self.blobs.read(blob), blob)
 
+    def rows(self, table: str, part: str) -> list[Row]:
+        blob = self.version.tables.get(table, {}).get(part)
+        return read_rows(self.blobs.checked_path(blob)) if blob else []
+
+    def contents(self, *shard_ids: str) -> dict[str, Row]:
+        """By clip, of these shards or of all. Earlier releases stored no such table."""
+        return {
+            row["clip_id"]: row for one in shard_ids or self.version.shards for row in self.rows(CONTENTS.name, one)
+        }
+
     def needed_blobs(self, unreadable: list[str]) -> Iterator[str]:
         """Every blob that it needs. Listings that cannot be read, and so hide others, are added to `unreadable`."""
         version = self.version
@@ -223,11 +255,12 @@ class Snapshot(Tables):
         for shard_id, shard_blob in version.shards.items():
             yield shard_blob
             try:
-                episodes = self.shard(shard_id).episodes
+                listing = self.shard(shard_id)
             except DamagedError:
                 unreadable.append(shard_blob)
                 continue
-            for blob in episodes.values():
+            yield from filter(None, [listing.actions])
+            for blob in filter(None, listing.episodes.values()):
                 yield blob
                 try:
                     clips = self.episode(blob).clips.values() if version.with_data else []
@@ -256,13 +289,14 @@ def list_versions(home: Home) -> tuple[list[Version], list[Path]]:
 
 
 def open_snapshot(home: Home, name_or_time: str) -> Snapshot:
-    """By name, or else the last one made by a date or time, which is in UTC unless it says otherwise."""
+    """By name or id, or else the last one made by a date or time, which is in UTC unless it says otherwise."""
     version = Version.load(home.root / version_name(name_or_time)) if _NAME.fullmatch(name_or_time) else None
     if not version and (moment := _moment(name_or_time)):
         versions, damaged = list_versions(home)
         if damaged:
             raise DamagedError(f"{damaged[0]} is damaged, so its time is unknown. Give a snapshot's name.")
         version = next((version for version in reversed(versions) if version.time <= moment), None)
+    version = version or next((one for one in list_versions(home)[0] if one.id == name_or_time), None)
     if not version:
         raise PointWorldError(
             f"No snapshot has the name or date {name_or_time!r}. See `pointworld-assets snapshot list`."

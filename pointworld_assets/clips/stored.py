@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pointworld_assets.clips.legacy import PARTIAL, is_partial
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
-from pointworld_assets.droid.scan import EpisodeScan, ShardScan
+from pointworld_assets.droid.scan import ClipScan, EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.files import boot_id, digest_file, digest_value, stamp
@@ -100,6 +100,14 @@ class StoredShard:
     def scan(self) -> list[EpisodeScan]:
         """The episodes that were scanned for the present manifest entry."""
         return load_scan(self.home, self.id) if self.scanned else []
+
+    @cached_property
+    def scanned_episodes(self) -> dict[str, EpisodeScan]:
+        return {episode.uuid: episode for episode in self.scan}
+
+    @cached_property
+    def scanned_clips(self) -> dict[str, ClipScan]:
+        return {clip.id: clip for episode in self.scan for clip in episode.clips}
 
     @property
     def scanned(self) -> bool:

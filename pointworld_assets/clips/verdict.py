@@ -82,6 +82,11 @@ class Verdict:
         scan = self._shard.all_receipts.get(SCAN)
         return bool(self.receipt and scan and self._shard.scanned and self.receipt.inputs["scan"] == scan.version)
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether the table `alignment` has a row for each scanned clip, and is not known to be damaged."""
+        return self.covers_scan and not self.unreadable
+
     @cached_property
     def known_misfits(self) -> dict[str, str]:
         """The reason for each clip that is known to misfit, as far as that can be read."""
@@ -113,6 +118,11 @@ class Verdict:
         return f"{self.block_notice}.{example} {self.way_out}"
 
     @property
+    def why_withheld(self) -> str | None:
+        """The refusal of the whole shard, with an example and the way out where it is blocked."""
+        return self.refusal() and (self.explanation if self.blocked else self.refusal())
+
+    @property
     def way_out(self) -> str:
         if not self.facts or GATE not in self._shard.receipts:
             return "A subset found that in a few episodes; `run` judges the whole shard."
@@ -136,9 +146,8 @@ class Verdict:
     def remember(self, rows: list[Row], blocked: str | None) -> None:
         """Note the misfits of a new verdict, before it is published."""
         shard, misfits = self._shard, _misfits_among(rows)
-        judged = {
-            c.id: _joints_digest(c.id, c.joints.get("joint_positions", b"?")) for e in shard.scan for c in e.clips
-        }
+        clips = shard.scanned_clips.values()
+        judged = {clip.id: _joints_digest(clip.id, clip.joints.get("joint_positions", b"?")) for clip in clips}
         reasons = {clip_id: reason for clip_id, reason in self.known_misfits.items() if clip_id not in judged} | misfits
         joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in misfits)
         if reasons or joints:

@@ -72,6 +72,18 @@ def tabletop(gripper: Floats, closed: NDArray[np.bool_], block: Floats, look: in
     return boxes
 
 
+def open_drawer(block: Floats) -> list[Box]:
+    """A low chest, with its drawer pulled out around this place of the block."""
+    parts = [
+        ((0.15, 0, 0.02), (0.07, 0.095, 0.05), (110, 72, 44)),
+        ((0, 0.08, -0.005), (0.08, 0.005, 0.025), (222, 196, 150)),
+        ((0, -0.08, -0.005), (0.08, 0.005, 0.025), (222, 196, 150)),
+        ((-0.085, 0, -0.005), (0.006, 0.095, 0.025), (110, 72, 44)),
+        ((-0.098, 0, 0), (0.008, 0.03, 0.005), (200, 200, 205)),
+    ]
+    return [Box(np.tile(block + np.array(at, np.float32), (FRAMES, 1)), size, colour) for at, size, colour in parts]
+
+
 def render(boxes: list[Box], extrinsic: Floats, tracks: int, rng: np.random.Generator) -> dict[str, Any]:
     """Everything that a camera group of a flows file holds."""
     rotation = extrinsic[:3, :3]
@@ -131,6 +143,8 @@ class EpisodeSpec:
     shifted_start: int | None = None
     """The start of a clip whose joints come from two frames later: a true misfit."""
     instructions: tuple[str, ...] = ()
+    drawer_at: int | None = None
+    """An open drawer stands where the block starts (0) or ends (-1)."""
 
     @property
     def time(self) -> datetime:
@@ -192,9 +206,12 @@ class SyntheticEpisode:
         with h5py.File(path, "w") as file:
             file.create_dataset(JOINTS, data=self._joints.astype(np.float64), chunks=(1, 7))
             file.create_dataset(CLOCK, data=self._clock, chunks=(1,))
-            file["action/joint_position"] = self._joints.astype(np.float64)
-            file["action/joint_velocity"] = np.gradient(self._joints.astype(np.float64), axis=0) * 14
-            file["action/gripper_position"] = self._closed.astype(np.float64)
+            pose = np.hstack([self._gripper, np.tile([np.pi, 0, 0], (len(self._gripper), 1))])
+            for name, array in {"joint": self._joints, "cartesian": pose, "gripper": self._closed}.items():
+                file[f"action/{name}_position"] = positions = array.astype(np.float64)
+                file[f"action/{name}_velocity"] = np.gradient(positions, axis=0) * 14
+                if name != "joint":
+                    file[f"action/target_{name}_position"] = np.concatenate([positions[1:], positions[-1:]])
 
     def cameras_file(self) -> bytes:
         document = {
@@ -227,6 +244,7 @@ class SyntheticEpisode:
                 joints = self._joints[rows + (2 * spec.stride if start == spec.shifted_start else 0)]
                 closed = self._closed[rows]
                 boxes = tabletop(self._gripper[rows], closed, self._block[rows], self._seed)
+                boxes += [] if spec.drawer_at is None else open_drawer(self._block[spec.drawer_at])
                 robot = {
                     "joint_positions": joints,
                     "joint_velocities": np.gradient(joints, axis=0) * 7,

@@ -30,22 +30,27 @@ trajectories = "{_FOLDER}/droid_raw"
 {_ANNOTATIONS}
 split = "episode:0.25"
 """
+
+
+def _told(lab: str, number: int, *instructions: str, **others: Any) -> EpisodeSpec:
+    """Its task is its first instruction."""
+    return EpisodeSpec(lab, number, instructions[0].lower(), instructions=instructions, **others)
+
+
 _SHARDS = [
     [
-        EpisodeSpec("SynthA", 0, frames=31, instructions=("Put the block in the drawer", "Move it to the drawer")),
-        EpisodeSpec("SynthA", 1, "put the block by the boxes", frames=26, instructions=("Set the block by the boxes",)),
+        _told("SynthA", 0, "Put the block in the drawer", "Move it to the drawer", frames=31, drawer_at=-1),
+        _told("SynthA", 1, "Set the block by the boxes", frames=26),
         EpisodeSpec("SynthB", 2, "pick up the block", success=False),
     ],
     [
-        EpisodeSpec("SynthB", 3, frames=31, jitter_frame=12, instructions=("Take the block out of the drawer",)),
-        EpisodeSpec(
-            "SynthC", 4, "carry the block, then let go", stride=3, instructions=("Carry the block and let go",)
-        ),
-        EpisodeSpec("SynthC", 5, "nudge the block", frames=8, cameras=1),
+        _told("SynthB", 3, "Take the block out of the drawer", frames=31, jitter_frame=12, drawer_at=0),
+        _told("SynthC", 4, "Carry the block and let go", stride=3),
+        EpisodeSpec("SynthC", 5, "move the block quickly", frames=8, cameras=1),
     ],
     [
-        EpisodeSpec("SynthA", 6, frames=26, jitter_frame=3, instructions=("Carry the block to the Drawer",)),
-        EpisodeSpec("SynthD", 7, "tidy the table", frames=26, instructions=("Tidy the table",)),
+        _told("SynthA", 6, "Carry the block to the Drawer", frames=26, jitter_frame=3, drawer_at=-1),
+        _told("SynthD", 7, "Tidy the table", frames=26),
         EpisodeSpec("SynthD", 8, frames=16, has_trajectory=False),
     ],
     [EpisodeSpec("SynthC", 9), EpisodeSpec("SynthD", 10, frames=26, shifted_start=10)],

@@ -1,13 +1,15 @@
-"""A clip as the named fields that training code reads, and its points as one cloud. It needs only NumPy."""
+"""A clip as the named fields that training code reads, and its points as one cloud."""
 
 import io
 import re
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 FRAMES = 11
 HEIGHT, WIDTH = 180, 320
@@ -15,6 +17,12 @@ Fields = dict[str, Any]
 """Arrays and JPEG bytes by field name, without the extension."""
 
 ROBOT_FIELDS = ("gripper_open", "gripper_pose", "gripper_positions", "joint_positions")
+COMMANDS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("cartesian_position", "cartesian_velocity", "target_cartesian_position"), (6,)),
+    **dict.fromkeys(("joint_position", "joint_velocity"), (7,)),
+    **dict.fromkeys(("gripper_position", "gripper_velocity", "target_gripper_position"), ()),
+}
+"""What DROID's recordings hold under `action/`, with the shape of a row."""
 CAMERA_FIELD = re.compile(r"(camera_[A-Za-z0-9]+_ext)_(\w+)")
 MOVING_METRES = 0.01
 # A look-up converts float16 twice as fast as NumPy's cast.
@@ -36,6 +44,25 @@ def encode_field(name: str, value: NDArray[Any] | bytes) -> tuple[str, list[byte
     if isinstance(value, bytes):
         return f"{name}.jpg", [value]
     return f"{name}.npy", [_npy_header(value.shape, value.dtype), value.reshape(-1).view(np.uint8).data]
+
+
+def clip_digest(members: Iterable[tuple[str, str]]) -> str:
+    """Of a clip's bytes, from each tar member's field and XXH3, as an index lists them."""
+    return xxh3_64_hexdigest(
+        " ".join(f"{field}={digest}" for field, digest in sorted(members)).encode(errors="replace")
+    )
+
+
+def digest_members(members: Iterable[tuple[str, Sequence[bytes | bytearray | memoryview]]]) -> str:
+    """The same digest, from each member's field and bytes in pieces."""
+
+    def digest(pieces: Sequence[bytes | bytearray | memoryview]) -> str:
+        running = xxh3_64()
+        for piece in pieces:
+            running.update(piece)
+        return running.hexdigest()
+
+    return clip_digest((field, digest(pieces)) for field, pieces in members)
 
 
 @lru_cache(256)

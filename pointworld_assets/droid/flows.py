@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from pointworld_assets.droid.fields import FRAMES, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
 from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
-from pointworld_assets.droid.recording import read_actions
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
+from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.images import decode_image
 
 TRACKS = -1
@@ -35,7 +34,7 @@ class Records(Protocol):
 
     def instructions(self, uuid: str) -> list[str]: ...
 
-    def trajectory_file(self, scene_path: str) -> str: ...
+    def actions(self, clip: "Clip", rows: list[int]) -> dict[str, NDArray[np.float64]]: ...
 
 
 class _Group:
@@ -175,7 +174,7 @@ class Clip(_Group):
         """The commands sent to the robot, for every row from the first frame's to the last frame's."""
         if (rows := self.trajectory_rows) is None:
             raise PointWorldError(f"{self.id} is unverified, so its rows in the recording are not known.")
-        return read_actions(self._records.trajectory_file(self.episode.scene_path), rows, self.joint_positions)
+        return self._records.actions(self, rows)
 
     @property
     def _records(self) -> Records:
@@ -194,7 +193,7 @@ class Clip(_Group):
 
 
 class Episode:
-    """An open flows file. `hidden` names clips to leave out."""
+    """An open flows file. `hidden` names the clips that the gate refuses."""
 
     records: Records | None = None
 
@@ -202,6 +201,7 @@ class Episode:
         self.path = Path(path)
         self.uuid = uuid or self.path.name.removesuffix(FLOWS_SUFFIX)
         self.lab = lab_of(self.uuid)
+        self._hidden = hidden
         if not self.path.exists():
             raise PointWorldError(f"{self.path} does not exist.")
         with _reading(self.path, "the file"):
@@ -225,6 +225,8 @@ class Episode:
         return [self._open_clip(key) for key in self.clip_keys]
 
     def clip(self, key: str) -> Clip:
+        if (clip_id := f"{self.uuid}-{key}") in self._hidden:
+            raise BlockedError(f"The gate refuses {clip_id}. `pointworld-assets lineage {clip_id}` says why.")
         if key not in self.clip_keys:
             raise PointWorldError(f"{self.uuid} has no clip {key}. It has: {', '.join(self.clip_keys) or 'none'}.")
         return self._open_clip(key)

@@ -1,14 +1,24 @@
 """Checks and measures a flows file once, so that the gate and the tables can be redone without it."""
 
-from collections.abc import Collection
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, moving_tracks, project
+from pointworld_assets.droid.fields import (
+    FRAMES,
+    HEIGHT,
+    ROBOT_FIELDS,
+    WIDTH,
+    Fields,
+    digest_members,
+    encode_field,
+    moving_tracks,
+    project,
+)
 from pointworld_assets.droid.flows import TRACKS, Camera, Clip, Episode, declared_arrays
 from pointworld_assets.droid.gate import ClipJoints
 from pointworld_assets.workspace.errors import DamagedError
@@ -24,19 +34,16 @@ class ContractError(Exception):
     """The clip is readable, but is not what training code expects."""
 
 
-def read_checked(group: Clip | Camera, unread: Collection[str] = ()) -> dict[str, NDArray[Any]]:
-    """The group's declared arrays. Those in `unread` have only their shape and type checked."""
+def read_checked(group: Clip | Camera) -> dict[str, NDArray[Any]]:
+    """The group's declared arrays."""
     arrays = {}
     tracks = None
     for declared in declared_arrays(type(group)):
         name = declared.name
         if name not in group.names:
             raise ContractError(f"{name} is missing")
-        if name in unread:
-            shape, dtype = group.layout(name)
-        else:
-            arrays[name] = group.read(name)
-            shape, dtype = arrays[name].shape, arrays[name].dtype
+        arrays[name] = group.read(name)
+        shape, dtype = arrays[name].shape, arrays[name].dtype
         if tracks is None and TRACKS in declared.shape and len(shape) > 1:
             tracks = shape[1]
         expected = tuple(tracks if size == TRACKS else size for size in declared.shape)
@@ -44,16 +51,16 @@ def read_checked(group: Clip | Camera, unread: Collection[str] = ()) -> dict[str
             raise ContractError(f"{name} has shape {shape}, not {expected}".replace("None", "N"))
         if dtype != declared.dtype:
             raise ContractError(f"{name} has type {dtype}, not {declared.dtype}")
-        if name in arrays and not _all_finite(arrays[name]):
+        if not _all_finite(arrays[name]):
             raise ContractError(f"{name} holds NaN or infinity, which are not finite")
     return arrays
 
 
-def check_jpeg(camera: Camera) -> None:
+def read_jpeg(camera: Camera) -> bytes:
     if "initial_rgb" not in camera.names:
         raise ContractError("initial_rgb is missing")
     try:
-        with open_image(camera.initial_jpeg) as image:
+        with open_image(jpeg := camera.initial_jpeg) as image:
             found = image.format, image.size
             image.draft("L", (1, 1))  # It still decodes every block, but makes few pixels of them.
             image.load()
@@ -61,6 +68,7 @@ def check_jpeg(camera: Camera) -> None:
         raise ContractError("initial_rgb is not a JPEG that decodes") from None
     if found != ("JPEG", (WIDTH, HEIGHT)):
         raise ContractError(f"initial_rgb is not a JPEG of {WIDTH} x {HEIGHT}")
+    return jpeg
 
 
 def measure_gripper(arrays: dict[str, NDArray[Any]]) -> dict[str, Any]:
@@ -123,6 +131,8 @@ class ClipScan(Model):
     measures: dict[str, Any]
     views: list[ViewScan]
     unreadable: bool = False
+    digest: str | None = None
+    """Of the bytes that a tar would hold. Earlier releases did not record it."""
 
     @property
     def contract_problem(self) -> str | None:
@@ -191,13 +201,19 @@ def _scan_episode(path: Path, uuid: str) -> EpisodeScan:
 
 
 def _scan_clip(clip: Clip) -> ClipScan:
-    arrays, measures, views, problem, unreadable = {}, {}, [], None, False
+    arrays, measures, views, problem, unreadable, digest = {}, {}, [], None, False, None
     try:
         arrays = read_checked(clip)
         measures = measure_gripper(arrays)
-        views = [_scan_view(camera) for camera in clip.cameras.values()]
-        if not views:
+        cameras = {serial: _read_view(camera) for serial, camera in clip.cameras.items()}
+        if not cameras:
             raise ContractError("it has no camera")
+        views = [
+            ViewScan(serial=serial, extrinsic=view["extrinsic"].tolist(), measures=measure_view(view))
+            for serial, view in cameras.items()
+        ]
+        fields = {f"camera_{serial}_ext_{name}": view[name] for serial, view in cameras.items() for name in view}
+        digest = digest_members(starmap(encode_field, (fields | {name: arrays[name] for name in ROBOT_FIELDS}).items()))
     except ContractError as error:
         problem = str(error)
     except DamagedError as error:
@@ -216,13 +232,12 @@ def _scan_clip(clip: Clip) -> ClipScan:
         measures=measures,
         views=views,
         unreadable=unreadable,
+        digest=digest,
     )
 
 
-def _scan_view(camera: Camera) -> ViewScan:
+def _read_view(camera: Camera) -> Fields:
     try:
-        arrays = read_checked(camera, unread=("scene_colors", "scene_normals"))
-        check_jpeg(camera)
+        return {**read_checked(camera), "initial_rgb": read_jpeg(camera)}
     except ContractError as error:
         raise ContractError(f"camera {camera.serial}: {error}") from None
-    return ViewScan(serial=camera.serial, extrinsic=arrays["extrinsic"].tolist(), measures=measure_view(arrays))

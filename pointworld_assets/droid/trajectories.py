@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from pointworld_assets.droid.ids import episode_path
 from pointworld_assets.transfer.bucket_clients import EXTRAS
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import NotFoundError, UsageError, without_secrets
@@ -23,10 +24,9 @@ _RLDS_PATTERNS = ("*.tfrecord*", "[0-9]*/*.tfrecord*", "droid*/[0-9]*/*.tfrecord
 
 def trajectory_name(scene_path: str) -> str | None:
     """`<lab>/<outcome>/<date>/<folder>/trajectory.h5`, or None if `scene_path` has no such tail."""
-    parts = scene_path.rstrip("/").split("/")[-4:]
-    if len(parts) < 4 or any(part in ("", ".", "..") or not part.isprintable() or len(part) > 200 for part in parts):
-        return None
-    return "/".join([*parts, "trajectory.h5"])
+    folder = episode_path(scene_path) or ""
+    unsafe = (part in ("", ".", "..") or not part.isprintable() or len(part) > 200 for part in folder.split("/"))
+    return None if any(unsafe) else f"{folder}/trajectory.h5"
 
 
 class SeenFile(NamedTuple):

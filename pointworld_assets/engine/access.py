@@ -4,12 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import groupby
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, StoredShard
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
 from pointworld_assets.droid.judging import allows_export
-from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.droid.recording import Commands
+from pointworld_assets.droid.trajectories import Trajectories, trajectory_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.rows import gated_rows
@@ -24,7 +28,7 @@ def open_episode(project: Project, uuid: str) -> Episode:
     shard = Shard(project, project.release.shard_of(uuid))
     if refusal := shard.current_verdict.refusal():
         raise BlockedError(f"{uuid} is withheld: {refusal}.")
-    if not shard.verdict.covers_scan or all(episode.uuid != uuid for episode in shard.scan):
+    if not shard.verdict.covers_scan or uuid not in shard.scanned_episodes:
         raise PointWorldError(f"{uuid} is in {shard.id}, which is not checked yet. Run `pointworld-assets run`.")
     own = (row for row in shard.table(GATE) if row["episode_uuid"] == uuid) if shard.verdict.blocked else ()
     if not all(allows_export(row["verdict"], shard.settings) for row in own):
@@ -33,7 +37,7 @@ def open_episode(project: Project, uuid: str) -> Episode:
 
 
 def _open(shard: Shard, source: ClipSource, uuid: str) -> Episode:
-    episode = source.episode(uuid, shard.verdict.refused(clip.id for one in shard.scan for clip in one.clips))
+    episode = source.episode(uuid, shard.verdict.refused(shard.scanned_clips))
     episode.records = HomeRecords(shard.project, shard.project.tables, partial(shard.table, GATE))
     return episode
 
@@ -74,29 +78,35 @@ class HomeRecords:
         self._tables.prepare(["instructions"])
         return list(self._tables.instructions.get(uuid.lower(), ()))
 
-    def trajectory_file(self, scene_path: str) -> str:
-        trajectories, name = self._project.trajectories, trajectory_name(scene_path)
-        if not name or trajectories.disabled:
-            raise PointWorldError(f"No recording is known for {scene_path!r}. Check TRAJECTORIES.")
-        trajectories.fetch("reader", [name])
-        return trajectories.local_path(name)
+    def actions(self, clip: Clip, rows: list[int]) -> dict[str, NDArray[np.float64]]:
+        commands = open_commands(self._project.trajectories, clip.episode.scene_path)
+        if not commands.arrays:
+            raise PointWorldError(f"The recording of {clip.episode.uuid} holds no commands under action/.")
+        return commands.of_clip(rows, clip.joint_positions)
 
 
-def judged_clips(shard: StoredShard, uuids: Collection[str], split: Split) -> list[Row]:
-    """Rows as in the `clips` table, for those of these episodes that the gate has judged."""
+def open_commands(trajectories: Trajectories, scene_path: str) -> Commands:
+    if not (name := trajectory_name(scene_path)) or trajectories.disabled:
+        raise PointWorldError(f"No recording is known for {scene_path!r}. Check TRAJECTORIES.")
+    trajectories.fetch("reader", [name])
+    return Commands(trajectories.local_path(name))
+
+
+def clip_rows(shard: StoredShard, uuids: Collection[str], alignment: list[Row], split: Split) -> list[Row]:
+    """The rows that the table `clips` would have for those of these episodes that were scanned."""
     episodes = [episode for episode in shard.scan if episode.uuid in uuids]
-    verdicts = shard.table(GATE) if episodes else []
-    return gated_rows(shard.id, episodes, verdicts, [], split, shard.home.settings)["clips"]
+    return gated_rows(shard.id, episodes, alignment, [], split, shard.home.settings)["clips"]
 
 
 def folder_rows(shard: Shard, labels: Mapping[str, str]) -> list[Row]:
     """The rows that an output folder has for these clips. `labels` gives the split of each."""
     known: dict[str, Row] = {}
-    if shard.verdict.covers_scan and not shard.verdict.unreadable:
-        judged = {row["clip_id"]: row for row in shard.table(GATE)}
-        clips = judged_clips(shard, set(map(episode_of, labels)), shard.project.split_on_disk or EpisodeSplit(0))
-        scenes = {episode.uuid: {"scene_path": episode.scene_path} for episode in shard.scan}
-        known = {row["clip_id"]: judged[row["clip_id"]] | scenes[row["episode_uuid"]] | row for row in clips}
+    if shard.verdict.has_rows:
+        known = {row["clip_id"]: row for row in shard.table(GATE)}
+        uuids, any_split = set(map(episode_of, labels)), EpisodeSplit(0)
+        for row in clip_rows(shard, uuids, list(known.values()), any_split):
+            clip, episode = shard.scanned_clips[row["clip_id"]], shard.scanned_episodes[row["episode_uuid"]]
+            known[clip.id] |= row | {"clip_digest": clip.digest, "scene_path": episode.scene_path}
     return [(known.get(one) or bare_row(shard.id, one)) | {"split": split} for one, split in labels.items()]
 
 

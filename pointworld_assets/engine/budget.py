@@ -29,6 +29,8 @@ _WALK_SECONDS = 900
 _LOOK_SECONDS = 0.2
 _LOOKS_IN_SILENCE = 300
 _MOST_SLACK = 64_000_000
+_TAR_GROWTH = 1.03
+"""Tars are a little larger than flows files, in which the depth images are compressed."""
 
 
 class OverBudgetError(PointWorldError):
@@ -51,10 +53,10 @@ class _Ledger(Record):
 
 
 def bytes_to_add(shard: Shard) -> int:
-    """The most that a run of the shard adds. The tars are about as large as the flows files."""
+    """About what a run of the shard adds."""
     exports = EXPORT in shard.todo and EXPORT not in shard.receipts
     restores = (RESTORE in shard.todo or shard.needs_download) and not shard.settings.restored
-    return shard.entry.raw_member_bytes * (exports + restores)
+    return int(shard.entry.raw_member_bytes * (exports * _TAR_GROWTH + restores))
 
 
 class Budget:
@@ -89,7 +91,7 @@ class Budget:
 
     @contextmanager
     def promising(self, shard: Shard) -> Iterator[None]:
-        """Around the start of a run's download. The promise lasts as long as the shard has steps to take."""
+        """Around the start of a run's download or export. The promise lasts as long as the shard has steps to take."""
         if not self.limit:
             yield
             return
@@ -98,6 +100,13 @@ class Budget:
             with self.ledger() as ledger:
                 ledger.promised[shard.id] = bytes_to_add(shard)
             yield
+
+    @contextmanager
+    def metering(self, shard: Shard) -> Iterator[Meter]:
+        """Gives the meter for a run's step. It may write what was promised, and beyond that what is free."""
+        with self.reserve(shard.id) as claim:
+            claim.in_home.count(-bytes_to_add(shard) if self.limit else 0)
+            yield claim.in_home
 
     @contextmanager
     def reserve(self, what: str, least: int = 0, likely: int = 0) -> Iterator["Claim"]:
@@ -185,7 +194,7 @@ class Budget:
 
     def _promises(self, earlier: Collection[str]) -> Iterator[tuple[str, int]]:
         project = self._project
-        for shard_id in project.manifest.entries.keys() & project.home.scopes() if project.pinned else ():
+        for shard_id in project.entries.keys() & project.home.scopes():
             if not all(os.path.exists(project.home.receipt_path(shard_id, step)) for step in project.steps):
                 status = Status(shard := Shard(project, shard_id))
                 running = shard_id in earlier and status.state == "running"

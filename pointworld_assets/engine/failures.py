@@ -1,5 +1,6 @@
 """Remembers failures: a step's, so that the schedule can back off, and one that every further download would meet."""
 
+import os
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -39,7 +40,12 @@ def goal(shard: Shard, step: str) -> str:
     if step == RESTORE:
         parts = (stamp(f"{settings.source}/{file.path}") for file in shard.entry.files)
         places = [settings.source, str(settings.restored), *parts]
-    return digest_value([shard.inputs(step), [settings.trajectories] if step == GATE else places])
+    elif step == GATE:
+        trajectories, judged = shard.project.trajectories, shard.verdict.facts
+        names = judged.trajectories if judged and not trajectories.remote else ()
+        places = [settings.trajectories, *(stamp(trajectories.local_path(name)) for name in names)]
+        places += ["absent"] if trajectories.identity == "folder" and not os.path.isdir(trajectories.address) else []
+    return digest_value([shard.inputs(step), places])
 
 
 def failed_attempt(shard: Shard, step: str) -> Attempt | None:
@@ -69,6 +75,15 @@ def take_back_attempt(shard: Shard, step: str, attempt: Attempt) -> None:
 
 def forget_attempt(home: Home, shard_id: str, step: str) -> None:
     Path(home.receipt_path(shard_id, _name(step))).unlink(missing_ok=True)
+
+
+def forget_passed_failures(shard: Shard) -> None:
+    """Of steps that are current again by themselves. If one goes stale later, that is a new matter."""
+    for step, attempt in attempts_at(shard).items():
+        if attempt.error and step in shard.receipts and step not in shard.todo:
+            with shard.home.lock_if_free(shard.id) as free:
+                if free and attempts_at(shard).get(step) == attempt:
+                    forget_attempt(shard.home, shard.id, step)
 
 
 def was_attempted(shard: Shard, step: str) -> bool:

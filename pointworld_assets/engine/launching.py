@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.droid.restoring import find_restored
 from pointworld_assets.engine.budget import Budget, OverBudgetError
-from pointworld_assets.engine.failures import attempts_at, download_hold, failed_attempt, goal
+from pointworld_assets.engine.failures import attempts_at, download_hold, goal
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import wanted_shards
 from pointworld_assets.engine.shard import Shard
@@ -20,6 +21,8 @@ from pointworld_assets.workspace.files import digest_value
 @dataclass
 class Launches:
     shards: list[Shard] = field(default_factory=list)
+    from_disk: set[str] = field(default_factory=set)
+    """Those among them that are evicted or not wanted, and so may download nothing."""
     held: Counter[str] = field(default_factory=Counter)
     over_budget: str = ""
 
@@ -40,16 +43,23 @@ def choose_launches(
     """`spent` says whether a launch key has had its run, so that such shards do not fill the cap."""
     launches = Launches()
     wanted = wanted_shards(project) & project.manifest.entries.keys()
-    if unwanted := len(project.manifest.entries) - len(wanted):
-        launches.held["not wanted (see `pointworld-assets plan --save`)"] = unwanted
     budget, queued = Budget(project), [Shard(project, shard_id) for shard_id in in_flight]
     refusal, probing = download_hold(project), False
-    for shard_id in sorted(wanted):
+    for shard_id in sorted(project.manifest.entries):
         shard = Shard(project, shard_id)
-        if not shard.todo:
+        from_disk = shard.evicted or shard_id not in wanted
+        steps = shard.todo_without_download if from_disk else list(shard.todo)
+        if not steps and shard_id not in wanted:
+            launches.held["not wanted (see `pointworld-assets plan --save`)"] += 1
             continue
-        reason = "in flight" if shard_id in in_flight else _why_held(Status(shard), retry_failed)
-        if not reason and refusal and shard.needs_download:
+        if not steps:
+            launches.held.update(["evicted (Materialize fetches them again)"] if shard.todo else [])
+            continue
+        downloads = not from_disk and shard.needs_download
+        reason = "in flight" if shard_id in in_flight else _why_held(Status(shard), steps, retry_failed)
+        if not reason and downloads and not parts_complete(shard):
+            reason = "waiting for their parts"
+        if not reason and refusal and downloads:
             # The schedule tries one, and its success lets the others go.
             reason = None if retry_failed and not probing else f"held back: {refusal.message.rstrip('.')}"
             probing = True
@@ -59,8 +69,10 @@ def choose_launches(
             reason = "cancelled and left to the backfill schedule"
         if not reason:
             try:
-                budget.admit(shard, [*queued, *launches.shards])
+                if not from_disk or EXPORT in steps:
+                    budget.admit(shard, [*queued, *(s for s in launches.shards if s.id not in launches.from_disk)])
                 launches.shards.append(shard)
+                launches.from_disk.update([shard_id] if from_disk else [])
                 continue
             except OverBudgetError as error:
                 launches.over_budget = launches.over_budget or str(error)
@@ -87,25 +99,18 @@ def parts_complete(shard: Shard) -> bool:
     return True
 
 
-def _why_held(status: Status, retry_failed: bool) -> str | None:
-    settings = status.shard.settings
+def _why_held(status: Status, steps: list[str], retry_failed: bool) -> str | None:
+    shard, settings = status.shard, status.shard.settings
     if status.state == "running":
         return "in flight"
-    if status.shard.evicted and (settings.keep != "tables" or status.shard.needs_download):
-        return "evicted (`pointworld-assets run` fetches them again)"
-    if status.failure and not _can_go_on(status.shard, status.failure.step):
-        attempt = status.failure.attempt
+    failures = [failure for failure in status.failures if failure.step in steps]
+    # A measurement that failed holds back no other step.
+    if failures and (not shard.project.steps[failures[0].step].is_measurement or len(failures) == len(steps)):
+        attempt = failures[0].attempt
         if attempt.count >= settings.max_attempts:
             return "failed too often (`pointworld-assets run` tries again)"
         if not retry_failed:
             return "failed and left to the backfill schedule"
         if (datetime.now(UTC) - attempt.time).total_seconds() < settings.backoff_seconds * 2 ** (attempt.count - 1):
             return "backing off after a failure"
-    if status.shard.needs_download and not parts_complete(status.shard):
-        return "waiting for their parts"
     return None
-
-
-def _can_go_on(shard: Shard, failed: str) -> bool:
-    """A measurement that failed holds back no other step."""
-    return shard.project.steps[failed].is_measurement and not all(failed_attempt(shard, step) for step in shard.todo)

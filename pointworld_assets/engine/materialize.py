@@ -7,6 +7,7 @@ from typing import Any
 from pointworld_assets.clips.removal import drop_fetched, drop_flows, prune_retired, retire_export
 from pointworld_assets.clips.retired import UNMEASURED, fetched_files
 from pointworld_assets.clips.stored import EXPORT, RESTORE, forget_learned, note_eviction
+from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.failures import (
     begin_attempt,
@@ -26,6 +27,9 @@ from pointworld_assets.training.index import TarIndex, part_tars
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
 from pointworld_assets.workspace.files import Meter
 from pointworld_assets.workspace.home import WDS, Home
+
+_LARGE_STEPS = (RESTORE, EXPORT)
+"""The budget holds these back. What the others write is small, and is only counted."""
 
 
 def materialize(
@@ -50,7 +54,7 @@ def materialize(
 def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder | None = None) -> Shard:
     """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
     project, home = shard.project, shard.home
-    with Budget(project).promising(shard) if step.name == RESTORE and not order else nullcontext():
+    with Budget(project).promising(shard) if step.name in _LARGE_STEPS and not order else nullcontext():
         attempt = begin_attempt(shard, step.name)
     try:
         if step.name != RESTORE and step.needs_download(shard):
@@ -85,10 +89,9 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
 
 
 def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
-    previous = shard.all_receipts.get(step.name)
-    with shard.home.staging(shard.id, step.name) as staging:
-        if order:
-            staging.meter = order.meter
+    previous, given = shard.all_receipts.get(step.name), nullcontext(order.meter if order else Meter())
+    metering = Budget(shard.project).metering(shard) if step.name in _LARGE_STEPS and not order else given
+    with metering as meter, shard.home.staging(shard.id, step.name, meter) as staging:
         built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
         staging.sync()
         # This comes before the verdict is published, so that no kill leaves a refused clip downstream.
@@ -106,6 +109,7 @@ def _tidy(shard: Shard, asset: str) -> None:
     """Clear away what KEEP and the asset's new result have made needless."""
     home, steps = shard.home, shard.project.steps
     if asset == EXPORT:
+        add_export_actions(shard)
         prune_retired(shard)
         if shard.settings.keep != "all":
             drop_flows(shard)

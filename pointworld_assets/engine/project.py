@@ -12,12 +12,13 @@ from pointworld_assets.droid.manifest import (
     MOST_MANIFEST_BYTES,
     Manifest,
     Release,
+    ShardEntry,
     load_release,
     parse_manifest,
 )
 from pointworld_assets.droid.restoring import open_source
 from pointworld_assets.droid.trajectories import Trajectories
-from pointworld_assets.outputs.description import CLIPS_FILE, Provenance
+from pointworld_assets.outputs.description import Provenance
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.tables.table_sets import HomeTables
 from pointworld_assets.transfer.sources import Source, abilities_of
@@ -25,7 +26,6 @@ from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.home import Home, Inputs, Receipt
 from pointworld_assets.workspace.records import Model
-from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 from pointworld_assets.workspace.text import Listener, read_user_file
 
 
@@ -80,6 +80,7 @@ class Project:
         self.trajectories = Trajectories(home)
         self.listener = listener or Listener()
         self.run_id = run_id
+        self._instruction_notes: list[str] = []
 
     @cached_property
     def source(self) -> Source:
@@ -100,6 +101,16 @@ class Project:
     @cached_property
     def manifest(self) -> Manifest:
         return self.release.manifest
+
+    @property
+    def entries(self) -> dict[str, ShardEntry]:
+        """The manifest's, by shard. A home with no release has none."""
+        return self.manifest.entries if self.pinned else {}
+
+    @property
+    def shard_ids(self) -> dict[str, str]:
+        """By episode."""
+        return self.manifest.shard_by_episode if self.pinned else {}
 
     @cached_property
     def split_on_disk(self) -> Split | None:
@@ -152,21 +163,22 @@ class Project:
 
     def provenance(self, revisions: Iterable[str] = ()) -> Provenance:
         """For an output folder whose shards came from these revisions."""
-        settings = self.settings.model_dump(mode="json", include=SHAPING_SETTINGS)
-        return Provenance(", ".join(sorted(set(revisions))) or self.release.revision, settings, self.manifest.synthetic)
+        revision = ", ".join(sorted(set(revisions))) or self.release.revision
+        return Provenance(revision, self.settings.shaping, self.manifest.synthetic)
 
     def licences(self) -> dict[str, bytes]:
         names = (name for name in self.release.receipt.outputs if name.startswith("release/LICENSE"))
         return {Path(name).name: (self.home.root / name).read_bytes() for name in names}
 
     def fetch_instructions(self) -> list[str]:
-        """For an output folder. Returns notes. Whoever reads a copy of the release may be offline, so must ask."""
+        """For a training folder. Returns notes. Whoever reads a copy of the release may be offline, so must ask."""
+        asked = self.settings.was_given("annotations") or not self.settings.was_given("source")
         try:
-            if self.settings.was_given("annotations") or not self.settings.was_given("source"):
+            if asked and not self._instruction_notes:
                 self.tables.prepare(["instructions"])
         except PointWorldError as error:
-            return [f"{CLIPS_FILE} has no instructions. {error}"]
-        return []
+            self._instruction_notes = [f"The clips are written without instructions. {error}"]
+        return self._instruction_notes
 
     def progress(self, label: str) -> Callable[[int, int], None]:
         return partial(self.listener.progress, label)

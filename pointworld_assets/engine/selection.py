@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
-from pointworld_assets.droid.ids import lab_of, parse_id
+from pointworld_assets.droid.ids import lab_of, parse_id, shard_number
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL, Release
 from pointworld_assets.engine.project import Project
 from pointworld_assets.transfer.sources import abilities_of
@@ -12,6 +13,7 @@ from pointworld_assets.workspace.records import Record
 
 _RANGE = re.compile(r"(?:shard-)?([0-9]{1,6})(?:-(?:shard-)?([0-9]{1,6}))?", re.IGNORECASE)
 WANTED = "wanted.json"
+Names = int | str | Iterable[int | str] | None
 
 
 class Wanted(Record):
@@ -22,17 +24,12 @@ class Selection:
     """Shards as a person names them. The ways add up, and `find` narrows them."""
 
     def __init__(
-        self,
-        shards: Iterable[str] = (),
-        labs: Sequence[str] = (),
-        episodes: Sequence[str] = (),
-        everything: bool = False,
-        find: str | None = None,
+        self, shards: Names, labs: Names = (), episodes: Names = (), everything: bool = False, find: str | None = None
     ) -> None:
         self.find = find
-        self._ranges = parse_ranges(shards)
-        self._labs = labs
-        self._episodes = episodes
+        self._ranges = parse_ranges(_texts(shards))
+        self._labs = _texts(labs)
+        self._episodes = _texts(episodes)
         self._everything = everything
 
     def __bool__(self) -> bool:
@@ -68,6 +65,10 @@ class Selection:
         return named if self._names_some and not self._everything else list(project.manifest.entries) if self else []
 
 
+def _texts(names: Names) -> list[str]:
+    return [str(names)] if isinstance(names, int | str) else list(map(str, () if names is None else names))
+
+
 def names_a_shard(text: str) -> bool:
     return bool(re.fullmatch(r"(shard-)?[0-9]{1,6}", text))
 
@@ -83,6 +84,13 @@ def parse_ranges(words: Iterable[str]) -> list[range]:
             raise UsageError(f"{word!r} is not a shard. Write shard-000007, 7 or a rising range such as 0-9.")
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
     return ranges
+
+
+def spell_ranges(shard_ids: Iterable[str]) -> str:
+    """As commands take them: `0-9, 12`."""
+    numbers = enumerate(sorted(map(shard_number, shard_ids)))
+    runs = ([number for _, number in run] for _, run in groupby(numbers, lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs) or "none"
 
 
 def select_shards(release: Release, ranges: list[range], labs: Sequence[str], episodes: Sequence[str]) -> list[str]:
@@ -129,3 +137,14 @@ def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True)
             shards = wanted_shards(project) - set(shard_ids)
         Wanted(shards=sorted(shards)).save(path)
     return shards
+
+
+def change_wanted(project: Project, shard_ids: Iterable[str], wanted: bool) -> str:
+    """Saves the change, and says what it did."""
+    before = wanted_shards(project) if wanted and not (project.home.root / WANTED).exists() else set()
+    now = save_wanted(project, shard_ids, wanted)
+    said = f"{len(now)} shards are now wanted: {spell_ranges(now)}."
+    if dropped := before - now:
+        said += f" The other {len(dropped)} were wanted while no list was saved, and are not now."
+        said += " `pointworld-assets plan --all --save` wants them all again."
+    return said

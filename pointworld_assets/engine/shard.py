@@ -10,8 +10,6 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.home import Inputs, Receipt
 
-EVICTED = "only its tables are kept; `pointworld-assets run` fetches its clips again"
-
 
 class Shard(StoredShard):
     """A view of the receipts as they were when it was made."""
@@ -30,7 +28,7 @@ class Shard(StoredShard):
     def current_verdict(self) -> Verdict:
         """For a reader that does not judge again: it also refuses a shard in which the gate would find new misfits."""
         verdict = self.verdict
-        is_stale = verdict.covers_scan and not verdict.unreadable and self.own_reason(GATE)
+        is_stale = verdict.has_rows and self.own_reason(GATE)
         if not is_stale or not (count := self.project.steps[GATE].count_new_misfits(self)):
             return verdict
         cause = f"{count} clips of {self.id} now misfit, and the gate has not recorded that ({is_stale})"
@@ -40,6 +38,11 @@ class Shard(StoredShard):
     def command_to_renew(self) -> str:
         """It leaves an evicted shard evicted."""
         return f"`pointworld-assets run {self.id}{' --keep tables' if self.evicted else ''}`"
+
+    @property
+    def eviction_notice(self) -> str:
+        keep = " --keep training" if self.settings.keep == "tables" else ""
+        return f"only its tables are kept; `pointworld-assets run {self.id}{keep}` fetches its clips again"
 
     @property
     def revision(self) -> str:
@@ -76,8 +79,8 @@ class Shard(StoredShard):
         receipt = self.receipts.get(name)
         if self.verdict.blocked and name in (GATE, *self.project.steps.behind_gate):
             return self.verdict.explanation
-        if self.evicted and name == EXPORT:
-            return EVICTED
+        if self.evicted and (name == EXPORT or (name == RESTORE and not self.has_all_flows)):
+            return self.eviction_notice
         if not receipt:
             return "its results were removed, and no run has made them again"
         if name not in self.todo:
@@ -110,6 +113,17 @@ class Shard(StoredShard):
     def needs_download(self) -> bool:
         """Whether a run would need the shard's package, or its files in RESTORED."""
         return any(self.project.steps[name].needs_download(self) for name in self.todo)
+
+    @cached_property
+    def todo_without_download(self) -> list[str]:
+        """The steps that can be taken from what is on disk. They leave an evicted shard evicted."""
+        ready: list[str] = []
+        for name in self.todo if self.flows_version else ():
+            step, kept_away = self.project.steps[name], name == RESTORE or (name == EXPORT and self.evicted)
+            has_inputs = all(read in ready or not self.why_outdated(read) for read in step.reads)
+            if has_inputs and not kept_away and not step.needs_download(self):
+                ready.append(name)
+        return ready
 
     def require_ready(self, name: str) -> None:
         """Dagster's blocking check holds only inside one run, so every step asks this itself."""
@@ -168,7 +182,7 @@ class Shard(StoredShard):
         if not (comes_back or keep == "all") or not (lost := self.home.why_lost(receipt)):
             return None
         if comes_back:
-            return EVICTED
+            return self.eviction_notice
         if not flows_were_dropped(self.home, self.id, receipt):
             return lost
         return "its flows files were dropped, and KEEP is now all" if self.insists_on_flows else None

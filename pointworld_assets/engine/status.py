@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
@@ -11,9 +11,17 @@ from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.failures import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.shard import EVICTED, Shard
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.outputs import Destination, peek_at_folder
 
 State = Literal["missing", "running", "done", "stale", "blocked", "failed", "evicted"]
+
+
+class AssetState(NamedTuple):
+    """Of one asset of a shard, or of a folder. `status --json` prints it, and the UI takes its colour from it."""
+
+    state: Literal["current", "stale", "missing", "evicted", "blocked", "failed", "lost"]
+    reason: str = ""
 
 
 class Failure(NamedTuple):
@@ -29,9 +37,29 @@ class Status:
     @cached_property
     def failure(self) -> Failure | None:
         """The first of our steps that failed, or else of the user's."""
+        return next(iter(self.failures), None)
+
+    @cached_property
+    def failures(self) -> list[Failure]:
         steps = sorted(self.shard.todo, key=lambda name: self.shard.project.steps[name].is_measurement)
         tried = ((step, failed_attempt(self.shard, step)) for step in steps if step in self.attempts)
-        return next((Failure(step, attempt) for step, attempt in tried if attempt), None)
+        return [Failure(step, attempt) for step, attempt in tried if attempt]
+
+    def of_asset(self, asset: str) -> AssetState:
+        shard, steps = self.shard, self.shard.project.steps
+        blocked = shard.verdict.blocked and asset in (GATE, *steps.behind_gate)
+        for step, attempt in self.failures if self.state != "running" else ():
+            if steps.asset_of(step) == asset:
+                earlier = f" By the last verdict, {shard.verdict.block_notice}." if blocked else ""
+                return AssetState("failed", f"{attempt.error or 'It was interrupted.'}{earlier}")
+        if absent := shard.why_absent(asset):
+            if blocked:
+                return AssetState("blocked", absent)
+            if absent == shard.eviction_notice:
+                return AssetState("evicted", absent)
+            return AssetState("lost" if asset in shard.receipts else "missing", absent)
+        outdated = shard.why_outdated(asset)
+        return AssetState("stale", outdated) if outdated else AssetState("current")
 
     @cached_property
     def state(self) -> State:
@@ -64,11 +92,11 @@ class Status:
         if self.state == "failed" and self.failure:
             step, reason = self.failure.step, self.failure.attempt.error or "it was interrupted"
         elif self.state == "stale":
-            step, reason = min(shard.todo.items(), key=lambda todo: todo[1] == EVICTED)
+            step, reason = min(shard.todo.items(), key=lambda todo: todo[1] == shard.eviction_notice)
         elif self.state == "blocked":
             return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that a subset fetched")
         else:
-            return EVICTED if self.state == "evicted" else None
+            return shard.eviction_notice if self.state == "evicted" else None
         return f"{shard.project.steps.asset_of(step)}: {reason}"
 
 
@@ -86,7 +114,7 @@ def describe_notes(states: Iterable[Status]) -> list[str]:
 
 def describe_search(project: Project) -> str:
     """Which shards a condition over `clips` can see."""
-    shard_ids = project.manifest.entries if project.pinned else {}
+    shard_ids = project.entries
     unsearched = shard_ids.keys() - {path.stem for path in project.home.table_files("clips")}
     blocked = [shard for shard_id in unsearched if (shard := Shard(project, shard_id)).verdict.blocked]
     stale = sum(GATE in shard.receipts and not shard.held_by_gate for shard in blocked)
@@ -117,11 +145,23 @@ def why_refused(folder: Folder, shards: Iterable[Shard]) -> str | None:
     return f"{folder.address} holds {count} clips that the gate has refused since. To mend it, run {command} again."
 
 
+def refused_at(project: Project, place: Destination | None, kind: str) -> list[str]:
+    """The clips in an output folder that the gate has refused since."""
+    with peek_at_folder(project.home, place, kind) as folder:
+        parts = set(folder.scopes())
+        return refused_in(folder, (Shard(project, one) for one in project.entries if folder.part_of(one) in parts))
+
+
 def refused_in(folder: Folder, shards: Iterable[Shard]) -> list[str]:
-    refused, receipt_of = list[str](), cache(lambda part: folder.receipt(part, folder.kind))
+    return [clip_id for shard, held in held_in(folder, shards) for clip_id in shard.verdict.refused(held)]
+
+
+def held_in(folder: Folder, shards: Iterable[Shard]) -> Iterator[tuple[Shard, list[str]]]:
+    """Those of the shards that the folder has clips of, with these clips."""
+    receipt_of = cache(lambda part: folder.receipt(part, folder.kind))
     for shard in shards:
         receipt, uuids = receipt_of(folder.part_of(shard.id)), set(shard.entry.episodes)
         # A checkout stays with its snapshot's package, of which a later one's verdict says nothing.
         if receipt and (folder.kind != CHECKOUT or shard.entry.digest in "".join(packages_in(receipt))):
-            refused += shard.verdict.refused(one for one in receipt.facts["clips"] if episode_of(one) in uuids)
-    return refused
+            held = [one for one in receipt.facts["clips"] if episode_of(one) in uuids]
+            yield from [(shard, held)] if held else []

@@ -173,7 +173,7 @@ def tar_bytes(shard: StoredShard, labels: Mapping[str, str]) -> int:
 
 def clip_sizes(shard: StoredShard, clip_ids: Collection[str]) -> dict[str, int]:
     """About what each of these scanned clips takes in a tar."""
-    clips = (clip for episode in shard.scan for clip in episode.clips if clip.id in clip_ids)
+    clips = (clip for clip in shard.scanned_clips.values() if clip.id in clip_ids)
     return {
         clip.id: sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
         for clip in clips

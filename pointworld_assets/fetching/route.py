@@ -21,6 +21,7 @@ from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredSh
 from pointworld_assets.clips.verdict import is_for_misfits
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
+from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.budget import Budget, Claim
 from pointworld_assets.engine.failures import hold_downloads, lift_hold
 from pointworld_assets.engine.materialize import materialize, take
@@ -32,7 +33,6 @@ from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import predict, should_refetch_trajectories
 from pointworld_assets.steps.measurement import MeasurementStep
 from pointworld_assets.steps.restore import measurements_due, stage_episodes
-from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import (
@@ -60,9 +60,8 @@ class JudgedShard(NamedTuple):
 
     def clips(self, uuids: Collection[str]) -> list[Row]:
         """These episodes' rows, as in the table `clips`."""
-        shard = self.shard
-        episodes = [episode for episode in shard.scan if episode.uuid in uuids] if self.alignment else []
-        return gated_rows(shard.id, episodes, self.alignment, [], shard.project.fetch_split(), shard.settings)["clips"]
+        split = self.shard.project.fetch_split()
+        return clip_rows(self.shard, uuids, self.alignment, split) if self.alignment else []
 
     def usable(self, uuids: Collection[str]) -> list[str]:
         return [] if self.refusal else [row["clip_id"] for row in self.clips(uuids) if row["usable"]]
@@ -210,20 +209,19 @@ class Route:
     def _pinned_shard(self, shard: StoredShard) -> Shard | None:
         """None for a snapshot's shard of another release, or in a home that cannot be written."""
         project = shard.project if isinstance(shard, Shard) else self.project
-        present = project.manifest.entries.get(shard.id) if project.pinned else None
+        present = project.entries.get(shard.id)
         pinned_here = present and present.digest == shard.entry.digest and project.home.writable
         return Shard(project, shard.id) if pinned_here else None
 
     def _verdict_stands(self, shard: Shard) -> bool:
         verdict, gate = shard.verdict, shard.project.steps[GATE]
-        if not (verdict.receipt and verdict.covers_scan) or verdict.unreadable:
+        if not (verdict.receipt and verdict.has_rows):
             return False
         if shard.project.trajectories.disabled:  # Judging with no recordings would only erase what is known.
             return True
-        changed = shard.home.why_outdated(verdict.receipt, shard.inputs(GATE)) or gate.why_changed(
-            shard, verdict.receipt
-        )
-        return not changed and not (shard.home.writable and should_refetch_trajectories(shard))
+        if shard.home.why_outdated(verdict.receipt, shard.inputs(GATE)) or gate.why_changed(shard, verdict.receipt):
+            return False
+        return not (shard.home.writable and should_refetch_trajectories(shard))
 
     def _lacks_scan(self, shard: Shard, uuids: Collection[str]) -> bool:
         steps = shard.project.steps
@@ -257,8 +255,7 @@ class Route:
 
     def _fetch_only(self, entry: ShardEntry, order: FetchOrder, origin: Origin) -> None:
         """Download the episodes and take no step, since no scan or measurement is due."""
-        with self.home.staging(entry.shard_id, RESTORE) as staging:
-            staging.meter = order.meter
+        with self.home.staging(entry.shard_id, RESTORE, order.meter) as staging:
             try:
                 stage_episodes(origin(), entry, staging, order, self.project.progress(f"{entry.shard_id} fetch"))
             except AllowanceError as error:
@@ -278,9 +275,7 @@ class Route:
             take(shard, project.steps[GATE], order=order)
         if RESTORE not in shard.receipts or project is not self.project:  # These have no tables.
             return
-        for step in (
-            step for step in project.steps.values() if step.asset and step.name not in (RESTORE, GATE, EXPORT)
-        ):
+        for step in (project.steps[name] for name in project.steps.assets if name not in (RESTORE, GATE, EXPORT)):
             shard = Shard(project, shard.id)
             if step.name not in shard.due or not shard.why_outdated(step.name) or shard.waiting_for(step.name):
                 continue
@@ -308,9 +303,7 @@ class Route:
 
 
 def _as_recorded(shard: Shard) -> JudgedShard:
-    verdict = shard.verdict
-    refusal = verdict.refusal() and (verdict.explanation if verdict.blocked else verdict.refusal())
-    return JudgedShard(shard, shard.table(GATE) if verdict.covers_scan and not verdict.unreadable else [], refusal)
+    return JudgedShard(shard, shard.table(GATE) if shard.verdict.has_rows else [], shard.verdict.why_withheld)
 
 
 def _is_kept_whole(shard: Shard) -> bool:
@@ -319,12 +312,12 @@ def _is_kept_whole(shard: Shard) -> bool:
 
 
 def _covers(shard: Shard, uuids: Collection[str]) -> bool:
-    return {episode.uuid for episode in shard.scan}.issuperset(uuids)
+    return shard.scanned_episodes.keys() >= set(uuids)
 
 
 def _partial_verdict_serves(shard: Shard, uuids: Collection[str]) -> bool:
     """Earlier releases judged only the episodes that subsets fetched. An upgrade must cost no download."""
-    scanned = shard.scanned and not shard.home.why_outdated(shard.all_receipts[SCAN], shard.all_receipts[SCAN].inputs)
+    scanned = shard.scanned and not shard.home.why_unsound(shard.all_receipts[SCAN])
     if (scanned and predict(shard).facts.verdicts["misfit"]) or (not scanned and shard.verdict.found_by_subset):
         return not shard.settings.misfit_share  # A share is of the whole shard, so it takes the whole to tell.
     return scanned and _covers(shard, uuids)

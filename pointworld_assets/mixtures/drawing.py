@@ -28,6 +28,7 @@ from pointworld_assets.mixtures.streams import (
     find_streams,
 )
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
+from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
 from pointworld_assets.workspace.files import Bytes, digest_value
@@ -98,6 +99,12 @@ class Mixture:
         """Where they are."""
         return [stream.address for stream in self.streams if isinstance(stream, TarStream | RemoteStream)]
 
+    @property
+    def named_indexes(self) -> list[TarIndex]:
+        """Of the tars that the spec names by path or address, as far as they have one."""
+        named = (stream for source in self._sources if source.spec.shards for stream in source.streams)
+        return [s.index for s in named if not isinstance(s, ClipStream) and s.index is not None]
+
     @cached_property
     def identity(self) -> str:
         return digest_value([stream.identity() for stream in self.streams])
@@ -131,9 +138,8 @@ class Mixture:
 
     def _require_unrefused(self, key: str, joints: Bytes = b"") -> None:
         """Tars named by path may have been written before the gate refused a clip."""
-        clip_id, manifest = clip_id_in(key), self._project.pinned and self._project.manifest
-        clip_id = clip_id and self._project.tables.spelled(clip_id)
-        if not (clip_id and manifest and (shard_id := manifest.shard_by_episode.get(episode_of(clip_id)))):
+        clip_id = self._project.tables.spelled(clip_id_in(key) or "")
+        if not (shard_id := self._project.shard_ids.get(episode_of(clip_id))):
             return
         if shard_id not in self._verdicts:
             self._verdicts[shard_id] = Shard(self._project, shard_id).current_verdict

@@ -4,7 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,20 @@ from pointworld_assets.clips.known_folders import MIXTURE, PartFacts
 from pointworld_assets.clips.legacy import without_description
 from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.engine.access import bare_row, folder_rows
+from pointworld_assets.engine.action_files import Recordings, ShardActions, write_action_files
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import refused_in
+from pointworld_assets.engine.status import refused_at
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.streams import ClipStream
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
-from pointworld_assets.outputs.description import Description
+from pointworld_assets.outputs.description import Description, Report
 from pointworld_assets.outputs.folder import OutputFolder, describe_removed
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import versions_read
+from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.tars import Payload, TarWriter, TrainingWriter
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, Meter, digest_value, staging_beside
@@ -38,7 +40,6 @@ _MOST_REHEARSED = 1_000_000
 FROM_TARS = "other tars"
 CODE_VERSION = 1
 _WRITING = "writing"
-OnSample = Callable[[str], None]
 
 
 class MixtureClips:
@@ -125,31 +126,18 @@ class MixtureFacts(PartFacts):
     """The versions of the tables that its conditions read."""
 
 
-def plan_mixture(project: Project, mixture: Mixture, place: Destination | None, skip: int) -> Plan:
-    """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
-    if not place or is_tar(place):
-        route = Route(project, place if isinstance(place, Path) else "-")
-        return MixtureClips(route, mixture, skip, keeps=bool(place)).plan()
-    with peek_at_folder(project.home, place, MIXTURE) as out:
-        finished = _finished(project, mixture, out, skip)
-        return Plan(project, "mix", []) if finished else MixtureClips(Route(project, out), mixture, skip).plan()
-
-
 @contextmanager
 def retiring_refused(project: Project, place: Destination | None) -> Iterator[None]:
     """Around the making of a mixture. A failure removes nothing, unless the folder holds what the gate has refused."""
     try:
         yield
     except PointWorldError:
-        if place and not is_tar(place) and project.pinned:
-            with peek_at_folder(project.home, place, MIXTURE) as found:
-                refused = refused_in(found, (Shard(project, shard_id) for shard_id in project.manifest.entries))
-            if refused:
-                out = output_folder(project.home, place, MIXTURE)
-                out.refresh()
-                out.remove_part(MIXTURE)
-                project.listener.say(f"{place} held {len(refused)} clips that the gate has refused.")
-                project.listener.say(" ".join(describe_removed(out.removed)))
+        if place and project.pinned and not is_tar(place) and (refused := refused_at(project, place, MIXTURE)):
+            out = output_folder(project.home, place, MIXTURE)
+            out.refresh()
+            out.remove_part(MIXTURE)
+            project.listener.say(f"{place} held {len(refused)} clips that the gate has refused.")
+            project.listener.say(" ".join(describe_removed(out.removed)))
         raise
 
 
@@ -157,157 +145,170 @@ def is_tar(place: Destination) -> bool:
     return place.name.lower().endswith(".tar")
 
 
-def write_stream(
-    project: Project, mixture: Mixture, write: Callable[[Bytes], object], skip: int, on_sample: OnSample
-) -> dict[str, Any]:
-    clips = MixtureClips(Route(project, f"pipe of {os.getpid()}"), mixture, skip, keeps=False)
-    with clips.writing():
-        return _write_samples(mixture, clips, write, skip, on_sample)
+@dataclass
+class MixtureWriter:
+    project: Project
+    mixture: Mixture
+    skip: int = 0
+    on_sample: Callable[[str], None] = lambda key: None
 
+    def plan(self, place: Destination | None) -> Plan:
+        """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
+        if not place or is_tar(place):
+            return self._clips(place if isinstance(place, Path) else "-", keeps=bool(place)).plan()
+        with peek_at_folder(self.project.home, place, MIXTURE) as out:
+            return Plan(self.project, "mix", []) if self._finished(out) else self._clips(out).plan()
 
-def write_tar(project: Project, mixture: Mixture, place: Destination, skip: int, on_sample: OnSample) -> dict[str, Any]:
-    _refuse_own_source(mixture, place)
-    if isinstance(place, Path):
-        project.home.refuse_as_output(place)
-    staged = (
-        staging_beside(place.absolute())
-        if isinstance(place, Path)
-        else project.home.staging(f"upload-{digest_value(str(place))[:8]}")
-    )
-    clips = MixtureClips(Route(project, place.absolute() if isinstance(place, Path) else str(place)), mixture, skip)
-    with clips.writing() as meter, staged as staging:
-        staging.meter = meter
-        with staging.open(place.name) as file:
-            report = _write_samples(mixture, clips, file.write, skip, on_sample)
+    def write(self, place: Destination, defined: bool = False) -> Report:
+        address = place.resolve() if isinstance(place, Path) else place
+        if any(f"{tar}/".startswith(f"{address}/") for tar in self.mixture.tars):
+            raise UsageError(f"{place} is or holds one of the mixture's sources. Write to another place.")
+        return self._write_tar(place) if is_tar(place) and not defined else self._write_folder(place, defined)
+
+    def write_stream(self, write: Callable[[Bytes], object]) -> Report:
+        clips = self._clips(f"pipe of {os.getpid()}", keeps=False)
+        with clips.writing():
+            return self._write_samples(clips, write)
+
+    def _clips(self, output: Store | Path | str, keeps: bool = True) -> MixtureClips:
+        return MixtureClips(Route(self.project, output), self.mixture, self.skip, keeps)
+
+    def _write_tar(self, place: Destination) -> Report:
+        home = self.project.home
         if isinstance(place, Path):
-            staging.publish()
-        else:
-            place.upload(staging.staged(place.name))
-    return report
-
-
-def write_folder(
-    project: Project,
-    mixture: Mixture,
-    folder: Destination,
-    skip: int = 0,
-    on_sample: OnSample = lambda key: None,
-    defined: bool = False,
-) -> dict[str, Any]:
-    _refuse_own_source(mixture, folder)
-    out, tables = output_folder(project.home, folder, MIXTURE), versions_read(project.tables, mixture.spec.sql)
-    out.claim([*mixture.command, *([f"--skip={skip}"] if skip else []), "-o", out.address], defined=defined)
-    # The gate takes the lock of MIXTURE while it holds a shard's, so that lock is not held while shards are fetched.
-    with out.lock(_WRITING):
-        if receipt := _finished(project, mixture, out, skip):
-            facts = receipt.facts_as(MixtureFacts)
-            mixture.ask_verdicts_again(facts.clips)
-            facts.tables = tables  # Other versions may have chosen the same clips.
-            out.save_record(MIXTURE, MIXTURE, without_description(receipt).with_facts(facts))
-        else:
-            facts = _write_part(project, mixture, out, skip, on_sample, tables)
-        description = _describe(project, mixture, facts)
-        description.report |= out.removed
-        description.report["notes"] += describe_removed(out.removed)
-        out.finish(description)
-    return description.report
-
-
-def _write_samples(
-    mixture: Mixture, clips: MixtureClips, write: Callable[[Bytes], object], skip: int, on_sample: OnSample
-) -> dict[str, Any]:
-    tar = TarWriter(write)
-    for _, key, payloads, _ in mixture.samples(skip, clips.read):
-        tar.add(key, payloads)
-        on_sample(key)
-    tar.finish()
-    return mixture.report()
-
-
-def _inputs(project: Project, mixture: Mixture, skip: int) -> Inputs:
-    return {
-        "spec": mixture.spec.recorded(),
-        "tars": mixture.identity,
-        "skip": skip,
-        "TAR_SIZE": int(project.settings.tar_size),
-        "code version": CODE_VERSION,
-    }
-
-
-def _finished(project: Project, mixture: Mixture, out: Store, skip: int) -> Receipt | None:
-    receipt, inputs = out.receipt(MIXTURE, MIXTURE), _inputs(project, mixture, skip)
-    evicted = any(isinstance(stream, ClipStream) for stream in mixture.streams)
-    if receipt and evicted and receipt.facts_as(MixtureFacts).content == mixture.content:
-        inputs["tars"] = receipt.inputs["tars"]  # Only where the clips lie has changed.
-    return None if out.why_outdated(receipt, inputs) else receipt
-
-
-def _write_part(
-    project: Project, mixture: Mixture, out: OutputFolder, skip: int, on_sample: OnSample, tables: dict[str, str]
-) -> MixtureFacts:
-    clips, labels, inputs = MixtureClips(Route(project, out), mixture, skip), {}, _inputs(project, mixture, skip)
-    with clips.writing() as meter, out.staging(_WRITING) as staging:
-        staging.meter = meter
-        originals, others = set[str](), set[str]()
-        with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
-            for split, key, payloads, is_original in mixture.samples(skip, clips.read):
-                tars.add(split, key, payloads)
-                on_sample(key)
-                if clip_id := clip_id_in(key):
-                    labels[clip_id] = split
-                    (originals if is_original else others).add(episode_of(clip_id))
-        # The folder can stand in for a shard's download only if all its samples of that shard are originals.
-        shard_of = project.manifest.shard_by_episode if project.pinned else {}
-        shard_ids = {shard_of[uuid] for uuid in originals}.difference(map(shard_of.get, others))
-        facts = MixtureFacts(
-            report={"format": FORMAT, **mixture.report()},
-            clips=labels,
-            packages=sorted(project.manifest.entry(shard_id).digest for shard_id in shard_ids),
-            folders=sorted({tar.rpartition("/")[0] for tar in mixture.tars}),
-            content=mixture.content,
-            tables=tables,
+            home.refuse_as_output(place)
+        target = place.absolute() if isinstance(place, Path) else str(place)
+        staged = (
+            staging_beside(target) if isinstance(target, Path) else home.staging(f"upload-{digest_value(target)[:8]}")
         )
-        with out.lock(MIXTURE):
-            mixture.ask_verdicts_again(labels)  # Writing may have taken hours.
-            earlier = out.receipt(MIXTURE, MIXTURE)
-            changed = bool(earlier and any(earlier.inputs[name] != inputs[name] for name in ("spec", "skip")))
-            out.publish_part(MIXTURE, staging, inputs, facts, lambda clip_id: changed and clip_id not in labels)
-    return facts
+        clips = self._clips(target)
+        with clips.writing() as meter, staged as staging:
+            staging.meter = meter
+            with staging.open(place.name) as file:
+                report = self._write_samples(clips, file.write)
+            if isinstance(place, Path):
+                staging.publish()
+            else:
+                place.upload(staging.staged(place.name))
+        return report
 
+    def _write_samples(self, clips: MixtureClips, write: Callable[[Bytes], object]) -> Report:
+        tar = TarWriter(write)
+        for _, key, payloads, _ in self.mixture.samples(self.skip, clips.read):
+            tar.add(key, payloads)
+            self.on_sample(key)
+        tar.finish()
+        return self.mixture.report()
 
-def _describe(project: Project, mixture: Mixture, facts: MixtureFacts) -> Description:
-    known = bool(facts.clips and project.pinned)
-    report = facts.report | {
-        "notes": [*facts.report.get("notes", ()), *(project.fetch_instructions() if known else ())]
-    }
-    beside_sources = (path for folder in facts.folders if facts.clips for path in Path(folder).parent.glob("LICENSE*"))
-    listed = {f"source {n}": source["source"] for n, source in enumerate(report["sources"], 1)}
-    listed |= {f"table {name}": edition for name, edition in facts.tables.items()}
-    return Description(
-        "A mixture of PointWorld-DROID" if facts.clips else "A mixture",
-        listed | {"seed": mixture.spec.seed, "samples": report["written"], "clips": len(facts.clips)},
-        project.provenance() if known else None,
-        project.licences() if known else {path.name: path.read_bytes() for path in beside_sources},
-        _rows(project, facts.clips),
-        project.tables.instructions if known else {},
-        report,
-    )
+    def _write_folder(self, place: Destination, defined: bool) -> Report:
+        project, mixture = self.project, self.mixture
+        out, tables = output_folder(project.home, place, MIXTURE), versions_read(project.tables, mixture.spec.sql)
+        out.claim(
+            [*mixture.command, *([f"--skip={self.skip}"] if self.skip else []), "-o", out.address], defined=defined
+        )
+        # The gate takes the lock of MIXTURE while it holds a shard's, so that lock is not held during downloads.
+        with out.lock(_WRITING):
+            if receipt := self._finished(out):
+                facts = receipt.facts_as(MixtureFacts)
+                mixture.ask_verdicts_again(facts.clips)
+                facts.tables = tables  # Other versions may have chosen the same clips.
+                out.save_record(MIXTURE, MIXTURE, without_description(receipt).with_facts(facts))
+            else:
+                facts = self._write_part(out, tables)
+            description = self._describe(facts)  # It fetches the instructions.
+            if facts.clips:
+                self._add_actions(out, facts)
+            return out.finish(description)
+
+    def _add_actions(self, out: OutputFolder, facts: MixtureFacts) -> None:
+        """A clip from a named tar brings the actions that lie beside that tar. The home knows those of the others."""
+        project, recordings = self.project, Recordings(self.project.trajectories, self.project.tables)
+        shard_ids = sorted(set(filter(None, (project.shard_ids.get(episode_of(one)) for one in facts.clips))))
+        of_home = {shard_id: ShardActions(Shard(project, shard_id), recordings) for shard_id in shard_ids}
+        beside = {index: found for index in self.mixture.named_indexes if (found := index.action_file()) is not None}
+        copied = {clip_id_in(key): (beside[index], n, key) for index in beside for n, key in enumerate(index.keys())}
+
+        def look_up(clip_id: str) -> ClipActions:
+            if clip_id in copied:
+                return ClipActions.read(*copied[clip_id])
+            shard = of_home.get(project.shard_ids.get(episode_of(clip_id), ""))
+            return shard(clip_id) if shard else recordings.actions_of({"clip_id": clip_id}, None)
+
+        inputs = [*(shard.inputs for shard in of_home.values()), *(file.digest for file in beside.values())]
+        write_action_files(out, MIXTURE, MIXTURE, inputs, look_up)
+
+    @property
+    def _inputs(self) -> Inputs:
+        return {
+            "spec": self.mixture.spec.recorded(),
+            "tars": self.mixture.identity,
+            "skip": self.skip,
+            "TAR_SIZE": int(self.project.settings.tar_size),
+            "code version": CODE_VERSION,
+        }
+
+    def _finished(self, out: Store) -> Receipt | None:
+        receipt, inputs = out.receipt(MIXTURE, MIXTURE), self._inputs
+        evicted = any(isinstance(stream, ClipStream) for stream in self.mixture.streams)
+        if receipt and evicted and receipt.facts_as(MixtureFacts).content == self.mixture.content:
+            inputs["tars"] = receipt.inputs["tars"]  # Only where the clips lie has changed.
+        return None if out.why_outdated(receipt, inputs) else receipt
+
+    def _write_part(self, out: OutputFolder, tables: dict[str, str]) -> MixtureFacts:
+        project, mixture, clips, labels, inputs = self.project, self.mixture, self._clips(out), {}, self._inputs
+        with clips.writing() as meter, out.staging(_WRITING, meter=meter) as staging:
+            originals, others = set[str](), set[str]()
+            with TrainingWriter(staging, "", MIXTURE, 0, project.settings.tar_size) as tars:
+                for split, key, payloads, is_original in mixture.samples(self.skip, clips.read):
+                    tars.add(split, key, payloads)
+                    self.on_sample(key)
+                    if clip_id := clip_id_in(key):
+                        labels[clip_id] = split
+                        (originals if is_original else others).add(episode_of(clip_id))
+            # The folder can stand in for a shard's download only if all its samples of that shard are originals.
+            shard_ids = {project.shard_ids[uuid] for uuid in originals}.difference(map(project.shard_ids.get, others))
+            facts = MixtureFacts(
+                report={"format": FORMAT, **mixture.report()},
+                clips=labels,
+                packages=sorted(project.entries[shard_id].digest for shard_id in shard_ids),
+                folders=sorted({tar.rpartition("/")[0] for tar in mixture.tars}),
+                content=mixture.content,
+                tables=tables,
+            )
+            with out.lock(MIXTURE):
+                mixture.ask_verdicts_again(labels)  # Writing may have taken hours.
+                earlier = out.receipt(MIXTURE, MIXTURE)
+                changed = bool(earlier and any(earlier.inputs[name] != inputs[name] for name in ("spec", "skip")))
+                out.publish_part(MIXTURE, staging, inputs, facts, lambda clip_id: changed and clip_id not in labels)
+        return facts
+
+    def _describe(self, facts: MixtureFacts) -> Description:
+        project, known = self.project, bool(facts.clips and self.project.pinned)
+        notes = [*facts.report.get("notes", ()), *(project.fetch_instructions() if known else ())]
+        report = facts.report | {"notes": notes}
+        beside_sources = (
+            path for folder in facts.folders if facts.clips for path in Path(folder).parent.glob("LICENSE*")
+        )
+        listed = {f"source {n}": source["source"] for n, source in enumerate(report["sources"], 1)}
+        listed |= {f"table {name}": edition for name, edition in facts.tables.items()}
+        return Description(
+            "A mixture of PointWorld-DROID" if facts.clips else "A mixture",
+            listed | {"seed": self.mixture.spec.seed, "samples": report["written"], "clips": len(facts.clips)},
+            project.provenance() if known else None,
+            project.licences() if known else {path.name: path.read_bytes() for path in beside_sources},
+            _rows(project, facts.clips),
+            project.tables.instructions if known else {},
+            report,
+        )
 
 
 def _rows(project: Project, clips: dict[str, str] | list[str]) -> Iterator[Row]:
     by_shard: dict[str | None, dict[str, str]] = defaultdict(dict)
-    shard_of = project.manifest.shard_by_episode if project.pinned else {}
     for clip_id in sorted(clips, key=clip_order):
         split = clips[clip_id] if isinstance(clips, dict) else project.fetch_split().label(clip_id)
-        by_shard[shard_of.get(episode_of(clip_id))][clip_id] = split
+        by_shard[project.shard_ids.get(episode_of(clip_id))][clip_id] = split
     for shard_id, labels in by_shard.items():
         if shard_id:
             yield from folder_rows(Shard(project, shard_id), labels)
         else:
             yield from (bare_row(None, clip_id) | {"split": split} for clip_id, split in labels.items())
-
-
-def _refuse_own_source(mixture: Mixture, target: Destination) -> None:
-    address = target.resolve() if isinstance(target, Path) else target
-    if any(f"{tar}/".startswith(f"{address}/") for tar in mixture.tars):
-        raise UsageError(f"{target} is or holds one of the mixture's sources. Write to another place.")

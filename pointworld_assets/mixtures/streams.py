@@ -52,10 +52,10 @@ class TarStream:
         """None if only reading it would tell."""
         if self.chosen is not None:
             return len(self.chosen)
-        return len(TarIndex(self.tar)) if self._indexed else None
+        return len(index) if (index := self.index) else None
 
     def identity(self) -> object:
-        content = TarIndex(self.tar).digest if self._indexed else stamp(self.tar)
+        content = index.digest if (index := self.index) else stamp(self.tar)
         return [self.tar.name, content, sorted(self.chosen or ())]
 
     @property
@@ -63,15 +63,14 @@ class TarStream:
         return str(self.tar.resolve())
 
     @property
-    def _indexed(self) -> bool:
-        return os.path.exists(index_name(self.tar))
+    def index(self) -> TarIndex | None:
+        return TarIndex(self.tar) if os.path.exists(index_name(self.tar)) else None
 
     def __iter__(self) -> Iterator[SampleRef]:
         split = _split_of(str(self.tar))
-        if not self._indexed:
+        if not (index := self.index):
             yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
             return
-        index = TarIndex(self.tar)
         samples = _indexed_samples(index, self.tar.stat().st_size)
         yield from (sample for sample in samples if self.chosen is None or sample.key in self.chosen)
 

@@ -12,6 +12,7 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import save_wanted, wanted_shards
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import survey
 from pointworld_assets.engine.step import Asset, Step
 from pointworld_assets.orchestration.metadata import (
     Result,
@@ -19,12 +20,15 @@ from pointworld_assets.orchestration.metadata import (
     check_result,
     home_metadata,
     overall_result,
+    overview_metadata,
     result,
     shard_metadata,
 )
-from pointworld_assets.orchestration.mount import ATTENDED_TAG, SHARDS, Mount, plain_failures
+from pointworld_assets.orchestration.mount import ATTENDED_TAG, FROM_DISK_TAG, SHARDS, Mount, plain_failures
+from pointworld_assets.overview import survey_folders
 from pointworld_assets.snapshots.contents import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import create_snapshot
+from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
@@ -49,8 +53,12 @@ def home_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
         project = mount.project(context)
         with plain_failures(context):
             outcome = step.build(project)
-        mount.add_partitions(context.instance, SHARDS, project.manifest.entries if project.pinned else ())
-        return result(outcome, home_metadata(mount, project, name, outcome.receipt))
+        mount.add_partitions(context.instance, SHARDS, project.entries)
+        shown = home_metadata(mount, project, name, outcome.receipt)
+        if name == CATALOG:
+            overview = overview_metadata(project, states := survey(project), survey_folders(project, states))
+            shown = {label: text for label, text in overview.items() if text} | shown
+        return result(outcome, shown)
 
     return build
 
@@ -68,6 +76,13 @@ def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
                 project, name, message=config.message, where=config.where, with_data=config.with_data
             )
         shown = as_metadata(show_snapshots(project.home)) | counts
+        if not config.name:
+            made = (
+                f"No name was given, so this made the snapshot {name}. To name one, choose Open launchpad beside "
+                f"Materialize, and fill in `name`. `pointworld-assets snapshot delete {name}` removes this one."
+            )
+            context.log.warning(made)
+            shown = {"made": made} | shown
         return dg.MaterializeResult(data_version=dg.DataVersion(snapshots_version(project.home)), metadata=shown)
 
     return snapshots
@@ -135,6 +150,11 @@ def _for_one_shard(
             f"{step.name} is skipped: the settings do not ask for it (KEEP is {project.settings.keep})."
         )
         return
+    before = Shard(project, shard_id)
+    if FROM_DISK_TAG in context.run.tags and step.name in before.todo.keys() - set(before.todo_without_download):
+        # An earlier step has changed what this one needs.
+        context.log.warning(f"{step.name} is skipped: it would need a download, which nobody has asked for.")
+        return
     if context.selected_asset_keys:
         by_hand = _AUTOMATIC_TAGS.isdisjoint(context.run.tags)
         if step.name == RESTORE and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):
@@ -144,7 +164,8 @@ def _for_one_shard(
     shard.require_ready(step.name)
     if not outcome and (reason := shard.why_outdated(step.name)):
         raise PointWorldError(f"{step.name} of {shard_id} is not current ({reason}). Materialize it first.")
-    checks = [check_result(finding, shard_id) for finding in step.findings(shard) if finding.check.name in chosen]
+    found = None if outcome and not outcome.reused else shard.receipts[step.name].time
+    checks = [check_result(one, shard_id, found) for one in step.findings(shard) if one.check.name in chosen]
     if step.name == GATE and shard.verdict.blocked:
         context.instance.add_run_tags(context.run.run_id, {_VERDICT_TAG: shard.verdict.block_notice})
         yield from checks

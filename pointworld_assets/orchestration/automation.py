@@ -1,4 +1,4 @@
-"""The sensors and the nightly schedule for shards, and the job that marks shards as wanted.
+"""The sensors and the nightly schedule for shards.
 
 The shard sensor and the schedule take turns: a tick's runs exist only at its end, so both could pick one shard.
 """
@@ -10,17 +10,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 import dagster as dg
-from pydantic import Field
 
 from pointworld_assets.engine.evicting import finish_evictions
-from pointworld_assets.engine.launching import choose_launches, launch_key
+from pointworld_assets.engine.failures import forget_passed_failures
+from pointworld_assets.engine.launching import Launches, choose_launches, launch_key
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.selection import Selection, save_wanted
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
-from pointworld_assets.fetching.prices import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.orchestration.instance import PARTITION_TAG, fail_dead_runs, unfinished_runs
-from pointworld_assets.orchestration.mount import SHARDS, Mount, plain_failures
+from pointworld_assets.orchestration.mount import FROM_DISK_TAG, SHARDS, Mount
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.release import release_goal
 from pointworld_assets.transfer.sources import abilities_of
@@ -42,12 +40,14 @@ _LONGEST_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.1
 
 
-def sensor(mount: Mount, tick: Tick, job: Any = None) -> dg.SensorDefinition:
+def sensor(
+    mount: Mount, tick: Tick, job: Any = None, open_project: Callable[[], Project] | None = None
+) -> dg.SensorDefinition:
     """A sensor that is on by default, and shows a user's error as its reason to skip."""
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         try:
-            return tick(context, mount.open())
+            return tick(context, (open_project or mount.open)())
         except (PointWorldError, OSError) as error:
             return skip(explain(error))
 
@@ -71,8 +71,7 @@ class Automation:
 
     def release_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
         """Notices a new revision or a changed manifest, and adds partitions. On a fresh home it fetches the release."""
-        if project.pinned:
-            self.mount.add_partitions(context.instance, SHARDS, project.manifest.entries)
+        self.mount.add_partitions(context.instance, SHARDS, project.entries)
         if self._is_under_way(context.instance, project, "pin_release"):
             return skip("The release is being fetched.")
         if abilities_of(project.settings.source).rate_limited:
@@ -85,7 +84,7 @@ class Automation:
         return _one_run([inputs, reason, str(project.pinned and project.pinned.receipt.time)])
 
     def shard_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
-        """Runs each wanted shard that is missing or stale, once its parts are complete at the source."""
+        """Runs each wanted shard that is missing or stale, and for other shards the work that needs no download."""
         if is_ticking(context.instance, self.mount.name(_SCHEDULE)):
             return skip("The backfill schedule is launching shards.")
         in_flight = self._shards_in_flight(context.instance, project)
@@ -96,7 +95,7 @@ class Automation:
         if not launches.shards:
             return skip(launches.message)
         context.log.info(launches.message)
-        return dg.SensorResult([self._shard_run(shard, launch_key(shard)) for shard in launches.shards])
+        return dg.SensorResult([self._shard_run(launches, shard, launch_key(shard)) for shard in launches.shards])
 
     def catalog_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
         """Refreshes the catalog over whatever is done, also when other shards fail."""
@@ -106,6 +105,7 @@ class Automation:
         inputs, reason = catalog_goal(project, states)
         for status in states:  # This sensor sees every shard, wanted or not.
             status.shard.mend_receipts()
+            forget_passed_failures(status.shard)
         receipt = project.home.receipt(CATALOG, CATALOG)
         return _one_run([inputs, str(receipt and receipt.time)]) if reason else skip("The catalog is current.")
 
@@ -122,7 +122,7 @@ class Automation:
             # A schedule cannot start a backfill. With this tag, the Runs page lists and cancels a night's runs as one.
             night = f"{datetime.now(UTC):%Y-%m-%d %H:%M}"
             context.log.info(f"{launches.message} Their runs have the tag {_NIGHT_TAG}={night}.")
-            yield from (self._shard_run(shard, shard.id, {_NIGHT_TAG: night}) for shard in launches.shards)
+            yield from (self._shard_run(launches, shard, shard.id, {_NIGHT_TAG: night}) for shard in launches.shards)
             if not launches.shards:
                 yield dg.SkipReason(launches.message)
 
@@ -149,8 +149,13 @@ class Automation:
         runs = unfinished_runs(instance, project.home)
         return {run.tags.get(PARTITION_TAG, "") for run in runs} & project.manifest.entries.keys()
 
-    def _shard_run(self, shard: Shard, run_key: str, tags: dict[str, str] | None = None) -> dg.RunRequest:
-        assets = list(map(self.mount.key, shard.assets_todo))
+    def _shard_run(
+        self, launches: Launches, shard: Shard, run_key: str, tags: dict[str, str] | None = None
+    ) -> dg.RunRequest:
+        steps = list(shard.todo)
+        if shard.id in launches.from_disk:
+            steps, tags = shard.todo_without_download, {**(tags or {}), FROM_DISK_TAG: "true"}
+        assets = list(dict.fromkeys(self.mount.key(shard.project.steps.asset_of(step)) for step in steps))
         return dg.RunRequest(
             run_key=self.mount.name(run_key), partition_key=shard.id, asset_selection=assets, tags=tags
         )
@@ -182,40 +187,3 @@ def wait_for_tick(instance: dg.DagsterInstance, name: str) -> None:
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while is_ticking(instance, name) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-
-
-class WantedConfig(dg.Config):
-    shards: str = Field("", description="Such as shard-000007, 7 or 0-9, joined by commas.")
-    labs: list[str] = Field([], description="Shards that hold these labs' episodes.")
-    episodes: list[str] = Field([], description="The shards that hold these episodes.")
-    all: bool = Field(False, description="Every shard.")
-    find: str | None = Field(None, description="A condition over inventory, such as instructions ILIKE '%drawer%'.")
-    rank: str = Field("id", description=f"The order for `top`: {' or '.join(Rank)}.")
-    top: int | None = Field(None, ge=1, description="Keep only the first so many shards.")
-    forget: bool = Field(False, description="Mark them no longer wanted. No data is deleted.")
-
-
-def wanting_job(mount: Mount) -> dg.JobDefinition:
-    @dg.op(name=mount.name("choose"), required_resource_keys={mount.name("project")})
-    def choose(context: dg.OpExecutionContext, config: WantedConfig) -> None:
-        project = mount.project(context)
-        with plain_failures(context):
-            selection = Selection([config.shards], config.labs, config.episodes, config.all, config.find)
-            if not (selection or config.top):
-                raise UsageError("Say which shards in the launchpad: shards, labs, episodes, find, top or all.")
-            rows = plan_rows(project, selection, config.rank, config.top)
-            wanted = save_wanted(project, (row["shard_id"] for row in rows), wanted=not config.forget)
-        context.log.info(f"{describe_plan(rows)} {len(wanted)} shards are now wanted.")
-        for note in plan_notes(project, rows):
-            context.log.info(for_terminal(note))
-
-    @dg.job(
-        name=mount.name("want_shards"),
-        description="Mark shards wanted, so that the daemon restores them, or no longer wanted. As `plan --save`.",
-        tags=mount.tags,
-        executor_def=dg.in_process_executor,
-    )
-    def want_shards() -> None:
-        choose()
-
-    return want_shards

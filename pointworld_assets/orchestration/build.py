@@ -7,10 +7,11 @@ import dagster as dg
 from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
 from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.assets import home_asset, shard_asset, snapshots_asset, table_asset
-from pointworld_assets.orchestration.automation import Automation, sensor, skip, wanting_job
+from pointworld_assets.orchestration.automation import Automation, sensor, skip
 from pointworld_assets.orchestration.folder_assets import folder_asset, folder_tick
 from pointworld_assets.orchestration.mirror import Mirror
 from pointworld_assets.orchestration.mount import SHARDS, Mount, project_resource
+from pointworld_assets.orchestration.want_shards import want_shards_job
 from pointworld_assets.steps import graph_with
 from pointworld_assets.steps.measurement import load_steps
 from pointworld_assets.steps.whole_home import HOME_STEPS
@@ -56,13 +57,13 @@ def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
             *(shard_asset(mount, name) for name in mount.steps.assets),
             *(folder_asset(mount, kind) for kind in (SUBSETS, MIXTURES)),
         ],
-        jobs=[*jobs.values(), wanting_job(mount)],
+        jobs=[*jobs.values(), want_shards_job(mount)],
         sensors=[
             sensor(mount, automation.release_sensor, jobs["pin_release"]),
             sensor(mount, automation.shard_sensor, jobs[SHARDS]),
             sensor(mount, automation.catalog_sensor, jobs["refresh_catalog"]),
             *(sensor(mount, folder_tick(mount, kind), jobs[f"build_{kind}"]) for kind in (SUBSETS, MIXTURES)),
-            sensor(mount, mirror_sensor),
+            sensor(mount, mirror_sensor, open_project=mount.open_to_look),
         ]
         if automatic
         else [],

@@ -14,6 +14,7 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import ShardOutcome
+from pointworld_assets.running import Executor
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.workers import CAN_FORK, follow_parent
 
@@ -21,10 +22,7 @@ if TYPE_CHECKING:
     from pointworld_assets.orchestration.runner import Runner
 
 
-class DagsterExecutor:
-    def __init__(self, project: Project) -> None:
-        self._project = project
-
+class DagsterExecutor(Executor):
     @cached_property
     def _runner(self) -> "Runner":
         from pointworld_assets.orchestration.runner import Runner

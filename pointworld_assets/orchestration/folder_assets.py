@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import dagster as dg
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder, folders_in_home, noted_folders
+from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.defined import (
     COMPLETE,
@@ -20,7 +20,6 @@ from pointworld_assets.defined import (
     show_subset,
     subset_finding,
     survey_definitions,
-    was_defined,
 )
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.step import Finding
@@ -28,6 +27,7 @@ from pointworld_assets.orchestration.automation import Tick, skip
 from pointworld_assets.orchestration.instance import PARTITION_TAG, unfinished_runs
 from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, overall_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount, plain_failures
+from pointworld_assets.overview import named_folders
 from pointworld_assets.transfer.sources import has_settled
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value
@@ -35,7 +35,7 @@ from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.text import for_terminal, some_of
 
 _RETRY_SECONDS = 3600
-_UNFIT_FOR_KEYS = re.compile(r"[,%|\[\]\x00-\x1f]|\.(?=\.\.)")
+_UNFIT_FOR_KEYS = re.compile(r"[,%|\[\]\x00-\x1f\udc80-\udcff]|\.(?=\.\.)")
 _READS = {SUBSETS: ["catalog", "shard", "alignment", "clips"], MIXTURES: ["catalog", "clips", SUBSETS]}
 _DESCRIPTIONS = {
     SUBSETS: "The clips that a list or a `.sql` file in subsets/ names, as a training folder beside it.",
@@ -45,7 +45,7 @@ _DESCRIPTIONS = {
 
 def partition_of(name: str) -> str:
     """A folder's name or path, with what Dagster's keys cannot hold spelled as in a URL."""
-    return _UNFIT_FOR_KEYS.sub(lambda match: f"%{ord(match[0]):02X}", name)
+    return _UNFIT_FOR_KEYS.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
 
 
 def folder_metadata(kind: str, store: Store, written: FolderState) -> Metadata:
@@ -103,14 +103,7 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
 
 
 def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Folder, Definition | None]]:
-    """The folders that files define, by name, and those that commands wrote, by name or path."""
-    home, one = project.home, kind.removesuffix("s")
-    by_hand = [*noted_folders(home, one), *(store for store in folders_in_home(home, one) if not was_defined(store))]
-    found: dict[str, tuple[Folder, Definition | None]] = {
-        store.root.name if store.root.parent == home.root / kind else store.address: (store, None) for store in by_hand
-    }
-    found |= {definition.name: (definition.store, definition) for definition in survey_definitions(project, kind)[0]}
-    return {partition_of(name): folder for name, folder in found.items()}
+    return {partition_of(name): folder for name, folder in named_folders(project, kind).items()}
 
 
 def folder_tick(mount: Mount, kind: str) -> Tick:
@@ -123,13 +116,14 @@ def folder_tick(mount: Mount, kind: str) -> Tick:
         for definition in definitions:
             key = partition_of(definition.name)
             last = launched[key] = _Launch(*before.get(key, (None, None, 0)))
-            retry_in = last.time + _RETRY_SECONDS - time.time()
-            if definition.goal == last.goal and definition.whole:
+            if definition.is_built:
                 continue
+            again, at_once = definition.goal == last.goal, definition.was_cut_short and not last.again
+            retry_in = 0 if at_once else last.time + _RETRY_SECONDS - time.time()
             if wait := "is being built" if key in under_way else _why_wait(definition, last, busy, retry_in):
                 notes.append(f"{definition.path.name} {wait}.")
             else:
-                launched[key] = _Launch(definition.digest, definition.goal, time.time())
+                launched[key] = _Launch(definition.digest, definition.goal, time.time(), again)
                 keys.append(key)
         if not keys:
             return skip(" ".join(notes) or f"Nothing in {kind}/ is new or changed.")
@@ -150,6 +144,7 @@ class _Launch(NamedTuple):
     digest: str | None
     goal: str | None
     time: float
+    again: bool = False
 
 
 def _why_wait(definition: Definition, last: _Launch, busy: list[str], retry_in: float) -> str | None:

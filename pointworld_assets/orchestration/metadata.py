@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import dagster as dg
@@ -9,8 +10,10 @@ import dagster as dg
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.engine.status import Status
 from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
 from pointworld_assets.orchestration.mount import Mount, column_schema
+from pointworld_assets.overview import FolderStatus, describe_wanted, needs_a_person
 from pointworld_assets.steps.catalog import CATALOG, CatalogFacts
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.parquet import read_rows
@@ -22,6 +25,7 @@ from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 Metadata = dict[str, Any]
 Result = dg.MaterializeResult[Any]
 
+NEEDS_A_PERSON = "needs a person"
 _SAMPLE_ROWS = 5
 _LINKED_SHARDS = 10
 _MOST_ROWS = 100
@@ -108,12 +112,22 @@ def home_metadata(mount: Mount, project: Project, name: str, receipt: Receipt) -
     return shown | of_step | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
 
 
-def check_result(finding: Finding, partition: str | None = None) -> dg.AssetCheckResult:
+def overview_metadata(project: Project, states: list[Status], folders: list[FolderStatus]) -> dict[str, str]:
+    """For the top of the catalog's page."""
+    return {
+        NEEDS_A_PERSON: some_of(needs_a_person(project, states, folders), _LINKED_SHARDS, " "),
+        "wanted shards": describe_wanted(project),
+    }
+
+
+def check_result(finding: Finding, partition: str | None = None, found: datetime | None = None) -> dg.AssetCheckResult:
+    """Dagster dates a result by when it is reported, so a stored one also says when it was `found`."""
+    description = finding.description + (f" (Found on {found:%Y-%m-%d at %H:%M} UTC.)" if found else "")
     return dg.AssetCheckResult(
         check_name=finding.check.name,
         passed=finding.passed,
         severity=dg.AssetCheckSeverity.ERROR if finding.check.blocking else dg.AssetCheckSeverity.WARN,
-        description=f"{partition}: {finding.description}" if partition else finding.description,
+        description=f"{partition}: {description}" if partition else description,
         metadata=as_metadata(finding.shown),
     )
 

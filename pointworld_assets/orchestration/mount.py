@@ -16,7 +16,9 @@ from pointworld_assets.engine.access import usable_clips
 from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.step import Asset
+from pointworld_assets.overview import note_daemon_problems
 from pointworld_assets.steps import open_project
+from pointworld_assets.steps.measurement import load_steps
 from pointworld_assets.tables.schemas import Table
 from pointworld_assets.tables.user_table import UserTable, user_tables
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
@@ -27,6 +29,7 @@ from pointworld_assets.workspace.text import Listener, for_terminal, format_byte
 HOME_TAG = "pointworld/home"
 SHARDS = "shards"
 ATTENDED_TAG = "pointworld/attended"
+FROM_DISK_TAG = "pointworld/no_download"
 _LOG_SECONDS = 30
 _DISK_WAIT_SECONDS = 60
 _MOST_DISK_WAITS = 24 * 60
@@ -74,6 +77,18 @@ class Mount:
     def open(self, home: Path | str | None = None) -> Project:
         """With the settings and the measurements as they are now. A new measurement waits for a reload."""
         return open_project(Home.open(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
+
+    def open_to_look(self) -> Project:
+        """Also if the user's code cannot be loaded. It tells `status` of that, and of what waits for a reload."""
+        home, reload = Home.open(self.settings.home, **self.flags), "Deployment, then Reload"
+        try:
+            new = [name for name in load_steps(home) if name not in self.steps.assets]
+            problems = [f"The measurement {name} waits until the UI reloads its definitions: {reload}." for name in new]
+            project = self.open()
+        except UsageError as error:
+            problems, project = [str(error)], open_project(home)
+        note_daemon_problems(home, problems)
+        return project
 
     def project(self, context: dg.AssetExecutionContext | dg.OpExecutionContext) -> Project:
         project: Project = getattr(context.resources, self.name("project"))

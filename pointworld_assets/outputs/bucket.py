@@ -10,17 +10,25 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 import zstandard
 
-from pointworld_assets.clips.known_folders import BUCKET_ADDRESS, BucketAddress, clips_in, note_folder, packages_in
+from pointworld_assets.clips.known_folders import (
+    BUCKET_ADDRESS,
+    REPORT,
+    BucketAddress,
+    clips_in,
+    note_folder,
+    packages_in,
+)
 from pointworld_assets.clips.places import FlowsFiles, Place, Tars
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
 from pointworld_assets.outputs.description import REPORT_FILE, Description
 from pointworld_assets.outputs.folder import Chunk, OutputFolder, globs_of
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
-from pointworld_assets.training.index import METADATA_GLOB, StoredSample, TarIndex, index_name
+from pointworld_assets.training.index import ACTIONS, METADATA_GLOB, StoredSample, TarIndex, index_name
 from pointworld_assets.training.opening import CLAIM, WHOLE, BucketSample, CompletionMarker, IndexSummary
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
@@ -33,6 +41,10 @@ from pointworld_assets.workspace.workers import side_by_side
 _LARGE = (".tar", ".h5")
 _HELD_BACK = (METADATA_GLOB, REPORT_FILE)
 """Trainers take these files to mean that the folder is complete, so they appear only then."""
+
+
+def _leaves_the_disk(name: str) -> bool:
+    return name.endswith(_LARGE) or name.startswith(f"{ACTIONS}/")
 
 
 class _Claim(Record):
@@ -66,22 +78,17 @@ class BucketFolder(OutputFolder):
 
         side_by_side(copy, [name for name in self._sizes if name.startswith(kept) and ".." not in name.split("/")])
 
-    def finish(self, description: Description, whole: bool = True) -> None:
+    def _describe(self, description: Description, whole: bool) -> None:
         """No lock reaches across machines here, so only the command that completes the folder describes it."""
         if whole:
-            super().finish(description)
-            self._seal()
+            super()._describe(description, whole)
+            self._seal(description.report["id"])
         note_folder(self._home, self)
 
     def places(self, shard_id: str, packages: Collection[str], thorough: bool = False) -> Iterator[Place]:
         part = self.part_of(shard_id)
         for receipt in (self.receipt(part, self.kind), *self.set_aside(part).values()):
-            if (
-                receipt
-                and not receipt.void
-                and set(packages) & set(packages_in(receipt))
-                and not self.why_lost(receipt)
-            ):
+            if receipt and set(packages) & set(packages_in(receipt)) and not self.why_unsound(receipt):
                 as_flows = any(name.endswith(FLOWS_SUFFIX) for name in receipt.outputs)
                 yield (_FlowsInBucket if as_flows else _TarsInBucket)(self, receipt)
 
@@ -96,6 +103,9 @@ class BucketFolder(OutputFolder):
         if self.holds(name):
             self._delete_object(self._object(name))
         super().delete(name)
+
+    def on_disk(self, name: str) -> Path:
+        return self.download(name)
 
     def download(self, name: str, target: Path | None = None) -> Path:
         """To the mirror, unless it has another `target`."""
@@ -134,22 +144,30 @@ class BucketFolder(OutputFolder):
         BucketAddress(address=self.address).save(self.bookkeeping / BUCKET_ADDRESS)
         self.refresh()
 
-    def _seal(self) -> None:
+    def _indexes(self, tars: list[str]) -> list[TarIndex]:
+        self._mirror_small_files()
+        return super()._indexes(tars)
+
+    def _mirror_small_files(self) -> list[str]:
+        """Check that the folder is whole. Returns the names of all its files."""
         self._sizes = {name: stat.size for name, stat in self.bucket.listing().items()}
-        receipts = [self.receipt(scope, step) for scope in self.scopes() for step in self.steps(scope)]
+        receipts = self.all_receipts(but=REPORT)
         for receipt in receipts:
-            if damage := self.why_outdated(receipt, receipt.inputs if receipt else {}):
+            if damage := self.why_unsound(receipt):
                 raise DamagedError(f"{self.bucket} is not whole: {damage}. Run the command again.")
         files = {name: digest for r in receipts if r for name, (_, digest) in r.outputs.items()}
-        small = [name for name in files if not name.endswith(_LARGE)]
-        side_by_side(lambda name: self._download_checked(name, files[name]), small)
-        tars = {name: IndexSummary.of(self.root / name) for name in sorted(files) if name.endswith(".tar")}
+        side_by_side(lambda name: self._download_checked(name, files[name]), filterfalse(_leaves_the_disk, files))
+        return sorted(files)
+
+    def _seal(self, dataset_id: str) -> None:
+        files = [*self._mirror_small_files(), REPORT_FILE]
+        tars = {name: IndexSummary.of(self.root / name) for name in files if name.endswith(".tar")}
         side_by_side(self._delete_object, self._matching(self._staged_name("*")))
         for pattern in _HELD_BACK:
             side_by_side(
-                lambda name: (self.bucket / name).write((self.root / name).read_bytes()), fnmatch.filter(small, pattern)
+                lambda name: (self.bucket / name).write((self.root / name).read_bytes()), fnmatch.filter(files, pattern)
             )
-        (self.bucket / WHOLE).write(zstandard.compress(CompletionMarker(tars=tars).to_bytes()))
+        (self.bucket / WHOLE).write(zstandard.compress(CompletionMarker(tars=tars, id=dataset_id).to_bytes()))
 
     def _mark_unfinished(self) -> None:
         if self._sealed:
@@ -214,9 +232,10 @@ class _Upload(Staging):
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         super()._finish(name, size, digest)
-        if name.endswith(_LARGE):
+        if _leaves_the_disk(name):
             self._target.upload_staged(self.staged(name), digest)
             self.discard(name)
+            (self.root / name).unlink(missing_ok=True)  # The mirror may have read the earlier one.
             self._sent[name] = digest
 
     def publish(self) -> None:

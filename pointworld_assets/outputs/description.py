@@ -1,7 +1,11 @@
 """The files with which every output folder explains itself: `clips.parquet`, a README, a report and the licence."""
 
+import json
+import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -9,9 +13,12 @@ from pydantic_core import to_json
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, INSTRUCTION_SEPARATOR, Row
+from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import for_terminal
 
 CLIPS_FILE, README, REPORT_FILE = "clips.parquet", "README.md", "report.json"
+Report = dict[str, Any]
 
 
 class Provenance(NamedTuple):
@@ -31,14 +38,16 @@ class Description:
     rows: Iterable[Row]
     instructions: Mapping[str, list[str]]
     """By uuid in lower case."""
-    report: dict[str, Any]
+    report: Report
     summary: Sequence[str] = ()
 
-    def files(self, content_digest: str) -> dict[str, bytes]:
-        """Also adds the digest to the report."""
-        self.report |= {"content_digest": content_digest, "provenance": self.provenance and self.provenance._asdict()}
-        digest = {"content digest": f"{content_digest} (XXH3-128, over the data files' names, sizes and digests)"}
-        described = describe_data(self.facts | digest, self.provenance, list(self.licences))
+    def files(self, dataset_id: str | None, files_digest: str) -> dict[str, bytes]:
+        """Also adds the id and the origin to the report. `content_digest` is the id's earlier name."""
+        provenance = self.provenance and self.provenance._replace(settings=public_settings(self.provenance.settings))
+        origin = {name: str(value) for name, value in self.facts.items() if value is not None}
+        self.report |= {"id": dataset_id, "content_digest": dataset_id or files_digest, "origin": origin}
+        self.report["provenance"] = provenance and provenance._asdict()
+        described = describe_data(dataset_id, self.facts, provenance, list(self.licences))
         described = (
             "".join(f"    {for_terminal(line)}\n" for line in self.summary) + "\n" * bool(self.summary) + described
         )
@@ -54,9 +63,38 @@ class Description:
         return row | {"instructions": INSTRUCTION_SEPARATOR.join(texts) or None, "instruction_list": texts}
 
 
-def describe_data(facts: Mapping[str, object], provenance: Provenance | None, licences: list[str]) -> str:
+def read_report(path: Path, origin: str = "") -> Report:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise DamagedError(f"{origin or path} is damaged. Run the command that wrote it again.") from None
+
+
+def origin_in(report: Mapping[str, Any]) -> dict[str, str]:
+    """How a folder's clips were chosen. Earlier releases reported that in other keys."""
+    sources = {f"source {n}": source["source"] for n, source in enumerate(report.get("sources", ()), 1)}
+    earlier = report.get("chosen_by") or sources or {name: report[name] for name in report.keys() & {"snapshot"}}
+    return {name: str(value) for name, value in report.get("origin", earlier).items()}
+
+
+def public_settings(settings: Mapping[str, object]) -> dict[str, object]:
+    """Without the user's own paths and addresses."""
+    public = dict(settings)
+    if "trajectories" in public and public["trajectories"] not in (
+        "none",
+        Settings.model_fields["trajectories"].default,
+    ):
+        public["trajectories"] = "a copy of raw DROID"
+    if "split" in public:
+        public["split"] = str(public["split"]).rpartition("/")[2]
+    return public
+
+
+def describe_data(
+    dataset_id: str | None, facts: Mapping[str, object], provenance: Provenance | None, licences: list[str]
+) -> str:
     """As Markdown that also reads well in a terminal. The user's text is inert in its indented block."""
-    listed = dict(facts)
+    listed = {"id": dataset_id, **facts}
     if provenance:
         listed["revision"] = provenance.revision
         listed |= {name.upper(): value for name, value in sorted(provenance.settings.items())}
@@ -68,7 +106,7 @@ def describe_data(facts: Mapping[str, object], provenance: Provenance | None, li
         if provenance.synthetic
         else "PointWorld-DROID is under the NVIDIA License, which allows non-commercial use only."
     )
-    revision = for_terminal(provenance.revision)
+    citation = textwrap.indent(bibtex(provenance, dataset_id), "    ")
     return f"""{block}
 ## Licence
 
@@ -77,6 +115,25 @@ The robot recordings and the language instructions are the DROID project's.
 
 ## Citation
 
-    NVIDIA. PointWorld-DROID, revision {revision}. Hugging Face dataset nvidia/PointWorld-DROID.
-    Made from DROID: A Large-Scale In-The-Wild Robot Manipulation Dataset, by the DROID team.
+{citation}"""
+
+
+def bibtex(provenance: Provenance, dataset_id: str | None) -> str:
+    revision = re.sub(r"[^A-Za-z0-9., -]", "-", provenance.revision)
+    data = "Synthetic data in the format of" if provenance.synthetic else "Data from"
+    return f"""\
+@article{{huang2026pointworld,
+  title = {{{{PointWorld}}: Scaling {{3D}} World Models for In-The-Wild Robotic Manipulation}},
+  author = {{Huang, Wenlong and Chao, Yu-Wei and Mousavian, Arsalan and Liu, Ming-Yu and Fox, Dieter and Mo, Kaichun
+    and Li, Fei-Fei}},
+  journal = {{arXiv preprint arXiv:2601.03782}},
+  year = {{2026}},
+  note = {{{data} nvidia/PointWorld-DROID, revision {revision}{f", dataset id {dataset_id}" if dataset_id else ""}}}
+}}
+@article{{khazatsky2024droid,
+  title = {{{{DROID}}: A Large-Scale In-The-Wild Robot Manipulation Dataset}},
+  author = {{Khazatsky, Alexander and Pertsch, Karl and others}},
+  journal = {{arXiv preprint arXiv:2403.12945}},
+  year = {{2024}}
+}}
 """

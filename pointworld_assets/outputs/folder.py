@@ -21,9 +21,12 @@ from pointworld_assets.clips.known_folders import (
 )
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.droid.manifest import Manifest, load_release
-from pointworld_assets.outputs.description import CLIPS_FILE, README, Description
+from pointworld_assets.outputs.description import CLIPS_FILE, README, Description, Report
+from pointworld_assets.outputs.history import remember, remember_as_it_is
 from pointworld_assets.outputs.replaced import ClipTest, PartVersion
-from pointworld_assets.training.index import SPLITS, index_name, part_globs
+from pointworld_assets.training.actions import NO_ACTIONS
+from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_of_tar
+from pointworld_assets.training.index import SPLITS, TarIndex, index_name, part_globs
 from pointworld_assets.training.opening import CHUNK_MARK, UNFINISHED_MARK
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Staging, digest_value, move_file, remove_empty_folders, write_atomic
@@ -80,6 +83,8 @@ class OutputFolder(Folder):
         self.command = command
         self._check_and_create()
         self.sweep()
+        if REPORT in self.scopes() and not self.uploads:
+            remember_as_it_is(self._home, Folder(self.root, self.kind))
         if not self.scopes():
             self._mark_unfinished()
         for split in SPLITS if layout == "wds" else ():
@@ -100,8 +105,16 @@ class OutputFolder(Folder):
         with self._replacing(part, unwanted):
             self.withdraw(part, self.kind, globs_of(part))
 
-    def finish(self, description: Description, whole: bool = True) -> None:
+    def finish(self, description: Description, whole: bool = True) -> Report:
         """Write the report and the files beside it. If it is `whole`, readers may open the folder from now on."""
+        description.report |= self.removed
+        description.report["notes"] += describe_removed(self.removed)
+        gaps = sum((Counter(part.added.gaps) for part in self.parts().values() if part and part.added), Counter())
+        description.report["notes"] += [f"{count} {NO_ACTIONS.format(cause)}." for cause, count in gaps.items()]
+        self._describe(description, whole)
+        return description.report
+
+    def _describe(self, description: Description, whole: bool) -> None:
         with self.lock(REPORT), self.staging(REPORT) as staging:
             receipts, description.rows = list(filter(None, self.parts().values())), list(description.rows)
             if gone := {row["clip_id"] for row in description.rows}.difference(*map(clips_in, receipts)):
@@ -110,13 +123,17 @@ class OutputFolder(Folder):
                     "written. Run the command again."
                 )
             files = {name: file for receipt in receipts for name, file in receipt.outputs.items()}
+            indexes = self._indexes(sorted(name for name in files if name.endswith(".tar"))) if whole else []
+            of_flows = ((row["split"], row["clip_id"], row.get("clip_digest")) for row in description.rows)
+            dataset_id = id_of_sums(map(sum_of_tar, indexes)) if indexes else id_of_samples(of_flows) if whole else None
             ours = earlier.outputs if (earlier := self.receipt(REPORT, REPORT)) else {}
             theirs = [name for name in (CLIPS_FILE, README) if name not in ours and self.holds(name)]
             description.report["notes"] += [f"{name} is somebody else's file, and is left as it is." for name in theirs]
-            for name, content in description.files(digest_value(files)).items():
+            for name, content in description.files(dataset_id, digest_value(files)).items():
                 if name not in theirs:
                     staging.write(name, content)
             self.publish(REPORT, REPORT, staging, {})
+        remember(self._home, self, indexes, description.report)
         for name in (*self._matching(f"{CHUNK_MARK}*"), *self._matching(f"{UNFINISHED_MARK}*")) if whole else ():
             self.delete(name)
 
@@ -196,6 +213,9 @@ class OutputFolder(Folder):
         if self._chunk:
             self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
         self.withdraw(REPORT, REPORT)
+
+    def _indexes(self, tars: list[str]) -> list[TarIndex]:
+        return [TarIndex(self.root / name) for name in tars]
 
     def _mark(self, name: str) -> None:
         (self.root / name).touch()

@@ -1,6 +1,5 @@
 """Reads a subset, a mixture or a checkout by itself, with no home."""
 
-import json
 import os
 import tempfile
 from collections import defaultdict
@@ -11,15 +10,18 @@ from typing import Any
 
 from pointworld_assets.clips.known_folders import CHECKOUT, KINDS, MIXTURE, SUBSET, Folder, packages_in
 from pointworld_assets.clips.places import FlowsFiles, StoredEpisode, StoredFields
-from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.fields import by_camera, clip_digest, digest_members
+from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import date_of, episode_of, episode_path
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
-from pointworld_assets.outputs.description import CLIPS_FILE, REPORT_FILE, Provenance
+from pointworld_assets.outputs.description import CLIPS_FILE, REPORT_FILE, Provenance, Report, read_report
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import ANNOTATIONS, STORED_INVENTORY, TABLES, Row
 from pointworld_assets.tables.table_sets import Tables
+from pointworld_assets.training.actions import ClipActions
+from pointworld_assets.training.decode import stem
 from pointworld_assets.training.index import SPLITS, StoredSample, TarIndex, part_tars
-from pointworld_assets.training.opening import open_split, require_finished
+from pointworld_assets.training.opening import folder_id, open_split, require_finished
 from pointworld_assets.training.tars import Payload, stored_payloads
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, UsageError
@@ -85,23 +87,18 @@ class FolderReader(Tables):
         return {uuid.lower(): rows[0]["instruction_list"] for uuid, rows in self._by_episode.items()}
 
     @cached_property
-    def _report(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._on_disk(REPORT_FILE).read_bytes()))
-        except (ValueError, TypeError):
-            raise DamagedError(
-                f"{self._folder}/{REPORT_FILE} is damaged. Run the command that wrote it again."
-            ) from None
+    def report(self) -> Report:
+        return read_report(self._on_disk(REPORT_FILE), f"{self._folder}/{REPORT_FILE}")
 
     @property
     def content_digest(self) -> str:
-        return str(self._report.get("content_digest"))
+        return str(self.report.get("content_digest"))
 
     @property
     def provenance(self) -> Provenance:
         """Earlier releases put only the revision in the report."""
-        stated = self._report.get("provenance")
-        return Provenance(**stated) if stated else Provenance(self._report.get("revision", "unknown"), {}, False)
+        stated = self.report.get("provenance")
+        return Provenance(**stated) if stated else Provenance(self.report.get("revision", "unknown"), {}, False)
 
     @property
     def size(self) -> int:
@@ -128,7 +125,7 @@ class FolderReader(Tables):
             }
             attributes = {"current_task": rows[0]["task"] or "", "success": rows[0]["success"]}
             episode = StoredEpisode(uuid, attributes, clips, self.read)
-        episode.records = _EpisodeRecords(rows)
+        episode.records = _FolderRecords(self)
         return episode
 
     def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
@@ -140,11 +137,39 @@ class FolderReader(Tables):
         """Of clips of one episode."""
         return self._flows(uuid := episode_of(clip_ids[0])).paths[uuid]
 
+    @property
+    def id(self) -> str | None:
+        return self.report.get("id") if self.as_flows else folder_id(self._folder, {})
+
+    def contents_of(self, clip_id: str) -> Row:
+        """As a snapshot lists it."""
+        if self.as_flows:
+            payloads = self.read(clip_id)
+            sizes, digest = {p.field: p.size for p in payloads}, digest_members((p.field, p.pieces) for p in payloads)
+        else:
+            members = self._sample(clip_id).members
+            sizes, digest = {m.field: m.size for m in members}, clip_digest((m.field, m.xxh3) for m in members)
+        serials = [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, sizes)))]
+        row = {"clip_id": clip_id, "split": self.rows[clip_id]["split"], "clip_digest": digest}
+        return row | {"size": sum(sizes.values()), "cameras": serials}
+
+    def actions(self, clip_id: str) -> ClipActions:
+        if not self.as_flows:
+            index, number = self._locate(clip_id)
+            if (action_file := index.action_file()) is not None:
+                return ClipActions.read(action_file, number, index[number].key)
+        instructions = self.rows[clip_id]["instruction_list"] if any(self.instructions.values()) else None
+        cause = "holds flows files" if self.as_flows else "lacks them until its own command is run again"
+        return ClipActions(instructions, why_none=f"the folder that it was read from {cause}")
+
     def _sample(self, clip_id: str) -> StoredSample:
+        index, number = self._locate(clip_id)
+        return index[number]
+
+    def _locate(self, clip_id: str) -> tuple[TarIndex, int]:
         if not (found := self._samples(self.rows[clip_id]["shard_id"] if self._has_parts else "").get(clip_id)):
             raise DamagedError(f"{self._folder} lacks {clip_id}. Run the command that wrote it again.")
-        index, number = found
-        return index[number]
+        return found
 
     @cached_property
     def _has_parts(self) -> bool:
@@ -167,15 +192,18 @@ class FolderReader(Tables):
         return path
 
 
-class _EpisodeRecords:
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
+class _FolderRecords:
+    def __init__(self, folder: FolderReader) -> None:
+        self._folder = folder
 
     def trajectory_rows(self, clip_id: str) -> list[int] | None:
-        return next((row["trajectory_rows"] for row in self._rows if row["clip_id"] == clip_id), None)
+        rows: list[int] | None = self._folder.rows[clip_id]["trajectory_rows"]
+        return rows
 
     def instructions(self, uuid: str) -> list[str]:
-        return list(self._rows[0]["instruction_list"])
+        return list(self._folder.instructions[uuid.lower()])
 
-    def trajectory_file(self, scene_path: str) -> str:
-        raise UsageError("An output folder holds no recordings. For actions, open the clip through its home.")
+    def actions(self, clip: Clip, rows: list[int]) -> dict[str, Any]:
+        if not (found := self._folder.actions(clip.id)).commands:
+            raise UsageError(f"{clip.id} has no actions here: {found.why_none}. Or open the clip through its home.")
+        return {name: found.command(name) for name in found.commands}

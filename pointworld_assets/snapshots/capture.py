@@ -15,12 +15,14 @@ from pointworld_assets.clips.snapshot_store import (
     ClipListing,
     EpisodeListing,
     ShardListing,
+    StoredActions,
     Version,
 )
-from pointworld_assets.droid.flows import field_names
+from pointworld_assets.droid.fields import clip_digest, digest_members
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan
+from pointworld_assets.engine.action_files import ShardActions
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
@@ -28,13 +30,14 @@ from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
-from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, TABLES, Row
+from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, TABLES, Row
 from pointworld_assets.tables.sql import clips_where
+from pointworld_assets.tables.user_table import way_to_measure
+from pointworld_assets.training.identity import Labelled, id_of_samples
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import Bytes, digest_bytes
 from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.settings import SHAPING_SETTINGS
 
 _DIGESTS = "members.sha256"
 
@@ -45,30 +48,16 @@ class _Digests(Record):
     sha256: dict[str, str]
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     field: str
     size: int
     sha256: str
     load: Callable[[], Bytes]
 
 
-def capture(
-    project: Project,
-    writer: BlobWriter,
-    name: str,
-    message: str,
-    where: str | None,
-    with_data: bool,
-    by_parts: bool = False,
-) -> Version:
-    """Without data it downloads nothing: a shard that is not all on disk, or any with `by_parts`, gets no digests."""
-    home, release = project.home, project.release
-    own = dict(project.tables.own)
-    chosen: dict[str, set[str]] | None = None
-    if where is not None:
-        chosen = {}
-        for shard_id, clip_id in clips_where(project.tables, where, "shard_id", "clip_id"):
-            chosen.setdefault(shard_id, set()).add(clip_id)
+def new_version(project: Project, writer: BlobWriter, name: str, message: str, with_data: bool) -> Version:
+    """With the tables that are not stored by shard."""
+    release, own = project.release, dict(project.tables.own)
     version = Version(
         name=name,
         time=datetime.now(UTC),
@@ -76,24 +65,33 @@ def capture(
         parent=None,
         source=project.settings.source if release.source == "folder" else release.source,
         revision=release.revision,
-        settings=project.settings.model_dump(mode="json", include=SHAPING_SETTINGS),
-        where=where,
+        settings=project.settings.shaping,
+        where=None,
         with_data=with_data,
         clips=0,
         synthetic=release.manifest.synthetic,
-        tables={table: {} for table in (*TABLES, *own)},
+        tables={table: {} for table in (*TABLES, *own, CONTENTS.name)},
         own=own,
         shards={},
         licences={name: writer.put(content) for name, content in project.licences().items()},
     )
-    manifest = (home.root / table_name("manifest", RELEASE)).read_bytes()
-    version.tables["manifest"][RELEASE] = writer.put(manifest, compress=False)
-    for table in (INVENTORY.name, ANNOTATIONS.name, *(name for name in own if own[name].rows_digest)):
+    for table in ("manifest", INVENTORY.name, ANNOTATIONS.name, *(name for name in own if own[name].rows_digest)):
         for path in project.tables.files(table):
             version.tables[table] = {RELEASE: writer.put(path.read_bytes(), compress=False)}
+    return version
+
+
+def capture(project: Project, writer: BlobWriter, version: Version, by_parts: bool = False) -> Version:
+    """Without data it downloads nothing: a shard that is not all on disk, or any with `by_parts`, gets no SHA-256s."""
+    home, name, where, contents = project.home, version.name, version.where, []
+    chosen: dict[str, set[str]] | None = None
+    if where is not None:
+        chosen = {}
+        for shard_id, clip_id in clips_where(project.tables, where, "shard_id", "clip_id"):
+            chosen.setdefault(shard_id, set()).add(clip_id)
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
     route, wanted = Route(project, home.root / BLOBS), {one: (chosen or {}).get(one) for one in shard_ids}
-    if with_data:
+    if version.with_data:
         prices = [_price(route, Shard(project, shard_id), wanted[shard_id]) for shard_id in shard_ids]
         route.announce(Plan(project, "snapshot create", prices))
         # Half a snapshot is thrown away, so one that cannot fit must cost no download.
@@ -102,9 +100,14 @@ def capture(
     for done, shard_id in enumerate(shard_ids, 1):
         with route.reserving(f"Snapshot {name}") as meter, home.lock(shard_id), writer.metered(meter):
             shard = Shard(project, shard_id)
-            _capture_tables(shard, writer, version, wanted[shard_id])
+            if shard.has_table("clips") and shard.why_outdated("clips"):
+                raise PointWorldError(
+                    f"{shard_id} is not current under these settings ({Status(shard).detail}), so a snapshot would "
+                    f"misstate its origin. Run {shard.command_to_renew} first."
+                )
+            capture_tables(shard, writer, version, wanted[shard_id])
             if shard.has_table("clips"):
-                _capture_clips(route, shard, writer, version, wanted[shard_id], by_parts)
+                contents += _capture_clips(route, shard, writer, version, wanted[shard_id], by_parts)
             writer.publish()
             route.release(shard_id)
         sizes = [project.manifest.entries[name].raw_member_bytes for name in shard_ids]
@@ -112,6 +115,7 @@ def capture(
     if not version.shards:
         cause = f"No clip meets {where!r}" if where else "No shard is done"
         raise PointWorldError(f"{cause}, so the snapshot would be empty.")
+    version.id, version.clips = id_of_samples(contents), len(contents)
     return version
 
 
@@ -126,14 +130,8 @@ def _price(route: Route, shard: Shard, chosen: set[str] | None) -> Price:
     return route.price(shard, set(map(episode_of, labels)), bool(absent), sum(clip_sizes(shard, labels).values()))
 
 
-def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
-    home, shard_id = shard.home, shard.id
-    has_clips = shard.has_table("clips")
-    if has_clips and shard.why_outdated("clips"):
-        raise PointWorldError(
-            f"{shard_id} is not current under these settings ({Status(shard).detail}), so a snapshot would "
-            f"misstate its origin. Run {shard.command_to_renew} first."
-        )
+def capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
+    home, shard_id, has_clips = shard.home, shard.id, shard.has_table("clips")
     episodes = set(map(episode_of, chosen or ()))
     recorded = {name: digest for r in shard.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
     for table, declared in (TABLES | {name: own.table for name, own in version.own.items()}).items():
@@ -142,7 +140,7 @@ def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: 
         if table in version.own and shard.receipts[table].inputs["code version"] != version.own[table].version:
             raise PointWorldError(
                 f"{table} of {shard_id} is from an earlier version, so a snapshot would misstate its origin. "
-                f"Run {shard.command_to_renew} first."
+                + way_to_measure(home, version.own[table], shard.command_to_renew)
             )
         content = (home.root / name).read_bytes()
         if digest_bytes(content) != recorded[name]:
@@ -160,7 +158,7 @@ def _capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: 
 
 def _capture_clips(
     route: Route, shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None, by_parts: bool
-) -> None:
+) -> list[Labelled]:
     rows, source, listed = _rows(shard, chosen), ClipSource(shard), {}
     labels, uuids = export_labels(rows), {row["episode_uuid"] for row in rows}
     if version.with_data:
@@ -174,26 +172,49 @@ def _capture_clips(
 
     def listing(clip: ClipScan) -> ClipListing:
         if by_parts:
-            chunks = [Chunk(field, 0, "", True) for field in field_names(view.serial for view in clip.views)]
-            return ClipListing(split=labels[clip.id], chunks=chunks, bundle="", extras=_extras(clip))
-        return _capture_clip(writer, clip, labels[clip.id], _pieces(source, clip.id, known), version.with_data)
+            return ClipListing.by_parts(labels[clip.id], (view.serial for view in clip.views), extras_of(clip))
+        pieces = _pieces(source, clip.id, known)
+        return capture_clip(writer, labels[clip.id], extras_of(clip), pieces, version.with_data)
 
     for episode in (episode for episode in shard.scan if chosen is None or episode.uuid in uuids):
         clips = {clip.id: listing(clip) for clip in episode.clips if clip.id in labels}
         listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
     if len(known) > before:
         shard.home.save_record(shard.id, _DIGESTS, _Digests(sha256=known))
-    version.shards[shard.id] = writer.put(
-        ShardListing(entry=shard.entry, episodes=listed, by_parts=by_parts).to_bytes()
-    )
-    version.clips += len(rows)
+    stored = ShardListing(entry=shard.entry, episodes=listed, by_parts=by_parts)
+    if version.with_data:
+        actions_of = ShardActions(shard)
+        actions = {clip_id: actions_of(clip_id)._replace(instructions=None) for clip_id in labels}
+        stored.actions = writer.put(StoredActions(clips=actions).to_bytes())
+    version.shards[shard.id] = writer.put(stored.to_bytes())
+    sizes = clip_sizes(shard, labels)
+    contents = [
+        {"clip_id": clip.id, "split": labels[clip.id], "clip_digest": clip.digest or _digest(source, clip.id)}
+        | {"size": sizes[clip.id], "cameras": [view.serial for view in clip.views]}
+        for clip in shard.scanned_clips.values()
+        if clip.id in labels
+    ]
+    return store_contents(writer, version, shard.id, contents)
 
 
-def _extras(clip: ClipScan) -> dict[str, bytes]:
+def store_contents(writer: BlobWriter, version: Version, shard_id: str, rows: list[Row]) -> list[Labelled]:
+    version.tables[CONTENTS.name][shard_id] = writer.put(encode_table(CONTENTS, rows), compress=False)
+    return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
+
+
+def _digest(source: ClipSource, clip_id: str) -> str | None:
+    if sample := source.exported_samples().get(clip_id):
+        return clip_digest((member.field, member.xxh3) for member in sample.members)
+    return None if source.missing([clip_id]) else digest_members((p.field, p.pieces) for p in source.read(clip_id))
+
+
+def extras_of(clip: ClipScan) -> dict[str, bytes]:
     return {name: clip.joints[name] for name in JOINT_ARRAYS if name != "joint_positions"}
 
 
-def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_Piece], with_data: bool) -> ClipListing:
+def capture_clip(
+    writer: BlobWriter, split: str, extras: dict[str, bytes], pieces: list[Piece], with_data: bool
+) -> ClipListing:
     chunks = [Chunk(piece.field, piece.size, piece.sha256, piece.size < OWN_BLOB_BYTES) for piece in pieces]
     bundle = b"".join(piece.load() for piece, chunk in zip(pieces, chunks, strict=True) if chunk.bundled)
     digest = hashlib.sha256(bundle).hexdigest()
@@ -202,10 +223,10 @@ def _capture_clip(writer: BlobWriter, clip: ClipScan, split: str, pieces: list[_
         for piece, chunk in zip(pieces, chunks, strict=True):
             if not chunk.bundled:
                 writer.put_known(piece.sha256, piece.load)
-    return ClipListing(split=split, chunks=chunks, bundle=digest, extras=_extras(clip))
+    return ClipListing(split=split, chunks=chunks, bundle=digest, extras=extras)
 
 
-def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[_Piece]:
+def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[Piece]:
     """Where the digests are known, a chunk that the store has is never read."""
 
     def load(field: str) -> Bytes:
@@ -215,11 +236,11 @@ def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[_Pi
     members = {f"{m.size}:{m.xxh3}": m for m in sample.members} if sample else {}
     if sample and all(member.sha256 or name in known for name, member in members.items()):
         digests = ((m, m.sha256 or known[f"{m.size}:{m.xxh3}"]) for m in sample.members)
-        return [_Piece(m.field, m.size, sha256, partial(load, m.field)) for m, sha256 in digests]
-    pieces = {payload.field: _loose_piece(payload.field, payload.content) for payload in source.read(clip_id)}
+        return [Piece(m.field, m.size, sha256, partial(load, m.field)) for m, sha256 in digests]
+    pieces = {payload.field: loose_piece(payload.field, payload.content) for payload in source.read(clip_id)}
     known |= {name: pieces[member.field].sha256 for name, member in members.items()}
     return list(pieces.values())
 
 
-def _loose_piece(field: str, content: Bytes) -> _Piece:
-    return _Piece(field, len(content), hashlib.sha256(content).hexdigest(), lambda: content)
+def loose_piece(field: str, content: Bytes) -> Piece:
+    return Piece(field, len(content), hashlib.sha256(content).hexdigest(), lambda: content)

@@ -16,10 +16,12 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Rows, Shown
 from pointworld_assets.outputs.description import Provenance, describe_data
-from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.tables.schemas import CONTENTS
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value, stamp
 from pointworld_assets.workspace.home import Home
+
+_COUNTS = ("clips", "missing", "samples", "left out")
 
 
 def open_stored_episode(project: Project, snapshot: Snapshot, shard_id: str, uuid: str) -> Episode:
@@ -27,15 +29,14 @@ def open_stored_episode(project: Project, snapshot: Snapshot, shard_id: str, uui
     if not blobs or uuid not in blobs.listing.episodes:
         raise PointWorldError(f"Snapshot {snapshot.version.name} does not hold {uuid}.")
     episode = SnapshotSource(snapshot, blobs).episode(uuid, hidden=refused_since(project, blobs, [uuid]))
-    alignment = snapshot.version.tables["alignment"][shard_id]
-    episode.records = HomeRecords(project, snapshot, lambda: read_rows(snapshot.blobs.checked_path(alignment)))
+    episode.records = HomeRecords(project, snapshot, lambda: snapshot.rows("alignment", shard_id))
     return episode
 
 
 def refused_since(project: Project, blobs: SnapshotBlobs, uuids: Iterable[str] | None = None) -> list[str]:
     """Those of a snapshot's clips that the gate now refuses, in the very package that their shard came from."""
     entry = blobs.listing.entry
-    present = project.manifest.entries.get(entry.shard_id) if project.pinned else None
+    present = project.entries.get(entry.shard_id)
     if present and present.digest != entry.digest:
         return []
     clip_ids = (clip_id for uuid in uuids or blobs.listing.episodes for clip_id in blobs.episode(uuid).clips)
@@ -48,8 +49,7 @@ def provenance_of(version: Version) -> Provenance:
 
 
 def stored_calibration(snapshot: Snapshot, shard_id: str, episode: Episode) -> Calibration:
-    table = snapshot.blobs.checked_path(snapshot.version.tables["cameras"][shard_id])
-    rows = [row for row in read_rows(table) if row["episode_uuid"] == episode.uuid]
+    rows = [row for row in snapshot.rows("cameras", shard_id) if row["episode_uuid"] == episode.uuid]
     first = rows[0] if rows else {}
     return Calibration(
         scene_path=episode.scene_path,
@@ -68,31 +68,44 @@ def snapshots_version(home: Home) -> str:
 def show_snapshots(home: Home) -> Shown:
     versions, _ = list_versions(home)
     rows = (
-        [v.name, f"{v.time:%Y-%m-%d %H:%M}", v.clips, v.with_data, v.revision, v.where, v.message] for v in versions
+        [v.name, v.id, f"{v.time:%Y-%m-%d %H:%M}", v.clips, v.with_data, v.revision, v.where, v.message]
+        for v in versions
     )
     latest = (
-        versions[-1].model_dump(include={"name", "message", "parent", "revision", "where", "with_data", "clips"})
+        versions[-1].model_dump(include={"name", "id", "message", "parent", "revision", "where", "with_data", "clips"})
         if versions
         else {}
     )
     return {
         "snapshots": ", ".join(version.name for version in versions),
-        "details": Rows(["name", "time (UTC)", "clips", "with data", "revision", "where", "message"], rows),
+        "details": Rows(["name", "id", "time (UTC)", "clips", "with data", "revision", "where", "message"], rows),
         **latest,
     }
 
 
+def chosen_by(version: Version) -> dict[str, object]:
+    """As the README of the folder that it was made from says."""
+    return {"where": version.where, **{name: text for name, text in version.origin.items() if name not in _COUNTS}}
+
+
+def _label(version: Version, table: str, edition: str) -> str:
+    """A folder may have been chosen by another edition of a table than the snapshot stores."""
+    chosen_with = version.origin.get(f"table {table}", edition)
+    return f"table {table}" + ("" if chosen_with.startswith(edition) else ", as stored since")
+
+
 def describe_snapshot(version: Version) -> str:
-    facts = {
-        "made": f"{version.time:%Y-%m-%d %H:%M} UTC",
+    facts: dict[str, object] = {
+        "imported" if version.imported else "made": f"{version.time:%Y-%m-%d %H:%M} UTC",
         "message": version.message or None,
-        "where": version.where,
+        **chosen_by(version),
         "clips": f"{version.clips} in {len(version.shards)} shards",
         "with data": "yes" if version.with_data else "no",
-        "tables": ", ".join(name for name, parts in version.tables.items() if parts),
-        **{f"table {name}": own.edition for name, own in version.own.items()},
-        "content digest": f"{digest_value([version.shards, version.tables])} (XXH3-128, over its listings and tables)",
+        "tables": ", ".join(name for name, parts in version.tables.items() if parts and name != CONTENTS.name),
+        **{_label(version, name, own.edition): own.edition for name, own in version.own.items()},
         "source": version.source,
     }
-    described = describe_data(facts, provenance_of(version), list(version.licences))
+    if not version.id:
+        facts["id"] = "not recorded, since an earlier release made it or scanned its clips; its checkout has one"
+    described = describe_data(version.id, facts, provenance_of(version), list(version.licences))
     return f"# Snapshot {version.name} of PointWorld-DROID\n\n{described}"

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from pointworld_assets.clips.places import SnapshotBlobs
 from pointworld_assets.clips.snapshot_store import ShardListing, Snapshot
 from pointworld_assets.droid.ids import clip_order, episode_of
-from pointworld_assets.tables.parquet import read_rows
+from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.training.decode import stem
 
 Facts = dict[str, dict[str, Any]]
@@ -24,7 +25,7 @@ class Diff:
 def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
     def blobs(snapshot: Snapshot, shard_id: str) -> list[str | None]:
         version = snapshot.version
-        whole = (own.rows_digest for own in version.own.values())
+        whole = (version.tables[name].get(RELEASE) for name in version.own)
         return [
             version.shards.get(shard_id),
             *(parts.get(shard_id) for parts in version.tables.values()),
@@ -58,11 +59,11 @@ def _columns(snapshot: Snapshot, shard_ids: Iterable[str]) -> Facts:
     facts: Facts = {}
     for shard_id in (shard_id for shard_id in shard_ids if shard_id in snapshot.version.shards):
         for table in ("clips", "alignment", "views"):
-            for row in read_rows(snapshot.blobs.checked_path(snapshot.version.tables[table][shard_id])):
+            for row in snapshot.rows(table, shard_id):
                 prefix = ".".join([table, *filter(None, [row.pop("camera_serial", None)])])
                 facts.setdefault(row.pop("clip_id"), {}).update({f"{prefix}.{n}": value for n, value in row.items()})
     for own in snapshot.own.values():
-        rows = {row.pop(own.key): row for path in snapshot.files(own.name) for row in read_rows(path)}
+        rows = {row.pop(own.key): row for row in snapshot.all_rows(own.name)}
         for clip_id, columns in facts.items():
             row = rows.get(clip_id if own.key == "clip_id" else episode_of(clip_id), {})
             columns.update({f"{own.name}.{name}": value for name, value in row.items()})
@@ -76,7 +77,7 @@ def _episodes(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, ShardLi
 
 def _arrays(snapshot: Snapshot, listing: ShardListing, uuid: str, by_parts: bool) -> Facts:
     """Where one side has no digests, only the packages can be compared."""
-    clips = snapshot.episode(listing.episodes[uuid]).clips.items()
+    clips = SnapshotBlobs(snapshot, listing.entry.shard_id).episode(uuid).clips.items()
     if by_parts:
-        return {name: {"package": listing.entry.digest, **clip.extras} for name, clip in clips}
+        return {name: {"package": listing.entry.digest} for name, _ in clips}
     return {name: {**{stem(chunk.field): chunk.sha256 for chunk in clip.chunks}, **clip.extras} for name, clip in clips}

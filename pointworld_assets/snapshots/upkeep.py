@@ -9,7 +9,9 @@ from typing import Any
 from pointworld_assets.clips.snapshot_store import Blobs, BlobWriter, Snapshot, Version, list_versions, version_name
 from pointworld_assets.engine.integrity import Damage
 from pointworld_assets.engine.project import Project
-from pointworld_assets.snapshots.capture import capture
+from pointworld_assets.outputs.reader import FolderReader
+from pointworld_assets.snapshots.capture import capture, new_version
+from pointworld_assets.snapshots.capture_folder import capture_folder
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import remove_durably
 from pointworld_assets.workspace.home import Home
@@ -29,20 +31,34 @@ def create_snapshot(
     where: str | None = None,
     with_data: bool = False,
     compare: bool = False,
+    folder: FolderReader | None = None,
 ) -> tuple[Version, dict[str, int]]:
     """Returns the version, and the counts of chunks written and reused."""
-    home, path = project.home, version_name(name)
+
+    def fill(writer: BlobWriter) -> Version:
+        version = new_version(project, writer, name, message, with_data)
+        version.where = where
+        return capture_folder(project, writer, version, folder) if folder else capture(project, writer, version)
+
+    return add_snapshot(project.home, name, fill, compare)
+
+
+def add_snapshot(
+    home: Home, name: str, fill: Callable[[BlobWriter], Version], compare: bool = False
+) -> tuple[Version, dict[str, int]]:
+    path = version_name(name)
     with home.staging(SNAPSHOTS) as staging:
         if (home.root / path).exists():
             raise PointWorldError(
-                f"A snapshot named {name} exists already, and is never overwritten. Choose another name."
+                f"A snapshot named {name} exists already, and is never overwritten. "
+                "Choose another name; `import` takes --name."
             )
         earlier, _ = list_versions(home)
         left_by_a_kill = _mark(home, _UNSWEPT)
         writer = BlobWriter(staging, compare)
         try:
-            version = capture(project, writer, name, message, where, with_data)
-        except (PointWorldError, OSError):
+            version = fill(writer)
+        except Exception:
             with suppress(DamagedError):
                 _sweep(home)
             raise
@@ -106,7 +122,10 @@ def repair_store(project: Project) -> list[str]:
             for where, with_data in {(v.where, v.with_data) for v in versions if v.name in damaged_names}:
                 for by_parts in (False,) if with_data else (False, True):
                     with suppress(PointWorldError):
-                        capture(project, BlobWriter(staging, only=lost), "repair", "", where, with_data, by_parts)
+                        version = new_version(
+                            project, writer := BlobWriter(staging, only=lost), "repair", "", with_data
+                        )
+                        capture(project, writer, version.model_copy(update={"where": where}), by_parts)
         for path in home.root.glob(f"{_QUARANTINE}/*"):
             if path.name not in lost:
                 path.unlink()

@@ -8,8 +8,10 @@ from pydantic import Field
 
 from pointworld_assets.clips.stored import EXPORT, GATE
 from pointworld_assets.engine.project import Outcome, Project
+from pointworld_assets.engine.selection import spell_ranges
 from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
 from pointworld_assets.engine.step import Picture, Rows, Shown
+from pointworld_assets.outputs.history import remember_export
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
 from pointworld_assets.workspace.files import digest_value
@@ -31,11 +33,14 @@ class CatalogFacts(Model):
     stale: list[tuple[str, str | None]]
     failed: list[tuple[str, str | None]]
     notes: list[str] = Field(default_factory=list)
+    export_id: str | None = None
+    evicted: list[str] = Field(default_factory=list)
 
 
 def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | None]:
     """The catalog's inputs, and why it is outdated if it is."""
     inputs = _inputs(project, states, lambda status: status.state)
+    inputs["notes"] = digest_value([describe_notes(states), [s.shard.id for s in states if s.shard.evicted]])
     if refused := describe_refused(project, (status.shard for status in states)):
         inputs[_REFUSED] = refused
     return inputs, project.home.why_outdated(project.home.receipt(CATALOG, CATALOG), inputs)
@@ -67,7 +72,9 @@ def roll_up(project: Project) -> Outcome:
         if not reason and (receipt := project.home.receipt(CATALOG, CATALOG)):
             return Outcome(receipt, reused=True)
         version = digest_value(_inputs(project, states, _state_of_our_steps))
-        receipt = project.publish(CATALOG, CATALOG, staging, inputs, summarize(states), version=version)
+        facts = summarize(states)
+        facts.export_id = remember_export(project.home, project.release.revision)
+        receipt = project.publish(CATALOG, CATALOG, staging, inputs, facts, version=version)
         return Outcome(receipt, reused=False)
 
 
@@ -80,10 +87,12 @@ def show_catalog(project: Project, receipt: Receipt) -> Shown:
         "revision": receipt.inputs["revision"],
         "coverage": Picture(coverage_chart(facts.coverage)),
         "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts.states.items())),
+        "evicted, so kept as tables only": spell_ranges(facts.evicted),
         "left out or warned about": " ".join([*receipt.inputs.get(_REFUSED, ()), *facts.notes]) or "nothing",
         "dagster/row_count": facts.rows.get("clips", 0),
         **{f"{table} rows": count for table, count in facts.rows.items()},
         **{f"{split} clips exported": count for split, count in facts.exported.items()},
+        "id of wds/": facts.export_id,
         "test clips that share frames with a train clip": facts.overlapping,
         **{f"{state} shards": Rows(["shard", "why"], shards) for state, shards in listed.items()},
     }
@@ -99,6 +108,7 @@ def shard_summary(status: Status) -> dict[str, Any]:
         "notes": describe_notes([status]),
         "todo": shard.assets_todo,
         "on_disk": [asset for asset in shard.project.steps.assets if not shard.why_absent(asset)],
+        "assets": {asset: status.of_asset(asset).state for asset in shard.project.steps.assets},
         "attempts": status.failure.attempt.count if status.failure else 0,
         "episodes": len(shard.entry.members),
         "verdicts": gate and gate.verdicts,
@@ -133,7 +143,8 @@ def summarize(states: list[Status]) -> CatalogFacts:
         exported=exported,
         overlapping=overlapping,
         coverage=dict(coverage),
-        blocked=[(status.shard.id, status.shard.verdict.explanation) for status in states if status.state == "blocked"],
+        blocked=[(s.shard.id, s.shard.verdict.explanation) for s in states if s.shard.verdict.blocked],
+        evicted=[status.shard.id for status in states if status.shard.evicted],
         stale=listed("stale"),
         failed=listed("failed"),
         notes=describe_notes(states),

@@ -9,6 +9,7 @@ from pointworld_assets.clips.legacy import CONTRACT_VERSION, why_contract_change
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
+from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Check, Finding, Job, Picture, Shown, Step, StepResult, warning
 from pointworld_assets.steps.alignment import predict
@@ -123,14 +124,14 @@ def lacks_clips(
     """
     if shard.why_outdated(SCAN) or not shard.why_outdated(step) or shard.has_all_flows:
         return False
-    if not (absent := source.missing(clip.id for episode in shard.scan for clip in episode.clips)):
+    if not (absent := source.missing(shard.scanned_clips)):
         return False
     if not shard.why_outdated(ClipsStep.name):
         rows, clips = shard.table(GATE), shard.table("clips")
     else:
         rows, facts = predict(shard)
         split = shard.project.split_on_disk or EpisodeSplit(0)
-        clips = [] if facts.blocked else gated_rows(shard.id, shard.scan, rows, [], split, shard.settings)["clips"]
+        clips = [] if facts.blocked else clip_rows(shard, shard.scanned_episodes, rows, split)
     return bool(set(absent).intersection(export_labels(clips)).difference(done(rows)))
 
 

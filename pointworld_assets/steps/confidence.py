@@ -37,13 +37,15 @@ def restore_confidence(project: Project, subset: Store | None = None) -> Outcome
     """Into the home's `wds/`, or into a subset's folder."""
     home, store, name = project.home, subset or project.home, f"test/{_FILE}" if subset else CONFIDENCE_COPY
     budget = Budget(project, subset.root, writable_home(home, subset)) if subset else Budget(project)
-    with budget.reserve("The confidence file") as claim, store.staging(CONFIDENCE_STEP) as staging:
+    with (
+        budget.reserve("The confidence file") as claim,
+        store.staging(CONFIDENCE_STEP, meter=claim.in_output) as staging,
+    ):
         parts = package_parts(project, project.release.facts.files, CONFIDENCE)
         inputs = confidence_inputs(project)
         receipt = store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
         if receipt and not store.why_outdated(receipt, inputs):
             return Outcome(receipt, reused=True)
-        staging.meter = claim.in_output
         if home.why_outdated(home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), inputs):
             source, revision = project.pinned_origin()
             unpack_package(
@@ -65,4 +67,4 @@ def show_confidence(project: Project, receipt: Receipt) -> Shown:
 
 def confidence_is_damaged(home: Home) -> bool:
     receipt = home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
-    return bool(receipt and home.why_outdated(receipt, receipt.inputs))
+    return bool(receipt and home.why_unsound(receipt))

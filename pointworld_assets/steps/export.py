@@ -11,6 +11,7 @@ from pointworld_assets.engine.step import Asset, Job, Rows, Shown, Step, StepRes
 from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
+from pointworld_assets.training.actions import NO_ACTIONS
 from pointworld_assets.training.index import SPLITS, metadata_name, part_globs
 from pointworld_assets.training.tars import TrainingWriter
 from pointworld_assets.workspace.errors import UsageError
@@ -66,6 +67,13 @@ class ExportStep(Step[ExportFacts]):
             "size": format_bytes(receipt.size),
             "MB per second": round(receipt.size / 1e6 / facts.seconds, 1),
             "files": Rows(["file", "bytes", "xxh3-128"], ([name, *file] for name, file in receipt.outputs.items())),
+        }
+
+    def notes(self, shard: Shard) -> dict[str, int]:
+        if added := shard.receipts[self.name].added:
+            return {NO_ACTIONS.format(cause): count for cause, count in added.gaps.items()}
+        return {
+            "clips in wds/ have no actions beside them yet (`run` adds them)": sum(self.facts_of(shard).counts.values())
         }
 
     def is_due(self, shard: Shard) -> bool:

@@ -18,16 +18,21 @@ from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import query
 from pointworld_assets.tables.user_table import (
+    EDITED,
     RECORD,
+    REVIEWS,
     TABLES_SCOPE,
     UserTable,
+    as_written,
+    entry_of,
     record_path,
     require_no_clash,
     short_origin,
     stored_versions,
     user_tables,
 )
-from pointworld_assets.user_tables.measurements import Measurement, load_measurements, stated_version
+from pointworld_assets.user_tables.loading import load_measurements
+from pointworld_assets.user_tables.measurements import Measurement
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Home, Inputs, Receipt, table_name
@@ -39,6 +44,8 @@ class MeasuredFacts(Model):
     passed_by: int = 0
     """Clips that the split excludes and that were no longer on disk."""
     selection: str = ""
+    fingerprint: str | None = None
+    """Of the code that gave the rows."""
 
 
 class LearnedRows(Record):
@@ -60,11 +67,14 @@ class MeasurementStep(Step[MeasuredFacts]):
     reads_clips = True
     is_measurement = True
 
-    def __init__(self, own: UserTable, code: Measurement | None = None, active: bool = True) -> None:
+    def __init__(
+        self, own: UserTable, code: Measurement | None = None, active: bool = True, fingerprint: str | None = None
+    ) -> None:
         self.name, self.code_version = own.name, own.version
         self.asset = Asset(own.table.description, "own", "python", own.table) if active else None
         self.own = own
         self.code = code
+        self._fingerprint = fingerprint
 
     def inputs(self, shard: Shard) -> Inputs:
         judged = shard.receipts[ClipsStep.name].inputs
@@ -79,7 +89,9 @@ class MeasurementStep(Step[MeasuredFacts]):
         rows = self.measure(shard, source, [clip_id for clip_id in usable if clip_id not in passed_by])
         job.stage_table(self.own.table, rows)
         selection = ClipsStep().facts_of(shard).selection
-        facts = MeasuredFacts(rows=len(rows), passed_by=len(passed_by), selection=selection)
+        facts = MeasuredFacts(
+            rows=len(rows), passed_by=len(passed_by), selection=selection, fingerprint=self._fingerprint
+        )
         return StepResult(facts, digest_value([self.code_version, job.staging.outputs]))
 
     def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
@@ -109,7 +121,12 @@ class MeasurementStep(Step[MeasuredFacts]):
         return {"version": shard.receipts[self.name].inputs["code version"], "code": self.own.origin}
 
     def notes(self, shard: Shard) -> dict[str, int]:
-        return {f"clips that SPLIT excludes were not on disk, and lack {self.name}": self.facts_of(shard).passed_by}
+        facts = self.facts_of(shard)
+        is_edited = self._fingerprint and facts.fingerprint not in (None, self._fingerprint)
+        return {
+            f"clips that SPLIT excludes were not on disk, and lack {self.name}": facts.passed_by,
+            EDITED.format(self.name): facts.rows if is_edited and not shard.why_outdated(self.name) else 0,
+        }
 
     def is_due(self, shard: Shard) -> bool:
         return self.asset is not None
@@ -127,25 +144,21 @@ class MeasurementStep(Step[MeasuredFacts]):
 def load_steps(home: Home) -> dict[str, MeasurementStep]:
     """Runs the user's code."""
     steps: dict[str, MeasurementStep] = {}
-    for entry in home.settings.measurements:
-        for code in load_measurements(entry):
-            if code.name in steps:
-                raise UsageError(
-                    f"Two measurements are named {code.name}, in {steps[code.name].own.origin} and {entry}."
-                )
-            own = UserTable(
-                name=code.name,
-                kind="measurement",
-                columns=code.columns,
-                version=code.version,
-                origin=short_origin(home, entry),
-                description=inspect.getdoc(code.function) or "",
-            )
-            steps[code.name] = MeasurementStep(own, code)
-    others = [own for own in user_tables(home).values() if own.name not in steps or own.kind != "measurement"]
+    for source, code in load_measurements(home.settings.measurements):
+        if code.name in steps:
+            origins = f"{steps[code.name].own.origin} and {source.entry}"
+            raise UsageError(f"Two measurements are named {code.name}, in {origins}.")
+        own = UserTable(
+            name=code.name,
+            kind="measurement",
+            columns=code.columns,
+            version=code.version,
+            origin=short_origin(home, source.entry),
+            description=inspect.getdoc(code.function) or "",
+        )
+        steps[code.name] = MeasurementStep(own, code, fingerprint=source.fingerprint(code.name))
     for step in steps.values():
-        require_no_clash(step.own, others)
-        others.append(step.own)
+        require_no_clash(step.own, user_tables(home).values())
     return steps
 
 
@@ -159,12 +172,10 @@ def declare(home: Home, steps: Iterable[MeasurementStep]) -> None:
 
 def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
     """Runs none of the user's code. With `active`, those whose file or module is still in the setting are due."""
-    origins = {short_origin(home, entry) for entry in home.settings.measurements if active}
     steps = {}
     for own in (own for own in user_tables(home).values() if own.kind == "measurement"):
-        version = stated_version(home.root / own.origin, own.name) if own.origin in origins else None
-        declared = own.model_copy(update={"version": version or own.version})
-        steps[own.name] = MeasurementStep(declared, active=own.origin in origins)
+        written, fingerprint = as_written(home, own)
+        steps[own.name] = MeasurementStep(written, active=active and bool(entry_of(home, own)), fingerprint=fingerprint)
     return steps
 
 
@@ -179,7 +190,8 @@ def list_tables(project: Project) -> list[dict[str, Any]]:
 def drop_table(project: Project, name: str) -> None:
     """Subsets and snapshots that were made with it stay as they are."""
     home, step = project.home, project.steps.get(name)
-    if name not in {path.parent.name for path in home.root.glob(f"tables/*/{RECORD}")}:
+    has_lost_its_record = name == REVIEWS and stored_versions(home, name)
+    if name not in {path.parent.name for path in home.root.glob(f"tables/*/{RECORD}")} and not has_lost_its_record:
         raise PointWorldError(f"You have no table named {name!r}. `pointworld-assets table list` lists them.")
     if step and step.asset:
         origin = project.tables.own[name].origin
@@ -193,7 +205,7 @@ def drop_table(project: Project, name: str) -> None:
             forget_attempt(home, scope, name)
             forget_learned(home, scope, name)
     with home.lock(TABLES_SCOPE):
-        record_path(home, name).unlink()
+        record_path(home, name).unlink(missing_ok=True)
         for path in stored_versions(home, name):
             path.unlink()
         with suppress(OSError):

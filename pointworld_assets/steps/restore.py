@@ -150,8 +150,7 @@ def pass_through(job: Job) -> None:
     stage_episodes(
         shard.project.pinned_origin(), shard.entry, job.staging, job.order, job.progress("fetch"), study.episode
     )
-    with shard.home.staging(shard.id, "learned") as staging:
-        staging.meter = job.order.meter
+    with shard.home.staging(shard.id, "what-was-learned", job.order.meter) as staging:
         study.stage(staging)
         staging.publish()
 
@@ -165,7 +164,7 @@ class _PassingEpisodes:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._lacks_scan = bool(shard.why_outdated(SCAN))
-        self._scans = {} if self._lacks_scan else {episode.uuid: episode for episode in shard.scan}
+        self._scans = {} if self._lacks_scan else shard.scanned_episodes
         self._learned = {step: LearnedRows(rows={}, trajectory_rows={}) for step in measurements_due(shard)}
         self._failures: Counter[str] = Counter()
 

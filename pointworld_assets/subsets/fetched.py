@@ -8,7 +8,7 @@ from pointworld_assets.fetching.route import Route
 from pointworld_assets.subsets.choice import WITHHELD
 from pointworld_assets.subsets.part import SubsetFacts
 from pointworld_assets.subsets.request import IN_PYTHON, Request
-from pointworld_assets.subsets.subset_writer import make_subset
+from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.home import Home, Receipt
 from pointworld_assets.workspace.text import format_bytes
@@ -29,7 +29,7 @@ def fetch_episode(project: Project, uuid: str) -> None:
         parts = [receipt.facts_as(SubsetFacts) for receipt in _parts(out)]
         withheld = (item["id"] for part in parts for item in part.missing if item["reason"] == WITHHELD)
         earlier = map(episode_in, [*withheld, *(clip_id for part in parts for clip_id in part.clips)])
-        report = make_subset(project, Request(sorted({*earlier, uuid}), {"list": IN_PYTHON}), out.root, "h5")
+        report = HomeSubset(project, Request(sorted({*earlier, uuid}), {"list": IN_PYTHON}), "h5").write(out.root)
     if uuid not in map(episode_of, out.clips(shard_id)):
         lack = next(item for item in report["missing"] if episode_in(item["id"]) in (uuid, shard_id))
         cause = ": ".join(filter(None, [lack["reason"], lack["detail"]]))

@@ -5,23 +5,19 @@ from functools import cache
 
 from pointworld_assets.clips.known_folders import SUBSET, Layout
 from pointworld_assets.droid.ids import clip_order, episode_in, episode_of
+from pointworld_assets.engine.action_files import write_action_files
 from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.outputs import Destination, output_folder
-from pointworld_assets.outputs.folder import ALL_CHUNKS, OutputFolder, describe_removed
+from pointworld_assets.outputs.description import Report
+from pointworld_assets.outputs.folder import ALL_CHUNKS, OutputFolder
 from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.subsets.choice import WITHHELD, MissingIds
 from pointworld_assets.subsets.part import ShardPart, SubsetFacts, stage_clips
 from pointworld_assets.subsets.quota import Draw, Offer, as_value
-from pointworld_assets.subsets.report import (
-    Report,
-    build_report,
-    commonest_instructions,
-    describe_balance,
-    describe_subset,
-)
+from pointworld_assets.subsets.report import build_report, commonest_instructions, describe_balance, describe_subset
 from pointworld_assets.subsets.request import Arguments, search
 from pointworld_assets.subsets.subset_writer import MOST_LISTED_MISSING
 from pointworld_assets.tables.sql import clips_where
@@ -71,11 +67,9 @@ class FolderSubset:
             out.remove_part(shard_id, source.rows.__contains__)
         stated = {"revision": source.provenance.revision, "output": self._layout, "tables": {}}
         report = build_report(request, parts, self._unknown, whole=True, **stated)
-        report |= out.removed
-        report["notes"] += describe_removed(out.removed)
         rows = (source.rows[clip_id] for part in parts.values() for clip_id in part.facts.clips)
-        out.finish(describe_subset(request, report, source.provenance, source.licences(), rows, source.instructions))
-        return report
+        licences = source.licences()
+        return out.finish(describe_subset(request, report, source.provenance, licences, rows, source.instructions))
 
     def _choose(self, arguments: Arguments) -> dict[str, SubsetFacts]:
         request, source, project = self._request, self._source, self._project
@@ -86,13 +80,12 @@ class FolderSubset:
         }
         parts: dict[str, SubsetFacts] = defaultdict(lambda: SubsetFacts(clips={}, missing=[], chunk=ALL_CHUNKS))
         offered: dict[str, dict[str, str]] = defaultdict(dict)
-        known = project.manifest.entries if project.pinned else {}
         verdict = cache(lambda shard_id: Shard(project, shard_id).current_verdict)
         for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
             facts = parts[shard_id := source.rows[clip_id]["shard_id"] or _NO_SHARD]
             if clip_id not in matching:
                 facts.passed_over += 1
-            elif shard_id in known and (refusal := verdict(shard_id).refusal(clip_id)):
+            elif shard_id in project.entries and (refusal := verdict(shard_id).refusal(clip_id)):
                 facts.missing.append({"id": clip_id, "reason": WITHHELD, "detail": refusal})
             else:
                 offered[shard_id][clip_id] = matching[clip_id]
@@ -109,15 +102,14 @@ class FolderSubset:
     def _write_part(self, out: OutputFolder, shard_id: str, facts: SubsetFacts) -> ShardPart:
         project, source = self._project, self._source
         shaping = [source.content_digest, facts.clips, self._layout, int(project.settings.tar_size)]
-        inputs, receipt = (
-            {"copy of": digest_value(shaping), **source.package_of(shard_id)},
-            out.receipt(shard_id, SUBSET),
-        )
-        if receipt and not out.why_outdated(receipt, inputs):
-            return ShardPart(facts, receipt.size, skipped=True)
-        budget = Budget(project, None if out.uploads else out.root)
-        with budget.reserve(shard_id) as claim, out.staging(shard_id) as staging:
-            staging.meter = claim.in_output
-            stage_clips(source, staging, shard_id, facts.clips, self._layout, project.settings.tar_size)
-            # What the source still holds is no only copy.
-            return ShardPart(facts, out.publish_part(shard_id, staging, inputs, facts, source.rows.__contains__).size)
+        inputs = {"copy of": digest_value(shaping), **source.package_of(shard_id)}
+        skipped = not out.why_outdated(out.receipt(shard_id, SUBSET), inputs)
+        if not skipped:
+            budget = Budget(project, out.disk_path)
+            with budget.reserve(shard_id) as claim, out.staging(shard_id, meter=claim.in_output) as staging:
+                stage_clips(source, staging, shard_id, facts.clips, self._layout, project.settings.tar_size)
+                # What the source still holds is no only copy.
+                out.publish_part(shard_id, staging, inputs, facts, source.rows.__contains__)
+        actions = {clip_id: source.actions(clip_id) for clip_id in facts.clips}
+        write_action_files(out, shard_id, SUBSET, actions, actions.__getitem__)
+        return ShardPart(facts, out.size_of(shard_id), skipped)

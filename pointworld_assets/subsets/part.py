@@ -14,11 +14,12 @@ from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.known_folders import SUBSET, Layout, clips_in
 from pointworld_assets.clips.removal import prune_retired
 from pointworld_assets.droid.flows import Episode, copy_clips
-from pointworld_assets.droid.ids import episode_in, episode_of, key_of, shard_number
+from pointworld_assets.droid.ids import episode_in, episode_of, key_of
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.trajectories import SeenFile
 from pointworld_assets.engine.access import folder_rows
+from pointworld_assets.engine.action_files import add_shard_actions
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Price, tar_bytes
@@ -38,7 +39,7 @@ from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.training.index import SPLITS
-from pointworld_assets.training.tars import LEAST_TAR_BYTES, TrainingWriter
+from pointworld_assets.training.tars import LEAST_TAR_BYTES, stage_tars
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.files import Meter, Staging, digest_value
 from pointworld_assets.workspace.home import Inputs, Receipt
@@ -183,7 +184,7 @@ class SubsetShard:
 
     def _replacing(self, price: Price) -> Price:
         """The part that the folder holds now goes once the new one is written."""
-        held = min(price.keep_bytes, receipt.size if (receipt := self._receipt) else 0)
+        held = min(price.keep_bytes, self.out.size_of(self.shard_id))
         return price._replace(keep_bytes=price.keep_bytes - held, passing_bytes=price.passing_bytes + held)
 
     def _waiting_episodes(self, facts: SubsetFacts) -> set[str]:
@@ -229,11 +230,11 @@ class SubsetShard:
         if not receipt:
             return None
         inputs, facts = self._inputs(shard), receipt.facts_as(SubsetFacts)
-        if inputs["verdict"] != receipt.inputs.get("verdict") and self.episodes.isdisjoint(e.uuid for e in shard.scan):
+        if inputs["verdict"] != receipt.inputs.get("verdict") and self.episodes.isdisjoint(shard.scanned_episodes):
             inputs["verdict"] = receipt.inputs.get("verdict")  # The home has no verdict on these episodes.
         if self.out.why_outdated(receipt, inputs) or shard.verdict.refused(facts.clips):
             return None
-        if any(clip.id in facts.clips and clip.contract_problem for episode in shard.scan for clip in episode.clips):
+        if any(clip.id in facts.clips and clip.contract_problem for clip in shard.scanned_clips.values()):
             return None
         return None if facts.garbled or self.project.trajectories.first_replaced(facts.trajectories) else receipt
 
@@ -252,9 +253,14 @@ class SubsetShard:
         if (facts.chunk, facts.sql) != (self.chunk, self.request.wording):
             facts.chunk, facts.sql = self.chunk, self.request.wording
             self.out.save_record(self.shard_id, SUBSET, receipt.with_facts(facts))
+        shard = Shard(self.project, self.shard_id)
         if not self.out.holds(self._rows_name):
-            self._keep_rows(Shard(self.project, self.shard_id), facts.clips)
-        return ShardPart(facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), receipt.size, skipped=True)
+            self._keep_rows(shard, facts.clips)
+        return self._completed(shard, facts.model_copy(update={"fetched_bytes": 0, "seconds": 0}), skipped=True)
+
+    def _completed(self, shard: Shard, facts: SubsetFacts, skipped: bool = False) -> ShardPart:
+        add_shard_actions(shard, self.out, SUBSET)
+        return ShardPart(facts, self.out.size_of(self.shard_id), skipped)
 
     def rows(self, labels: dict[str, str]) -> list[Row]:
         """For `clips.parquet`. Another chunk may have kept them, from another home."""
@@ -269,9 +275,7 @@ class SubsetShard:
         return f"{self.out.bookkeeping.name}/rows/{self.shard_id}.parquet"
 
     def _keep_rows(self, shard: Shard, labels: dict[str, str]) -> None:
-        with self.out.staging(self.shard_id, "rows") as staging:
-            staging.write(self._rows_name, encode_table(FOLDER_CLIPS, folder_rows(shard, labels)))
-            staging.publish()
+        self.out.write(self.shard_id, self._rows_name, encode_table(FOLDER_CLIPS, folder_rows(shard, labels)))
 
     def _write(self, meter: Meter) -> ShardPart:
         out, shard_id, condition, began = self.out, self.shard_id, self.request.condition, time.monotonic()
@@ -303,17 +307,16 @@ class SubsetShard:
         if same:
             self._keep_rows(shard, labels)
             out.save_record(shard_id, SUBSET, same.with_facts(facts).model_copy(update={"inputs": self._inputs(shard)}))
-            return ShardPart(facts, same.size)
-        with out.staging(shard_id) as staging:
-            staging.meter = meter
+            return self._completed(shard, facts)
+        with out.staging(shard_id, meter=meter) as staging:
             stage_clips(source, staging, shard_id, labels, self.output, self.project.settings.tar_size)
             facts.fetched_bytes, facts.seconds = self.route.fetched.get(shard_id, 0), time.monotonic() - began
             self._keep_rows(shard, labels)
             unwanted = unwanted_clips(self.project, self.request, out, shard_id, passed_over | over_quota)
-            receipt = out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
+            out.publish_part(shard_id, staging, self._inputs(shard), facts, unwanted)
         if shard.home.writable:
             prune_retired(shard)
-        return ShardPart(facts, receipt.size)
+        return self._completed(shard, facts)
 
     def fail(self, error: str) -> ShardPart:
         """A failure removes nothing, unless the gate has refused it."""
@@ -350,9 +353,7 @@ def stage_clips(
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
                 copy_clips(episode, target, set(map(key_of, clip_ids)))
     elif labels:
-        with TrainingWriter(staging, "", shard_id, shard_number(shard_id), tar_size) as tars:
-            for clip_id, split in labels.items():
-                tars.add(split, clip_id, source.read(clip_id))
+        stage_tars(staging, shard_id, labels, source.read, tar_size)
 
 
 def unwanted_clips(

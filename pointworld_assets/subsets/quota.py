@@ -27,7 +27,7 @@ class Quota(BaseModel):
     limit: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
     per_episode: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
     per_shard: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
-    balance: str | None = Field(default=None, pattern=r"^\w+$")
+    balance: str | None = Field(default=None, pattern=r"^(\w+\.)?\w+$")
     seed: int = 0
 
     @field_validator("balance")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pointworld_assets.droid.ids import date_of, episode_in, episode_of, lab_of, parse_id
-from pointworld_assets.outputs.description import Description, Provenance
+from pointworld_assets.outputs.description import Description, Provenance, Report
 from pointworld_assets.subsets.choice import BROKEN, NOT_IN_SPLIT, WITHHELD, MissingIds
 from pointworld_assets.subsets.part import ShardPart
 from pointworld_assets.subsets.request import Request
@@ -18,7 +18,6 @@ from pointworld_assets.training.index import SPLITS
 from pointworld_assets.workspace.records import FORMAT
 from pointworld_assets.workspace.text import counted, some_of
 
-Report = dict[str, Any]
 _CAUSES = {WITHHELD: "gate", BROKEN: "contract", NOT_IN_SPLIT: "split"}
 _COMMONEST = 10
 

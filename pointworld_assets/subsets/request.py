@@ -1,6 +1,6 @@
 """What a subset is asked to hold: from the command line, from Python or from a file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -153,13 +153,13 @@ class Request:
         return chosen
 
 
-def make_request(project: Project, arguments: Arguments, warn: Callable[[str], None]) -> Request:
+def make_request(project: Project, arguments: Arguments) -> Request:
     """Also pins the release, if it is not pinned."""
     # A wrong list or condition is told before anything is fetched.
     lists = _read_lists(arguments)
     if arguments.where is not None:
         sql.clips_where(project.tables, arguments.where, "clip_id", among=[])
-    pin_unless_pinned(project, warn)
+    pin_unless_pinned(project, project.listener.say)
     by_catalog = arguments.listed is None and arguments.find is None
     request = search(project.tables, arguments, lists)
     if by_catalog:

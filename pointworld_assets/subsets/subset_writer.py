@@ -1,26 +1,28 @@
 """Plans a subset, has its shards written side by side, and reports on it."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 from pointworld_assets.clips.known_folders import REPORT, SUBSET, Layout
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import refused_in
+from pointworld_assets.engine.status import refused_at
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
-from pointworld_assets.outputs.folder import ALL_CHUNKS, Chunk, OutputFolder, describe_removed
+from pointworld_assets.outputs.description import Report
+from pointworld_assets.outputs.folder import ALL_CHUNKS, Chunk, OutputFolder
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
 from pointworld_assets.subsets.choice import FAILED, MissingIds
 from pointworld_assets.subsets.part import ShardPart, SubsetFacts, SubsetShard, unwanted_clips
-from pointworld_assets.subsets.report import Report, build_report, commonest_instructions, describe_subset
+from pointworld_assets.subsets.report import build_report, commonest_instructions, describe_subset
 from pointworld_assets.subsets.request import Request
 from pointworld_assets.subsets.work import SubsetWork
-from pointworld_assets.tables.splits import is_paper_split
+from pointworld_assets.tables.splits import PAPER_TEST_CLIPS, is_paper_split
 from pointworld_assets.tables.sql import describe_gaps, versions_read
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value
@@ -30,106 +32,98 @@ MOST_LISTED_MISSING = 600_000
 """More than the release has clips."""
 
 
-def make_subset(
-    project: Project,
-    request: Request,
-    place: Destination,
-    layout: Layout = "wds",
-    chunk: Chunk = ALL_CHUNKS,
-    defined: bool = False,
-    confidence: bool = False,
-    workers: int = 1,
-) -> Report:
-    project.trajectories.validate()
-    project.fetch_split()
-    if not request.entries:
-        _require_clips_to_retire(project, request, place)
-    out = output_folder(project.home, place, SUBSET, chunk)
-    out.claim(request.command(layout, out.address), layout, defined)
-    request.notes += project.fetch_instructions() + _confidence_notes(project, confidence)
-    work, unknown = _divide(project, request, layout, out, chunk, workers)
-    chosen_by = versions_read(project.tables, request.sql, with_rows=False)
-    work.route.announce(plan := work.plan(confidence))  # Before a download, this loads the measurements' code.
-    if not request.condition and chosen_by != versions_read(project.tables, request.sql, with_rows=False):
-        request.notes.append(
-            "Warning: a measurement has a new version, and its old values chose these clips. Run the command again."
-        )
-    downloads, compares = plan.downloads, request.condition and not request.condition.is_local
-    if compares:
-        work.decide_condition(plan)
-    done = dict(work.draw_limit()) if request.quota.limit else {}
-    if compares or request.quota.limit:
-        plan.prices = work.prices(shard_id for shard_id in work.own if shard_id not in done)
-    _remove_other_parts(work, chunk)
-    sizes = {shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in work.own}
-    for shard_id, part in work.fill(plan):
-        done[shard_id] = part
-        project.progress("all shards")(sum(sizes[one] for one in done), sum(sizes.values()))
-    if downloads and project.home.writable:
-        roll_up(project)
-    if confidence:
-        restore_confidence(project, out)
-    with out.lock(REPORT):
-        return _finish(work, done, unknown, layout, chunk)
+@dataclass
+class HomeSubset:
+    """A subset of the home's release. Like every writer of an output folder, it has `plan` and `write`."""
+
+    project: Project
+    request: Request
+    layout: Layout = "wds"
+    chunk: Chunk = ALL_CHUNKS
+    confidence: bool = False
+    workers: int = 1
+
+    def plan(self, place: Destination | None) -> Plan:
+        """The plan that `write` would announce and carry out."""
+        project, request = self.project, self.request
+        self._require_work(place)
+        with peek_at_folder(project.home, place, SUBSET) as out:
+            work, unknown = self._divide(out)
+            plan = work.plan(self.confidence)
+        request.notes += project.fetch_instructions()
+        plan.matches = commonest_instructions(request, project.tables.instructions)
+        plan.notes[:0] = [*request.notes, *([f"{len(unknown)} ids are not in the release."] if len(unknown) else [])]
+        plan.notes += describe_gaps(request.gaps) + self._confidence_notes()
+        return plan
+
+    def write(self, place: Destination, defined: bool = False) -> Report:
+        project, request = self.project, self.request
+        project.trajectories.validate()
+        project.fetch_split()
+        self._require_work(place)
+        out = output_folder(project.home, place, SUBSET, self.chunk)
+        out.claim(request.command(self.layout, out.address), self.layout, defined)
+        request.notes += project.fetch_instructions() + self._confidence_notes()
+        work, unknown = self._divide(out)
+        chosen_by = versions_read(project.tables, request.sql, with_rows=False)
+        work.route.announce(plan := work.plan(self.confidence))  # Before a download, this loads the measurements' code.
+        read = (own for name, own in project.tables.own.items() if name in chosen_by)
+        if not request.condition and any(map(project.tables.outdated_rows, read)):
+            request.notes.append(
+                "Warning: a measurement has a new version, and its old values chose these clips. "
+                "Run this command again once the new ones are stored."
+            )
+        downloads, compares = plan.downloads, request.condition and not request.condition.is_local
+        if compares:
+            work.decide_condition(plan)
+        done = dict(work.draw_limit()) if request.quota.limit else {}
+        if compares or request.quota.limit:
+            plan.prices = work.prices(shard_id for shard_id in work.own if shard_id not in done)
+        _remove_other_parts(work)
+        sizes = {shard_id: project.manifest.entries[shard_id].packed_bytes for shard_id in work.own}
+        for shard_id, part in work.fill(plan):
+            done[shard_id] = part
+            project.progress("all shards")(sum(sizes[one] for one in done), sum(sizes.values()))
+        if downloads and project.home.writable:
+            roll_up(project)
+        if self.confidence:
+            restore_confidence(project, out)
+        with out.lock(REPORT):
+            return _finish(work, done, unknown, self.layout)
+
+    def _require_work(self, place: Destination | None) -> None:
+        """A request for nothing is taken for a mistake, unless its folder holds refused clips to retire."""
+        if not self.request.entries and not refused_at(self.project, place, SUBSET):
+            raise PointWorldError(self.request.why_empty)
+
+    def _divide(self, out: OutputFolder) -> tuple[SubsetWork, MissingIds]:
+        """The work by shard, and the ids that belong to none."""
+        wanted, unknown, route = defaultdict(list), MissingIds(MOST_LISTED_MISSING), Route(self.project, out)
+        for entry in self.request.entries:
+            parsed = parse_id(entry)
+            if parsed and (shard_id := self.project.shard_ids.get(parsed.episode)):
+                wanted[shard_id].append(entry)
+            else:
+                unknown.add(entry, "unknown episode", None if parsed else "it is not a clip id or episode uuid")
+        room, total = MOST_LISTED_MISSING - len(unknown.listed), sum(map(len, wanted.values()))
+        shards = {}
+        for shard_id, names in sorted(wanted.items()):
+            most_missing = max(1, room * len(names) // total)
+            shards[shard_id] = SubsetShard(
+                route, shard_id, names, self.request, self.layout, out, self.chunk, most_missing
+            )
+        return SubsetWork(route, self.request, out, shards, self.chunk, self.workers), unknown
+
+    def _confidence_notes(self) -> list[str]:
+        if not self.confidence:
+            return []
+        package_parts(self.project, self.project.release.facts.files, CONFIDENCE)  # An absence is told early.
+        return [] if is_paper_split(self.project.home) else [NOT_THE_PAPERS_SPLIT]
 
 
-def plan_subset(
-    project: Project,
-    request: Request,
-    place: Destination | None,
-    layout: Layout = "wds",
-    chunk: Chunk = ALL_CHUNKS,
-    confidence: bool = False,
-    workers: int = 1,
-) -> Plan:
-    """The plan that `make_subset` would announce and carry out."""
-    if not request.entries:
-        _require_clips_to_retire(project, request, place)
-    with peek_at_folder(project.home, place, SUBSET) as out:
-        work, unknown = _divide(project, request, layout, out, chunk, workers)
-        plan = work.plan(confidence)
-    request.notes += project.fetch_instructions()
-    plan.matches = commonest_instructions(request, project.tables.instructions)
-    plan.notes[:0] = [*request.notes, *([f"{len(unknown)} ids are not in the release."] if len(unknown) else [])]
-    plan.notes += describe_gaps(request.gaps) + _confidence_notes(project, confidence)
-    return plan
-
-
-def _require_clips_to_retire(project: Project, request: Request, place: Destination | None) -> None:
-    """A request for nothing is taken for a mistake, unless the gate has refused what its folder holds."""
-    with peek_at_folder(project.home, place, SUBSET) as out:
-        if not refused_in(out, (Shard(project, part) for part in out.parts() if part in project.manifest.entries)):
-            raise PointWorldError(request.why_empty)
-
-
-def _divide(
-    project: Project, request: Request, layout: Layout, out: OutputFolder, chunk: Chunk, workers: int
-) -> tuple[SubsetWork, MissingIds]:
-    """The work by shard, and the ids that belong to none."""
-    wanted, unknown, route = defaultdict(list), MissingIds(MOST_LISTED_MISSING), Route(project, out)
-    for entry in request.entries:
-        parsed = parse_id(entry)
-        if parsed and parsed.episode in project.manifest.shard_by_episode:
-            wanted[project.manifest.shard_by_episode[parsed.episode]].append(entry)
-        else:
-            unknown.add(entry, "unknown episode", None if parsed else "it is not a clip id or episode uuid")
-    room, total = MOST_LISTED_MISSING - len(unknown.listed), sum(map(len, wanted.values()))
-    shards = {
-        shard_id: SubsetShard(route, shard_id, names, request, layout, out, chunk, max(1, room * len(names) // total))
-        for shard_id, names in sorted(wanted.items())
-    }
-    return SubsetWork(route, request, out, shards, chunk, workers), unknown
-
-
-def _confidence_notes(project: Project, confidence: bool) -> list[str]:
-    if confidence:
-        package_parts(project, project.release.facts.files, CONFIDENCE)  # Its absence is told before the downloads.
-    return [NOT_THE_PAPERS_SPLIT] if confidence and not is_paper_split(project.home) else []
-
-
-def _remove_other_parts(work: SubsetWork, chunk: Chunk) -> None:
+def _remove_other_parts(work: SubsetWork) -> None:
     """Remove the shards that are no longer chosen. If one chunk alone writes here, also those that others now own."""
-    out, project, parts = work.out, work.route.project, work.out.parts()
+    out, project, parts, chunk = work.out, work.route.project, work.out.parts(), work.chunk
     writers = {Chunk(*receipt.facts["chunk"]) for receipt in parts.values() if receipt}
     is_shared = len(writers) != 1 or any(w == ALL_CHUNKS or (w.of == chunk.of and w != chunk) for w in writers)
     own = set(work.own)
@@ -144,16 +138,15 @@ def _remove_other_parts(work: SubsetWork, chunk: Chunk) -> None:
             work.route.release(shard_id)
 
 
-def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, layout: Layout, chunk: Chunk) -> Report:
+def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, layout: Layout) -> Report:
     """Describe what this chunk has written, and what others have."""
-    out, request, project = work.out, work.request, work.route.project
+    out, request, project, chunk = work.out, work.request, work.route.project, work.chunk
     failed = any(item["reason"] == FAILED for filled in done.values() for item in filled.facts.missing)
-    all_have_run = (
-        chunk.of > 1
-        and not failed
-        and out.finish_chunk(digest_value([sorted(request.entries), request.wording, layout]))
-    )
-    out.refresh()
+    all_have_run = False
+    if chunk.of > 1 and not failed:
+        all_have_run = out.finish_chunk(digest_value([sorted(request.entries), request.wording, layout]))
+    else:
+        out.refresh()
     for shard_id, shard in work.shards.items():
         if shard_id not in done and (receipt := shard.finished()):
             done[shard_id] = ShardPart(receipt.facts_as(SubsetFacts), receipt.size)
@@ -163,8 +156,10 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
     done = dict(sorted(done.items()))
     stated = {"revision": project.release.revision, "tables": versions_read(project.tables, request.sql)}
     report = build_report(request, done, unknown, whole=not (failed or pending), output=layout, **stated)
-    report |= out.removed
-    report["notes"] += describe_removed(out.removed)
+    if is_paper_split(project.home):
+        share = f"{report['test_clips']:,} of the paper's {PAPER_TEST_CLIPS:,} test clips"
+        is_short = report["test_clips"] < PAPER_TEST_CLIPS
+        report["notes"].append(f"It holds {share}" + (", so a score on it is not the paper's." if is_short else "."))
     if pending:
         report["notes"].append(f"The subset is whole once the other chunks have written their {len(pending)} shards.")
     description = describe_subset(

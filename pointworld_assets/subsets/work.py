@@ -45,8 +45,7 @@ class SubsetWork:
 
     def plan(self, confidence: bool) -> Plan:
         project, condition = self.route.project, self.request.condition
-        output = None if self.out.uploads else self.out.root
-        plan = Plan(project, "subset", [], output, shards_at_once(project, self.workers), self.out.uploads)
+        plan = Plan(project, "subset", [], self.out.disk_path, shards_at_once(project, self.workers), self.out.uploads)
         if condition and not condition.is_local and not self._decide({}):
             plan.notes.append("The condition compares clips, so all candidates wait on disk until the last is judged.")
             plan.at_once, plan.uploads = len(self.shards), True

@@ -1,6 +1,7 @@
 """Rows to Parquet and back, by the declared schemas."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,9 @@ from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import FORMAT
 
+Columns = dict[str, list[Any]]
 _BATCH_ROWS = 100_000
+_COLUMN_ROWS = 5000
 _TYPES = {
     "VARCHAR": pa.string(),
     "BOOLEAN": pa.bool_(),
@@ -23,7 +26,11 @@ _TYPES = {
     "FLOAT": pa.float32(),
     "DOUBLE": pa.float64(),
     "DATE": pa.date32(),
+    "TIMESTAMP": pa.timestamp("us"),
 }
+
+
+TYPE = re.compile(rf"({'|'.join(_TYPES)})(\[\]){{0,3}}")
 
 
 def _type(name: str) -> Any:
@@ -50,6 +57,35 @@ def encode_table(table: str | Table, rows: Iterable[Row]) -> bytes:
         writer.write_table(pa.Table.from_pylist(list(islice(rest, _BATCH_ROWS)), schema))
         while batch := list(islice(rest, _BATCH_ROWS)):
             writer.write_table(pa.Table.from_pylist(batch, schema))
+    return bytes(sink.getvalue())
+
+
+def read_columns(path: Path, table: Table, key: str = "", among: Collection[str] = ()) -> Iterator[Columns]:
+    """The declared columns that the file has, a batch of rows at a time. With `key`, only the rows `among` these."""
+    import pyarrow.compute as pc
+
+    stored = pq.ParquetFile(path).read(use_threads=False)
+    stored = stored.select([name for name in table.names if name in stored.column_names])
+    if key:
+        stored = stored.filter(pc.is_in(stored[key], pa.array(list(among), pa.string())))
+    return (batch.to_pydict() for batch in stored.to_batches(_COLUMN_ROWS))
+
+
+def typed_batch(table: Table, columns: Columns) -> Any:
+    """From values as JSON has them. A column that is absent is null, and one that is not declared is dropped."""
+    count = max(map(len, columns.values()), default=0)
+    arrays = [
+        pa.array(
+            columns.get(field.name, [None] * count), pa.string() if pa.types.is_temporal(field.type) else field.type
+        )
+        for field in _schema(table)
+    ]
+    return pa.record_batch(arrays, table.names).cast(_schema(table))
+
+
+def encode_batches(table: Table, batches: list[Any]) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_batches(batches, _schema(table)), sink, compression="zstd")
     return bytes(sink.getvalue())
 
 

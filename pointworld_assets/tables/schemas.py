@@ -146,7 +146,11 @@ INVENTORY = STORED_INVENTORY._replace(
     columns=(
         *STORED_INVENTORY.columns,
         _INSTRUCTIONS,
-        Column("test_clips", "INTEGER", "How many of its clips the split lists as test; null if it tests them all."),
+        Column(
+            "test_clips",
+            "INTEGER",
+            "How many test clips it has. Null if all are test clips and their number is unknown.",
+        ),
         Column("has_test_clips", "BOOLEAN", "Whether the split puts any of its clips in the test set."),
         Column("state", "VARCHAR", "Its shard's state, as `status` gives it."),
     )
@@ -156,6 +160,7 @@ ANNOTATIONS = Table(
     "One row per episode of DROID that has an instruction.",
     (Column("uuid", "VARCHAR", "In lower case."), Column("texts", "VARCHAR[]", "Its distinct instructions.")),
 )
+_DIGEST = Column("clip_digest", "VARCHAR", "XXH3 over the clip's bytes, unless an earlier release scanned it.")
 FOLDER_CLIPS = Table(
     "clips",
     "One row per clip of an output folder.",
@@ -165,6 +170,18 @@ FOLDER_CLIPS = Table(
         *(column for column in TABLES["episodes"].columns if column.name == "scene_path"),
         _INSTRUCTIONS,
         Column("instruction_list", "VARCHAR[]", "The same instructions, one by one."),
+        _DIGEST,
+    ),
+)
+CONTENTS = Table(
+    "clip contents",
+    "One row per clip that a snapshot's checkout writes. No query reads it.",
+    (
+        _CLIP,
+        Column("split", "VARCHAR", "train or test."),
+        _DIGEST,
+        Column("size", "BIGINT", "About what it takes in a tar.", "bytes"),
+        Column("cameras", "VARCHAR[]", "Their serial numbers."),
     ),
 )
 INSTRUCTION_SEPARATOR = "; "

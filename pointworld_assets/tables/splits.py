@@ -18,6 +18,7 @@ PAPER_URL = (
     "/manifests/droid_paper_split_manifest.json"
 )
 PAPER_SHA256 = "24be6d7452119daa85a352b3bd61b95010ca241bd0e2b992a47f28c24ded4671"
+PAPER_TEST_CLIPS = 51_040
 PAPER_COPY = "release/paper_split.json"
 MOST_SPLIT_BYTES = 200_000_000
 
@@ -167,7 +168,5 @@ def _download_paper(home: Home) -> bytes:
             f"Cannot fetch the paper's split: {error} Or set SPLIT to a copy of that file, or to episode:0.1."
         ) from error
     if home.writable:
-        with home.staging("split") as staging:
-            staging.write(PAPER_COPY, content)
-            staging.publish()
+        home.write("split", PAPER_COPY, content)
     return content

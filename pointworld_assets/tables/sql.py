@@ -28,7 +28,7 @@ from pointworld_assets.tables.table_sets import (
     Tables,
     current_annotations,
 )
-from pointworld_assets.tables.user_table import tables_named
+from pointworld_assets.tables.user_table import REVIEWS, tables_named
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 
@@ -85,12 +85,12 @@ def names_in(sql: str) -> set[str]:
 
 
 def declared_tables(tables: Tables) -> dict[str, Table]:
-    return {**TABLES, INVENTORY.name: INVENTORY, **{name: own.table for name, own in tables.own.items()}}
+    return {**TABLES, INVENTORY.name: INVENTORY, **{name: own.table for name, own in tables.queryable.items()}}
 
 
 def why_empty(tables: Tables, sql: str) -> str | None:
     """A sentence on the tables that the SQL names and that have no file."""
-    empty = [name for name in declared_tables(tables) if name in names_in(sql) and not tables.files(name)]
+    empty = [name for name in declared_tables(tables) if name in names_in(sql) - {REVIEWS} and not tables.files(name)]
     return f"There are no rows in {' or '.join(empty)}: {tables.emptiness}." if empty else None
 
 
@@ -101,6 +101,10 @@ def connect(
     """With a view for each table that the SQL names, and those in `also`. If `confined`, no other file can be read."""
     declared, failures = declared_tables(tables), list[PointWorldError]()
     words = {*re.findall(r"\w+", sql.lower()), *also}
+    # An earlier release stored such names, and SQL would read `3d_error` as the number 3.
+    for name in (name for own in tables.own.values() for name in own.columns if re.match(r"\d+[^\W\d]", name)):
+        if re.search(rf'(?<![\w"]){re.escape(name)}\b', _TEXT_OR_COMMENT.sub(" ", sql.lower())):
+            raise UsageError(f'The column {name} begins with a digit, so it needs quotation marks: "{name}".')
     named = [name for name in declared if name in words or _LISTING.search(sql.lower())]
     if INVENTORY.name in named:
         tables.prepare(names_in(sql) if INVENTORY.name in {*names_in(sql), *also} else ())
@@ -136,6 +140,14 @@ def rows_of(table: Table, paths: list[Path]) -> str:
     listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
     stored = f"read_parquet([{listed}], hive_partitioning = false, union_by_name = true)"
     return f"{declared} UNION ALL BY NAME SELECT * FROM {stored}"
+
+
+def is_keyword(name: str) -> bool:
+    try:
+        duckdb.SQLExpression(name)
+    except duckdb.ParserException:
+        return bool(name)
+    return False
 
 
 def literal(text: str) -> str:
@@ -193,14 +205,14 @@ def clips_where(
 
     With `as_split`, every clip is taken to be in that split. With `among`, only the clips in those files are tried.
     """
-    named, order = " ".join(columns), "shard_id, episode_uuid, start_frame, end_frame"
+    named, order = " ".join(columns), ("shard_id", "episode_uuid", "start_frame", "end_frame")
     selected = set(selected_ids(tables, condition)) if is_select(condition) else None
     with _widened(tables, _CLIPS, f"{named} {condition if selected is None else ''}", as_split, among) as clips:
         meeting = clips.filter(_expression(condition)) if selected is None else clips
-        rows = (
-            meeting.order(order).select(*map(duckdb.ColumnExpression, (*columns, "clip_id", "episode_uuid"))).fetchall()
-        )
-    return [row[:-2] for row in rows if selected is None or not selected.isdisjoint(row[-2:])]
+        chosen = [*map(_column, (*columns, "clip_id", "episode_uuid"))]
+        places = [duckdb.ColumnExpression(name).alias(f"by {name}") for name in order]
+        rows = meeting.select(*places, *chosen).order(", ".join(f'"by {name}"' for name in order)).fetchall()
+    return [row[len(order) : -2] for row in rows if selected is None or not selected.isdisjoint(row[-2:])]
 
 
 def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
@@ -217,9 +229,10 @@ def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
 
 def values_by_episode(tables: Tables, column: str) -> dict[str, object] | None:
     """None for a column that has a value for each clip."""
-    if column in INVENTORY.names or _joinable(tables, INVENTORY, column):
+    owner = tables.own.get(column.rpartition(".")[0])
+    if column in INVENTORY.names or (_joinable(tables, INVENTORY, column) and not (owner and owner.key == "clip_id")):
         with _widened(tables, INVENTORY, column) as episodes:
-            return dict(episodes.select(*map(duckdb.ColumnExpression, ("episode_uuid", column))).fetchall())
+            return dict(episodes.select(*map(_column, ("episode_uuid", column))).fetchall())
     if column in _CLIPS.names or _joinable(tables, _CLIPS, column):
         return None
     raise UsageError(f"There is no column {column} in inventory, clips or your own tables. Try lab, date or success.")
@@ -260,7 +273,7 @@ def _looks_up_own_rows(subquery: dict[str, Any]) -> bool:
 def count_gaps(tables: Tables, sql: str, among: list[Path] | None = None) -> dict[str, int]:
     """For each of the user's tables that the SQL reads, how many usable clips have no value in it."""
     gaps, words = {}, names_in(sql)
-    for own in tables_named(tables.own, words):
+    for own in tables_named(tables.queryable, words):
         filled = "".join(f' AND "{column}" IS NOT NULL' for column in own.columns if column in words)
         with connect(tables, "", [own.name, "clips"]) as connection:
             clips = "clips" if among is None else f"({rows_of(_CLIPS, among)})"
@@ -277,6 +290,11 @@ def describe_gaps(gaps: Mapping[str, int]) -> list[str]:
     ]
 
 
+def _column(name: str) -> duckdb.Expression:
+    """It may begin with its table's name."""
+    return duckdb.ColumnExpression(*name.split("."))
+
+
 def _expression(condition: str) -> duckdb.Expression:
     return duckdb.SQLExpression(_without_semicolon(condition))
 
@@ -289,10 +307,13 @@ def _without_semicolon(sql: str) -> str:
 def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[str]]:
     """The other tables whose columns the condition names, with those columns. The base table's own come first."""
     unclaimed, found = names_in(condition) - set(base.names), {}
-    for table in (INVENTORY, *(own.table for own in tables.own.values())):
-        if table.key in base.names and (named := [name for name in table.names if name in unclaimed]):
-            found[table] = named
-            unclaimed -= set(named)
+    users = [own.table for name, own in tables.queryable.items() if name != REVIEWS]
+    # The user's tables may share a column's name. DuckDB then asks which one is meant.
+    for rank in ([INVENTORY], users, [tables.queryable[REVIEWS].table]):
+        for table in (table for table in rank if table.key in base.names):
+            if named := [name for name in table.names if name in unclaimed and name != table.key]:
+                found[table] = named
+        unclaimed -= {name for named in found.values() for name in named}
     return found
 
 
@@ -311,9 +332,11 @@ def _widened(
                     f"CREATE OR REPLACE VIEW clips AS SELECT * REPLACE ({literal(as_split)} AS split) FROM ({stored})"
                 )
             rows = base.name if among is None else f"({rows_of(base, among)})"
-            columns = "".join(f', "{table.name}"."{name}"' for table, names in joined.items() for name in names)
-            joins = "".join(f' LEFT JOIN "{t.name}" ON "{t.name}".{t.key} = _base.{t.key}' for t in joined)
-            yield connection.sql(f"SELECT _base.*{columns} FROM {rows} AS _base{joins}").set_alias(base.name)
+            widened = connection.sql(f"FROM {rows}").set_alias(base.name)
+            for table, names in joined.items():
+                columns = connection.view(f'"{table.name}"').select(", ".join(f'"{n}"' for n in (table.key, *names)))
+                widened = widened.join(columns.set_alias(table.name), table.key, how="left")
+            yield widened
     except UsageError as error:
         raise UsageError(f"{error}{_hint(declared_tables(tables), base, str(error))}") from None
 
@@ -337,7 +360,7 @@ def versions_read(tables: HomeTables, sql: str, with_rows: bool = True) -> dict[
     words, versions = names_in(sql), {}
     if "instructions" in words and (annotations := current_annotations(tables.home, tables.home)):
         versions[ANNOTATIONS_STEP] = f"revision {annotations.facts_as(AnnotationsFacts).revision}"
-    for own in tables_named(tables.own, words):
+    for own in tables_named(tables.queryable, words):
         versions[own.name] = own.edition
         if with_rows and (receipts := tables.receipts_of(own)):
             used = " and ".join(sorted({receipt.inputs["code version"] for receipt in receipts}))

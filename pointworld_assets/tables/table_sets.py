@@ -15,9 +15,19 @@ from pointworld_assets.droid.annotations import fetch_annotations, local_file, p
 from pointworld_assets.droid.ids import Spelling, date_of, episode_path, lab_of
 from pointworld_assets.tables.schemas import ANNOTATIONS, INVENTORY, STORED_INVENTORY, Row
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
-from pointworld_assets.tables.user_table import UserTable, user_tables
+from pointworld_assets.tables.user_table import (
+    EDITED,
+    NO_REVIEWS,
+    REVIEWS,
+    UserTable,
+    as_written,
+    damaged_table,
+    stored_versions,
+    user_tables,
+    way_to_measure,
+)
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain, without_secrets
-from pointworld_assets.workspace.files import digest_value, stamp, write_atomic
+from pointworld_assets.workspace.files import digest_bytes, digest_value, stamp, write_atomic
 from pointworld_assets.workspace.home import Home, Inputs, Receipt, Store, table_name
 from pointworld_assets.workspace.records import Model
 
@@ -141,6 +151,11 @@ class Tables(ABC):
     def own(self) -> Mapping[str, UserTable]:
         return {}
 
+    @property
+    def queryable(self) -> Mapping[str, UserTable]:
+        """The user's tables, which for SQL always include the reviews."""
+        return {**self.own, REVIEWS: self.own.get(REVIEWS, NO_REVIEWS)}
+
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
@@ -155,23 +170,21 @@ class Tables(ABC):
     def test_clips_of(self, uuid: str) -> int | None:
         return None
 
+    def all_rows(self, table: str) -> Iterator[Row]:
+        from pointworld_assets.tables.parquet import read_rows
+
+        return (row for path in self.files(table) for row in read_rows(path))
+
     @cached_property
     def spelled(self) -> Spelling:
         """Turns an id or a scene path, as a person has it, into the release's id."""
-        from pointworld_assets.tables.parquet import read_rows
-
-        def rows(table: str) -> Iterator[Row]:
-            return (row for path in self.files(table) for row in read_rows(path))
-
-        uuids = {row["episode_uuid"] for row in rows("manifest")}
-        return Spelling(uuids, lambda: {row["episode_uuid"]: row["scene_path"] for row in rows(INVENTORY.name)})
+        uuids = {row["episode_uuid"] for row in self.all_rows("manifest")}
+        return Spelling(uuids, lambda: {row["episode_uuid"]: row["scene_path"] for row in self.all_rows("inventory")})
 
     @cached_property
     def instructions(self) -> dict[str, list[str]]:
         """By uuid in lower case, as far as they have been fetched."""
-        from pointworld_assets.tables.parquet import read_rows
-
-        return {row["uuid"]: row["texts"] for path in self.files(ANNOTATIONS.name) for row in read_rows(path)}
+        return {row["uuid"]: row["texts"] for row in self.all_rows(ANNOTATIONS.name)}
 
 
 class HomeTables(Tables):
@@ -188,18 +201,20 @@ class HomeTables(Tables):
         if table == INVENTORY.name:
             return list(filter(None, [inventory_file(home, self._store)]))
         if table == ANNOTATIONS.name:
-            return [store.root / ANNOTATIONS_COPY for store in (home, self._store) if current_annotations(home, store)][
-                :1
-            ]
+            stores = [store for store in (home, self._store) if current_annotations(home, store)]
+            return [stores[0].root / ANNOTATIONS_COPY] if stores else []
         if table in self.own:
-            self._note_versions(self.own[table])
-            return [self._copy_of(table)] if table in self._held else self.own[table].files(home)
+            if outdated := self.outdated_rows(self.own[table]) or self._edited_rows(self.own[table]):
+                self.note(outdated)
+            return [self._copy_of(table)] if self.own[table].rows_digest else self.own[table].files(home)
+        if table == REVIEWS and stored_versions(home, table):  # Going on without them would let rejects through.
+            raise damaged_table(home, table)
         return home.table_files(table)
 
     @cached_property
     def own(self) -> Mapping[str, UserTable]:
         """A table that is one file is held as it is now, whatever is saved over it later."""
-        found = user_tables(self.home)
+        found = {name: as_written(self.home, own)[0] for name, own in user_tables(self.home).items()}
         for own in (own for own in found.values() if own.rows_digest):
             with suppress(OSError, ValueError), own.files(self.home)[0].open("rb") as file:
                 self._held[own.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -211,6 +226,8 @@ class HomeTables(Tables):
 
     def _copy_of(self, table: str) -> Path:
         if not (path := self._scratch / f"{table}.parquet").exists():
+            if table not in self._held or digest_bytes(memoryview(self._held[table])) != self.own[table].rows_digest:
+                raise damaged_table(self.home, table)
             write_atomic(path, memoryview(self._held[table]))
         return path
 
@@ -220,9 +237,16 @@ class HomeTables(Tables):
             return []
         return list(filter(None, (self.home.receipt(path.stem, own.name) for path in own.files(self.home))))
 
-    def _note_versions(self, own: UserTable) -> None:
-        if old := sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own)):
-            self.note(f"In {old} shards, {own.name} is not of version {own.version} yet. `run` measures them again.")
+    def outdated_rows(self, own: UserTable) -> str | None:
+        old = sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own))
+        advice = way_to_measure(self.home, own)
+        return f"In {old} shards, {own.name} is not of version {own.version}. {advice}" if old else None
+
+    def _edited_rows(self, own: UserTable) -> str | None:
+        now = as_written(self.home, own)[1]
+        facts = (receipt.facts for receipt in (self.receipts_of(own) if now else ()))
+        count = sum(one["rows"] for one in facts if one.get("fingerprint") not in (None, now))
+        return f"{count} {EDITED.format(own.name)}." if count else None
 
     def prepare(self, columns: Collection[str]) -> None:
         """A column that is only one of all does not stop the query if it cannot be had."""

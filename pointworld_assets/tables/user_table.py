@@ -6,12 +6,14 @@ Each has a folder in `tables/`, with a record that declares it. So a query needs
 import keyword
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Column, Table
-from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.files import digest_bytes, write_atomic
+from pointworld_assets.tables.source_code import SourceCode
+from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.files import digest_bytes, digest_file, write_atomic
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import some_of
@@ -19,7 +21,8 @@ from pointworld_assets.workspace.text import some_of
 REVIEWS = "reviews"
 RECORD = "table.json"
 TABLES_SCOPE = "own-tables"
-_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
+EDITED = "clips have {} from before its code was edited (if its results differ, raise its version)"
+TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
 # A table is also an asset, and may be a step.
 _RESERVED = """
     release annotations confidence shard scan training_shards catalog subsets mixtures snapshots inventory reviews spare
@@ -61,6 +64,33 @@ class UserTable(Record):
         return [path for path in home.table_files(self.name) if path.name in behind_gate]
 
 
+NO_REVIEWS = UserTable(
+    name=REVIEWS,
+    kind="reviews",
+    columns={"review": "VARCHAR", "note": "VARCHAR"},
+    version="none",
+    origin="the viewer",
+    description="A row per clip that was kept, rejected or given a note in the viewer.",
+)
+"""What SQL reads until the first is saved."""
+
+
+def sound_versions(home: Home, name: str) -> list[Path]:
+    """Newest first."""
+    sound = (path for path in stored_versions(home, name) if digest_file(path) == path.stem)
+    return sorted(sound, key=lambda path: -path.stat().st_mtime_ns)
+
+
+def damaged_table(home: Home, name: str) -> DamagedError:
+    if name != REVIEWS:
+        way_out = "Add it again."
+    elif sound_versions(home, name):
+        way_out = "`pointworld-assets table restore reviews` goes back to the last sound version."
+    else:
+        way_out = "No version is sound. Restore it from a backup, or run `pointworld-assets table drop reviews`."
+    return DamagedError(f"The table {name} in {record_path(home, name).parent} is damaged. {way_out}")
+
+
 def record_path(home: Home, name: str) -> Path:
     return home.root / "tables" / name / RECORD
 
@@ -73,29 +103,48 @@ def user_tables(home: Home) -> dict[str, UserTable]:
 
 def tables_named(own: Mapping[str, UserTable], words: Collection[str]) -> list[UserTable]:
     """The tables that SQL with these words reads, by their name or by a column's."""
-    named, unclaimed = [], set(words)
+    by_name = [table for table in own.values() if table.name in words and table.name != REVIEWS]
+    named, unclaimed = [], set(words).difference(*(table.columns for table in by_name))
     for table in own.values():
         if table.name in words or not unclaimed.isdisjoint(table.columns):
             named.append(table)
-        unclaimed -= table.columns.keys()
+        unclaimed -= table.columns.keys() & NO_REVIEWS.columns.keys()
     return named
 
 
+def entry_of(home: Home, own: UserTable) -> str | None:
+    """A measurement's entry in MEASUREMENTS, unless it has left that setting."""
+    entries = home.settings.measurements if own.kind == "measurement" else ()
+    return next((entry for entry in entries if short_origin(home, entry) == own.origin), None)
+
+
+def as_written(home: Home, own: UserTable) -> tuple[UserTable, str | None]:
+    """A measurement with the version that its file has now, and its code's fingerprint. None of the code is run."""
+    if entry := entry_of(home, own):
+        with suppress(UsageError):  # `status` says why it cannot be read.
+            source = SourceCode(entry)
+            version = source.stated_version(own.name) or own.version
+            return own.model_copy(update={"version": version}), source.fingerprint(own.name)
+    return own, None
+
+
+def way_to_measure(home: Home, own: UserTable, command: str = "`pointworld-assets run`") -> str:
+    if entry_of(home, own):
+        return f"Run {command} to measure again."
+    return f"Put {own.origin} back in MEASUREMENTS and run {command}, or run `pointworld-assets table drop {own.name}`."
+
+
 def require_no_clash(table: UserTable, others: Iterable[UserTable]) -> None:
-    """Conditions name a column without its table, so each name may mean only one thing."""
+    """The name of a built-in column always means that column. The user's tables may share one, as in `run2.err_m`."""
     name, what = table.name, f"The {'measurement' if table.kind == 'measurement' else 'table'} {table.name!r}"
-    if not _NAME.fullmatch(name):
+    if not TABLE_NAME.fullmatch(name):
         raise UsageError(f"{what} needs another name: a letter, then up to 62 letters, digits and _, in lower case.")
     if name in TABLES or name in _RESERVED.split() or keyword.iskeyword(name):
         raise UsageError(f"{what} needs another name: that one is taken by pointworld-assets or by Dagster.")
     taken = {column: f"the table {t.name}" for t in (INVENTORY, *TABLES.values()) for column in t.names}
     taken |= dict.fromkeys(TABLES["clips"].names, "the table clips") | {"review": "the viewer's table reviews"}
-    for other in (other for other in others if other.kind != "reviews"):
-        whose = f"the table {other.name}, from {other.origin} (`table drop {other.name}` removes that)"
-        if other.name != name:
-            taken |= dict.fromkeys(other.columns, whose)
-        elif other.kind != table.kind:
-            raise UsageError(f"{what} needs another name: that one is taken by {whose}.")
+    for other in (other for other in others if other.name == name and other.kind != table.kind):
+        raise UsageError(f"{what} needs another name: that one is taken by a table from {other.origin}. Or drop that.")
     if clashes := [column for column in table.columns if column in taken]:
         raise UsageError(
             f"{what} cannot have the column {clashes[0]}, which is in {taken[clashes[0]]}. "

@@ -1,36 +1,44 @@
 """Random access to the samples of a training folder."""
 
+import base64
 import hashlib
 import inspect
 import operator
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, episode_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_id_in, episode_of, lab_of, parse_id
+from pointworld_assets.training.actions import ClipActions, is_action_field, require_action_file
 from pointworld_assets.training.decode import decode_field, stem
-from pointworld_assets.training.index import SPLITS, Member, StoredSample
-from pointworld_assets.training.opening import open_split
+from pointworld_assets.training.draws import SharedEpoch, drawing_for
+from pointworld_assets.training.index import SPLITS, Member, StoredSample, TarIndex
+from pointworld_assets.training.opening import folder_id, open_split
 from pointworld_assets.transfer.buckets import BucketPath, place_at
-from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.text import some_of
 from pointworld_assets.workspace.workers import side_by_side
 
 Sample = dict[str, Any]
+Transform = Callable[..., Any] | list[Callable[..., Any]]
+_ID_COLUMNS = ("clip_id", "episode_uuid")
 
 
 class ClipDataset:
     """A map-style dataset over `wds/`, a subset or a mixture, on disk or in a bucket.
 
     A sample is a dict of `__key__` and the decoded fields, named without their extensions. `fields` takes names or
-    patterns such as `*_scene_flows`; no other field is read. It holds no file open, so it can be forked or pickled.
+    patterns such as `*_scene_flows`; no other field is read. `action_<name>` and `instructions` come only when they are
+    named. It holds no file open, so it can be forked or pickled.
     `holdout` sets that share of the train episodes aside, as the split `val`. `keys` restricts it to those clips.
     A `transform` with a parameter `rng` gets a generator that follows from the seed, the epoch and the key.
     """
@@ -41,7 +49,7 @@ class ClipDataset:
         *,
         split: str,
         fields: Iterable[str] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Transform | None = None,
         holdout: float = 0,
         keys: Iterable[str] | None = None,
         seed: int = 0,
@@ -53,14 +61,17 @@ class ClipDataset:
         place = place_at(folder)
         self.is_remote = isinstance(place, BucketPath)
         self._fields = [fields] if isinstance(fields, str) else None if fields is None else list(fields)
-        if needed := getattr(transform, "reads_fields", None):
+        steps = list(transform) if isinstance(transform, list | tuple) else [] if transform is None else [transform]
+        inner = [
+            one for step in steps for one in getattr(step, "transforms", None) or [step]
+        ]  # As in torchvision's Compose.
+        if needed := [name for one in inner for name in getattr(one, "reads_fields", ())]:
             self._fields = [*needed, *(self._fields or ())]
-        self._transform = transform
-        self._gives_rng = transform is not None and _asks_for_rng(transform)
-        self._seed, self._epoch = int(seed), 0
-        self._indexes = open_split(
-            place.absolute() if isinstance(place, Path) else place, split.replace("val", "train")
-        )
+        self._transforms = [(step, _asks_for_rng(step)) for step in steps]
+        self._seed, self._epoch = int(seed), SharedEpoch()
+        self._action_files: dict[int, TarIndex] = {}
+        self._place, self._split = place.absolute() if isinstance(place, Path) else place, split.replace("val", "train")
+        self._indexes = open_split(self._place, self._split)
         self._starts = np.cumsum([0, *map(len, self._indexes)])
         self.fingerprint = digest_value([index.digest for index in self._indexes])
         """Equal for equal keys and bytes in equal tars, wherever the folder is."""
@@ -72,9 +83,30 @@ class ClipDataset:
         """What else decides which samples it has."""
         self._numbers = np.arange(self._starts[-1])
         if any(self.narrowing.values()):
-            read = side_by_side if self.is_remote else map
-            stored = [key for of_tar in read(lambda index: index.keys(), self._indexes) for key in of_tar]
-            self._numbers = choose_samples(stored, split, holdout, listed)
+            self._numbers = choose_samples(self._stored_keys(), split, holdout, listed)
+
+    def _stored_keys(self) -> list[str]:
+        read = side_by_side if self.is_remote else map
+        return [key for of_tar in read(lambda index: index.keys(), self._indexes) for key in of_tar]
+
+    @property
+    def clip_ids(self) -> list[str]:
+        """Its samples' clips, in the order of the tars."""
+        stored = self._stored_keys()
+        return [clip_id_in(stored[number]) or stored[number] for number in self._numbers]
+
+    @cached_property
+    def id(self) -> str | None:
+        """The folder's id, as its README gives it. None if the other split cannot be read."""
+        with suppress(PointWorldError, OSError):
+            return folder_id(self._place, {self._split: self._indexes})
+        return None
+
+    @cached_property
+    def origin(self) -> dict[str, str]:
+        """What a saved state needs so that `lineage` can name its clips."""
+        taken = self.narrowing["keys"] and pack_numbers(self._numbers)
+        return {name: value for name, value in {"id": self.id, "taken": taken}.items() if value}
 
     def had_fingerprint(self, fingerprint: str) -> bool:
         """Whether this data, exported when indexes listed SHA-256, had it. That takes reading the tars."""
@@ -87,44 +119,57 @@ class ClipDataset:
         return self.load(number)
 
     def set_epoch(self, epoch: int) -> None:
-        """For the transform's generator. A `ClipLoader` does not need it."""
-        self._epoch = int(epoch)
+        """For the transform's generator, also in a DataLoader's persistent workers. A `ClipLoader` does not need it."""
+        self._epoch.set(int(epoch))
 
     def load(self, number: int, **marks: object) -> Any:
         """`marks` are added to the sample before the transform sees it."""
-        return self.load_in_epoch(self._epoch, number, marks)
+        return self.load_in_epoch(self._epoch.get(), number, marks)
 
     def load_in_epoch(self, epoch: int, number: int, marks: Mapping[str, object]) -> Any:
         if not -len(self) <= operator.index(number) < len(self):
             raise IndexError(f"sample {number} of {len(self)}")
         number = int(self._numbers[number])
         tar = int(np.searchsorted(self._starts, number, "right")) - 1
-        stored = self._indexes[tar][int(number - self._starts[tar])]
+        stored = self._indexes[tar][line := int(number - self._starts[tar])]
         sample: Sample = {"__key__": stored.key, **marks}
-        stems = [stem(member.field) for member in stored.members]
-        for field, content in stored.read(self._chosen(stored)).items():
+        stems, (members, beside) = [stem(member.field) for member in stored.members], self._chosen(stored)
+        for field, content in stored.read(members).items():
             try:
                 sample[stem(field) if stems.count(stem(field)) == 1 else field] = decode_field(field, content)
             except (ValueError, EOFError, DamagedError) as error:
                 raise DamagedError(f"{stored.tar}: field {field} of {stored.key} does not decode ({error}).") from error
-        if self._transform and self._gives_rng:
-            entropy = hashlib.sha256(ascii([self._seed, epoch, stored.key]).encode()).digest()
-            return self._transform(sample, rng=np.random.Generator(np.random.PCG64(int.from_bytes(entropy))))
-        return self._transform(sample) if self._transform else sample
+        if beside:
+            if tar not in self._action_files:
+                self._action_files[tar] = require_action_file(self._indexes[tar])
+            sample |= ClipActions.read(self._action_files[tar], line, stored.key).fields(stored.key, beside)
+        if not self._transforms:
+            return sample
+        with drawing_for(self._seed, epoch, stored.key) as rng:
+            for transform, takes_rng in self._transforms:
+                sample = transform(sample, rng=rng) if takes_rng else transform(sample)
+        return sample
 
-    def _chosen(self, stored: StoredSample) -> list[Member]:
+    def _chosen(self, stored: StoredSample) -> tuple[list[Member], list[str]]:
+        """The tar's members, and the patterns that are for its action file."""
         if self._fields is None:
-            return stored.members
-        chosen: dict[Member, None] = {}
+            return stored.members, []
+        fields, chosen, beside = tuple(member.field for member in stored.members), dict[int, None](), []
         for pattern in self._fields:
-            matching = [
-                m for m in stored.members if fnmatchcase(stem(m.field), pattern) or fnmatchcase(m.field, pattern)
-            ]
-            if not matching and pattern != "__key__" and "*" not in pattern:
-                known = ", ".join(stem(member.field) for member in stored.members)
-                raise UsageError(f"{stored.key} has no field {pattern!r}. It has {known}.")
+            if not (matching := _matching(fields, pattern)) and is_action_field(pattern):
+                beside.append(pattern)
+            elif not matching and pattern != "__key__" and "*" not in pattern:
+                known = ", ".join(map(stem, fields))
+                raise UsageError(
+                    f"{stored.key} has no field {pattern!r}. It has {known}, action_<name> and instructions."
+                )
             chosen.update(dict.fromkeys(matching))
-        return list(chosen)
+        return [stored.members[number] for number in chosen], beside
+
+
+@lru_cache(4096)
+def _matching(fields: tuple[str, ...], pattern: str) -> list[int]:
+    return [n for n, field in enumerate(fields) if fnmatchcase(stem(field), pattern) or fnmatchcase(field, pattern)]
 
 
 def _asks_for_rng(transform: Callable[..., Any]) -> bool:
@@ -137,19 +182,22 @@ def _asks_for_rng(transform: Callable[..., Any]) -> bool:
 
 
 def published_keys(keys: Any) -> set[str]:
-    """From ids, or from a table with a column of them."""
-    if hasattr(keys, "columns"):
-        column = next((name for name in ("clip_id", "episode_uuid") if name in keys.columns), None)
-        if not column:
-            raise UsageError("keys is a table with no column clip_id or episode_uuid.")
-        keys = keys[column]
+    """From ids, or from a table that has them as a column or as its index."""
+    columns = list(getattr(keys, "column_names", None) or getattr(keys, "columns", ()))
+    levels = (
+        getattr(getattr(keys, "index", None), "names", ()) if getattr(keys, "name", None) not in _ID_COLUMNS else ()
+    )
+    if name := next((name for name in _ID_COLUMNS if name in columns or name in levels), None):
+        keys = keys[name] if name in columns else keys.index.get_level_values(name)
+    elif hasattr(keys, "columns"):
+        raise UsageError("keys is a table with no column or index named clip_id or episode_uuid.")
     return {str(parse_id(str(key)) or key) for key in ([keys] if isinstance(keys, str) else keys)}
 
 
 def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str] | None) -> NDArray[np.intp]:
     """The numbers of those that are taken, among the `stored` keys."""
     listed_as = {caseless(key): key for key in keys or ()}
-    taken, absent = [], set(listed_as)
+    taken, absent, labs = [], set(listed_as), dict[str, bool]()
     is_held_out = cache(partial(_is_held_out, holdout))
     for number, key in enumerate(stored):
         clip_id = key.partition("~")[0]  # A mixture may add a suffix.
@@ -158,6 +206,13 @@ def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str]
         listed = keys is None or not listed_as.keys().isdisjoint(names)
         if listed and (split == "test" or is_held_out(episode) == (split == "val")):
             taken.append(number)
+        if listed and split == "train" and episode != clip_id:
+            labs[lab_of(episode)] = labs.get(lab_of(episode)) or not is_held_out(episode)
+    if vanished := sorted(lab for lab, is_trained_on in labs.items() if not is_trained_on):
+        message = (
+            f"holdout={holdout} takes every episode of {some_of(vanished, 13)} out of training. Lower it, or use keys=."
+        )
+        warnings.warn(message, stacklevel=3)
     if absent:
         folder = "test" if split == "test" else "train"
         warnings.warn(
@@ -167,6 +222,16 @@ def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str]
     return np.array(taken, np.intp)
 
 
+def pack_numbers(numbers: NDArray[np.intp]) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(np.bincount(numbers)).tobytes())).decode()
+
+
+def unpack_numbers(packed: str, count: int) -> NDArray[np.intp]:
+    """Those below `count`."""
+    bits = zlib.decompressobj().decompress(base64.b64decode(packed), count // 8 + 1)
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8))[:count])
+
+
 def _is_held_out(holdout: float, episode: str) -> bool:
     # Not the hash that SPLIT uses, whose lowest values are all in the test split already.
-    return int.from_bytes(hashlib.sha256(f"holdout:{episode}".encode()).digest()[:8]) < holdout * 2**64
+    return int.from_bytes(hashlib.sha256(f"holdout:{episode}".encode()).digest()[:8], "big") < holdout * 2**64

@@ -1,28 +1,35 @@
 """The names in a training folder, and a tar's side index: where each member is and what it must hash to.
 
 A folder is made of parts, such as shards, that are written independently. An index is JSON Lines: a header, then one
-line per sample. The header says where each line ends, so a reader reaches any sample with one small read.
+line per sample. The header says where each line ends, so a reader reaches any sample with one small read. A tar's
+action file has the same form, and the same samples in the same order.
 """
 
 import hashlib
 import json
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 from xxhash import xxh3_64_hexdigest
 
+from pointworld_assets.droid.fields import clip_digest
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Record
 
 SPLITS = ("train", "test")
+INDEX, ACTIONS = "index", "actions"
 METADATA_GLOB = "metadata_rank*.json"
+Entry = dict[str, Any]
+"""One sample's line."""
 _WAY_OUT = "Make it again; in a home, run `pointworld-assets verify` and then `run`."
 
 
@@ -30,9 +37,9 @@ def tar_name(folder: str, split: str, part: str, number: int) -> str:
     return str(Path(folder, split, f"{part}-{split}-{number:05d}.tar"))
 
 
-def index_name(tar: Path | str) -> str:
+def index_name(tar: Path | str, folder: str = INDEX) -> str:
     """Indexes have their own folder beside `train/` and `test/`, out of the way of tools that list tars."""
-    return str(Path(tar).parent.parent / "index" / f"{Path(tar).name}.jsonl")
+    return str(Path(tar).parent.parent / folder / f"{Path(tar).name}.jsonl")
 
 
 def metadata_name(folder: str, rank: int) -> str:
@@ -42,7 +49,7 @@ def metadata_name(folder: str, rank: int) -> str:
 def part_globs(folder: str, part: str, rank: int) -> list[str]:
     """All the files that a part may have."""
     tars = _tar_globs(folder, part)
-    return [*tars, *map(index_name, tars), metadata_name(folder, rank)]
+    return [*tars, *(index_name(tar, kind) for kind in (INDEX, ACTIONS) for tar in tars), metadata_name(folder, rank)]
 
 
 def part_tars(folder: Path, part: str) -> list[Path]:
@@ -101,35 +108,51 @@ class _Header(Record):
     line_ends: list[int]
 
 
+class _ActionHeader(_Header):
+    sums: dict[str, str] = Field(default_factory=dict)
+    """What the tar adds to the dataset's id, by the digest of its index. It spares a reader the whole index."""
+
+
 def encode_index(samples: Iterable[tuple[str, list[Member]]]) -> bytes:
-    lines = _lines(samples)
+    return encode_lines(_entries(samples))
+
+
+def encode_lines(entries: Iterable[Entry], sums: dict[str, str] | None = None) -> bytes:
+    lines = _lines(entries)
     body = b"".join(lines)
     ends = np.cumsum([len(line) for line in lines]).tolist()
-    return _Header(digest=digest_bytes(body), line_ends=ends).to_bytes() + body
+    header = partial(_ActionHeader, sums=sums) if sums else _Header
+    return header(digest=digest_bytes(body), line_ends=ends).to_bytes() + body
 
 
-def _lines(samples: Iterable[tuple[str, list[Member]]]) -> list[bytes]:
-    lines = []
+def _entries(samples: Iterable[tuple[str, list[Member]]]) -> Iterator[Entry]:
     for key, members in samples:
-        entry = {"key": key, "members": [{k: v for k, v in m._asdict().items() if v is not None} for m in members]}
-        body = json.dumps(entry, separators=(",", ":")).encode()[1:] + b"\n"
-        lines.append(_seal(body) + body)
-    return lines
+        yield {"key": key, "members": [{k: v for k, v in m._asdict().items() if v is not None} for m in members]}
+
+
+def _lines(entries: Iterable[Entry]) -> list[bytes]:
+    bodies = (json.dumps(entry, separators=(",", ":")).encode()[1:] + b"\n" for entry in entries)
+    return [_seal(body) + body for body in bodies]
 
 
 class TarIndex:
-    def __init__(self, tar: Path) -> None:
+    """With the folder `ACTIONS`, it reads the tar's action file instead, through `entry`."""
+
+    def __init__(self, tar: Path, folder: str = INDEX) -> None:
         self.tar: Path | str = tar
-        self._path = index_name(tar)
+        self._path = index_name(tar, folder)
         try:
             with open(self._path, "rb") as file:
                 self._take_header(file.readline())
         except FileNotFoundError:
             raise DamagedError(f"{tar} has no index at {self._path}. {_WAY_OUT}") from None
 
+    def action_file(self) -> "TarIndex | None":
+        return TarIndex(Path(self.tar), ACTIONS) if os.path.exists(index_name(self.tar, ACTIONS)) else None
+
     def _take_header(self, line: bytes) -> None:
-        header = _Header.from_bytes(line, self._path)
-        self.digest = header.digest
+        header = _ActionHeader.from_bytes(line, self._path)
+        self.digest, self.sums = header.digest, header.sums
         self._opening = line[:64]
         self._bounds = np.array([0, *header.line_ends], np.int64) + len(line)
 
@@ -137,6 +160,13 @@ class TarIndex:
         return len(self._bounds) - 1
 
     def __getitem__(self, number: int) -> StoredSample:
+        entry = self.entry(number)
+        return self._sample(entry["key"], [Member(**{"sha256": None} | member) for member in entry["members"]])
+
+    def _sample(self, key: str, members: list[Member]) -> StoredSample:
+        return StoredSample(self.tar, key, members)
+
+    def entry(self, number: int) -> Entry:
         start, end = self._bounds[number : number + 2].tolist()
         try:
             with open(self._path, "rb", buffering=0) as file:
@@ -146,23 +176,35 @@ class TarIndex:
             unchanged = False
         if not unchanged:
             raise self._replaced()
-        return StoredSample(self.tar, *self._parsed(number, line))
+        return self._parsed(number, line)
 
-    def keys(self) -> list[str]:
-        return self._keys_in(Path(self._path).read_bytes())
+    @property
+    def split(self) -> str:
+        return Path(self.tar).parent.name
 
-    def _keys_in(self, content: bytes) -> list[str]:
-        """Each line begins with its key, so the members need no parsing."""
+    def clip_digests(self) -> list[tuple[str, str]]:
+        """Each sample's key, with the digest of its bytes."""
+        entries = map(json.loads, self._content().splitlines()[1:])
+        return [(one["key"], clip_digest((m["field"], m["xxh3"]) for m in one["members"])) for one in entries]
+
+    def _content(self) -> bytes:
+        return self._checked(Path(self._path).read_bytes())
+
+    def _checked(self, content: bytes) -> bytes:
         if digest_bytes(memoryview(content)[self._bounds[0] :]) != self.digest:
             raise DamagedError(f"{self._path} is damaged or was replaced. {_WAY_OUT}")
+        return content
+
+    def keys(self) -> list[str]:
+        """Each line begins with its key, so the members need no parsing."""
+        content = self._content()
         starts = (start + SEAL_LENGTH + len(b'"key":') for start in self._bounds[:-1].tolist())
         return [json.loads(content[start : content.index(b',"members":[', start)]) for start in starts]
 
-    def _parsed(self, number: int, line: bytes) -> tuple[str, list[Member]]:
+    def _parsed(self, number: int, line: bytes) -> Entry:
         if line[:SEAL_LENGTH] != _seal(line[SEAL_LENGTH:]):
             raise DamagedError(f"{self._path} is damaged at sample {number} of {self.tar}. {_WAY_OUT}")
-        entry = json.loads(line)
-        return entry["key"], [Member(**{"sha256": None} | member) for member in entry["members"]]
+        return dict(json.loads(line))
 
     def _replaced(self) -> DamagedError:
         return DamagedError(f"{self.tar} was withdrawn or replaced after it was opened. Open the folder again.")
@@ -177,7 +219,7 @@ class TarIndex:
                 for m in sample.members
             ]
 
-        return digest_bytes(b"".join(_lines((sample.key, completed(sample)) for sample in self.samples())))
+        return digest_bytes(b"".join(_lines(_entries((sample.key, completed(sample)) for sample in self.samples()))))
 
     def samples(self) -> list[StoredSample]:
         return [self[number] for number in range(len(self))]

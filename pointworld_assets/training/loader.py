@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.training.clip_dataset import ClipDataset
+from pointworld_assets.training.clip_dataset import ClipDataset, Transform
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, require_known_format
 
@@ -28,7 +28,7 @@ _INDEX = "index"
 
 def permutation(count: int, seed: int, epoch: int) -> NDArray[np.intp]:
     """Sorts by SplitMix64 keys, because NumPy's generators do not promise the same stream in later versions."""
-    start = int.from_bytes(hashlib.sha256(f"{seed}:{epoch}".encode()).digest()[:8])
+    start = int.from_bytes(hashlib.sha256(f"{seed}:{epoch}".encode()).digest()[:8], "big")
     keys = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
@@ -54,6 +54,11 @@ class Schedule:
     seed: int
     shuffle: bool
     remainder: Remainder
+    evaluation: bool = False
+
+    @property
+    def dropped(self) -> int:
+        return self.count % (self.batch_size * self.world_size) if self.remainder == "drop" else 0
 
     def steps(self, position: int = 0) -> int:
         whole, rest = divmod(self.count - position, self.batch_size * self.world_size)
@@ -65,7 +70,10 @@ class Schedule:
         for _ in range(self.steps(position)):
             size = self.batch_size * self.world_size
             if self.remainder == "uneven":
-                size = min(size, self.count - position)
+                rest = self.count - position
+                size = min(size, rest)
+                if self.evaluation and 0 < rest - size < self.world_size <= rest // 2:
+                    size = rest - self.world_size  # So that the last step has a sample for every rank.
             first, last = (position - (-size * rank // self.world_size) for rank in (self.rank, self.rank + 1))
             position = min(position + size, self.count)
             yield Turn([(int(order[n % self.count]), n >= self.count) for n in range(first, last)], epoch, position)
@@ -79,6 +87,8 @@ class ClipLoader:
     `remainder` is for a last global batch that is not full: `drop` it, `pad` it with repeats (every sample then has
     `__padding__`), or leave it `uneven`, so that each sample is seen once and some ranks may get an empty list.
     `workers` threads read ahead and run `transform`; `collate` runs in the caller's thread.
+
+    `evaluation` gives each sample once over all ranks, in order, and makes every pass the same, with the same draws.
     """
 
     def __init__(
@@ -97,20 +107,25 @@ class ClipLoader:
         endless: bool = False,
         restart: bool = False,
         fields: Iterable[str] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Transform | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         holdout: float = 0,
         keys: Iterable[str] | None = None,
+        evaluation: bool = False,
     ) -> None:
         self._rank, self._world_size = rank, world_size
         if batch_size < 1 or workers < 0 or prefetch < 0:
             raise UsageError("batch_size must be at least 1, and workers and prefetch at least 0.")
         if remainder not in get_args(Remainder):
             raise UsageError(f"remainder must be 'drop', 'pad' or 'uneven', not {remainder!r}.")
+        if evaluation and endless:
+            raise UsageError("evaluation=True makes one pass at a time, so it does not go with endless=True.")
+        if evaluation:
+            shuffle, restart, remainder = False, True, "pad" if remainder == "pad" else "uneven"
         self.dataset = ClipDataset(
             folder, split=split, fields=fields, transform=transform, holdout=holdout, keys=keys, seed=seed
         )
-        self._alone = Schedule(len(self.dataset), batch_size, 0, 1, int(seed), bool(shuffle), remainder)
+        self._alone = Schedule(len(self.dataset), batch_size, 0, 1, int(seed), bool(shuffle), remainder, evaluation)
         self._split = split
         self._workers = max(workers, _REMOTE_WORKERS) if workers and self.dataset.is_remote else workers
         self._ahead = max(prefetch, -(-self._workers // batch_size))
@@ -134,8 +149,19 @@ class ClipLoader:
         return self._schedule.world_size
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, the same on every rank."""
-        return self._schedule.steps()
+        """The batches in a whole epoch. Ranks differ only in an evaluation that has too few samples to go round."""
+        schedule = self._schedule
+        return sum(bool(turn.samples) for turn in schedule.turns(0, 0)) if schedule.evaluation else schedule.steps()
+
+    @property
+    def id(self) -> str | None:
+        """The folder's id, as its README gives it."""
+        return self.dataset.id
+
+    @property
+    def clip_ids(self) -> list[str]:
+        """The clips that it reads, over all ranks."""
+        return self.dataset.clip_ids
 
     @property
     def epoch(self) -> int:
@@ -151,11 +177,8 @@ class ClipLoader:
     def state_dict(self) -> dict[str, Any]:
         """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
         narrowing = {name: value for name, value in self.dataset.narrowing.items() if value}
-        state = (
-            self._identity()
-            | narrowing
-            | {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
-        )
+        place = {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
+        state = self._identity() | narrowing | self.dataset.origin | place
         return state | ({"just_ended": True} if self._just_ended else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -169,7 +192,7 @@ class ClipLoader:
             ):
                 raise UsageError(
                     f"The state is from other data or another order: it has {name} {state.get(name)!r}, and this "
-                    f"loader has {own!r}. Resume with the same content, split, holdout, keys, seed and shuffle."
+                    f"loader has {own!r}. Use the same content, TAR_SIZE, split, holdout, keys, seed and shuffle."
                 )
         if not 0 <= position <= len(self.dataset):
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
@@ -182,6 +205,8 @@ class ClipLoader:
         self._iteration = iteration = object()
         epoch = self._epoch
         turns: Iterator[Turn] = schedule.turns(epoch, self._position)
+        if schedule.evaluation:
+            turns = (turn for turn in turns if turn.samples)
         if self._endless:
             turns = chain(turns, chain.from_iterable(schedule.turns(later, 0) for later in count(epoch + 1)))
         for turn, samples in self._read(turns):
@@ -213,7 +238,7 @@ class ClipLoader:
 
     def _load(self, epoch: int, number: int, padding: bool) -> Any:
         marks = {"__padding__": padding} if self._alone.remainder == "pad" else {}
-        return self.dataset.load_in_epoch(epoch, number, marks)
+        return self.dataset.load_in_epoch(0 if self._alone.evaluation else epoch, number, marks)
 
     def _identity(self) -> dict[str, Any]:
         schedule = self._alone
@@ -263,5 +288,8 @@ class ClipLoader:
             if self._endless:
                 raise UsageError(message)
             warnings.warn(message, stacklevel=3)
+        elif schedule != self._checked and self._split != "train" and (dropped := schedule.dropped):
+            message = f"Each pass leaves out {dropped} of the {schedule.count} {self._split} samples."
+            warnings.warn(f"{message} To score them all, on the same points, pass evaluation=True.", stacklevel=3)
         self._checked = schedule
         return schedule

@@ -1,5 +1,6 @@
 """Opens a split of a training folder, on disk or by ranges in a bucket, and refuses a folder that is not whole."""
 
+import json
 import os
 import re
 import warnings
@@ -10,19 +11,32 @@ from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import zstandard
 from numpy.typing import NDArray
+from typing_extensions import Self
 
-from pointworld_assets.training.index import METADATA_GLOB, Member, StoredSample, TarIndex, index_name, stated_count
+from pointworld_assets.training.identity import id_of_sums, sum_of_tar
+from pointworld_assets.training.index import (
+    ACTIONS,
+    INDEX,
+    METADATA_GLOB,
+    SPLITS,
+    Entry,
+    Member,
+    StoredSample,
+    TarIndex,
+    index_name,
+    stated_count,
+)
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.text import some_of
-from pointworld_assets.workspace.workers import side_by_side
+from pointworld_assets.workspace.workers import MOST_THREADS, side_by_side
 
 _HEADER_BYTES = 4096
 _MARK_LENGTH = 8
@@ -75,9 +89,9 @@ class BucketSample(StoredSample):
 class BucketIndex(TarIndex):
     """With an `IndexSummary`, opening it takes no request."""
 
-    def __init__(self, tar: BucketPath, known: IndexSummary | None = None) -> None:
-        self.tar, self._place, self._known = str(tar), tar, known
-        self._index = tar.parent.parent / index_name(tar.name)
+    def __init__(self, tar: BucketPath, known: IndexSummary | None = None, folder: str = INDEX) -> None:
+        self.tar, self._place, self._known, self._folder = str(tar), tar, known, folder
+        self._index = tar.parent.parent / index_name(tar.name, folder)
         self._path = str(self._index)
         if known:
             self._take_header(known.header.encode())
@@ -93,17 +107,25 @@ class BucketIndex(TarIndex):
 
         self._index.read(0, size, take)
 
-    def __getitem__(self, number: int) -> StoredSample:
+    def action_file(self) -> TarIndex | None:
+        with suppress(NotFoundError):
+            return BucketIndex(self._place, folder=ACTIONS)
+        return None
+
+    def _sample(self, key: str, members: list[Member]) -> StoredSample:
+        return BucketSample(self.tar, key, members, self._place)
+
+    def entry(self, number: int) -> Entry:
         start, end = self._bounds[number : number + 2].tolist()
 
-        def parse(line: bytes) -> StoredSample:
+        def parse(line: bytes) -> Entry:
             if self._known:
                 unchanged = self._known.marks.startswith(_mark(line), number * _MARK_LENGTH)
-            else:
-                unchanged = self._index.read(0, len(self._opening)) == self._opening
+            else:  # The reader of an action file compares the line's key, which spares a request.
+                unchanged = self._folder == ACTIONS or self._index.read(0, len(self._opening)) == self._opening
             if not unchanged:
                 raise self._replaced()
-            return BucketSample(self.tar, *self._parsed(number, line), self._place)
+            return self._parsed(number, line)
 
         try:
             return self._index.read(start, end, parse)
@@ -111,7 +133,10 @@ class BucketIndex(TarIndex):
             raise self._replaced() from None
 
     def keys(self) -> list[str]:
-        return self._known.keys if self._known else self._index.read(check=self._keys_in)
+        return self._known.keys if self._known else super().keys()
+
+    def _content(self) -> bytes:
+        return self._index.read(check=self._checked)
 
 
 def _mark(line: bytes) -> str:
@@ -121,6 +146,7 @@ def _mark(line: bytes) -> str:
 class CompletionMarker(Record):
     tars: dict[str, IndexSummary]
     """By name, so that a reader starts with one request."""
+    id: str | None = None
 
 
 def open_split(folder: Path | BucketPath, split: str) -> list[TarIndex]:
@@ -131,6 +157,18 @@ def open_split(folder: Path | BucketPath, split: str) -> list[TarIndex]:
     require_finished(folder, os.listdir(folder))
     indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
     return _counted(folder, split, indexes, {path: path.read_bytes() for path in folder.glob(METADATA_GLOB)})
+
+
+def folder_id(folder: Path | BucketPath, opened: Mapping[str, list[TarIndex]]) -> str:
+    """`opened` has the indexes of the splits that are open already."""
+    with suppress(NotFoundError):
+        if isinstance(folder, BucketPath):
+            marker = (folder / WHOLE).read(check=partial(_read_whole, folder))
+            headers = {json.loads(tar.header)["digest"] for tar in marker.tars.values()}
+            if marker.id and headers >= {index.digest for indexes in opened.values() for index in indexes}:
+                return marker.id
+    indexes = [index for split in SPLITS for index in opened.get(split) or open_split(folder, split)]
+    return id_of_sums(side_by_side(sum_of_tar, indexes, threads=1 if isinstance(folder, Path) else MOST_THREADS))
 
 
 def require_finished(folder: Path | BucketPath, names: Collection[str]) -> None:

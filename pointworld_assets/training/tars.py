@@ -3,12 +3,13 @@
 import json
 import tarfile
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from xxhash import xxh3_64
 
+from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.training.index import (
     SPLITS,
     Member,
@@ -42,6 +43,9 @@ class Payload(NamedTuple):
     @property
     def content(self) -> Bytes:
         return self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
+
+
+ClipReader = Callable[[str], list[Payload]]
 
 
 def stored_payloads(sample: StoredSample, fields: Collection[str] | None = None) -> list[Payload]:
@@ -116,6 +120,13 @@ class TrainingWriter:
             if not self._open[split].add(key, payloads, self._tar_size):
                 raise UsageError(f"{key} does not fit in a tar of {self._tar_size} bytes. Raise TAR_SIZE.")
         self.counts[split] += 1
+
+
+def stage_tars(staging: Staging, shard_id: str, labels: Mapping[str, str], read: ClipReader, tar_size: int) -> None:
+    """Write one shard's tars for an output folder. `labels` gives the split of each clip."""
+    with TrainingWriter(staging, "", shard_id, shard_number(shard_id), tar_size) as tars:
+        for clip_id, split in labels.items():
+            tars.add(split, clip_id, read(clip_id))
 
 
 class IndexedTar:

@@ -12,6 +12,7 @@ from typing import Any
 from pointworld_assets.transfer.remote import ATTEMPTS
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UnreachableError, UsageError
 from pointworld_assets.workspace.files import stamp
+from pointworld_assets.workspace.install import is_light
 from pointworld_assets.workspace.workers import MOST_THREADS
 
 EXTRAS = {"s3": "s3", "gs": "gcs"}
@@ -32,8 +33,8 @@ _clients: dict[object, Any] = {}
 
 def require_extra(scheme: str, address: str) -> None:
     if not find_spec(_MODULES[scheme]):
-        extra = EXTRAS[scheme]
-        raise UsageError(f'{address} needs the {extra} extra. In the checkout: pip install ".[{extra}]"')
+        extra, project = EXTRAS[scheme], "./loader" if is_light() else "."
+        raise UsageError(f'{address} needs the {extra} extra. In the checkout: pip install "{project}[{extra}]"')
 
 
 def client(scheme: str, timeout: float) -> Any:

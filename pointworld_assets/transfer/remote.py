@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential, wait_random
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def with_retries(
     asked_wait: Callable[[BaseException | None], float] = lambda error: 0,
 ) -> T:
     """`asked_wait` gives the pause that a server asked for."""
-    backoff = wait_exponential_jitter(multiplier=first_wait, max=LONGEST_WAIT, jitter=first_wait)
+    backoff = wait_exponential(multiplier=first_wait, max=LONGEST_WAIT) + wait_random(0, first_wait)
 
     def wait(state: RetryCallState) -> float:
         return max(backoff(state), min(asked_wait(state.outcome.exception() if state.outcome else None), LONGEST_WAIT))
@@ -47,7 +47,7 @@ def matches_hashes(stated: str, content: bytes) -> bool:
     if "md5" in hashes:
         return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode() == hashes["md5"]
     crc: int = google_crc32c.value(content)
-    return not hashes or base64.b64encode(crc.to_bytes(4)).decode() == hashes["crc32c"]
+    return not hashes or base64.b64encode(crc.to_bytes(4, "big")).decode() == hashes["crc32c"]
 
 
 class RemoteReader(io.RawIOBase):

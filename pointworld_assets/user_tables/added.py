@@ -7,7 +7,7 @@ import reprlib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of, parse_id
 from pointworld_assets.tables.parquet import encode_table
-from pointworld_assets.tables.sql import query
+from pointworld_assets.tables.sql import is_keyword, query
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import (
     TABLES_SCOPE,
@@ -114,6 +114,8 @@ def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Column
         short += row[:1] if any(headers[len(row) :]) else []
         for column, cell in zip(values, chain(row, repeat("")), strict=False):
             column.append(cell)
+    if not values[0]:
+        raise UsageError(f"{path} has a header and no rows.")
     if short:
         warn(f"{path}: {len(short)} rows end early, and have no value in the last columns: {some_of(short)}.")
     return Columns(headers, values, saved.typed)
@@ -125,8 +127,12 @@ def _key_column(saved: Columns, path: Path) -> int:
         for place, name in enumerate(names):
             if name in known and any(map(id_in, _texts(saved.values[place]))):
                 return place
+    example = "AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16"
+    for header, name, values in zip(saved.headers, names, saved.values, strict=True):
+        if name in ("clipid", "episodeuuid"):
+            raise UsageError(f"In {path}, {header} holds {reprlib.repr(values[0])}, and no id such as {example}.")
     raise UsageError(
-        f"{path} has no column clip_id or episode_uuid with ids such as AUTOLab+0d4edc83+2023-10-21-19h-03m-59s-5:16. "
+        f"{path} has no column clip_id or episode_uuid with ids such as {example}. "
         f"Its columns are: {some_of(saved.headers, 10) or 'none'}."
     )
 
@@ -159,7 +165,13 @@ def _value_columns(
         name = re.sub(r"\W+", "_", unicodedata.normalize("NFC", header).lower()).strip("_")
         if place == key or (name == "episode_uuid" and bare_name(saved.headers[key]) not in EPISODE_COLUMNS):
             continue
+        # SQL would take these for values, and `3d_error` for the number 3.
+        name = f"_{name}" if name[:1].isdigit() or name in ("true", "false", "null") else name
         column = from_values(kept[place]) if saved.typed else from_text(name, kept[place], marks, warn)
+        if saved.typed and column.type == "VARCHAR" and (doubt := _why_not_numbers(kept[place])):
+            warn(f"The column {name} is text, since {doubt}.")
+        if is_keyword(name):
+            warn(f'The column {name} is named like a word of SQL, so write it in quotation marks: "{name}".')
         if _ROW_NUMBERS.fullmatch(name) and (column.type == "BIGINT" or all(v is None for v in column.values)):
             continue
         if not name or name in columns:
@@ -169,6 +181,13 @@ def _value_columns(
     if not columns:
         raise UsageError(f"{path} has only ids, and no column of values. For a list of ids, use `subset LIST`.")
     return columns
+
+
+def _why_not_numbers(values: list[Any]) -> str | None:
+    if any(type(value) in (int, float, bool) for value in values):
+        return "it mixes numbers with other values"
+    cells = _cells(values)
+    return "the file has its numbers as text" if any(cells) and _are_numbers(cells) else None
 
 
 def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
@@ -193,8 +212,6 @@ def decimal_marks(columns: Iterable[list[Any]]) -> set[str]:
 
 def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str], None]) -> Typed:
     """For a file whose numbers may be written as text. `marks` are its `decimal_marks`."""
-    if not all(value is None or isinstance(value, str | int | float) for value in values):
-        return from_values(values)
     cells = _cells(values)
     filled = list(filter(None, cells))
     if filled and set(filled) <= {"true", "false"}:
@@ -225,6 +242,9 @@ def from_values(values: list[Any]) -> Typed:
         return Typed(f"{inner.type}[]", [value and list(islice(items, len(value))) for value in values])
     if kinds in ({bool}, {date}):
         return Typed("BOOLEAN" if bool in kinds else "DATE", values)
+    if kinds and all(issubclass(kind, datetime) for kind in kinds):
+        in_utc = (value and (value.astimezone(UTC) if value.tzinfo else value) for value in values)
+        return Typed("TIMESTAMP", [value and value.replace(tzinfo=None) for value in in_utc])
     small = all(abs(value) < 2**63 for value in values if isinstance(value, int))
     if kinds == {int} and small:
         return Typed("BIGINT", values)

@@ -1,26 +1,19 @@
-"""`@measurement`: a user's function of a clip, the checks on what it returns, and the one place that loads its file."""
+"""`@measurement`: a user's function of a clip, and the checks on what it returns."""
 
-import ast
-import importlib.util
 import inspect
 import math
-import os
 import re
 import reprlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import DamagedError, MeasurementError, UsageError, explain
-from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.text import read_user_file
 
 if TYPE_CHECKING:
     from pointworld_assets.droid.flows import Clip
@@ -54,7 +47,8 @@ class Measurement:
 
     def row(self, clip: "Clip") -> Row:
         try:
-            returned = self.function(clip)
+            with redirect_stdout(sys.stderr):  # A command's output may be JSON.
+                returned = self.function(clip)
         except DamagedError:  # That is the data's fault, and the engine repairs it.
             raise
         except (Exception, SystemExit) as error:
@@ -131,57 +125,3 @@ def _value(name: str, kind: str, value: Any) -> Any:
     if isinstance(value, str):
         value.encode()  # Half a surrogate pair raises a ValueError here, and not when the table is written.
     return float(value) if float in _ACCEPTED[kind] else value
-
-
-_MOST_CODE_BYTES = 10_000_000
-_loaded: dict[tuple[str, bytes], list[Measurement]] = {}
-
-
-def load_measurements(entry: str) -> list[Measurement]:
-    """A file that changed is run again, so that a daemon sees a raised version."""
-    spec = _find(entry)
-    assert spec.origin
-    source = read_user_file(Path(spec.origin), _MOST_CODE_BYTES)
-    if (entry, source) not in _loaded:
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        with _told_plainly(entry, spec.origin):
-            # Not imported: cached bytecode would hide an edit made within the same second.
-            exec(compile(source, spec.origin, "exec", dont_inherit=True), vars(module))
-        _loaded[entry, source] = measurements_in(module)
-    if not _loaded[entry, source]:
-        raise UsageError(f"MEASUREMENTS names {entry}, which has no function marked @measurement.")
-    return _loaded[entry, source]
-
-
-def stated_version(file: Path, name: str) -> str | None:
-    """A measurement's version as its file spells it out, found without running the file."""
-    with suppress(UsageError, SyntaxError, ValueError):
-        for node in ast.parse(read_user_file(file, _MOST_CODE_BYTES)).body:
-            if isinstance(node, ast.FunctionDef) and node.name == name:
-                calls = [call for call in node.decorator_list if isinstance(call, ast.Call)]
-                arguments = {given.arg: given.value for call in calls for given in call.keywords}
-                if "columns" in arguments and "version" in arguments:
-                    return str(ast.literal_eval(arguments["version"]))
-    return None
-
-
-def _find(entry: str) -> ModuleSpec:
-    if os.path.isabs(entry):
-        if os.path.dirname(entry) not in sys.path:  # For the modules beside it.
-            sys.path.append(os.path.dirname(entry))
-        spec = importlib.util.spec_from_file_location(f"measurements_{digest_value(entry)[:8]}", entry)
-    else:
-        with _told_plainly(entry, entry):
-            spec = importlib.util.find_spec(entry)
-    if not spec or not str(spec.origin).endswith(".py"):
-        raise UsageError(f"MEASUREMENTS names {entry}, which is neither a .py file nor a module that Python finds.")
-    return spec
-
-
-@contextmanager
-def _told_plainly(entry: str, file: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        place = f", line {line}" if (line := line_in(file, error)) else ""
-        raise UsageError(f"Cannot load the measurements in {entry}{place}: {explain(error)}") from None

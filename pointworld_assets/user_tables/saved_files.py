@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +18,7 @@ Warn = Callable[[str], None]
 CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "key", "id", "ids"}
 EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
 PATH_COLUMNS = {"scenepath", "scenepaths", "episodepath", "filepath", "episodemetadatafilepath", "path"}
+_ID_COLUMNS = CLIP_COLUMNS | EPISODE_COLUMNS | PATH_COLUMNS
 RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm|(success|failure)[/\\]\d{4}-")
 _PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
 COMMENT = re.compile(r"[ \t]*(#|//|```)")
@@ -43,6 +44,8 @@ class Saved(NamedTuple):
 def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a spreadsheet or an archive. Save the list as CSV.")
+    if content.startswith(b"\x1f\x8b"):
+        raise UsageError(f"{path} is compressed. Unpack it first, with gunzip.")
     if content.startswith(b"PAR1"):
         rows = _parquet_rows(content, path)
         header, length = next(rows)
@@ -51,7 +54,10 @@ def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
     opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
     text.seek(0)
     if opening.startswith(("[", "{")):
-        return _from_json(_json_document(text, path), path)
+        try:
+            return _from_json(_json_document(text, path), path)
+        except (TypeError, ValueError):
+            raise UsageError(f"{path} has rows that do not fit its columns.") from None
     return _below_header(row for row in _csv_rows(text, path, warn) if any(map(clean, row)))
 
 
@@ -97,21 +103,45 @@ def _from_json(document: Any, path: Path) -> Saved:
     if not all(isinstance(item, dict) for item in items):
         return Saved([], ([item] for item in items))
     header = list(dict.fromkeys(name for item in items for name in item))
-    return Saved(header, ([item.get(name) for name in header] for item in items), length=len(items))
+    return Saved(header, ([item.get(name) for name in header] for item in items), typed=True, length=len(items))
 
 
 def _items_in(document: dict[str, Any], path: Path) -> list[Any]:
-    if document and all(isinstance(column, dict) for column in document.values()):  # As pandas writes it.
+    """The records of an object, in any of the layouts that pandas writes."""
+    if isinstance(data := document.get("data"), list) and isinstance(names := document.get("columns"), list):
+        labels = document.get("index", repeat(None))
+        return [
+            _labelled(label, dict(zip(map(str, names), row, strict=True)))
+            for label, row in zip(labels, data, strict=False)
+        ]
+    if isinstance(data, list) and isinstance(document.get("schema"), dict):
+        return [
+            _labelled(dict(record).get("index"), {k: v for k, v in dict(record).items() if k != "index"})
+            for record in data
+        ]
+    if any(map(id_in, islice(document, _MOST_TITLE_LINES))) and not any(isinstance(v, list) for v in document.values()):
+        return [_labelled(key, row if isinstance(row, dict) else {"value": row}) for key, row in document.items()]
+    if document and all(isinstance(part, dict) for part in document.values()):
+        if all(map(str.isdecimal, document)):
+            return list(document.values())
         labels = dict.fromkeys(label for column in document.values() for label in column)
-        return [{name: column.get(label) for name, column in document.items()} for label in labels]
+        return [_labelled(one, {name: column.get(one) for name, column in document.items()}) for one in labels]
     lists = {name: value for name, value in document.items() if isinstance(value, list)}
     if "test_clip_keys" in lists:  # A split file names all its clips in the include list, if it has one.
         return lists.get("include_clip_keys", lists["test_clip_keys"])
     if not any(RESEMBLES_ID.search(str(value[:_MOST_TITLE_LINES])) for value in lists.values()):
         return [document]
+    if len(lists) > 1 and len(set(map(len, lists.values()))) == 1 and _ID_COLUMNS.intersection(map(bare_name, lists)):
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     if len(lists) > 1:
         raise UsageError(f"{path} holds several lists ({', '.join(lists)}). Keep the one that is meant.")
     return next(iter(lists.values()))
+
+
+def _labelled(label: object, record: dict[str, Any]) -> dict[str, Any]:
+    """An index of ids becomes the first column, unless the record has them too."""
+    is_id = isinstance(label, str) and RESEMBLES_ID.search(label) and label not in record.values()
+    return {"clip_id": label} | record if is_id else record
 
 
 def _below_header(rows: Iterator[list[str]]) -> Saved:
@@ -122,11 +152,7 @@ def _below_header(rows: Iterator[list[str]]) -> Saved:
             rows = chain([row], rows)
             break
         above.append(row)
-    keyed = [
-        n
-        for n, row in enumerate(above)
-        if (CLIP_COLUMNS | EPISODE_COLUMNS | PATH_COLUMNS).intersection(map(bare_name, row))
-    ]
+    keyed = [n for n, row in enumerate(above) if _ID_COLUMNS.intersection(map(bare_name, row))]
     place = max(keyed, key=lambda n: (len(above[n]), n), default=len(above) - 1)
     header = list(map(clean, above[place])) if above else []
     body = chain(above[place + 1 :], rows)  # Files that were joined repeat the header.

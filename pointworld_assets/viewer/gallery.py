@@ -1,5 +1,6 @@
 """Which clips a person wants to see, and all that can be shown of each. Nothing here fetches."""
 
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,22 +17,27 @@ from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.flows import read_fields
 from pointworld_assets.droid.gate import expected_rows
 from pointworld_assets.droid.ids import Id, clip_order, episode_in, episode_of, key_of, parse_id
+from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.recording import read_recording
 from pointworld_assets.droid.scan import ClipScan, EpisodeScan
 from pointworld_assets.droid.trajectories import trajectory_name
+from pointworld_assets.engine.access import clip_rows
+from pointworld_assets.engine.launching import parts_complete
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection, names_a_shard
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.outputs.reader import FolderReader
+from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.tables.sql import clips_where, is_select, literal, query, selected_ids
 from pointworld_assets.tables.table_sets import Tables
+from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import some_of
 
 _EVERY_CLIP = "SELECT clip_id FROM alignment"
-_MISFITS = "--where \"SELECT clip_id FROM alignment WHERE verdict = 'misfit'\""
 
 
 class Fit(NamedTuple):
@@ -53,7 +59,7 @@ class ClipView:
     lack: str | None = None
     """Why there are no fields."""
     is_absent: bool = False
-    """Fetching would help."""
+    can_fetch: bool = False
     instructions: list[str] | None = None
     measures: dict[str, object] = field(default_factory=dict)
     fit: Fit | None = None
@@ -69,7 +75,7 @@ class Gallery:
     def clips_of(self, uuid: str) -> list[str]:
         """The episode's clips that the gate has seen, or else that a subset holds."""
         shard = Shard(self.project, self.project.release.shard_of(uuid))
-        if scanned := next((episode for episode in shard.scan if episode.uuid == uuid), None):
+        if scanned := shard.scanned_episodes.get(uuid):
             return [clip.id for clip in scanned.clips]
         held = (folder.clips(shard.id) for folder in known_folders(shard.home, SUBSET))
         return sorted(
@@ -79,7 +85,7 @@ class Gallery:
     def look(self, published_id: str) -> ClipView:
         project, shown = self.project.renewed(), ClipView(published_id)  # Afresh: runs may have ended.
         uuid = episode_in(published_id)
-        shard_id = project.manifest.shard_by_episode.get(uuid) if project.pinned else None
+        shard_id = project.shard_ids.get(uuid)
         shard = Shard(project, shard_id) if shard_id else None
         try:
             if self._folder:
@@ -94,26 +100,41 @@ class Gallery:
         except (PointWorldError, OSError) as error:
             shown.lack = explain(error)
             shown.is_absent = isinstance(error, NotOnDiskError)
+            if shown.is_absent and shard:
+                obstacle = _why_no_fetch(shard, shown)
+                shown.can_fetch, shown.lack = not obstacle, f"{shown.lack} {obstacle}".strip()
         return shown
 
     def _add_what_is_known(self, shard: Shard, shown: ClipView) -> None:
         project, uuid = self.project, episode_in(shown.id)
-        shown.blocked = shard.verdict.refusal()
+        shown.blocked = shard.verdict.why_withheld
         if project.settings.annotations != "none" and local_file(project.settings.annotations):
             with suppress(PointWorldError):
                 project.tables.prepare(["instructions"])
         if project.tables.instructions:
             shown.instructions = project.tables.instructions.get(uuid.lower(), [])
-        episode = next((episode for episode in shard.scan if episode.uuid == uuid), None)
-        clip = next((clip for clip in episode.clips if clip.id == shown.id), None) if episode else None
+        episode, clip = shard.scanned_episodes.get(uuid), shard.scanned_clips.get(shown.id)
         if not episode or not clip:
             return
         shown.row |= {"task": episode.task, "contract_problem": clip.contract_problem}
-        if shard.verdict.covers_scan and not shard.verdict.unreadable:
+        if shard.verdict.has_rows:
             shown.row |= next(row for row in shard.table(GATE) if row["clip_id"] == clip.id)
         of_views = {f"{name} ({view.serial})": value for view in clip.views for name, value in view.measures.items()}
         shown.measures = {**_user_values(shard.project.tables, clip.id), **clip.measures, **of_views}
         shown.fit = _fit(shard, episode, clip, shown.row.get("trajectory_rows"))
+
+
+def _why_no_fetch(shard: Shard, shown: ClipView) -> str:
+    split, verdict = shard.project.split_on_disk, shown.row.get("verdict")
+    if not shard.home.writable:
+        return "You may only read this home."
+    if shown.blocked or (verdict and not allows_export(verdict, shard.settings)):
+        return "The gate withholds it, so it is not kept; `pointworld-assets preview` fetches and draws it."
+    if verdict and split and split.label(shown.id) == "excluded":
+        return "SPLIT excludes it, so it is not kept; `pointworld-assets preview` fetches and draws it."
+    if abilities_of(shard.settings.source).on_disk and not parts_complete(shard):
+        return "Its package is not in SOURCE."
+    return ""
 
 
 def _fields(shard: Shard, shown: ClipView) -> Fields:
@@ -151,8 +172,9 @@ def _fit(shard: Shard, episode: EpisodeScan, clip: ClipScan, rows: list[int] | N
 def open_gallery(project: Project, what: str | None, where: str | None) -> tuple[Gallery, list[str]]:
     """`what` is a clip, an episode, a shard or an output folder. An unfetched episode stands for itself."""
     parsed, gallery = parse_id(project.tables.spelled(what or "")), Gallery(project)
+    folder = None
     if what is None:
-        chosen = _meeting(project.tables, where or _EVERY_CLIP)
+        chosen = _meeting(project, where or _EVERY_CLIP)
     elif parsed:
         chosen = _named(gallery, parsed)
     elif FolderReader.is_at(Path(what)):
@@ -160,15 +182,16 @@ def open_gallery(project: Project, what: str | None, where: str | None) -> tuple
         gallery, chosen = Gallery(project, folder), list(folder.rows)
     elif names_a_shard(what):
         [shard_id] = Selection([what]).shard_ids(project)
-        chosen = [clip.id for episode in Shard(project, shard_id).scan for clip in episode.clips]
-        chosen = chosen or project.manifest.entry(shard_id).episodes
+        chosen = list(Shard(project, shard_id).scanned_clips) or project.manifest.entry(shard_id).episodes
     else:
         raise UsageError(f"{what!r} is not a clip id, an episode uuid, a shard or an output folder on disk.")
     if what is not None and where is not None:
-        chosen = list(filter(set(_meeting(project.tables, where)).__contains__, chosen))
+        places = {one: place for place, one in enumerate(_meeting(project, where, folder))}
+        found = {one: places.get(one, places.get(episode_in(one))) for one in chosen}
+        chosen = sorted((one for one in chosen if found[one] is not None), key=lambda one: found[one] or 0)
     if not chosen:
-        hint = f" `clips` has no rows of blocked shards; for those, try: {_MISFITS}" if where else ""
-        raise PointWorldError(f"There is no clip to show. {describe_search(project)}{hint}")
+        also = " The clips of blocked shards were tried too." if where and not (folder or is_select(where)) else ""
+        raise PointWorldError(f"There is no clip to show. {describe_search(project)}{also}")
     return gallery, chosen
 
 
@@ -183,7 +206,17 @@ def _named(gallery: Gallery, named: Id) -> list[str]:
     return [str(named)]
 
 
-def _meeting(tables: Tables, sql: str) -> list[str]:
-    if not is_select(sql):
-        return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id")]
-    return list(filter(parse_id, selected_ids(tables, sql)))
+def _meeting(project: Project, sql: str, folder: FolderReader | None = None) -> list[str]:
+    """In a SELECT's own order. A condition is also tried on the clips of blocked shards, which `clips` lacks."""
+    tables = project.tables
+    if is_select(sql):
+        return list(filter(parse_id, selected_ids(tables, sql)))
+    stored = [] if folder else tables.files("clips")
+    rows = list(folder.rows.values()) if folder else []
+    for shard_id in () if folder else {path.stem for path in tables.files(GATE)} - {path.stem for path in stored}:
+        if shard_id in project.entries and (shard := Shard(project, shard_id)).verdict.covers_scan:
+            clips = clip_rows(shard, shard.entry.episodes, shard.table(GATE), project.split_on_disk or EpisodeSplit(0))
+            rows += [row | {"usable": False} for row in clips]
+    with tempfile.TemporaryDirectory() as scratch:
+        (others := Path(scratch, "clips.parquet")).write_bytes(encode_table("clips", rows))
+        return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id", among=[*stored, others])]

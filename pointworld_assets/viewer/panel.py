@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from pointworld_assets.droid.gate import TOLERANCE
-from pointworld_assets.tables.schemas import Row
 from pointworld_assets.viewer.gallery import ClipView, Fit
 from pointworld_assets.workspace.text import for_terminal
 
@@ -16,10 +15,11 @@ _ROWS_AROUND = 4
 _MOST_TEXT = 2000
 
 
-def heading(view: ClipView, number: int, count: int) -> str:
-    blocked = view.blocked and _banner("BLOCKED", f"{view.blocked}. Its clips are never exported.")
-    lack = view.lack and _banner("Nothing to draw", view.lack)
-    return _block(f"{number} of {count}: <b>{_text(view.id)}</b>{blocked or ''}{lack or ''}")
+def banners(view: ClipView) -> str:
+    blocked = view.blocked and _banner(
+        "BLOCKED", f"{view.blocked.rstrip('.')}. Keeping a clip does not let it past the gate."
+    )
+    return f"{blocked or ''}{_banner('Nothing to draw', view.lack) if view.lack else ''}"
 
 
 def facts(view: ClipView) -> str:
@@ -27,20 +27,7 @@ def facts(view: ClipView) -> str:
     instructions = "not fetched" if view.instructions is None else "; ".join(view.instructions) or "none"
     said = {"task": row.get("task"), "instructions": instructions, "verdict": verdict, "reason": row.get("reason")}
     plot = _plot(view.fit) if view.fit else "<p>The recording is not at hand, so there is no plot.</p>"
-    return _block(_table(said) + plot + _table(view.measures))
-
-
-def review(saved: Row) -> str:
-    verdict = {"keep": "Kept", "reject": "Rejected"}.get(saved.get("review") or "", "Not reviewed")
-    return message(verdict + (", with a note." if saved.get("note") else "."))
-
-
-def message(text: str) -> str:
-    return _block(f"<b>{_text(text)}</b>")
-
-
-def problem(text: str) -> str:
-    return _block(_banner("That failed", text))
+    return _table(said) + plot + _table(view.measures)
 
 
 def _plot(fit: Fit) -> str:
@@ -80,12 +67,7 @@ def _table(values: Mapping[str, object]) -> str:
 
 
 def _banner(title: str, message: str) -> str:
-    style = f"background:{_RED};color:white;padding:6px;margin-top:6px;border-radius:4px"
-    return f'<div style="{style}"><b>{title}</b>: {_text(message)}</div>'
-
-
-def _block(content: str) -> str:
-    return f'<div style="padding:0 10px 8px;font-size:13px;overflow-wrap:anywhere">{content}</div>'
+    return f'<div class="banner"><b>{title}</b>: {_text(message)}</div>'
 
 
 def _text(value: object) -> str:

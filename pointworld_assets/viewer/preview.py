@@ -50,5 +50,5 @@ def _captioned(view: ClipView, warn: Callable[[str], None]) -> tuple[str, Fields
             f"{view.lack}" + " It is not checked yet: `pointworld-assets run` does both." * view.is_absent
         )
     if mark := "BLOCKED" if view.blocked else "MISFIT" if view.row.get("verdict") == "misfit" else "":
-        warn(f"Warning: {view.id} must not be used: {view.blocked or view.row['reason']}.")
+        warn(f"Warning: {view.id} must not be used: {(view.blocked or view.row['reason']).rstrip('.')}.")
     return f"{mark} {view.id}".strip(), view.fields

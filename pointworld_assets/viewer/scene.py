@@ -39,7 +39,6 @@ class Scene:
         self._frames, self._trails, self._fixed = [], [], []
 
     def draw(self, fields: Fields, colouring: str, hide_invalid: bool) -> None:
-        self.clear()
         scene, cloud = self._client.scene, joined_cloud(fields)
         colours, size = _colours(cloud, colouring), _point_size(cloud)
         for t in range(FRAMES):

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.files import Outputs, Staging, clear_staging, digest_value
+from pointworld_assets.workspace.files import Meter, Outputs, Staging, clear_staging, digest_value
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.settings import Settings, load_settings
 
@@ -32,6 +33,15 @@ DATA_FOLDERS = ("droid", WDS, "tables", "scans", "trajectories", "snapshots", RE
 _OWN_FOLDERS = (*DATA_FOLDERS, "release", "receipts", "elsewhere", "staging", "locks", "dagster")
 
 
+class Addition(Model):
+    """Files that joined a step's outputs after it was published."""
+
+    version: str | None
+    """A digest of what they were made from. None if they are to be made again."""
+    gaps: dict[str, int]
+    """How many samples they have nothing for, by cause."""
+
+
 class Receipt(Record):
     inputs: Inputs
     outputs: Outputs
@@ -41,6 +51,7 @@ class Receipt(Record):
     run_id: str | None = None
     void: str | None = None
     """Why the outputs can no longer be trusted."""
+    added: Addition | None = Field(default=None, exclude_if=lambda added: not added)
 
     @property
     def size(self) -> int:
@@ -70,6 +81,10 @@ class Store:
 
     def holds(self, name: str) -> bool:
         return (self.root / name).exists()
+
+    def on_disk(self, name: str) -> Path:
+        """A small file's path. A store that is elsewhere fetches the file first."""
+        return self.root / name
 
     def lock_path(self, scope: str) -> Path:
         return self.bookkeeping / "locks" / scope
@@ -119,9 +134,16 @@ class Store:
         self.lock_path(_RUN + run_id).unlink(missing_ok=True)
 
     @contextmanager
-    def staging(self, scope: str, purpose: str = "outputs") -> Iterator[Staging]:
+    def staging(self, scope: str, purpose: str = "outputs", meter: Meter | None = None) -> Iterator[Staging]:
         with self.lock(scope), self._staging(self.bookkeeping / "staging" / f"{scope}.{purpose}") as staging:
+            staging.meter = meter or staging.meter
             yield staging
+
+    def write(self, scope: str, name: str, content: bytes) -> None:
+        """Atomically write a file that no receipt lists, under the scope's lock."""
+        with self.staging(scope, "a-record") as staging:  # No step can have this name.
+            staging.write(name, content)
+            staging.publish()
 
     def _staging(self, folder: Path) -> Staging:
         return Staging(self.root, folder)
@@ -149,6 +171,10 @@ class Store:
         receipt = Receipt.load_if_sound(self.receipt_path(scope, step))
         return receipt or Receipt.load_if_sound(self._backup_path(scope, step))
 
+    def all_receipts(self, but: str = "") -> list[Receipt | None]:
+        """The receipts of all scopes, leaving out the scope that `but` names. A damaged receipt is None."""
+        return [self.receipt(scope, step) for scope in self.scopes() if scope != but for step in self.steps(scope)]
+
     def back_up(self, scope: str, step: str) -> None:
         """Keep a backup copy of a receipt. If one of the two is damaged, this restores it from the other."""
         backup = self._backup_path(scope, step)
@@ -168,9 +194,7 @@ class Store:
         self._backup_path(scope, name).unlink(missing_ok=True)
 
     def _write_record(self, scope: str, name: str, record: Record) -> None:
-        with self.staging(scope, "record") as staging:
-            staging.write(os.path.relpath(self.receipt_path(scope, name), self.root), record.to_bytes())
-            staging.publish()
+        self.write(scope, os.path.relpath(self.receipt_path(scope, name), self.root), record.to_bytes())
 
     def publish(
         self,
@@ -237,6 +261,10 @@ class Store:
             return f"{name} is missing or has the wrong size"
         return None
 
+    def why_unsound(self, receipt: Receipt | None) -> str | None:
+        """None if the receipt's outputs can be trusted, whatever they were made from."""
+        return receipt.void or self.why_lost(receipt) if receipt else "a receipt is damaged"
+
     def why_outdated(self, receipt: Receipt | None, inputs: Inputs, check_outputs: bool = True) -> str | None:
         """None if the receipt is current for these inputs."""
         if receipt is None:
@@ -273,10 +301,9 @@ class Home(Store):
         return cls(load_settings(home=folder, **flags))
 
     def refuse_as_output(self, path: Path) -> None:
-        if own := next(
-            (name for name in _OWN_FOLDERS if path.resolve().is_relative_to((self.root / name).resolve())), None
-        ):
-            raise UsageError(f"{path} is in {own}/, which the home manages itself. Write to another place.")
+        for name in _OWN_FOLDERS:
+            if path.resolve().is_relative_to((self.root / name).resolve()):
+                raise UsageError(f"{path} is in {name}/, which the home manages itself. Write to another place.")
 
     def table_files(self, table: str) -> list[Path]:
         return sorted(self.root.glob(table_name(table, "[!.]*")), key=str)

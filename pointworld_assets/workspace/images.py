@@ -35,7 +35,7 @@ def open_image(content: bytes | memoryview) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(content)) as image:
             # Pillow would cut these to 8 bits. Only its raw mode, or a PPM's largest value, tells.
-            stored = str(image.tile[0].args) if image.tile else ""
+            stored = str(image.tile[0][3]) if image.tile else ""
             deep_ppm = image.format == "PPM" and max(map(int, re.findall(r"\d+", stored)), default=0) > 255
             if image.mode not in WIDE_MODES and (deep_ppm or re.search(r";16[BLN]", stored)):
                 raise DamagedError("it has 16 bits in each of several channels, of which only 8 could be read")

@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import Self
 
 from pointworld_assets.workspace.errors import DamagedError, NewerFormatError
 from pointworld_assets.workspace.files import digest_bytes, write_atomic

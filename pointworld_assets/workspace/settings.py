@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-import tomllib
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +15,14 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, fi
 from pointworld_assets.workspace.errors import UsageError, explain, without_secrets
 from pointworld_assets.workspace.text import read_text
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 PREFIX = "POINTWORLD_"
 DEFAULT_HOME = "pointworld-data"
-SHAPING_SETTINGS = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
-"""The settings that change what the tables and tars hold."""
+_SHAPING = {"trajectories", "split", "max_stride", "misfit_share", "allow_unverified", "tar_size"}
 _PLACES = ("home", "source", "trajectories", "split", "restored", "history", "annotations")
 _KEYWORDS = {"trajectories": "none", "annotations": "none", "split": r"paper|episode\s*:.*"}
 _HUB_NAME = re.compile(r"\w[\w-]*/[\w.-]+(?<!\.json)(@\S+)?")
@@ -77,6 +81,11 @@ class Settings(BaseModel):
     @field_serializer("source", "trajectories", "annotations")
     def _as_recorded(self, address: str) -> str:
         return without_secrets(address)
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        """The settings that change what the tables and tars hold."""
+        return self.model_dump(mode="json", include=_SHAPING)
 
     def was_given(self, name: str) -> bool:
         """As opposed to left at its default."""

@@ -76,9 +76,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: list[str], most: int = 3) -> str:
+def some_of(names: list[str], most: int = 3, between: str = ", ") -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return between.join(names[:most]) + rest
 
 
 class Listener:

@@ -1,0 +1,151 @@
+"""Writes the action files of a part that has been published, in `wds/` or in an output folder.
+
+They join the part's receipt afterwards, so new instructions rewrite no tar, and an earlier release's part gains them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.droid.ids import clip_id_in, episode_of
+from pointworld_assets.droid.trajectories import Trajectories, trajectory_name
+from pointworld_assets.engine.access import folder_rows, open_commands
+from pointworld_assets.engine.shard import Shard
+from pointworld_assets.tables.schemas import ANNOTATIONS, Row
+from pointworld_assets.tables.table_sets import Tables
+from pointworld_assets.training.actions import ClipActions
+from pointworld_assets.training.identity import sum_of_tar
+from pointworld_assets.training.index import ACTIONS, Entry, TarIndex, encode_lines, index_name
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UnreachableError
+from pointworld_assets.workspace.files import digest_file, digest_value
+from pointworld_assets.workspace.home import Addition, Store
+
+CODE_VERSION = 1
+_CACHED_RECORDINGS = 1024
+_NO_CLIP = ClipActions([], why_none="it is no clip of PointWorld-DROID")
+_OUT_OF_REACH = "its recording or its verdict was out of reach; check TRAJECTORIES, and write the folder again"
+
+
+def write_action_files(
+    store: Store, part: str, step: str, inputs: object, look_up: Callable[[str], ClipActions]
+) -> bool:
+    """`look_up` takes a clip id, and `inputs` are all that its answers depend on. Returns whether it wrote them."""
+    version, gaps, is_whole = digest_value([CODE_VERSION, inputs]), Counter[str](), True
+
+    def entries(index: TarIndex) -> Iterator[Entry]:
+        nonlocal is_whole
+        earlier = _earlier_actions(store, index)
+        for key in index.keys():  # noqa: SIM118 - it is no mapping
+            found = look_up(clip_id) if (clip_id := clip_id_in(key)) else _NO_CLIP
+            is_whole &= found.why_none != _OUT_OF_REACH
+            found = found.completed_by(earlier.get(key, found))  # The tar is the same, so a failure replaces nothing.
+            gaps.update(filter(None, [clip_id and found.why_none]))
+            yield {"key": key, **found._asdict()}
+
+    with store.lock(part):
+        receipt = store.receipt(part, step)
+        if not receipt or (receipt.added and receipt.added.version == version) or store.why_unsound(receipt):
+            return False
+        with store.staging(part, ACTIONS) as staging:
+            for tar in (name for name in receipt.outputs if name.endswith(".tar")):
+                store.on_disk(index_name(tar))
+                index = TarIndex(store.root / tar)
+                staging.write(index_name(tar, ACTIONS), encode_lines(entries(index), {index.digest: sum_of_tar(index)}))
+            if not staging.outputs:
+                return False
+            staging.publish()
+        added = Addition(version=version if is_whole else None, gaps=gaps)
+        store.save_record(
+            part, step, receipt.model_copy(update={"outputs": receipt.outputs | staging.outputs, "added": added})
+        )
+    return True
+
+
+def _earlier_actions(store: Store, index: TarIndex) -> dict[str, ClipActions]:
+    name = index_name(Path(index.tar).relative_to(store.root), ACTIONS)
+    with suppress(DamagedError):
+        if store.holds(name) and store.on_disk(name) and (action_file := index.action_file()):
+            return {key: ClipActions.read(action_file, number, key) for number, key in enumerate(index.keys())}
+    return {}
+
+
+class Recordings:
+    """Cuts clips' actions from their recordings. `tables` has the instructions."""
+
+    def __init__(self, trajectories: Trajectories, tables: Tables) -> None:
+        self._trajectories = trajectories
+        self._tables = tables
+        self._open = lru_cache(_CACHED_RECORDINGS)(partial(open_commands, trajectories))
+        self._unreachable = False
+
+    @cached_property
+    def instructions_digest(self) -> str | None:
+        return next(map(digest_file, self._tables.files(ANNOTATIONS.name)), None)
+
+    def begin_fetching(self, rows: Iterable[Row]) -> None:
+        names = {trajectory_name(row.get("scene_path") or "") for row in rows if row.get("trajectory_rows")}
+        self._trajectories.begin_fetching("reader", [] if self._unreachable else sorted(filter(None, names)))
+
+    def instructions_of(self, clip_id: str) -> list[str] | None:
+        return self._tables.instructions.get(episode_of(clip_id).lower(), []) if self.instructions_digest else None
+
+    def actions_of(self, row: Row, joints: NDArray[np.float32] | None) -> ClipActions:
+        """`row` is the clip's in an output folder."""
+        instructions = self.instructions_of(row["clip_id"])
+        if row.get("verdict") == "unverified":
+            return ClipActions(instructions, why_none="it is unverified, so its rows in the recording are not known")
+        if (rows := row.get("trajectory_rows")) and joints is not None and not self._unreachable:
+            try:
+                if commands := self._open(row["scene_path"]).of_clip(rows, joints):
+                    return ClipActions.of(instructions, rows, commands)
+                return ClipActions(instructions, why_none="its recording holds no commands")
+            except PointWorldError as error:
+                self._unreachable = isinstance(error, UnreachableError)  # Each further try would wait as long.
+        return ClipActions(instructions, why_none=_OUT_OF_REACH)
+
+
+class ShardActions:
+    """The actions of a shard's clips, by the home's verdict. Nothing is read before the first is asked for."""
+
+    def __init__(self, shard: Shard, recordings: Recordings | None = None) -> None:
+        self._shard = shard
+        self._recordings = recordings or Recordings(shard.project.trajectories, shard.project.tables)
+
+    @property
+    def inputs(self) -> object:
+        verdict = self._shard.verdict
+        seen = verdict.facts.trajectories.values() if verdict.facts else ()
+        digests = [file and file.digest for file in seen]
+        return [verdict.receipt and verdict.receipt.version, digests, self._recordings.instructions_digest]
+
+    def __call__(self, clip_id: str) -> ClipActions:
+        return self._recordings.actions_of(*self._located.get(clip_id, ({"clip_id": clip_id}, None)))
+
+    @cached_property
+    def _located(self) -> Mapping[str, tuple[Row, Any]]:
+        clips = self._shard.scanned_clips
+        rows = folder_rows(self._shard, dict.fromkeys(clips, ""))
+        return {row["clip_id"]: (row, clips[row["clip_id"]].joint_array("joint_positions")) for row in rows}
+
+
+def add_shard_actions(shard: Shard, store: Store, step: str) -> bool:
+    actions = ShardActions(shard)
+    return write_action_files(store, shard.id, step, actions.inputs, actions)
+
+
+def add_export_actions(shard: Shard) -> bool:
+    """For `wds/`. Returns whether it wrote them."""
+    if not shard.home.writable or shard.why_outdated(EXPORT):
+        return False
+    for note in shard.project.fetch_instructions():
+        shard.project.listener.say(note)
+    written = add_shard_actions(shard, shard.home, EXPORT)
+    shard.back_up(EXPORT)
+    return written

@@ -1,0 +1,94 @@
+"""The home's memory of each version of a training folder: its keys and how they were chosen, but not its bytes."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pointworld_assets.clips.known_folders import Folder
+from pointworld_assets.outputs.description import REPORT_FILE, origin_in, read_report
+from pointworld_assets.training.identity import id_of_sums, sum_of_tar
+from pointworld_assets.training.index import SPLITS, TarIndex
+from pointworld_assets.training.opening import open_split
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import WDS, Home
+from pointworld_assets.workspace.records import Record
+
+_SCOPE = "folders"
+
+
+class _Tar(Record):
+    """It is named by the digest of its index, so that versions share it."""
+
+    keys: list[str]
+
+
+class FolderVersion(Record):
+    id: str | None
+    folder: str
+    kind: str
+    command: list[str] | None
+    origin: dict[str, str]
+    """How its clips were chosen."""
+    revision: str | None
+    tars: dict[str, list[str]]
+    """By split, the digests of their indexes, in the loader's order."""
+    time: datetime
+
+    def keys(self, home: Home, split: str) -> list[str]:
+        tars = [_Tar.load(home.receipt_path(_SCOPE, f"tar.{digest}")) for digest in self.tars[split]]
+        if None in tars:
+            raise DamagedError(f"A record of {self.folder} has been deleted from {home.receipts / _SCOPE}.")
+        return [key for tar in tars if tar for key in tar.keys]
+
+
+def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mapping[str, Any]) -> None:
+    """A command that has no home, or may only read it, leaves no record."""
+    if not (indexes and home.root.is_dir() and home.writable):
+        return
+    tars = {split: [index.digest for index in indexes if index.split == split] for split in SPLITS}
+    version = FolderVersion(
+        id=report.get("id") or id_of_sums(map(sum_of_tar, indexes)),
+        folder=folder.address,
+        kind=folder.kind,
+        command=folder.command,
+        origin=origin_in(report),
+        revision=(report.get("provenance") or report).get("revision"),
+        tars=tars,
+        time=datetime.now(UTC),
+    )
+    name = "version." + digest_value([tars, version.folder, version.origin])
+    with home.lock(_SCOPE):
+        for index in indexes:
+            if not _Tar.load_if_sound(home.receipt_path(_SCOPE, f"tar.{index.digest}")):
+                home.save_record(_SCOPE, f"tar.{index.digest}", _Tar(keys=index.keys()))
+        if not FolderVersion.load_if_sound(home.receipt_path(_SCOPE, name)):
+            home.save_record(_SCOPE, name, version)
+
+
+def remember_as_it_is(home: Home, folder: Folder) -> None:
+    """For a finished folder on disk that an earlier release, or another home, wrote."""
+    with suppress(PointWorldError, OSError), warnings.catch_warnings(action="ignore"):
+        report = read_report(folder.root / REPORT_FILE)
+        remember(home, folder, _indexes(folder.root), report)
+
+
+def remember_export(home: Home, revision: str) -> str | None:
+    """Returns the id of `wds/`, unless that is empty or being written."""
+    with suppress(PointWorldError, FileNotFoundError):
+        if indexes := _indexes(home.root / WDS):
+            report = {"id": id_of_sums(map(sum_of_tar, indexes)), "revision": revision}
+            remember(home, Folder(home.root / WDS, "export"), indexes, report)
+            return report["id"]
+    return None
+
+
+def folder_versions(home: Home) -> Iterator[FolderVersion]:
+    return filter(None, map(FolderVersion.load_if_sound, home.receipts.glob(f"{_SCOPE}/version.*.json")))
+
+
+def _indexes(folder: Path) -> list[TarIndex]:
+    return [index for split in SPLITS for index in open_split(folder, split)]

@@ -1,0 +1,223 @@
+"""A snapshot as one file with no clips in it: gzipped JSON Lines, with a header, and then shards and batches of rows.
+
+A file that is read is a stranger's. Each value is checked against its declared type and is written anew.
+"""
+
+import gzip
+import hashlib
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pyarrow as pa
+from pydantic import BaseModel, Field, StrictBool, StrictInt
+from pydantic_core import from_json, to_json
+
+from pointworld_assets.clips.places import SnapshotBlobs
+from pointworld_assets.clips.snapshot_store import BlobWriter, ShardListing, Snapshot, Version, list_versions
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, SHARD, clip_order, episode_of
+from pointworld_assets.droid.manifest import RELEASE, ShardEntry
+from pointworld_assets.outputs.description import public_settings
+from pointworld_assets.snapshots.upkeep import add_snapshot
+from pointworld_assets.tables.parquet import TYPE, Columns, encode_batches, read_columns, typed_batch
+from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, STORED_INVENTORY, TABLES, Row, Table
+from pointworld_assets.tables.user_table import TABLE_NAME, UserTable
+from pointworld_assets.training.identity import Labelled, id_of_samples
+from pointworld_assets.training.index import SPLITS
+from pointworld_assets.training.tars import LEAST_TAR_BYTES
+from pointworld_assets.workspace.errors import UsageError, explain
+from pointworld_assets.workspace.files import staging_beside
+from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import require_known_format
+from pointworld_assets.workspace.text import format_bytes
+
+MOST_FILE_BYTES = 500_000_000
+MOST_TEXT_BYTES = 2_000_000_000
+"""The limit on a file once it is unpacked."""
+_MOST_LINE_BYTES = 20_000_000
+_MOST_LINES = 200_000
+_KIND = "pointworld-assets snapshot"
+_BUILT_IN = {**TABLES, INVENTORY.name: STORED_INVENTORY, ANNOTATIONS.name: ANNOTATIONS, CONTENTS.name: CONTENTS}
+_PLACE = re.compile(r"""(\w+:/)?/[^,'"]*/""")
+Text = Annotated[str, Field(max_length=1_000_000)]
+
+
+class _OwnTable(BaseModel):
+    kind: Literal["measurement", "file", "reviews"]
+    key: Literal["clip_id", "episode_uuid"]
+    columns: dict[
+        Annotated[str, Field(pattern=r'^[^"\x00-\x1f]{1,200}$')], Annotated[str, Field(pattern=f"^{TYPE.pattern}$")]
+    ]
+    version: Text
+    origin: Annotated[str, Field(pattern=r"^[^/]*$")]
+    description: Text
+
+
+class _Header(BaseModel):
+    kind: Literal["pointworld-assets snapshot"]
+    format: int
+    name: str
+    id: Annotated[str, Field(pattern="^[0-9a-f]{16}$")] | None
+    time: datetime
+    message: Text
+    revision: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+    settings: dict[str, StrictBool | StrictInt | float | Text]
+    where: Text | None
+    origin: dict[str, Text]
+    synthetic: bool
+    own: dict[Annotated[str, Field(pattern=f"^{TABLE_NAME.pattern}$")], _OwnTable]
+
+
+def export_snapshot(snapshot: Snapshot, path: Path) -> int:
+    """Returns the file's size. Equal snapshots give equal bytes."""
+    with staging_beside(path.absolute()) as staging:
+        with staging.open(path.name) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:  # type: ignore[call-overload]
+            for line in _lines_of(snapshot):
+                packed.write(to_json(line, inf_nan_mode="constants") + b"\n")
+        staging.publish()
+    return path.stat().st_size
+
+
+def _lines_of(snapshot: Snapshot) -> Iterator[object]:
+    version = snapshot.version
+    own = {name: table.model_dump() | {"origin": Path(table.origin).name} for name, table in version.own.items()}
+    public = {
+        name: text if name in ("find", "where") else _PLACE.sub("", text) for name, text in version.origin.items()
+    }
+    stated = {"kind": _KIND, "settings": public_settings(version.settings), "origin": public, "own": own}
+    yield _Header.model_validate(dict(version) | stated)
+    episodes = set[str]()
+    for shard_id in version.shards:
+        blobs = SnapshotBlobs(snapshot, shard_id)
+        episodes.update(blobs.listing.episodes)
+        yield {"shard": blobs.listing.entry.model_dump(exclude={"remote_prefix"})}
+        if shard_id not in version.tables.get(CONTENTS.name, {}):
+            yield {"table": CONTENTS.name, "part": shard_id, "columns": _contents_from_listings(blobs)}
+    # A snapshot of chosen clips stores some tables whole. Its file holds only their rows about those clips.
+    is_choice = version.where is not None or bool(version.origin)
+    clip_ids = [row["clip_id"] for one in version.shards for row in snapshot.rows("clips", one)] if is_choice else []
+    among = {"episode_uuid": episodes, "uuid": {uuid.lower() for uuid in episodes}, "clip_id": clip_ids}
+    for name, table in _declared(version.own).items():
+        for part, blob in version.tables.get(name, {}).items():
+            key = next(column for column in table.names if column in among) if is_choice and part == RELEASE else ""
+            for columns in read_columns(snapshot.blobs.checked_path(blob), table, key, among.get(key, ())):
+                yield {"table": name, "part": part, "columns": columns}
+
+
+def _contents_from_listings(blobs: SnapshotBlobs) -> Columns:
+    """For a snapshot of an earlier release."""
+    clips = {name: clip for uuid in blobs.listing.episodes for name, clip in blobs.episode(uuid).clips.items()}
+    serials = ([c.field.split("_")[1] for c in clip.chunks if c.field.endswith(".jpg")] for clip in clips.values())
+    sizes = [sum(chunk.size for chunk in clip.chunks) for clip in clips.values()]
+    return {"clip_id": list(clips), "split": [c.split for c in clips.values()], "size": sizes, "cameras": list(serials)}
+
+
+def _declared(own: dict[str, UserTable]) -> dict[str, Table]:
+    return _BUILT_IN | {name: table.table for name, table in own.items()}
+
+
+def import_snapshot(home: Home, path: Path, name: str | None = None) -> tuple[Version, bool]:
+    """Returns the version, and whether it is new to the home."""
+    try:
+        if path.stat().st_size > MOST_FILE_BYTES:
+            raise ValueError(f"it is larger than the limit of {format_bytes(MOST_FILE_BYTES)}")
+        header, *_ = (line for number, line in enumerate(_read_lines(path)) if not number)  # It checks all the bytes.
+        require_known_format(stated.get("format") if isinstance(stated := from_json(header), dict) else None, path)
+        version = _version_of(_Header.model_validate(stated), name)
+        with path.open("rb") as file:
+            version.imported = hashlib.file_digest(file, "sha256").hexdigest()
+        for earlier in list_versions(home)[0]:
+            if (earlier.name, earlier.imported) == (version.name, version.imported):
+                return earlier, False
+        return add_snapshot(home, version.name, lambda writer: _store(path, writer, version))[0], True
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        EOFError,
+        OverflowError,
+        gzip.BadGzipFile,
+        zlib.error,
+        pa.ArrowException,
+    ) as error:
+        cause = " ".join(explain(error).split())[:200].removeprefix("ValueError: ")
+        raise UsageError(f"{path} is not a snapshot's file, or is damaged: {cause}. Nothing was imported.") from None
+
+
+def _read_lines(path: Path) -> Iterator[bytes]:
+    total = 0
+    with gzip.open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_BYTES), b"")):
+            total += len(line)
+            if len(line) == _MOST_LINE_BYTES or total > MOST_TEXT_BYTES or number > _MOST_LINES:
+                raise ValueError("it unpacks to more than the limits allow")
+            yield line
+
+
+def _version_of(header: _Header, name: str | None) -> Version:
+    tar_size = header.settings["tar_size"]
+    if not isinstance(tar_size, int) or tar_size < LEAST_TAR_BYTES or header.own.keys() & _BUILT_IN:
+        raise ValueError("its TAR_SIZE or the name of a table is wrong")
+    own = {table: UserTable(name=table, **dict(declared)) for table, declared in header.own.items()}
+    return Version(
+        **header.model_dump(include={"id", "time", "message", "revision", "settings", "where", "origin", "synthetic"}),
+        name=name or header.name,
+        parent=None,
+        source="this home's SOURCE",
+        with_data=False,
+        clips=0,
+        tables={table: {} for table in _declared(own)},
+        shards={},
+        licences={},
+        own=own,
+    )
+
+
+def _store(path: Path, writer: BlobWriter, version: Version) -> Version:
+    declared, entries = _declared(version.own), dict[str, ShardEntry]()
+    held, episodes = defaultdict[str, list[Labelled]](list), defaultdict[str, set[str]](set)
+    lines = (from_json(line, allow_inf_nan=True) for number, line in enumerate(_read_lines(path)) if number)
+    for (table, part), group in groupby(lines, lambda line: (line.get("table"), line.get("part"))):
+        if table is None:
+            entries |= {entry.shard_id: entry for entry in (ShardEntry.model_validate(line["shard"]) for line in group)}
+            continue
+        if not re.fullmatch(f"{SHARD}|{RELEASE}", part) or part in version.tables[table]:
+            raise ValueError(f"it has a wrong or repeated part of {table}")
+        batches = [typed_batch(declared[table], line["columns"]) for line in group]
+        version.tables[table][part] = writer.put(encode_batches(declared[table], batches), compress=False)
+        if table == CONTENTS.name:
+            held[part] = _checked_contents([row for batch in batches for row in batch.to_pylist()], entries[part])
+        elif table == "episodes":
+            episodes[part] = {uuid for batch in batches for uuid in batch["episode_uuid"].to_pylist()}
+    for shard_id, entry in sorted(entries.items()):
+        for table in ("episodes", "clips", "alignment", "views", "cameras"):
+            if shard_id not in version.tables[table]:
+                version.tables[table][shard_id] = writer.put(encode_batches(TABLES[table], []), compress=False)
+        uuids = (episodes[shard_id] & set(entry.episodes)).union(episode_of(one) for _, one, _ in held[shard_id])
+        listing = ShardListing(entry=entry, episodes=dict.fromkeys(sorted(uuids), ""), by_parts=True)
+        version.shards[shard_id] = writer.put(listing.to_bytes())
+    if (
+        not entries
+        or version.tables["manifest"].keys() != {RELEASE}
+        or id_of_samples(chain.from_iterable(held.values())) != version.id
+    ):
+        raise ValueError("its clips do not add up to its id")
+    version.clips = sum(map(len, held.values()))
+    return version
+
+
+def _checked_contents(rows: list[Row], entry: ShardEntry) -> list[Labelled]:
+    episodes, clip_ids = set(entry.episodes), [row["clip_id"] for row in rows]
+    for row in rows:
+        named = PUBLISHED_CLIP_ID.fullmatch(row["clip_id"]) and episode_of(row["clip_id"]) in episodes
+        if not (named and row["split"] in SPLITS and row["size"] >= 0 and "".join(row["cameras"]).isalnum()):
+            raise ValueError(f"it lists a wrong clip for {entry.shard_id}")
+    if clip_ids != sorted(set(clip_ids), key=clip_order):
+        raise ValueError(f"the clips of {entry.shard_id} are repeated or out of order")
+    return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]

@@ -1,0 +1,166 @@
+"""Actions and instructions beside the tars."""
+
+import os
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from pointworld_assets import ClipDataset, ClipLoader, DamagedError, Dataset, UsageError, stack
+from pointworld_assets.droid.fields import COMMANDS
+from pointworld_assets.droid.ids import episode_of
+from tests.test_keeping import remove_packages
+from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, SHARDS, UNRECORDED, flip_byte, tree
+
+SPECS = {spec.uuid: spec for shard in SHARDS for spec in shard}
+FIELDS = ["action_*", "instructions"]
+WRITERS = {
+    "subset": ["subset", "--find", "lab IN ('Alpha', 'Beta')", "--out"],
+    "mixture": ["mix", "mix.yaml", "-o"],
+    "checkout": ["snapshot", "checkout", "v1", "--out"],
+}
+
+
+def samples(folder, fields=FIELDS):
+    both = (sample for split in ("train", "test") for sample in ClipDataset(folder, split=split, fields=fields))
+    return {sample["__key__"]: sample for sample in both}
+
+
+def rows_of(clip_id):
+    """From how the synthetic episode was made, and not from the gate."""
+    spec, (start, end) = SPECS[episode_of(clip_id)], map(int, clip_id.rpartition("-")[2].split(":"))
+    frames = np.minimum(np.arange(start, start + 11), end - 1)
+    return spec.stride * frames - (frames == spec.jitter_frame)
+
+
+def recorded(world, clip_id):
+    with h5py.File(world.trajectory(SPECS[episode_of(clip_id)])) as file:
+        return {name: file["action"][name][()] for name in COMMANDS}
+
+
+def assert_actions_as_recorded(world, folder):
+    for clip_id, sample in samples(folder, ["action_*"]).items():
+        for name, array in recorded(world, clip_id).items():
+            np.testing.assert_array_equal(sample[f"action_{name}"], array[rows_of(clip_id)], strict=True)
+
+
+def assert_as_recorded(world, folder, clip_ids=EXPORTED):
+    found = samples(folder)
+    assert sorted(found) == sorted(clip_ids)
+    for clip_id, sample in found.items():
+        said = list(SPECS[episode_of(clip_id)].instructions)
+        assert (sample["instructions"], sample["has_instructions"]) == (said, bool(said))
+    assert_actions_as_recorded(world, folder)
+
+
+@pytest.fixture
+def ready(world, annotated):
+    Path("mix.yaml").write_text("shuffle: 9\nsources: [{where: 'true', split: all}]")
+    world.cli("run", "0-1"), world.cli("snapshot", "create", "v1")
+    return world
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=pytest.mark.slow)])
+def test_each_kind_of_folder_has_the_recordings_rows_and_needs_no_home(ready, kind, place, request):
+    out = request.getfixturevalue("s3").address("out") if place == "bucket" else "out"
+    ready.cli(*WRITERS[kind], out), shutil.move(ready.home / "wds", "wds"), shutil.rmtree(ready.home)
+    ready.cli("subset", "--from", out, "--where", "lab = 'Alpha'", "--out", "narrow")
+    Path("again.yaml").write_text(f"sources: [{{shards: '{out}/{{train,test}}/*.tar'}}]")
+    ready.cli("mix", "again.yaml", "-o", "again")
+    for folder in (out, "wds", "again"):
+        assert_as_recorded(ready, folder)
+    assert_as_recorded(ready, "narrow", PLAIN.clip_ids + JITTERY.clip_ids)
+    clip_id, rows = JITTERY.clip_ids[1], rows_of(JITTERY.clip_ids[1])
+    between = {name: array[rows[0] : rows[-1] + 1] for name, array in recorded(ready, clip_id).items()}
+    np.testing.assert_equal(Dataset("narrow").clip(clip_id).actions, between)
+
+
+def test_they_come_only_when_named_and_change_no_state(ready):
+    wds = ready.home / "wds"
+    loader = ClipLoader(
+        wds, split="train", batch_size=2, fields=["action_gripper_position", "instructions"], collate=stack
+    )
+    batch = next(iter(loader))
+    assert (batch["action_gripper_position"].shape, len(batch["instructions"])) == ((2, 11), 2)
+    names = [set(samples(wds, fields)[PLAIN.clip_ids[0]]) for fields in (None, ["*"], ["*position*"])]
+    assert not [name for of_one in names for name in of_one if name.startswith(("action", "instr", "has_"))]
+    with pytest.raises(UsageError, match="The actions are action_cartesian_position"):
+        samples(wds, ["action_speed"])
+    shutil.rmtree(wds / "actions")
+    ClipLoader(wds, split="train", batch_size=2).load_state_dict(loader.state_dict())
+    with pytest.raises(UsageError, match="Run the command that wrote the folder again"):
+        samples(wds)
+
+
+@pytest.mark.parametrize("kind", ["run", *WRITERS])
+def test_instructions_that_come_later_rewrite_no_tar(built, annotated, kind):
+    Path("mix.yaml").write_text("sources: [{where: 'true', split: all}]")
+    command, out = (["run", "0-1"], built.home / "wds") if kind == "run" else ([*WRITERS[kind], "out"], Path("out"))
+    built.cli("snapshot", "create", "v1"), built.cli(*command, "--annotations", "none"), remove_packages(built)
+    with pytest.raises(UsageError, match="Set ANNOTATIONS"):
+        samples(out)
+    tars = {path: path.stat().st_ino for path in out.glob("*/*.tar")}
+    built.cli(*command, "--annotations", annotated)
+    assert_as_recorded(built, out)
+    assert {path: path.stat().st_ino for path in out.glob("*/*.tar")} == tars
+
+
+def test_a_clip_without_a_recording_is_an_error_or_is_masked(world):
+    said = world.cli("subset", "--find", "lab <> 'Delta'", "--allow-unverified", "true", "--out", "out").stderr
+    assert "1 clips have no actions" in said
+    with pytest.raises(UsageError, match=r"it is unverified.*has_actions"):
+        samples("out", ["action_joint_velocity"])
+    found = samples("out", ["action_*", "has_actions"])
+    assert [key for key, sample in found.items() if not sample["has_actions"]] == UNRECORDED.clip_ids
+    batch = stack([found[UNRECORDED.clip_ids[0]], found[PLAIN.clip_ids[0]]])
+    assert (
+        [array.any() for array in batch["action_cartesian_position"]] == batch["has_actions"].tolist() == [False, True]
+    )
+
+
+def test_replaced_commands_are_noticed_and_an_outage_replaces_nothing(ready, annotated):
+    command = [*WRITERS["checkout"], "out"]
+    (
+        ready.cli(*command),
+        (before := tree("out/actions")),
+        annotated.write_text(annotated.read_text().replace("Wipe", "Dust")),
+    )
+    ready.cli("snapshot", "create", "v2"), ready.cli(*command, "--trajectories", "none")
+    assert tree("out/actions") == before
+    assert (
+        f"{len(EXPORTED)} clips have no actions"
+        in ready.cli(*WRITERS["checkout"], "late", "--trajectories", "none").stderr
+    )
+    ready.cli(*WRITERS["checkout"], "late", "--trajectories", ready.raw)
+    assert tree("late/actions") == before
+    with h5py.File(ready.trajectory(HOSTILE), "r+") as file:
+        file["action/joint_velocity"][...] = 7
+    ready.cli("run", "0")
+    assert (samples(ready.home / "wds")[HOSTILE.clip_ids[0]]["action_joint_velocity"] == 7).all()
+
+
+def test_a_rerun_that_knows_less_takes_nothing_away(ready):
+    ready.cli(*WRITERS["subset"], "out"), ready.cli(*(copy := ["subset", "--from", "out", "--out", "copy"]))
+    shutil.rmtree("out/actions"), ready.cli(*copy), ready.cli("run", "0-1", "--annotations", "none")
+    assert_as_recorded(ready, "copy"), assert_as_recorded(ready, ready.home / "wds")
+    assert "the folder that it was read from lacks them" in ready.cli(*copy[:-1], "second").stderr
+
+
+@pytest.mark.parametrize("damage", [flip_byte, os.unlink])
+def test_damage_is_found_and_mended_with_no_download(ready, damage):
+    ready.cli("run", "0", "--keep", "training"), remove_packages(ready)
+    damage(ready.home / f"wds/actions/{S0}-test-00000.tar.jsonl")
+    with pytest.raises(DamagedError if damage is flip_byte else UsageError, match="actions"):
+        samples(ready.home / "wds")
+    ready.cli("verify", status=1), ready.cli("run", "0")
+    assert_as_recorded(ready, ready.home / "wds")
+
+
+def test_they_go_with_their_tars(ready):
+    ready.cli(*WRITERS["subset"], ready.home / "subsets/mine")
+    ready.spoil_trajectory(PLAIN), ready.cli("run", "0", status=1), ready.cli("evict", "1")
+    assert {path.name[:12] for path in ready.home.glob("subsets/mine/actions/*")} == {"shard-000001"}
+    assert not list(ready.home.glob("wds/actions/*"))
