@@ -134,6 +134,33 @@ def test_an_episode_is_fetched_only_when_asked_for_and_reviews_go_on_meanwhile(w
         expect(page.get_by_text("Nothing to draw")).to_have_count(0)
 
 
+def test_previous_goes_back_to_a_verdict_that_the_filter_hides(built):
+    with browser() as page, viewer() as url:
+        page.goto(url)
+        expect(page.get_by_role("heading")).to_contain_text(PLAIN.clip_ids[0])
+        page.get_by_label("Show").select_option("unreviewed"), press(page, "Reject")
+        expect(page.get_by_role("heading")).to_contain_text(PLAIN.clip_ids[1])
+        press(page, "Previous")
+        expect(page.get_by_role("heading")).to_contain_text(PLAIN.clip_ids[0])
+        press(page, "Keep")
+        expect(page.get_by_role("heading")).to_contain_text(PLAIN.clip_ids[1])
+    assert built.rows("SELECT clip_id, review FROM reviews") == [{"clip_id": PLAIN.clip_ids[0], "review": "keep"}]
+
+
+def test_the_scene_comes_back_although_the_viewer_stopped_while_it_was_loading(built):
+    port = free_port()
+    with browser() as page:
+        page.route("**/scene/", lambda route: route.abort())
+        with viewer(port=port) as url:
+            page.goto(url)
+            expect(page.get_by_text("Not reviewed.")).to_be_visible()
+        expect(page.get_by_text("The viewer does not answer")).to_be_visible()
+        expect(page.locator("#veil")).to_be_visible()
+        page.unroute("**/scene/")
+        with viewer(port=port):
+            scene_of(page)
+
+
 def test_another_site_is_refused_and_a_forwarded_port_is_not(built):
     from websockets.exceptions import InvalidStatus
     from websockets.sync.client import connect

@@ -175,6 +175,8 @@ def test_moves_follow_the_filter_and_the_ends_say_so(built):
     assert moved(clips[0], goto="", filter="rejected") == moved(clips[0], goto=" 3") == (clips[2], "")
     assert moved(clips[0], goto=HOSTILE.uuid.replace("Beta", "beta")) == (HOSTILE.clip_ids[0], "")
     assert moved(clips[3], step=1, filter="kept") == (clips[3], "This is the end: no kept clip follows.")
+    assert moved(clips[4], step=-1, filter="unreviewed", reviewed=clips[2]) == (clips[2], "")
+    assert moved(clips[0], step=1, filter="unreviewed", reviewed=clips[2]) == (clips[4], "")
     assert moved(clips[1], step=-5) == (clips[0], "This is the start: no clip comes before.")
     assert moved(clips[1], goto="7") == (clips[1], "7 is not among these 6 clips.")
 

@@ -10,9 +10,10 @@ let outbox = kept.outbox ?? [];
 let sent = outbox.length; // So many changes may have reached the server, and so must stay as they are.
 let shown = null;
 let move = null; // A step from the clip on screen, or a place to go to.
+let reviewed = null;
 let fetchOrder = null;
 let stage = null;
-let lostStage = null;
+let loadedAfter = null; // The stage that the page had when it last began to load the scene.
 let problem = "";
 let wake = () => {};
 let isDue = false;
@@ -32,6 +33,7 @@ function review(value) {
   if (!shown || shown.cannot_review) return;
   outbox.push({ home: shown.home, clip: shown.clip, column: "review", value });
   shown.review = value;
+  reviewed = shown.clip;
   if (value) move ??= { step: 1 };
   send();
 }
@@ -95,14 +97,14 @@ function show(answer, hasMoved) {
 async function exchange() {
   const [asked, order] = [move, fetchOrder];
   sent = outbox.length;
-  const request = { changes: outbox, at: shown?.clip ?? kept.at, seen: shown?.drawing, ...asked };
-  const body = JSON.stringify({ ...request, filter: element("filter").value, fetch: order, stage });
+  const request = { changes: outbox, at: shown?.clip ?? kept.at, seen: shown?.drawing, stage, ...asked };
+  const body = JSON.stringify({ ...request, filter: element("filter").value, reviewed, fetch: order });
   const response = await fetch("answer", { method: "POST", body, signal: AbortSignal.timeout(60_000) });
   const answer = await response.json();
   problem = answer.error ?? "";
   if (problem) return;
-  if (answer.lost_stage && answer.lost_stage !== lostStage) {
-    lostStage = answer.lost_stage;
+  if (!answer.has_stage && request.stage !== loadedAfter) {
+    loadedAfter = request.stage;
     element("scene").src = "scene/"; // Viser connects again only while its frame has the focus.
   }
   outbox = outbox.slice(sent);
@@ -121,6 +123,7 @@ async function converse() {
       await exchange();
     } catch {
       problem = "The viewer does not answer. This page keeps your reviews, and saves them once it is back.";
+      loadedAfter = undefined; // The scene may have failed to load too.
     }
     keep();
     draw();

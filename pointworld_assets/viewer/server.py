@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
             answer, view = self._session.answer(request, stage.view.id if stage else None)
             if stage and view:
                 stage.show(view)
-            answer["lost_stage"] = None if stage else request.stage
+            answer["has_stage"] = bool(stage)
             status = HTTPStatus.OK
         except Exception as error:  # The page keeps its reviews, says why they are not saved, and tries again.
             status, answer = HTTPStatus.CONFLICT, {"error": explain(error)}

@@ -42,6 +42,8 @@ class Request(BaseModel):
     step: int = 0
     goto: str | None = None
     filter: Literal["all", "unreviewed", "kept", "rejected"] = "all"
+    reviewed: str | None = None
+    """The clip of the page's last verdict. A step back reaches it under any filter, so that a slip can be undone."""
     fetch: Literal["start", "cancel"] | None = None
     stage: str | None = None
     seen: str | None = None
@@ -148,7 +150,10 @@ class Session:
         place, notice = next((found for found in known if found is not None), 0), ""
 
         def passes(number: int) -> bool:
-            return request.filter in ("all", _STATES[reviews.get(self._chosen[number], {}).get("review")])
+            clip_id = self._chosen[number]
+            if request.step < 0 and clip_id == request.reviewed:
+                return True
+            return request.filter in ("all", _STATES[reviews.get(clip_id, {}).get("review")])
 
         if request.goto is not None:
             found = self._find(request.goto) if request.goto else next(filter(passes, range(len(self._chosen))), None)
