@@ -53,8 +53,8 @@ def rows_of(shard_id, spec, chosen, rng):
 
 def make_snapshot(project, name, shards, chosen):
     def fill(writer):
-        version, rng, contents = new_version(project, writer, name, "", with_data=False), Random(0), []
-        version.where = None if name == "whole" else "some condition"
+        where = None if name == "whole" else "some condition"
+        version, rng, contents = new_version(project, writer, name, "", where, with_data=False), Random(0), []
         for shard_id, specs in shards.items():
             tables = {table: [] for table in ("episodes", "cameras", "alignment", "clips", "views", "contents")}
             for spec in sorted((s for s in specs if any(map(chosen, s.clip_ids))), key=lambda spec: spec.uuid):

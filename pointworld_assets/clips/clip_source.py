@@ -22,13 +22,13 @@ from pointworld_assets.clips.places import (
 from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
-from pointworld_assets.droid.fields import Fields, digest_members
+from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.flows import Episode, field_names
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.restoring import find_restored
 from pointworld_assets.training.index import StoredSample, part_tars
-from pointworld_assets.training.tars import Payload
+from pointworld_assets.training.tars import Payload, digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import WDS
 from pointworld_assets.workspace.text import format_bytes
@@ -209,7 +209,7 @@ class SnapshotSource(ClipSource):
         if self._blobs.listing.by_parts:
             digest = self._blobs.contents.get(clip_id, {}).get("clip_digest")
             is_whole = (clip := self._blobs.clip(clip_id)) and len(payloads) >= len(clip.chunks)
-            if digest and is_whole and digest != digest_members((p.field, p.pieces) for p in payloads):
+            if digest and is_whole and digest != digest_payloads(payloads):
                 raise DamagedError("The bytes that were found differ from its digest.")
             return [payload._replace(sha256=None) for payload in payloads]
         recorded = {

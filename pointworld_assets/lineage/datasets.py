@@ -84,7 +84,7 @@ def trace_state(project: Project, path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged: its holdout or its keys cannot be read.") from None
     if len(taken) != state.samples:
         notes.append(f"keys= chose {state.samples} of these clips, and an earlier release's state does not say which.")
-    clip_ids = list(dict.fromkeys(clip_id_in(key) or key for key in taken))
+    clip_ids = _clips_of(taken)
     return {
         "id": versions[0].id,
         "split": (state.holdout or split).partition(" ")[0],
@@ -115,9 +115,14 @@ def trace_id(project: Project, dataset_id: str) -> dict[str, Any]:
         keys = list(open_snapshot(project.home, names[0]).contents())
     else:
         raise PointWorldError(f"{project.home.root} has no folder or snapshot with the id {dataset_id}, and never had.")
-    clip_ids = list(dict.fromkeys(clip_id_in(key) or key for key in keys))
+    clip_ids = _clips_of(keys)
     written = _written_as(versions) if versions else {}
     return {"id": dataset_id, **written, "snapshots": names, **_refused(project, clip_ids), "clips": clip_ids}
+
+
+def _clips_of(keys: list[str]) -> list[str]:
+    """Each once, although a mixture may repeat it."""
+    return list(dict.fromkeys(clip_id_in(key) or key for key in keys))
 
 
 def _remembered(project: Project, matches: Callable[[FolderVersion], bool]) -> list[FolderVersion]:

@@ -132,12 +132,11 @@ class Mirror:
 
     def _report(self, state: DiskState) -> None:
         live = {label: text for label, text in state.live.items() if text}
-        label = "withdrawn" if state.state.state in ("lost", "missing") else state.state.state
+        label = "withdrawn" if state.version or state.state.state in ("lost", "missing") else state.state.state
         if state.version:
             shown = live | state.metadata() | {"work": "found on disk"}
         else:
             shown = {label: for_terminal(state.state.reason)} | live | state.metadata()
-        label = "withdrawn" if state.version else label
         description = for_markdown(f"{label}: {shown[label]}") if label in shown else None
         key, tags = self._mount.key(state.asset), {VERSION_TAG: _version(state)}
         self._instance.report_runless_asset_event(

@@ -10,7 +10,7 @@ from typing import Any
 
 from pointworld_assets.clips.known_folders import CHECKOUT, KINDS, MIXTURE, SUBSET, Folder, packages_in
 from pointworld_assets.clips.places import FlowsFiles, StoredEpisode, StoredFields
-from pointworld_assets.droid.fields import by_camera, clip_digest, digest_members
+from pointworld_assets.droid.fields import by_camera
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import date_of, episode_of, episode_path
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -22,7 +22,7 @@ from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.decode import stem
 from pointworld_assets.training.index import SPLITS, StoredSample, TarIndex, part_tars
 from pointworld_assets.training.opening import folder_id, open_split, require_finished
-from pointworld_assets.training.tars import Payload, stored_payloads
+from pointworld_assets.training.tars import Payload, digest_payloads, stored_payloads
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import tree_size
@@ -145,10 +145,10 @@ class FolderReader(Tables):
         """As a snapshot lists it."""
         if self.as_flows:
             payloads = self.read(clip_id)
-            sizes, digest = {p.field: p.size for p in payloads}, digest_members((p.field, p.pieces) for p in payloads)
+            sizes, digest = {p.field: p.size for p in payloads}, digest_payloads(payloads)
         else:
-            members = self._sample(clip_id).members
-            sizes, digest = {m.field: m.size for m in members}, clip_digest((m.field, m.xxh3) for m in members)
+            sample = self._sample(clip_id)
+            sizes, digest = {m.field: m.size for m in sample.members}, sample.digest
         serials = [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, sizes)))]
         row = {"clip_id": clip_id, "split": self.rows[clip_id]["split"], "clip_digest": digest}
         return row | {"size": sum(sizes.values()), "cameras": serials}

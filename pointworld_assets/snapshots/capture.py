@@ -1,7 +1,7 @@
 """Turns what a home holds now into blobs, and describes it as a version."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +18,6 @@ from pointworld_assets.clips.snapshot_store import (
     StoredActions,
     Version,
 )
-from pointworld_assets.droid.fields import clip_digest, digest_members
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan
@@ -33,7 +32,9 @@ from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, TABLES, Row
 from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.tables.user_table import way_to_measure
+from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.identity import Labelled, id_of_samples
+from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import Bytes, digest_bytes
 from pointworld_assets.workspace.home import table_name
@@ -55,7 +56,9 @@ class Piece(NamedTuple):
     load: Callable[[], Bytes]
 
 
-def new_version(project: Project, writer: BlobWriter, name: str, message: str, with_data: bool) -> Version:
+def new_version(
+    project: Project, writer: BlobWriter, name: str, message: str, where: str | None, with_data: bool
+) -> Version:
     """With the tables that are not stored by shard."""
     release, own = project.release, dict(project.tables.own)
     version = Version(
@@ -66,7 +69,7 @@ def new_version(project: Project, writer: BlobWriter, name: str, message: str, w
         source=project.settings.source if release.source == "folder" else release.source,
         revision=release.revision,
         settings=project.settings.shaping,
-        where=None,
+        where=where,
         with_data=with_data,
         clips=0,
         synthetic=release.manifest.synthetic,
@@ -183,9 +186,7 @@ def _capture_clips(
         shard.home.save_record(shard.id, _DIGESTS, _Digests(sha256=known))
     stored = ShardListing(entry=shard.entry, episodes=listed, by_parts=by_parts)
     if version.with_data:
-        actions_of = ShardActions(shard)
-        actions = {clip_id: actions_of(clip_id)._replace(instructions=None) for clip_id in labels}
-        stored.actions = writer.put(StoredActions(clips=actions).to_bytes())
+        stored.actions = store_actions(writer, labels, ShardActions(shard))
     version.shards[shard.id] = writer.put(stored.to_bytes())
     sizes = clip_sizes(shard, labels)
     contents = [
@@ -197,6 +198,12 @@ def _capture_clips(
     return store_contents(writer, version, shard.id, contents)
 
 
+def store_actions(writer: BlobWriter, clip_ids: Iterable[str], actions_of: Callable[[str], ClipActions]) -> str:
+    """Returns their blob. The instructions are left out, since a table of the snapshot has them."""
+    actions = {clip_id: actions_of(clip_id)._replace(instructions=None) for clip_id in clip_ids}
+    return writer.put(StoredActions(clips=actions).to_bytes())
+
+
 def store_contents(writer: BlobWriter, version: Version, shard_id: str, rows: list[Row]) -> list[Labelled]:
     version.tables[CONTENTS.name][shard_id] = writer.put(encode_table(CONTENTS, rows), compress=False)
     return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
@@ -204,8 +211,8 @@ def store_contents(writer: BlobWriter, version: Version, shard_id: str, rows: li
 
 def _digest(source: ClipSource, clip_id: str) -> str | None:
     if sample := source.exported_samples().get(clip_id):
-        return clip_digest((member.field, member.xxh3) for member in sample.members)
-    return None if source.missing([clip_id]) else digest_members((p.field, p.pieces) for p in source.read(clip_id))
+        return sample.digest
+    return None if source.missing([clip_id]) else digest_payloads(source.read(clip_id))
 
 
 def extras_of(clip: ClipScan) -> dict[str, bytes]:

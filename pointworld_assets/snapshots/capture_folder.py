@@ -7,7 +7,6 @@ from pointworld_assets.clips.snapshot_store import (
     BlobWriter,
     EpisodeListing,
     ShardListing,
-    StoredActions,
     Version,
 )
 from pointworld_assets.droid.ids import clip_order, episode_of
@@ -17,7 +16,14 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs.description import origin_in
 from pointworld_assets.outputs.reader import FolderReader
-from pointworld_assets.snapshots.capture import capture_clip, capture_tables, extras_of, loose_piece, store_contents
+from pointworld_assets.snapshots.capture import (
+    capture_clip,
+    capture_tables,
+    extras_of,
+    loose_piece,
+    store_actions,
+    store_contents,
+)
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.schemas import ANNOTATIONS, Row
 from pointworld_assets.training.identity import id_of_samples
@@ -92,8 +98,7 @@ def _capture_shard(
             uuid: writer.put(_store_episode(shard, writer, folder, list(clip_ids)).to_bytes())
             for uuid, clip_ids in groupby(held, episode_of)
         }
-        actions = {clip_id: folder.actions(clip_id)._replace(instructions=None) for clip_id in held}
-        listing.actions = writer.put(StoredActions(clips=actions).to_bytes())
+        listing.actions = store_actions(writer, held, folder.actions)
     version.plain_indexes.append(shard.id)
     version.shards[shard.id] = writer.put(listing.to_bytes())
 

@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -182,7 +182,7 @@ def _version_of(header: _Header, name: str | None) -> Version:
 def _store(path: Path, writer: BlobWriter, version: Version) -> Version:
     declared, entries = _declared(version.own), dict[str, ShardEntry]()
     held, episodes = defaultdict[str, list[Labelled]](list), defaultdict[str, set[str]](set)
-    lines = (from_json(line, allow_inf_nan=True) for number, line in enumerate(_read_lines(path)) if number)
+    lines = (from_json(line, allow_inf_nan=True) for line in islice(_read_lines(path), 1, None))
     for (table, part), group in groupby(lines, lambda line: (line.get("table"), line.get("part"))):
         if table is None:
             entries |= {entry.shard_id: entry for entry in (ShardEntry.model_validate(line["shard"]) for line in group)}

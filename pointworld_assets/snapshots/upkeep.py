@@ -36,8 +36,7 @@ def create_snapshot(
     """Returns the version, and the counts of chunks written and reused."""
 
     def fill(writer: BlobWriter) -> Version:
-        version = new_version(project, writer, name, message, with_data)
-        version.where = where
+        version = new_version(project, writer, name, message, where, with_data)
         return capture_folder(project, writer, version, folder) if folder else capture(project, writer, version)
 
     return add_snapshot(project.home, name, fill, compare)
@@ -122,10 +121,8 @@ def repair_store(project: Project) -> list[str]:
             for where, with_data in {(v.where, v.with_data) for v in versions if v.name in damaged_names}:
                 for by_parts in (False,) if with_data else (False, True):
                     with suppress(PointWorldError):
-                        version = new_version(
-                            project, writer := BlobWriter(staging, only=lost), "repair", "", with_data
-                        )
-                        capture(project, writer, version.model_copy(update={"where": where}), by_parts)
+                        writer = BlobWriter(staging, only=lost)
+                        capture(project, writer, new_version(project, writer, "repair", "", where, with_data), by_parts)
         for path in home.root.glob(f"{_QUARANTINE}/*"):
             if path.name not in lost:
                 path.unlink()

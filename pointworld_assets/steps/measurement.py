@@ -157,8 +157,9 @@ def load_steps(home: Home) -> dict[str, MeasurementStep]:
             description=inspect.getdoc(code.function) or "",
         )
         steps[code.name] = MeasurementStep(own, code, fingerprint=source.fingerprint(code.name))
+    declared = user_tables(home).values()
     for step in steps.values():
-        require_no_clash(step.own, user_tables(home).values())
+        require_no_clash(step.own, declared)
     return steps
 
 

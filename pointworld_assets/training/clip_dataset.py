@@ -62,9 +62,8 @@ class ClipDataset:
         self.is_remote = isinstance(place, BucketPath)
         self._fields = [fields] if isinstance(fields, str) else None if fields is None else list(fields)
         steps = list(transform) if isinstance(transform, list | tuple) else [] if transform is None else [transform]
-        inner = [
-            one for step in steps for one in getattr(step, "transforms", None) or [step]
-        ]  # As in torchvision's Compose.
+        # A chain such as torchvision's Compose lists its steps in `transforms`.
+        inner = [one for step in steps for one in getattr(step, "transforms", None) or [step]]
         if needed := [name for one in inner for name in getattr(one, "reads_fields", ())]:
             self._fields = [*needed, *(self._fields or ())]
         self._transforms = [(step, _asks_for_rng(step)) for step in steps]

@@ -84,6 +84,11 @@ class StoredSample:
     key: str
     members: list[Member]
 
+    @property
+    def digest(self) -> str:
+        """Of the clip's bytes, from the index alone."""
+        return clip_digest((member.field, member.xxh3) for member in self.members)
+
     def read(self, members: Iterable[Member] | None = None) -> dict[str, NDArray[np.uint8]]:
         """The bytes by field, checked. Each has its own aligned, writable buffer."""
         contents = {}

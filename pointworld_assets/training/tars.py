@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64
 
+from pointworld_assets.droid.fields import digest_members
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.training.index import (
     SPLITS,
@@ -46,6 +47,11 @@ class Payload(NamedTuple):
 
 
 ClipReader = Callable[[str], list[Payload]]
+
+
+def digest_payloads(payloads: Sequence[Payload]) -> str:
+    """The digest that a stored sample with these fields has."""
+    return digest_members((payload.field, payload.pieces) for payload in payloads)
 
 
 def stored_payloads(sample: StoredSample, fields: Collection[str] | None = None) -> list[Payload]:
