@@ -1,0 +1,48 @@
+"""What commit b98e6eb stored still opens, and costs no download: its source has no shard's package."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.released.make_b98e6eb import WRITERS
+from tests.test_released import RELEASED, opened
+from tests.test_released_7058630 import assert_resumes, clip_files
+from tests.world import tree
+
+
+@pytest.fixture
+def expected(tmp_path):
+    with tarfile.open(RELEASED / "b98e6eb.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture
+def world(expected):
+    return opened("home")
+
+
+def test_the_home_has_the_same_states_and_rows(world, expected):
+    assert list(world.states().values())[:4] == ["done", "evicted", "blocked", "blocked"]
+    for table, rows in expected["rows"].items():
+        assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows != []
+    world.cli("verify")
+    assert "Nothing was missing or stale" in world.cli("run", "0").stderr
+
+
+def test_every_folder_is_current_with_its_id_and_its_loaders_state_resumes(world, expected):
+    before = clip_files(".")
+    for name, command in WRITERS.items():
+        world.cli(*command, name)
+        assert json.loads(Path(name, "report.json").read_text())["id"] == expected["ids"][name]
+    assert clip_files(".") == before
+    for folder, (state, rest) in expected["loaders"].items():
+        assert_resumes(folder, state, rest)
+
+
+def test_an_exported_file_is_imported_and_checked_out(world):
+    world.cli("snapshot", "import", "v1.jsonl.gz", "--name", "again")
+    world.cli("snapshot", "checkout", "again", "--out", "again")
+    assert tree("again/train") == tree("checkout/train") != {}
