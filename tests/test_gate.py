@@ -1,5 +1,6 @@
 """Properties of the gate, on recordings made here the way the release's generator reads them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pointworld_assets.droid.gate import ClipJoints, judge_episode
-from pointworld_assets.droid.judging import why_blocked
+from pointworld_assets.droid.judging import blocking_verdict
 from pointworld_assets.droid.recording import Recording
 from pointworld_assets.workspace.settings import Settings
 
@@ -86,16 +87,43 @@ def test_a_shifted_clip_misfits_alone_and_the_reason_names_its_row(seed, stride,
     assert [other for other, one in judged.items() if one.verdict != "fits"] == [start]
     assert (judged[start].verdict, judged[start].stride, judged[start].rows) == ("misfit", None, None)
     assert f"equals row {stride * start + shift}" in judged[start].reason
-    assert "dropped" not in judged[start].reason
+    assert "nearest" not in judged[start].reason
 
 
-@given(seeds, st.integers(2, 4), st.integers(11, FRAMES - 1))
-def test_drift_after_a_dropped_frame_misfits_from_there_on(seed, stride, dropped):
-    episode = take(seed, stride)
-    episode.rows[dropped:] += stride
+def with_lost_frames(seed, stride, first, lost, step=0.02):
+    episode = take(seed, stride, step)
+    episode.rows[first:] += lost
     episode.times = episode.clock[episode.rows] - 10
-    assert verdicts(episode.judge()) == ["misfit" if start + 11 > dropped else "fits" for start in STARTS]
-    assert "the camera probably dropped frames" in episode.judge()[-1].reason
+    return episode
+
+
+@given(seeds, strides, st.integers(1, FRAMES - 1), st.integers(2, 9), st.sampled_from([0.02, 3e-6]))
+def test_after_a_camera_lost_frames_the_clips_have_a_verdict_of_their_own(seed, stride, first, lost, step):
+    judged = with_lost_frames(seed, stride, first, lost, step).judge()
+    assert verdicts(judged) == ["dropped_frames" if start + 11 > first else "fits" for start in STARTS]
+    assert (judged[-1].stride, judged[-1].rows) == (None, None)
+    frame = max(first, STARTS[-1])
+    assert f"is row {stride * frame + lost}, not {stride * frame}" in judged[-1].reason
+
+
+@given(seeds, st.integers(1, 14), st.integers(15, FRAMES - 1))
+def test_jitter_after_lost_frames_is_no_misfit(seed, first, frame):
+    episode = with_lost_frames(seed, 2, first, 2)
+    episode.rows[frame] -= 1
+    episode.times[frame] = episode.clock[episode.rows[frame]]
+    assert verdicts(episode.judge())[1:] == ["dropped_frames"] * 4
+
+
+@given(seeds, st.integers(1, 14), st.sampled_from([-4, -3, 1, 2]), st.integers(0, 10))
+def test_lost_frames_excuse_no_frame_that_the_clock_does_not_pick(seed, first, shift, t):
+    episode = with_lost_frames(seed, 2, first, 2)
+    clips = [episode.clip(start) for start in STARTS]
+    clips[-1].joints[t] = episode.joints[episode.rows[STARTS[-1] + t] + shift]
+    assert verdicts(episode.judge(clips))[-2:] == ["dropped_frames", "misfit"]
+
+
+def test_frames_that_run_ahead_of_the_stride_misfit():
+    assert verdicts(with_lost_frames(1, 3, 26, -2).judge()) == ["fits"] * 4 + ["misfit"]
 
 
 @given(seeds, strides, st.integers(2, 10), st.booleans())
@@ -154,16 +182,18 @@ def test_clips_without_joints_or_with_an_impossible_range_misfit():
 @pytest.mark.parametrize(
     ("counts", "settings", "blocked"),
     [
-        ({}, {}, False),
-        ({"fits": 99, "misfit": 1}, {}, True),
-        ({"fits": 71, "misfit": 29}, {"misfit_share": 0.29}, False),
-        ({"fits": 70, "misfit": 30}, {"misfit_share": 0.29}, True),
-        ({"jitter": 2, "unverified": 2}, {}, False),
-        ({"fits": 2, "unverified": 3}, {}, True),
-        ({"fits": 2, "unverified": 3}, {"allow_unverified": True}, True),
-        ({"unverified": 3}, {"trajectories": "none"}, False),
+        ({}, {}, None),
+        ({"fits": 99, "misfit": 1}, {}, "misfit"),
+        ({"fits": 71, "misfit": 29}, {"misfit_share": 0.29}, None),
+        ({"fits": 70, "misfit": 30}, {"misfit_share": 0.29}, "misfit"),
+        ({"jitter": 2, "unverified": 2}, {}, None),
+        ({"fits": 2, "unverified": 3}, {}, "unverified"),
+        ({"fits": 2, "unverified": 3}, {"allow_unverified": True}, "unverified"),
+        ({"unverified": 3}, {"trajectories": "none"}, None),
+        ({"fits": 2, "dropped_frames": 2}, {}, None),
+        ({"fits": 2, "dropped_frames": 3}, {"misfit_share": 1}, "dropped_frames"),
+        ({"misfit": 1, "dropped_frames": 3}, {}, "misfit"),
     ],
 )
 def test_when_a_shard_is_blocked(counts, settings, blocked):
-    listed = [verdict for verdict, count in counts.items() for _ in range(count)]
-    assert bool(why_blocked(listed, Settings(**settings))) == blocked
+    assert blocking_verdict(Counter(counts), Settings(**settings)) == blocked

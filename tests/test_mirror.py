@@ -201,7 +201,7 @@ def test_a_blocked_run_leads_with_the_reason_and_every_result_names_its_shard(wo
     result = Dagster().run(*WHOLE, shard=S2)
     assert f"{S2} is blocked by the gate: 1 of 4 clips misfit" in failure(result)
     assert "MISFIT_SHARE=0.25 lets the other clips through" in failure(result)
-    assert [check.description[:12] for check in checks(result).values()] == [S2, S2]
+    assert [check.description[:12] for check in checks(result).values()] == [S2] * 3
 
 
 def test_execute_all_judges_from_what_is_stored(built):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.make_b98e6eb import WRITERS
+from tests.released.make_b98e6eb import DROPPING, WRITERS
 from tests.test_released import RELEASED, opened
 from tests.test_released_7058630 import assert_resumes, clip_files
 from tests.world import tree
@@ -40,6 +40,12 @@ def test_every_folder_is_current_with_its_id_and_its_loaders_state_resumes(world
     assert clip_files(".") == before
     for folder, (state, rest) in expected["loaders"].items():
         assert_resumes(folder, state, rest)
+
+
+def test_a_shard_that_was_blocked_for_dropped_frames_is_judged_again(world):
+    assert world.states()["shard-000004"] == "stale"
+    world.cli("run", "4")
+    assert set(DROPPING.clip_ids) & set(world.exported()) == {DROPPING.clip_ids[0]}
 
 
 def test_an_exported_file_is_imported_and_checked_out(world):

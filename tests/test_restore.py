@@ -75,10 +75,8 @@ def test_folder_members_dot_prefixes_several_frames_parts_and_a_long_window_are_
         (member(f"{FLOWS}/device", kind=tarfile.CHRTYPE), "is a link, device"),
         (member(f"{FLOWS}/../../../escaped"), "lies outside"),
         (member("/escaped"), "lies outside"),
-        (member("recover_dataset_from_parts.sh"), "lies outside"),
-        (member(f"{FLOWS}/stranger_flows.h5"), "the manifest does not list"),
         (member(FIRST), "twice"),
-        (member(f"{FLOWS}/bomb", bytes(5_000_000)), "more than the stated size"),
+        (member(f"{FLOWS}/bomb", pax_headers={"size": str(1 << 31)}), "more than the stated size"),
         (member(f"{FLOWS}/long", pax_headers={"comment": "x" * 100_000}), "has a header of"),
     ],
 )
@@ -90,9 +88,13 @@ def test_unsafe_members_are_refused(world, files, extra, cause):
     assert not list(world.root.rglob("escaped"))
 
 
-def test_a_package_that_lacks_a_member_is_refused(world, files):
-    publish(world, zstandard.compress(tar_of([member(FIRST, files[FIRST])])))
-    with pytest.raises(PointWorldError, match=r"lacks .*Beta"):
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [([member(FIRST, bytes(5_000_000))], "more than the stated size"), ([member("README")], "none of the episodes")],
+)
+def test_a_package_that_is_not_the_shards_is_refused(world, members, cause):
+    publish(world, zstandard.compress(tar_of(members)))
+    with pytest.raises(PointWorldError, match=cause):
         world.build(S0)
     assert_nothing_restored(world)
 
@@ -135,7 +137,6 @@ def test_a_bad_camera_package_pins_nothing(world, damage):
         ({"members": [f"{FLOWS}/../../x_flows.h5", FIRST]}, "x_flows.h5' is not"),
         ({"remote_prefix": "../x"}, "remote_prefix"),
         ({"remote_prefix": "droid/depth_320x180"}, "1.23 TB"),
-        ({"member_count": 9}, "member_count is 9"),
         ({"parts": [{"size_bytes": 1, "sha256": "beef"}]}, "sha256"),
     ],
 )

@@ -41,6 +41,8 @@ class RestoreFacts(Model):
     parts: list[RemoteFile]
     adopted: dict[str, AdoptedFile] = Field(default_factory=dict)
     seconds: float
+    passed_over: list[str] = Field(default_factory=list)
+    """The files in its package that are of no episode."""
 
 
 class _FlowsState(Record):
@@ -83,7 +85,7 @@ class StoredShard:
             return {}
         if adopted := receipt.facts_as(RestoreFacts).adopted:
             return {uuid: Path(file.path) for uuid, file in adopted.items() if file.unchanged}
-        paths = {uuid: self.home.root / flows_name(uuid) for uuid in self.entry.episodes}
+        paths = {uuid: self.home.root / flows_name(uuid) for uuid in self._restored_episodes}
         state = _FlowsState.load_if_sound(self.home.receipt_path(self.id, _FLOWS_STATE))
         if state and state.unsynced_in not in (None, boot_id()):
             paths = {
@@ -94,7 +96,13 @@ class StoredShard:
 
     @property
     def has_all_flows(self) -> bool:
-        return len(self.flows_files()) == len(self.entry.episodes)
+        return len(self.flows_files()) == len(self._restored_episodes)
+
+    @property
+    def _restored_episodes(self) -> list[str]:
+        """The manifest's, less those that the package proved to lack."""
+        restored = self.receipts[RESTORE].outputs if self.flows_version else None
+        return [uuid for uuid in self.entry.episodes if not restored or flows_name(uuid) in restored]
 
     @cached_property
     def scan(self) -> list[EpisodeScan]:

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from pydantic import Field
+
 from pointworld_assets.clips.legacy import FOUND_BY_SUBSET, FoundBySubset
 from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
 from pointworld_assets.droid.fields import FRAMES
-from pointworld_assets.droid.judging import NO_RECORDINGS, GateFacts
+from pointworld_assets.droid.gate import OFF_STRIDE, Grade, Judgement
+from pointworld_assets.droid.judging import GateFacts
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import Bytes, digest_bytes
@@ -20,9 +23,11 @@ _MISFITS = "misfits.known"
 
 
 class _KnownMisfits(Record):
-    """Outlives the verdict, so that a lost receipt or trajectory clears no clip."""
+    """The clips that are off the stride. It outlives the verdict, so a lost receipt or trajectory clears none."""
 
     reasons: dict[str, str]
+    verdicts: dict[str, Grade] = Field(default_factory=dict)
+    """A clip that is not listed is a `misfit`."""
     joints: list[str]
     """A digest of each misfit's id and joints. It stays when a later package corrects the clip."""
 
@@ -40,7 +45,7 @@ class Verdict:
 
         All that hands out clips asks this. `joints` are those of a copy at hand.
         """
-        if self.blocked and (is_for_misfits(self.blocked) or self.found_by_subset):
+        if self.blocked and ((self.facts and self.facts.doubts_all) or self.found_by_subset):
             return self.block_notice
         if self._overruled:
             return self._overruled
@@ -48,14 +53,16 @@ class Verdict:
             return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
         if _joints_digest(clip_id, joints) in self._known.joints:
             return "this copy has joints that misfit"
-        return f"it misfits: {self.known_misfits[clip_id]}" if clip_id in self.known_misfits else None
+        if not (known := self.off_stride.get(clip_id)):
+            return None
+        return f"it misfits: {known.reason}" if known.verdict == "misfit" else known.reason
 
     def refused(self, clip_ids: Iterable[str]) -> list[str]:
         return list(filter(self.refusal, clip_ids)) if self.refuses_some else []
 
     @property
     def refuses_some(self) -> bool:
-        return bool(self.refusal() or self.known_misfits)
+        return bool(self.refusal() or self.off_stride)
 
     @cached_property
     def blocked(self) -> str | None:
@@ -88,22 +95,24 @@ class Verdict:
         return self.covers_scan and not self.unreadable
 
     @cached_property
-    def known_misfits(self) -> dict[str, str]:
-        """The reason for each clip that is known to misfit, as far as that can be read."""
-        return self._known.reasons | (self._listed_misfits or {})
+    def off_stride(self) -> dict[str, Judgement]:
+        """Each clip that is known to misfit or to have dropped frames, as far as that can be read."""
+        known = self._known
+        earlier = {one: Judgement(known.verdicts.get(one, "misfit"), reason) for one, reason in known.reasons.items()}
+        return earlier | (self._listed_off_stride or {})
 
     @cached_property
-    def _listed_misfits(self) -> dict[str, str] | None:
-        has_some = self.facts.verdicts["misfit"] if self.facts else self._shard.has_table(GATE)
+    def _listed_off_stride(self) -> dict[str, Judgement] | None:
+        has_some = any(map(self.facts.verdicts.get, OFF_STRIDE)) if self.facts else self._shard.has_table(GATE)
         try:
-            return _misfits_among(self._shard.table(GATE)) if has_some else {}
+            return off_stride_among(self._shard.table(GATE)) if has_some else {}
         except DamagedError:
             return None
 
     @cached_property
     def unreadable(self) -> bool:
         if self.receipt:
-            return bool(self.receipt.void) or self._listed_misfits is None
+            return bool(self.receipt.void) or self._listed_off_stride is None
         return bool(self._shard.records & {GATE, _MISFITS}) or self._shard.has_table(GATE)
 
     @property
@@ -126,6 +135,8 @@ class Verdict:
     def way_out(self) -> str:
         if not self.facts or GATE not in self._shard.receipts:
             return "A subset found that in a few episodes; `run` judges the whole shard."
+        if self.facts.blocked_by == "dropped_frames":
+            return f"`subset --find \"shard_id = '{self._shard.id}'\"` takes its other clips."
         if not (share := self.share_to_pass):
             return f"Is TRAJECTORIES right? It was {self.facts.trajectories_at}."
         advice = f"MISFIT_SHARE={share:g} lets the other clips through: add --misfit-share {share:g}."
@@ -144,27 +155,27 @@ class Verdict:
         return math.ceil(1000 * misfits / total) / 1000 if blocks else None
 
     def remember(self, rows: list[Row], blocked: str | None) -> None:
-        """Note the misfits of a new verdict, before it is published."""
-        shard, misfits = self._shard, _misfits_among(rows)
+        """Note the clips that a new verdict finds off the stride, before it is published."""
+        shard, found = self._shard, off_stride_among(rows)
         clips = shard.scanned_clips.values()
         judged = {clip.id: _joints_digest(clip.id, clip.joints.get("joint_positions", b"?")) for clip in clips}
-        reasons = {clip_id: reason for clip_id, reason in self.known_misfits.items() if clip_id not in judged} | misfits
-        joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in misfits)
-        if reasons or joints:
-            shard.home.save_record(shard.id, _MISFITS, _KnownMisfits(reasons=reasons, joints=sorted(joints)))
+        known = {clip_id: one for clip_id, one in self.off_stride.items() if clip_id not in judged} | found
+        joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in found)
+        if known or joints:
+            record = _KnownMisfits(
+                reasons={clip_id: str(one.reason) for clip_id, one in known.items()},
+                verdicts={clip_id: one.verdict for clip_id, one in known.items()},
+                joints=sorted(joints),
+            )
+            shard.home.save_record(shard.id, _MISFITS, record)
         else:
             Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
-        if misfits or not blocked:
+        if not blocked or any(one.verdict == "misfit" for one in found.values()):
             Path(shard.home.receipt_path(shard.id, FOUND_BY_SUBSET)).unlink(missing_ok=True)
 
 
-def is_for_misfits(blocked: str | None) -> bool:
-    """A misfit casts doubt on all of a shard. Absent recordings stop a run, but say nothing of the other episodes."""
-    return bool(blocked and not blocked.endswith(NO_RECORDINGS))
-
-
-def _misfits_among(rows: list[Row]) -> dict[str, str]:
-    return {row["clip_id"]: row["reason"] for row in rows if row["verdict"] == "misfit"}
+def off_stride_among(rows: list[Row]) -> dict[str, Judgement]:
+    return {row["clip_id"]: Judgement(row["verdict"], row["reason"]) for row in rows if row["verdict"] in OFF_STRIDE}
 
 
 def _joints_digest(clip_id: str, joints: Bytes) -> str:

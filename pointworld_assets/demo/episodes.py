@@ -25,6 +25,9 @@ _PIXELS = np.stack([*np.meshgrid(np.arange(WIDTH), np.arange(HEIGHT)), np.ones((
 _RAYS = (_PIXELS @ np.linalg.inv(INTRINSIC).T).astype(np.float32)
 _ROOM = np.array([[-1.2, -1.4, -0.7], [1.9, 1.4, 1.6]], np.float32)
 _SERIALS = ("20000001", "20000002")
+_SKIP_ACTION = "observation/timestamp/skip_action"
+# Real recordings begin and end with about so many rows whose commands were never sent.
+_UNSENT_FIRST, _UNSENT_LAST = 16, 5
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,12 @@ class EpisodeSpec:
     """A frame whose nearest row by the clock is the one before."""
     shifted_start: int | None = None
     """The start of a clip whose joints come from two frames later: a true misfit."""
+    dropped_at: int | None = None
+    """The first frame after the camera lost two, from which on all frames are two rows late."""
+    gzipped: bool = False
+    """Its large arrays are stored with gzip."""
+    recording_bytes: int = 0
+    """Its recording is filled up to about this size, with readings that nothing here uses."""
     instructions: tuple[str, ...] = ()
     drawer_at: int | None = None
     """An open drawer stands where the block starts (0) or ends (-1)."""
@@ -183,6 +192,8 @@ class SyntheticEpisode:
         self._rows = spec.stride * np.arange(spec.frames)
         if spec.jitter_frame is not None:
             self._rows[spec.jitter_frame] -= 1
+        if spec.dropped_at is not None:
+            self._rows[spec.dropped_at :] += 2
         self._timestamps = self._clock[self._rows] - rng.integers(4, 28, spec.frames)
 
         # Reach down, grasp, carry the block over, and let go.
@@ -212,6 +223,11 @@ class SyntheticEpisode:
                 file[f"action/{name}_velocity"] = np.gradient(positions, axis=0) * 14
                 if name != "joint":
                     file[f"action/target_{name}_position"] = np.concatenate([positions[1:], positions[-1:]])
+            rows = np.arange(len(self._clock))
+            file[_SKIP_ACTION] = (rows < _UNSENT_FIRST) | (rows >= len(rows) - _UNSENT_LAST)
+            if (lacking := self.spec.recording_bytes - file.id.get_filesize()) > 0:
+                filling = np.random.default_rng(self._seed).random((len(rows), lacking // (8 * len(rows)) + 1))
+                file.create_dataset("observation/filling", data=filling, chunks=(1, filling.shape[1]))
 
     def cameras_file(self) -> bytes:
         document = {
@@ -259,4 +275,4 @@ class SyntheticEpisode:
                     f"camera_{serial}_ext": render(boxes, pose, spec.tracks + int(rng.integers(0, 50)), rng)
                     for serial, pose in self._extrinsics.items()
                 }
-                write_clip(file, key, robot, views)
+                write_clip(file, key, robot, views, spec.gzipped)

@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import write_atomic
 
 BLOCKED_SHARD = "shard-000003"
+STRAY_FILE = f"{FLOWS}/migration_state_h5_repack_droid_qnorm1_gzip1.json"
+"""The real release lists and holds this file, which is no episode."""
+STRAY_BYTES = 28_874
+_STRAY_SHARD = 5
 _FOLDER = "synthetic-release"
 _ANNOTATIONS = f'annotations = "{_FOLDER}/annotations"'
 _SETTINGS = f"""\
@@ -62,7 +67,10 @@ def write_release(
     shards: Sequence[Sequence[EpisodeSpec]],
     edit: Callable[[EpisodeSpec, Path], None] | None = None,
 ) -> None:
-    """Write `hub/` and `droid_raw/` in `folder`. `edit` may alter each flows file before it is packed."""
+    """Write `hub/` and `droid_raw/` in `folder`. `edit` may alter each flows file before it is packed.
+
+    The stray file is in shard 5, as in the real release, or else in the first.
+    """
     hub = folder / "hub"
     (folder / "droid_raw").mkdir(parents=True, exist_ok=True)
     cameras: dict[str, bytes] = {}
@@ -80,10 +88,12 @@ def write_release(
             return path.read_bytes()
 
     entries = []
+    stray_shard = _STRAY_SHARD if len(shards) > _STRAY_SHARD else 0
     for number, specs in enumerate(shards):
         shard_id = f"shard-{number:06d}"
         files = ((flows_name(spec.uuid), flows_file(spec)) for spec in specs)
-        entries.append({"shard_id": shard_id, **write_package(hub, f"{FLOWS}/{shard_id}", files)})
+        strays = [(STRAY_FILE, b'{"synthetic": true}'.ljust(STRAY_BYTES))] if number == stray_shard else []
+        entries.append({"shard_id": shard_id, **write_package(hub, f"{FLOWS}/{shard_id}", chain(files, strays))})
     write_package(hub, CAMERAS, cameras.items())
     (hub / "LICENSE.txt").write_text("Synthetic data made by pointworld-assets. None of it is from PointWorld-DROID.\n")
     manifest = {"schema": "pointworld_droid_flow_shards_v1", "synthetic": True, "shards": entries}

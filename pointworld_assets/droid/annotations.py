@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.settings import Settings
-from pointworld_assets.workspace.text import read_user_file
+from pointworld_assets.workspace.text import encodable, read_user_file
 
 FILE = "droid_language_annotations.json"
 MOST_ANNOTATIONS_BYTES = 200_000_000
@@ -59,7 +59,7 @@ def parse_annotations(content: bytes, origin: str) -> dict[str, list[str]]:
 
 
 def _tidy(text: str) -> str:
-    return " ".join(text.encode(errors="replace").decode().split())  # JSON can hold half a surrogate pair.
+    return " ".join(encodable(text).split())
 
 
 def _file_at(address: str) -> str:

@@ -1,16 +1,24 @@
 """`<uuid>_cameras.json`: each camera's optimized pose."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pointworld_assets.droid.ids import EPISODE
 from pointworld_assets.droid.manifest import CAMERAS
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.text import encodable
+
+CAMERAS_FILE = re.compile(rf"{CAMERAS}/{EPISODE}_cameras\.json", re.ASCII)
+_ODD_VALUE = (KeyError, TypeError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -35,18 +43,30 @@ def cameras_digest(episodes: list[str], digests: Mapping[str, str]) -> str:
 def read_calibration(path: Path) -> Calibration:
     try:
         document = json.loads(path.read_bytes())
-        summary = document.get("optimization_summary") or {}
-        initial, final = (summary.get(name) for name in ("initial_loss", "final_loss"))
-        return Calibration(
-            scene_path=str(document.get("scene_path", "")),
-            succeeded=bool(document.get("optimization_success")),
-            initial_loss=None if initial is None else float(initial),
-            final_loss=None if final is None else float(final),
-            extrinsics={
-                serial: np.array(camera["optimized_extrinsics"], np.float32).reshape(4, 4)
-                for serial, camera in sorted(document.items())
-                if isinstance(camera, dict) and camera.get("optimized_extrinsics") is not None
-            },
-        )
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        if not isinstance(document, dict):
+            raise ValueError("it is no JSON object")
+    except (ValueError, RecursionError) as error:
         raise DamagedError(f"{path.name} is not a readable cameras file ({error})") from error
+    summary = document.get("optimization_summary")
+    poses = {encodable(key): _extrinsic(value) for key, value in sorted(document.items()) if isinstance(value, dict)}
+    return Calibration(
+        scene_path=encodable(str(document.get("scene_path") or "")),
+        succeeded=bool(document.get("optimization_success")),
+        initial_loss=_loss(summary, "initial_loss"),
+        final_loss=_loss(summary, "final_loss"),
+        extrinsics={serial: pose for serial, pose in poses.items() if pose is not None},
+    )
+
+
+def _loss(summary: Any, name: str) -> float | None:
+    with suppress(*_ODD_VALUE):
+        return float(summary[name])
+    return None
+
+
+def _extrinsic(camera: dict[str, Any]) -> NDArray[np.float32] | None:
+    """The check `calibration_agrees` counts the cameras that have none."""
+    if "optimized_extrinsics" in camera:
+        with suppress(*_ODD_VALUE):
+            return np.array(camera["optimized_extrinsics"], np.float32).reshape(4, 4)
+    return None

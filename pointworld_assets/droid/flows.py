@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar, overload
@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
+from pointworld_assets.droid.fields import CLOUD_ARRAYS, FRAMES, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
 from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -23,6 +23,7 @@ TRACKS = -1
 """In a declared shape: the number of tracks, which differs by clip and camera."""
 MOST_ARRAY_BYTES = 100_000_000
 CAMERA_GROUP = re.compile(r"camera_([A-Za-z0-9]+)_ext")
+_UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError)
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -207,7 +208,7 @@ class Episode:
         with _reading(self.path, "the file"):
             # No locks: the file never changes, and may be on a read-only mount that has none.
             self.h5 = h5py.File(self.path, "r", locking=False)
-            keys = [key for key in self.h5 if CLIP_KEY.fullmatch(key) and f"{self.uuid}-{key}" not in hidden]
+            keys = [key for key in self.h5 if _is_clip_key(key) and f"{self.uuid}-{key}" not in hidden]
         self.clip_keys: list[str] = sorted(keys, key=frame_range)
 
     def __enter__(self) -> Self:
@@ -236,9 +237,13 @@ class Episode:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        """The root attributes as plain values, less `user`, which is a person's name."""
+        """The root attributes that can be read, as plain values, less `user`, which is a person's name."""
+        found = {}
         with _reading(self.path, "the attributes", self.h5.id):
-            return {name: _plain(self.h5.attrs[name]) for name in self.h5.attrs if name != "user"}
+            for name in (name for name in self.h5.attrs if name != "user"):
+                with suppress(*_UNREADABLE):
+                    found[_text(name)] = _plain(self.h5.attrs[name])
+        return found
 
     @property
     def task(self) -> str:
@@ -262,6 +267,17 @@ class Episode:
         except (ValueError, TypeError, OverflowError):
             return []
         return list(times.tolist()) if times.ndim == 1 else []
+
+
+def is_whole_file(path: Path) -> bool:
+    """An HDF5 file records its own length, and does not open if it is shorter."""
+    with suppress(OSError), path.open("rb") as file, h5py.File(file):  # By name, HDF5 would reuse an open handle.
+        return True
+    return False
+
+
+def _is_clip_key(name: str | bytes) -> bool:
+    return bool(CLIP_KEY.fullmatch(_text(name)))
 
 
 def declared_arrays(owner: type) -> list[Array[Any]]:
@@ -306,7 +322,7 @@ def _reading(path: Path, what: str, handle: Any = None) -> Iterator[None]:
         raise UsageError(f"{path.name} is closed. Read arrays inside the `with` block, or open the episode again.")
     try:
         yield
-    except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
+    except _UNREADABLE as error:
         raise DamagedError(f"{path} is not a readable flows file: cannot read {what} ({error}).") from error
 
 
@@ -324,7 +340,9 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float) else None
 
 
-def write_clip(file: Any, key: str, robot: Mapping[str, Any], cameras: Mapping[str, Mapping[str, Any]]) -> None:
+def write_clip(
+    file: Any, key: str, robot: Mapping[str, Any], cameras: Mapping[str, Mapping[str, Any]], gzip_tracks: bool = False
+) -> None:
     """`cameras` holds each camera group's arrays, and its JPEG as bytes."""
     clip = file.create_group(key)
     clip.attrs["demo_length"] = FRAMES
@@ -333,24 +351,30 @@ def write_clip(file: Any, key: str, robot: Mapping[str, Any], cameras: Mapping[s
     for group_name, arrays in cameras.items():
         group = clip.create_group(group_name)
         for name, array in arrays.items():
-            _write(group, name, array)
+            _write(group, name, array, gzip=name == "initial_depth" or (gzip_tracks and name in CLOUD_ARRAYS))
 
 
-def _write(group: Any, name: str, value: Any) -> None:
+def _write(group: Any, name: str, value: Any, gzip: bool = False) -> None:
     if isinstance(value, bytes):
         dataset = group.create_dataset(name, (1,), h5py.vlen_dtype(np.uint8))
         dataset[0] = np.frombuffer(value, np.uint8)
     else:
-        dataset = group.create_dataset(name, data=value, compression="gzip" if name == "initial_depth" else None)
+        dataset = group.create_dataset(name, data=value, compression="gzip" if gzip else None)
     dataset.attrs["write_complete"] = True
 
 
 def copy_clips(episode: Episode, target: Path, keys: set[str]) -> None:
+    """Whatever else the file holds is copied too, as far as it can be read."""
     with h5py.File(target, "w", locking=False) as copy:
-        copy.attrs.update(episode.h5.attrs)
+        for name in episode.h5.attrs:
+            with suppress(*_UNREADABLE):
+                copy.attrs[name] = episode.h5.attrs[name]
         for name in episode.h5:
-            if name in keys or not CLIP_KEY.fullmatch(name):
+            if name in keys:
                 episode.h5.copy(name, copy)
-                # Groups such as has_gripper_movement hold an attribute per clip.
-                for key in [key for key in copy[name].attrs if CLIP_KEY.fullmatch(key) and key not in keys]:
-                    del copy[name].attrs[key]
+            elif not _is_clip_key(name):
+                with suppress(KeyError, RuntimeError):
+                    episode.h5.copy(name, copy)
+                    # Groups such as has_gripper_movement hold an attribute per clip.
+                    for key in [key for key in copy[name].attrs if _is_clip_key(key) and key not in keys]:
+                        del copy[name].attrs[key]

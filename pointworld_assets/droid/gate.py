@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.recording import Recording
 
-Grade = Literal["fits", "jitter", "misfit", "unverified"]
+Grade = Literal["fits", "jitter", "dropped_frames", "misfit", "unverified"]
+OFF_STRIDE: tuple[Grade, ...] = ("misfit", "dropped_frames")
+"""No setting lets a clip with one of these verdicts through."""
 
 # Neighbouring rows of a still arm differ by as little as 3e-6 rad.
 TOLERANCE = np.float32(1e-6)
@@ -90,10 +93,11 @@ class _Episode:
         for stride in range(1, max_stride + 1):
             for clip in clips:
                 expected, rows = self.match(clip, stride)
-                matched[stride] += int((rows >= 0).sum())
-                contradicted[stride] += int(((rows < 0) & (expected < len(self.joints))).sum())
+                explained = (rows >= 0) | (self._rows_after_drop(clip, stride, rows) >= 0)
+                matched[stride] += int(explained.sum())
+                contradicted[stride] += int((~explained & (expected < len(self.joints))).sum())
         best = [stride for stride in range(1, max_stride + 1) if matched[stride] == max(matched.values(), default=0)]
-        by_clock = self._clock_stride()
+        by_clock = self._clock_stride
         # A still arm must not pass at a smaller stride merely because the true one runs off the recording's end.
         if by_clock and (by_clock in best or (matched[by_clock] and not contradicted[by_clock])):
             return by_clock, None
@@ -109,7 +113,8 @@ class _Episode:
         expected, rows = self.match(clip, stride)
         real = len(rows)
         padding_holds = _equal(clip.joints[real:], clip.joints[real - 1])
-        bad = np.flatnonzero(~np.concatenate([rows >= 0, padding_holds]))
+        late_rows = self._rows_after_drop(clip, stride, rows)
+        bad = np.flatnonzero(~np.concatenate([(rows >= 0) | (late_rows >= 0), padding_holds]))
         if len(bad):
             t = int(bad[0])
             cause = (
@@ -119,11 +124,36 @@ class _Episode:
             )
             reason = f"at stride {stride}, {len(bad)} of {FRAMES} frames do not fit; frame {t} {cause}"
             return Judgement("misfit", reason, bad_frames=len(bad))
+        if len(late := np.flatnonzero(late_rows >= 0)):
+            example = f"frame {late[0]} is row {late_rows[late[0]]}, not {expected[late[0]]}"
+            reason = (
+                f"the camera lost frames, so {len(late)} of {FRAMES} are off stride {stride}; by the clock, {example}"
+            )
+            return Judgement("dropped_frames", reason, bad_frames=len(late))
         padded = rows.tolist() + [int(rows[-1])] * (FRAMES - real)
         moved = [f"frame {t} is row {rows[t]}, not {expected[t]}" for t in np.flatnonzero(rows != expected)]
         if moved:
             return Judgement("jitter", "by the clock, " + "; ".join(moved), stride, padded)
         return Judgement("fits", None, stride, padded)
+
+    def _rows_after_drop(self, clip: ClipJoints, stride: int, matched: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each frame that is not `matched`, the later row that it shows because the camera lost frames, or -1."""
+        assert clip.joints is not None
+        rows = np.full(len(matched), -1)
+        for t in np.flatnonzero(matched < 0) if stride == self._clock_stride else ():
+            frame = clip.start + int(t)
+            if frame < len(self.times) and self._stays_late[frame]:
+                twins = np.flatnonzero(_equal(self.joints, clip.joints[t]))
+                rows[t] = next((row for row in twins[twins > stride * frame] if self._is_nearest(frame, row)), -1)
+        return rows
+
+    @cached_property
+    def _stays_late(self) -> NDArray[np.bool_]:
+        """By frame: whether the clock puts it and all later ones behind the stride. Lost frames are never made up."""
+        assert self._clock_stride
+        nearest = np.searchsorted((self.clock[:-1] + self.clock[1:]) / 2, self.times)
+        late = (nearest > self._clock_stride * np.arange(len(self.times))) | (nearest == len(self.clock) - 1)
+        return np.logical_and.accumulate(late[::-1])[::-1]
 
     def _cause(self, frame: NDArray[np.float32], row: int, number: int) -> str:
         if not np.isfinite(frame).all():
@@ -135,7 +165,7 @@ class _Episode:
         if not len(twins):
             return f"{cause} and equals no row"
         if nearest := [int(twin) for twin in twins if self._is_nearest(number, int(twin))]:
-            return f"{cause} and equals row {nearest[0]}, the nearest by the clock: the camera probably dropped frames"
+            return f"{cause} and equals row {nearest[0]}, the nearest by the clock"
         twin = int(twins[np.abs(twins - row).argmin()])
         return f"{cause} and equals row {twin}" + (", which the clock does not pick" if abs(twin - row) == 1 else "")
 
@@ -149,6 +179,7 @@ class _Episode:
         gaps = np.abs(self.clock - self.times[frame])
         return bool(gaps[row] == gaps.min())
 
+    @cached_property
     def _clock_stride(self) -> int | None:
         if len(self.times) < 2 or len(self.clock) < 2:
             return None

@@ -1,9 +1,11 @@
 """Runs the gate over scanned episodes, and says what its verdicts mean for a shard and for a clip."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from pydantic import model_validator
 
 from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
 from pointworld_assets.droid.ids import episode_of, lab_of
@@ -14,9 +16,13 @@ from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.settings import Settings
 
-NO_RECORDINGS = "clips are unverified: their trajectories are missing or unreadable"
+_BLOCKING: dict[Grade, str] = {
+    "misfit": "clips misfit the robot's recording",
+    "unverified": "clips are unverified: their trajectories are missing or unreadable",
+    "dropped_frames": "clips are off the stride, since a camera lost frames",
+}
 _WORST_CLIPS = 10
-_SEVERITY: tuple[Grade, ...] = ("misfit", "unverified", "jitter", "fits")
+_SEVERITY: tuple[Grade, ...] = ("misfit", "dropped_frames", "unverified", "jitter", "fits")
 _FOUND_EARLIER = "found earlier, and its trajectory cannot be read now: "
 
 
@@ -28,14 +34,28 @@ class DoubtfulClip(NamedTuple):
 
 class GateFacts(Model):
     blocked: str | None
+    blocked_by: Grade | None = None
+    """The verdict that too many of its clips have."""
     by_lab: dict[str, dict[str, int]]
-    verdicts: dict[str, int]
+    verdicts: Counter[str]
     strides: dict[str, int]
     worst: list[DoubtfulClip]
     trajectories_at: str
     trajectories: dict[str, SeenFile | None]
     """Each file that was looked for, by name."""
     unread: list[str]
+
+    @model_validator(mode="after")
+    def _with_cause(self) -> Self:
+        """Earlier releases stored only the sentence."""
+        if self.blocked and not self.blocked_by:
+            self.blocked_by = "unverified" if self.blocked.endswith(_BLOCKING["unverified"]) else "misfit"
+        return self
+
+    @property
+    def doubts_all(self) -> bool:
+        """A misfit casts doubt on all of a shard. Other blocks stop a run, but say nothing of the other episodes."""
+        return self.blocked_by == "misfit"
 
 
 class Alignment(NamedTuple):
@@ -53,9 +73,9 @@ def align(
     shard_id: str,
     episodes: list[EpisodeScan],
     settings: Settings,
-    known_misfits: Mapping[str, str],
+    off_stride: Mapping[str, Judgement],
 ) -> Alignment:
-    """Judge by the trajectories that are on disk. Only a recording clears a known misfit."""
+    """Judge by the trajectories that are on disk. Only a recording clears a clip that is known to be `off_stride`."""
     names = trajectory_names(source, episodes)
     # Before reading, so that a file replaced meanwhile shows as changed.
     seen = {name: source.identify(name) for name in names.values()}
@@ -67,23 +87,25 @@ def align(
             recording = _read(source, name)
         except DamagedError as error:
             unread += [name] if name else []
-            verdicts = [_without_recording(str(error), known_misfits.get(clip.id)) for clip in episode.clips]
+            verdicts = [_without_recording(str(error), off_stride.get(clip.id)) for clip in episode.clips]
         else:
             clips = [clip.for_gate() for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)
         for clip, verdict in zip(episode.clips, verdicts, strict=True):
-            # Joints that cannot be read are no evidence against the shard. The clip is not usable in any case.
-            blind = clip.unreadable and "joint_positions" not in clip.joints
+            # A clip with no joints to compare is no evidence against the shard. It is not usable in any case.
+            blind = clip.problem and "joint_positions" not in clip.joints
             judged[clip.id] = Judgement("unverified", clip.problem) if blind else verdict
     counts = Counter(one.verdict for one in judged.values())
     strides = Counter({episode_of(clip_id): one.stride for clip_id, one in judged.items() if one.stride}.values())
     by_lab: dict[str, Counter[str]] = {}
     for clip_id, one in judged.items():
         by_lab.setdefault(lab_of(clip_id), Counter())[one.verdict] += 1
+    cause = blocking_verdict(counts, settings)
     facts = GateFacts(
-        blocked=why_blocked(counts.elements(), settings),
+        blocked=cause and f"{counts[cause]} of {counts.total()} {_BLOCKING[cause]}",
+        blocked_by=cause,
         by_lab=dict(by_lab),
-        verdicts={verdict: counts[verdict] for verdict in reversed(_SEVERITY)},
+        verdicts=Counter({verdict: counts[verdict] for verdict in reversed(_SEVERITY)}),
         strides={str(stride): count for stride, count in sorted(strides.items())},
         worst=_worst(judged),
         trajectories_at=source.address,
@@ -93,15 +115,14 @@ def align(
     return Alignment([_row(shard_id, clip_id, one) for clip_id, one in judged.items()], facts)
 
 
-def why_blocked(verdicts: Iterable[str], settings: Settings) -> str | None:
-    """Why `stride_fits` fails for a shard with these verdicts, or None if it passes."""
-    counts = Counter(verdicts)
+def blocking_verdict(counts: Counter[Grade], settings: Settings) -> Grade | None:
+    """The verdict for which `stride_fits` fails on a shard with so many clips of each, or None if it passes."""
     total = counts.total()
     if counts["misfit"] and counts["misfit"] / total > settings.misfit_share:
-        return f"{counts['misfit']} of {total} clips misfit the robot's recording"
+        return "misfit"
     if settings.trajectories != "none" and 2 * counts["unverified"] > total:
-        return f"{counts['unverified']} of {total} {NO_RECORDINGS}"
-    return None
+        return "unverified"
+    return "dropped_frames" if 2 * counts["dropped_frames"] > total else None
 
 
 def allows_export(verdict: str, settings: Settings) -> bool:
@@ -121,9 +142,9 @@ def _read(source: Trajectories, name: str | None) -> Recording:
         raise DamagedError(f"{error} ({name})") from error
 
 
-def _without_recording(cause: str, known_misfit: str | None) -> Judgement:
-    if known_misfit:
-        return Judgement("misfit", _FOUND_EARLIER + known_misfit.removeprefix(_FOUND_EARLIER))
+def _without_recording(cause: str, known: Judgement | None) -> Judgement:
+    if known:
+        return Judgement(known.verdict, _FOUND_EARLIER + str(known.reason).removeprefix(_FOUND_EARLIER))
     return Judgement("unverified", cause)
 
 

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pointworld_assets.droid.ids import EPISODE, SHARD
+from pointworld_assets.transfer.packages import leads_out
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value
@@ -29,6 +30,7 @@ DEPTH_REFUSAL = (
 )
 _MEMBER = re.compile(rf"{FLOWS}/{EPISODE}_flows\.h5", re.ASCII)
 RELEASE = "release"
+PASSED_OVER = "files in the release are of no episode, and are passed over"
 MANIFEST_COPY = "release/manifest.json"
 
 
@@ -40,30 +42,29 @@ class Part(BaseModel):
 class ShardEntry(BaseModel):
     shard_id: str
     remote_prefix: str = ""
-    member_count: int
     members: list[str]
+    """Its flows files, one for each episode."""
+    passed_over: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
+    """The other files that the manifest lists for it. `raw_member_bytes` counts them too."""
     raw_member_bytes: int = Field(ge=0)
     parts: list[Part] = Field(min_length=1)
 
-    @field_validator("members")
-    @classmethod
-    def _only_flows_files(cls, members: list[str]) -> list[str]:
-        members = [member.removeprefix("./") for member in members]
-        for member in members:
-            if not _MEMBER.fullmatch(member):
-                raise ValueError(DEPTH_REFUSAL if is_depth(member) else f"{member!r} is not {FLOWS}/<uuid>_flows.h5")
-        return members
-
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _safe_and_sorted_out(self) -> Self:
         if not re.fullmatch(SHARD, self.shard_id):
             raise ValueError(f"{self.shard_id!r} is not a shard id such as shard-000007")
         if is_depth(self.remote_prefix):
             raise ValueError(DEPTH_REFUSAL)
         if ".." in self.remote_prefix.split("/"):  # It is never followed: parts are found by the shard's id.
             raise ValueError(f"remote_prefix {self.remote_prefix!r} leads out of the release")
-        if self.member_count != len(self.members):
-            raise ValueError(f"member_count is {self.member_count}, but {len(self.members)} members are listed")
+        listed, self.members = self.members, []
+        for name in (name.removeprefix("./") for name in listed):
+            if _MEMBER.fullmatch(name):
+                self.members.append(name)
+            elif leads_out(name):
+                raise ValueError(f"{name!r} is not a path inside the release")
+            else:
+                self.passed_over.append(name)
         return self
 
     @cached_property
@@ -97,9 +98,16 @@ class Manifest(BaseModel):
 
     @model_validator(mode="after")
     def _no_repeats(self) -> Self:
-        for names in ([s.shard_id for s in self.shards], [member for s in self.shards for member in s.members]):
-            if len(set(names)) < len(names):
-                raise ValueError(f"{Counter(names).most_common(1)[0][0]} is listed twice")
+        """An episode that is listed again stays with its first shard, since a clip id must name one clip."""
+        for shard_id, count in Counter(shard.shard_id for shard in self.shards).items():
+            if count > 1:
+                raise ValueError(f"{shard_id} is listed twice")
+        seen: set[str] = set()
+        for shard in self.entries.values():
+            listed, shard.members = shard.members, []
+            for name in listed:
+                (shard.passed_over if name in seen else shard.members).append(name)
+                seen.add(name)
         return self
 
     @cached_property
@@ -121,9 +129,8 @@ def parse_manifest(content: bytes, origin: object) -> Manifest:
         return Manifest.model_validate(json.loads(content))
     except (ValueError, RecursionError) as error:
         cause = explain(error).rstrip(".") if isinstance(error, ValidationError) else f"Invalid JSON: {error}"
-        raise PointWorldError(
-            f"{origin} is not a usable manifest: {cause}. Replace it with the release's own."
-        ) from None
+        way_out = "Check SOURCE. On the Hub, SOURCE@REVISION gives an earlier manifest."
+        raise PointWorldError(f"{origin} is not a usable manifest: {cause}. {way_out}") from None
 
 
 def flows_name(episode: str) -> str:
@@ -152,6 +159,8 @@ class CamerasOfShard(Model):
 class ReleaseFacts(Model):
     files: list[RemoteFile]
     cameras: dict[str, CamerasOfShard]
+    passed_over: int = 0
+    """How many files in the cameras' package are no cameras files."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +179,11 @@ class Release:
     @cached_property
     def facts(self) -> ReleaseFacts:
         return self.receipt.facts_as(ReleaseFacts)
+
+    @property
+    def passed_over(self) -> int:
+        """How many files are known to be of no episode, before any shard is downloaded."""
+        return self.facts.passed_over + sum(len(shard.passed_over) for shard in self.manifest.shards)
 
     def has_manifest(self, path: Path) -> bool:
         return digest_file(path) == self.receipt.outputs[MANIFEST_COPY][1]

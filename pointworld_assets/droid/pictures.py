@@ -14,7 +14,14 @@ from pointworld_assets.workspace.images import decode_image
 _DRAWN_TRACKS = 40
 _CAPTION = 18
 _PAPER, _INK = (24, 27, 36), (232, 234, 240)
-_COLOURS = {"fits": "#3fb984", "jitter": "#4c9be8", "unverified": "#e8b339", "misfit": "#e5534b", "blocked": "#8b6bb8"}
+_COLOURS = {
+    "fits": "#3fb984",
+    "jitter": "#4c9be8",
+    "unverified": "#e8b339",
+    "dropped_frames": "#e07b39",
+    "misfit": "#e5534b",
+    "blocked": "#8b6bb8",
+}
 
 
 def clip_png(clip_id: str, fields: Fields) -> bytes:
@@ -48,9 +55,11 @@ def coverage_chart(coverage: Mapping[str, Mapping[str, int]]) -> bytes:
     left, span, pitch = 110, 540, 26
     image = Image.new("RGB", (left + span + 70, pitch * len(coverage) + 52), _PAPER)
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
-    for n, (verdict, colour) in enumerate(_COLOURS.items()):
-        draw.rectangle((left + 108 * n, 14, left + 108 * n + 11, 25), colour)
-        draw.text((left + 108 * n + 17, 12), verdict, _INK, font)
+    x = float(left)
+    for verdict, colour in _COLOURS.items():
+        draw.rectangle((x, 14, x + 11, 25), colour)
+        draw.text((x + 17, 12), verdict, _INK, font)
+        x += 42 + draw.textlength(verdict, font)
     longest = max([1, *(sum(counts.values()) for counts in coverage.values())])
     for n, (lab, counts) in enumerate(sorted(coverage.items())):
         top, x = 42 + pitch * n, float(left)

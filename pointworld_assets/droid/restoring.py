@@ -1,10 +1,11 @@
 """A shard's flows files: restored from the source, or found where NVIDIA's script has restored them."""
 
+import os
 import re
-import tarfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from pointworld_assets.droid.flows import is_whole_file
 from pointworld_assets.droid.manifest import (
     CAMERAS,
     CONFIDENCE,
@@ -18,7 +19,7 @@ from pointworld_assets.droid.manifest import (
 )
 from pointworld_assets.transfer.bucket_clients import EXTRAS
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.transfer.packages import Progress, unpack, verified_blocks
+from pointworld_assets.transfer.packages import Contents, Progress, unpack, verified_blocks
 from pointworld_assets.transfer.sources import BucketSource, FolderSource, Repository, Source
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Staging
@@ -64,29 +65,19 @@ def restore_shard(
     episodes: Collection[str] | None = None,
     progress: Progress | None = None,
     on_staged: Callable[[str], None] = lambda name: None,
-) -> None:
-    """Stage a shard's flows files, or only those of `episodes`. The whole shard is verified either way."""
+) -> list[str]:
+    """Stage a shard's flows files, or only those of `episodes`. Returns the files that it passed over.
+
+    The whole shard is verified either way. A flows file that it lacks costs only that episode.
+    """
     listed = set(entry.members)
     wanted = listed if episodes is None else {flows_name(episode) for episode in episodes}
-
-    def destination(name: str) -> str | None:
-        if name not in listed:
-            raise tarfile.TarError(f"it holds {name!r}, which the manifest does not list")
-        return name if name in wanted else None
-
+    contents = Contents(listed.__contains__, entry.raw_member_bytes, lambda name: name if name in wanted else None)
     origin = source.describe(f"{FLOWS}/{entry.shard_id}")
-    blocks = verified_blocks(source, revision, entry.files, progress)
-    found = unpack(
-        blocks,
-        origin,
-        staging,
-        folder=FLOWS,
-        most_bytes=entry.raw_member_bytes,
-        destination=destination,
-        on_staged=on_staged,
-    )
-    if absent := sorted(listed - found):
-        raise DamagedError(f"{origin} lacks {some_of(absent)}, which the manifest lists. Check the source.")
+    found = unpack(verified_blocks(source, revision, entry.files, progress), origin, staging, contents, on_staged)
+    if listed and not found.expected:
+        raise DamagedError(f"{origin} holds none of the episodes that the manifest lists for it. Check the source.")
+    return found.passed_over
 
 
 def find_restored(tree: Path, entry: ShardEntry) -> dict[str, Path]:
@@ -97,16 +88,19 @@ def find_restored(tree: Path, entry: ShardEntry) -> dict[str, Path]:
     roots = (tree, tree / FLOWS, tree / Path(FLOWS).name)
     levels = ("", entry.shard_id, f"{entry.shard_id}/{FLOWS}")
     folders = [root / level for root in roots for level in levels if (root / level).is_dir()]
-    found = {}
-    for episode in entry.episodes:
-        candidates = (folder / f"{episode}{FLOWS_SUFFIX}" for folder in folders)
-        if path := next(filter(Path.is_file, candidates), None):
-            found[episode] = path
+
+    def find(name: str) -> Path | None:
+        return next(filter(os.path.isfile, (folder / name for folder in folders)), None)
+
+    found = {episode: path for episode in entry.episodes if (path := find(f"{episode}{FLOWS_SUFFIX}"))}
     way_out = "Restore the shard there again, or unset RESTORED to fetch it."
     if absent := [f"{episode}{FLOWS_SUFFIX}" for episode in entry.episodes if episode not in found]:
         raise PointWorldError(f"{tree} lacks {some_of(absent)} of {entry.shard_id}. {way_out}")
-    size = sum(path.stat().st_size for path in found.values())
-    if size != entry.raw_member_bytes:
+    others = [find(name.removeprefix(f"{FLOWS}/")) for name in entry.passed_over]
+    size = sum(path.stat().st_size for path in (*found.values(), *others) if path)
+    # People copy only the flows files. The total is then unknown, so each file is asked whether it is whole.
+    lacks_only_others = None in others and size < entry.raw_member_bytes and all(map(is_whole_file, found.values()))
+    if size != entry.raw_member_bytes and not lacks_only_others:
         raise PointWorldError(
             f"The files of {entry.shard_id} in {tree} have a total size of {size} bytes, but the manifest says "
             f"{entry.raw_member_bytes}: one is cut short or from another revision. {way_out}"

@@ -171,15 +171,13 @@ def scan_episode(path: Path, uuid: str) -> EpisodeScan:
     try:
         return _scan_episode(path, uuid)
     except DamagedError as error:
-        blank: dict[str, Any] = {
-            "task": "",
-            "success": None,
-            "scene_path": "",
-            "timestamps": [],
-            "attributes": {},
-            "clips": [],
-        }
-        return EpisodeScan.model_validate({"uuid": uuid, "problem": _cause(error, path), **blank})
+        return unreadable_episode(uuid, _cause(error, path))
+
+
+def unreadable_episode(uuid: str, problem: str = "its package lacks its flows file") -> EpisodeScan:
+    return EpisodeScan(
+        uuid=uuid, task="", success=None, scene_path="", timestamps=[], attributes={}, clips=[], problem=problem
+    )
 
 
 def _cause(error: DamagedError, path: Path) -> str:
@@ -203,6 +201,8 @@ def _scan_episode(path: Path, uuid: str) -> EpisodeScan:
 def _scan_clip(clip: Clip) -> ClipScan:
     arrays, measures, views, problem, unreadable, digest = {}, {}, [], None, False, None
     try:
+        if clip.key != f"{clip.start}:{clip.end}":
+            raise ContractError("its name has leading zeros, so no id can name it")
         arrays = read_checked(clip)
         measures = measure_gripper(arrays)
         cameras = {serial: _read_view(camera) for serial, camera in clip.cameras.items()}

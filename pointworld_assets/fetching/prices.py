@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.stored import RESTORE, StoredShard
 from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
 from pointworld_assets.droid.ids import lab_of
-from pointworld_assets.droid.manifest import CONFIDENCE
+from pointworld_assets.droid.manifest import CONFIDENCE, PASSED_OVER
 from pointworld_assets.engine.budget import Budget, bytes_to_add
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection
@@ -223,6 +223,8 @@ def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
     """What a search saves, and whether the plan fits."""
     totals, shards = plan_totals(rows), [Shard(project, row["shard_id"]) for row in rows]
     notes = list(project.tables.notes)
+    if count := project.release.passed_over:
+        notes.append(f"{count} {PASSED_OVER}.")
     for step in (step for step in project.steps.values() if step.is_measurement):
         if lacking := [shard for shard in shards if step.name in shard.todo and step.needs_download(shard)]:
             size = format_bytes(sum(shard.entry.packed_bytes for shard in lacking))

@@ -18,7 +18,6 @@ from pointworld_assets.clips.places import FlowsFiles
 from pointworld_assets.clips.removal import drop_fetched
 from pointworld_assets.clips.retired import fetched_files
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.clips.verdict import is_for_misfits
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
 from pointworld_assets.engine.access import clip_rows
@@ -97,7 +96,7 @@ class Route:
         if not shard.scanned or self._verdict_stands(shard):
             return _as_recorded(shard)
         rows, facts = predict(shard)
-        return JudgedShard(shard, rows, facts.blocked if is_for_misfits(facts.blocked) else None, certain=False)
+        return JudgedShard(shard, rows, facts.blocked if facts.doubts_all else None, certain=False)
 
     def price_to_judge(self, shard_id: str, uuids: Collection[str], keep_bytes: int) -> Price:
         """The price of a shard that has no scan yet."""
@@ -200,7 +199,7 @@ class Route:
         shard = Shard(self.project, shard_id)
         if shard.home.writable or shard.verdict.refusal() or (self._verdict_stands(shard) and _covers(shard, uuids)):
             return shard
-        if shard.verdict.known_misfits:
+        if shard.verdict.off_stride:
             raise PointWorldError(
                 f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
             )

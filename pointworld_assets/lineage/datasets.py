@@ -164,9 +164,7 @@ def _refused(project: Project, clip_ids: Iterable[str]) -> dict[str, list[str]]:
     """Those that misfit themselves, and all that the gate now refuses, as it does a blocked shard's other clips."""
     verdicts = [(shard.current_verdict, held) for shard, held in _by_shard(project, clip_ids)]
     return {
-        "misfits_since": [
-            clip_id for verdict, held in verdicts for clip_id in held if clip_id in verdict.known_misfits
-        ],
+        "misfits_since": [clip_id for verdict, held in verdicts for clip_id in held if clip_id in verdict.off_stride],
         "refused_since": [clip_id for verdict, held in verdicts for clip_id in verdict.refused(held)],
     }
 

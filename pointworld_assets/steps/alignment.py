@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pointworld_assets.clips.legacy import PARTIAL
 from pointworld_assets.clips.stored import GATE, SCAN
-from pointworld_assets.clips.verdict import is_for_misfits
+from pointworld_assets.clips.verdict import off_stride_among
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.judging import Alignment, GateFacts, align, allows_export, trajectory_names
 from pointworld_assets.droid.trajectories import trajectory_name
@@ -22,6 +22,8 @@ _STRIDE_FITS = Check(
     blocking=True,
 )
 _FOUND = Check("trajectories_found", "Warns of clips that could not be compared with a recording.")
+_NO_DROPS = Check("no_dropped_frames", "Warns of clips that are off the stride because a camera lost frames.")
+_DROPPED = "clips are off the stride since a camera lost frames, and are left out"
 _UNCHECKED = "TRAJECTORIES is none: no clip was checked, and all are exported."
 
 
@@ -35,7 +37,7 @@ class AlignmentStep(Step[GateFacts]):
         "parquet",
         TABLES["alignment"],
     )
-    checks = (_STRIDE_FITS, _FOUND)
+    checks = (_STRIDE_FITS, _FOUND, _NO_DROPS)
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
@@ -58,16 +60,17 @@ class AlignmentStep(Step[GateFacts]):
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
             if seen and name not in facts.unread:
                 job.staging.outputs[trajectories.cache_name(name)] = (seen.size, seen.digest)
-        tainted = is_for_misfits(facts.blocked)
-        refused = {row["clip_id"] for row in rows if tainted or not allows_export(row["verdict"], shard.settings)}
+        refused = {
+            row["clip_id"] for row in rows if facts.doubts_all or not allows_export(row["verdict"], shard.settings)
+        }
         # Recordings stay cached, or a return to the earlier setting would fetch them anew.
         cached = shard.verdict.receipt.outputs if shard.verdict.receipt else ()
         return StepResult(facts, version, refused, blocks=bool(facts.blocked), kept_outputs=cached)
 
     def count_new_misfits(self, shard: Shard) -> int:
         """By the recordings that are on disk now."""
-        misfits = {row["clip_id"] for row in judge(shard).rows if row["verdict"] == "misfit"}
-        return len(misfits.difference(shard.verdict.known_misfits))
+        known, found = shard.verdict.off_stride, off_stride_among(judge(shard).rows)
+        return sum(one not in known or known[one].verdict not in ("misfit", now.verdict) for one, now in found.items())
 
     def findings(self, shard: Shard) -> list[Finding]:
         facts, unchecked = self.facts_of(shard), shard.project.trajectories.disabled
@@ -86,8 +89,10 @@ class AlignmentStep(Step[GateFacts]):
         }
         unread = ([name, "missing or unreadable"] for name in facts.unread)
         meaning = "clips are unverified" + (f". {_UNCHECKED}" if unchecked else "")
+        dropped = ([one, why.reason] for one, why in shard.verdict.off_stride.items() if why.verdict != "misfit")
         return [
             warning(_FOUND, facts.verdicts["unverified"], meaning, unread),
+            warning(_NO_DROPS, facts.verdicts["dropped_frames"], _DROPPED, dropped),
             Finding(_STRIDE_FITS, not facts.blocked, description, shown),
         ]
 
@@ -101,21 +106,34 @@ class AlignmentStep(Step[GateFacts]):
         return {
             f"clips have no readable trajectory, so are unverified and {fate}": counts.get("unverified", 0),
             "clips misfit and are left out (see the table `alignment`)": counts.get("misfit", 0),
+            f"{_DROPPED} (see the table `alignment`)": counts.get("dropped_frames", 0),
         }
 
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         assert shard.verdict.facts
         replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)
-        return shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
+        changed = shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
+        if not changed and _took_drops_for_misfits(shard):
+            return "some of its misfits are dropped frames, which now have a verdict of their own"
+        return changed
+
+
+def _took_drops_for_misfits(shard: Shard) -> bool:
+    """Earlier releases did. Their other verdicts stand."""
+    verdict = shard.verdict
+    if not verdict.facts or "dropped_frames" in verdict.facts.verdicts or not verdict.facts.verdicts["misfit"]:
+        return False
+    return verdict.has_rows and bool(judge(shard).facts.verdicts["dropped_frames"])
 
 
 def judge(shard: Shard) -> Alignment:
     """What the gate says of the scanned episodes now. It records and fetches nothing."""
-    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.known_misfits)
+    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.off_stride)
     found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
     unconfirmed = found and any(seen and name not in read for name, seen in found.trajectories.items())
-    if found and unconfirmed and not is_for_misfits(facts.blocked):
+    if found and unconfirmed and not facts.doubts_all:
         facts.blocked = found.reason
+        facts.blocked_by = "misfit"
     return Alignment(rows, facts)
 
 
@@ -124,7 +142,7 @@ def predict(shard: Shard) -> Alignment:
     rows, facts = judge(shard)
     trajectories, earlier = shard.project.trajectories, shard.verdict.facts
     if trajectories.remote and not (earlier and earlier.trajectories_at == trajectories.address):
-        facts.blocked = None
+        facts.blocked = facts.blocked_by = None
         rows = [row | {"verdict": "fits"} if row["verdict"] == "unverified" else row for row in rows]
     return Alignment(rows, facts)
 

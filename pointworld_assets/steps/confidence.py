@@ -8,6 +8,7 @@ from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.release import package_parts, unpack_package
+from pointworld_assets.transfer.packages import Contents
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.home import WDS, Home, Inputs, Receipt, Store
 from pointworld_assets.workspace.records import Model
@@ -48,9 +49,8 @@ def restore_confidence(project: Project, subset: Store | None = None) -> Outcome
             return Outcome(receipt, reused=True)
         if home.why_outdated(home.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), inputs):
             source, revision = project.pinned_origin()
-            unpack_package(
-                project, revision, parts, CONFIDENCE, staging, _MOST_BYTES, {f"{CONFIDENCE}/{_FILE}": name}.get
-            )
+            targets = {f"{CONFIDENCE}/{_FILE}": name}
+            unpack_package(project, revision, parts, staging, Contents(targets.get, _MOST_BYTES, targets.get))
             if name not in staging.outputs:
                 raise DamagedError(f"{source.describe(CONFIDENCE)} lacks {_FILE}. Check the source.")
         else:

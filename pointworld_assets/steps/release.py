@@ -1,13 +1,12 @@
 """The `release` step: pins a revision, and fetches the manifest and the cameras."""
 
 import re
-import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 
 from pointworld_assets.clips.known_folders import make_definition_folders
 from pointworld_assets.clips.stored import RESTORE, SCAN
-from pointworld_assets.droid.calibration import cameras_digest, cameras_name, read_calibration
+from pointworld_assets.droid.calibration import CAMERAS_FILE, cameras_digest, cameras_name, read_calibration
 from pointworld_assets.droid.ids import SHARD, lab_of
 from pointworld_assets.droid.manifest import (
     CAMERAS,
@@ -25,6 +24,7 @@ from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.cameras import CAMERA_FILES
+from pointworld_assets.transfer.packages import Contents, Unpacked, unpack, verified_blocks
 from pointworld_assets.transfer.sources import AbsentFolderError, RemoteFile
 from pointworld_assets.workspace.errors import (
     DamagedError,
@@ -35,11 +35,16 @@ from pointworld_assets.workspace.errors import (
 )
 from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.home import Inputs, Receipt, table_name
+from pointworld_assets.workspace.records import Model
 from pointworld_assets.workspace.text import format_bytes
 
 CODE_VERSION = 1
 _KEPT = {RESTORE, SCAN}
 _MOST_CAMERAS_BYTES = 4_000_000_000
+
+
+class _CameraFilesFacts(Model):
+    passed_over: int = 0
 
 
 def release_goal(project: Project, thorough: bool = True) -> tuple[Inputs, str | None]:
@@ -104,6 +109,7 @@ def show_release(project: Project, receipt: Receipt) -> Shown:
         "data": "synthetic" if release.manifest.synthetic else "as released",
         "shards": len(shards),
         "episodes": sum(len(shard.members) for shard in shards),
+        "files passed over, since they are of no episode": release.passed_over,
         "packed": format_bytes(sum(shard.packed_bytes for shard in shards)),
         "restored": format_bytes(sum(shard.raw_member_bytes for shard in shards)),
     }
@@ -116,7 +122,6 @@ def back_up_release(project: Project) -> None:
 
 def _fetch_release(project: Project, inputs: Inputs) -> None:
     from pointworld_assets.tables.parquet import encode_table
-    from pointworld_assets.transfer.packages import verified_blocks
 
     source, revision = project.source, inputs["revision"]
     files = source.listing(revision)
@@ -145,22 +150,21 @@ def _fetch_release(project: Project, inputs: Inputs) -> None:
         ]
         staging.write(table_name("manifest", RELEASE), encode_table("manifest", rows))
         facts = ReleaseFacts(files=files, cameras=_by_shard(project, manifest, cameras))
+        facts.passed_over = cameras.facts_as(_CameraFilesFacts).passed_over
         project.publish(RELEASE, RELEASE, staging, inputs, facts)
 
 
 def _fetch_cameras(project: Project, revision: str, parts: list[RemoteFile]) -> Receipt:
-    def destination(name: str) -> str:
-        if not name.endswith("_cameras.json"):
-            raise tarfile.TarError(f"it holds {name!r}, which is not a cameras file")
-        return name
-
     inputs = {"package": [part.sha256 or revision for part in parts]}
     receipt = project.home.receipt(RELEASE, CAMERA_FILES)
     if receipt and not project.home.why_outdated(receipt, inputs):
         return receipt
     with project.home.staging(RELEASE, CAMERA_FILES) as staging:
-        unpack_package(project, revision, parts, CAMERAS, staging, _MOST_CAMERAS_BYTES, destination)
-        return project.publish(RELEASE, CAMERA_FILES, staging, inputs)
+        contents = Contents(CAMERAS_FILE.fullmatch, _MOST_CAMERAS_BYTES)
+        facts = _CameraFilesFacts(
+            passed_over=len(unpack_package(project, revision, parts, staging, contents).passed_over)
+        )
+        return project.publish(RELEASE, CAMERA_FILES, staging, inputs, facts)
 
 
 def _by_shard(project: Project, manifest: Manifest, cameras: Receipt) -> dict[str, CamerasOfShard]:
@@ -184,19 +188,11 @@ def package_parts(project: Project, files: list[RemoteFile], package: str) -> li
 
 
 def unpack_package(
-    project: Project,
-    revision: str,
-    parts: list[RemoteFile],
-    package: str,
-    staging: Staging,
-    most_bytes: int,
-    destination: Callable[[str], str | None],
-) -> None:
-    from pointworld_assets.transfer.packages import unpack, verified_blocks
-
+    project: Project, revision: str, parts: list[RemoteFile], staging: Staging, contents: Contents
+) -> Unpacked:
+    package = parts[0].path.rpartition("/")[0]
     blocks = verified_blocks(project.source, revision, parts, project.progress(package))
-    origin = project.source.describe(parts[0].path)
-    unpack(blocks, origin, staging, folder=package, most_bytes=most_bytes, destination=destination)
+    return unpack(blocks, project.source.describe(parts[0].path), staging, contents)
 
 
 def _left_the_manifest(project: Project) -> list[str]:

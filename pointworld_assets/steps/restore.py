@@ -17,10 +17,11 @@ from pointworld_assets.clips.stored import (
     note_eviction,
     note_flows,
 )
+from pointworld_assets.clips.verdict import off_stride_among
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.judging import align, allows_export, trajectory_names
-from pointworld_assets.droid.manifest import ShardEntry, episode_of_file, flows_name
+from pointworld_assets.droid.manifest import PASSED_OVER, ShardEntry, episode_of_file, flows_name
 from pointworld_assets.droid.restoring import find_restored, restore_shard
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.access import HomeRecords
@@ -29,13 +30,14 @@ from pointworld_assets.engine.step import Asset, FetchOrder, Job, Shown, Step, S
 from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest_entry import show_entry
 from pointworld_assets.steps.measurement import LearnedRows, MeasurementStep
-from pointworld_assets.steps.shard_scan import learned_scan_name
+from pointworld_assets.steps.shard_scan import in_manifest_order, learned_scan_name
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.packages import Progress
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import DamagedError, MeasurementError, PointWorldError, RepeatingError
 from pointworld_assets.workspace.files import Staging, boot_id, digest_file, digest_value, require_free_space
 from pointworld_assets.workspace.home import Inputs, Receipt
+from pointworld_assets.workspace.text import some_of
 
 _MOST_FAILED_EPISODES = 3
 """A measurement that fails on so many, and has worked on none, is taken to be broken."""
@@ -61,11 +63,12 @@ class RestoreStep(Step[RestoreFacts]):
         elif shard.settings.restored:
             paths = find_restored(shard.settings.restored, shard.entry)
             facts.adopted = {uuid: _adopt(path) for uuid, path in paths.items()}
+            facts.passed_over = shard.entry.passed_over
             version = digest_value({flows_name(uuid): (file.size, file.digest) for uuid, file in facts.adopted.items()})
         else:
             if shard.why_outdated(GATE):
                 begin_fetching_trajectories(shard, shard.entry.episodes)
-            (pass_through if passing else _restore_whole)(job)
+            facts.passed_over = pass_through(job) if passing else _restore_whole(job)
             version = digest_value(job.staging.outputs)
         facts.seconds = facts.seconds or time.monotonic() - began
         # A flows file that this shard no longer lists may have moved to another.
@@ -83,8 +86,12 @@ class RestoreStep(Step[RestoreFacts]):
         facts = self.facts_of(shard)
         return show_entry(shard.entry) | {
             "origin": "adopted from RESTORED" if facts.adopted else "restored and checksummed",
+            "passed over, since they are of no episode": some_of(facts.passed_over) or "nothing",
             "MB per second": round(shard.entry.raw_member_bytes / 1e6 / facts.seconds, 1),
         }
+
+    def notes(self, shard: Shard) -> dict[str, int]:
+        return {PASSED_OVER: len(self.facts_of(shard).passed_over)}
 
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         adopted = () if receipt.outputs else receipt.facts_as(RestoreFacts).adopted.values()
@@ -94,11 +101,11 @@ class RestoreStep(Step[RestoreFacts]):
         return bool(shard.why_build(self.name)) and not _earlier_restore(shard)
 
 
-def _restore_whole(job: Job) -> None:
+def _restore_whole(job: Job) -> list[str]:
     shard = job.shard
     require_free_space(job.staging.folder, shard.entry.raw_member_bytes, shard.id)
     job.staging.durable = shard.settings.keep == "all" or not boot_id()  # Else they may never need the disk.
-    restore_shard(*shard.project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
+    return restore_shard(*shard.project.pinned_origin(), shard.entry, job.staging, progress=job.progress("restore"))
 
 
 def _earlier_restore(shard: Shard) -> Receipt | None:
@@ -127,8 +134,11 @@ def stage_episodes(
     order: FetchOrder,
     progress: Progress,
     study: Callable[[str, Path], bool] | None = None,
-) -> None:
-    """Stage the ordered episodes for `retired/`. `study` sees every episode, and says whether it is done with it."""
+) -> list[str]:
+    """Stage the ordered episodes for `retired/`, and return the files that are of no episode.
+
+    `study` sees every episode, and says whether it is done with it.
+    """
     wanted = order.episodes or ()
 
     def on_staged(name: str) -> None:
@@ -140,19 +150,21 @@ def stage_episodes(
             staging.discard(name)
 
     staging.durable = False  # Each file has its digest in its name, and is checked before a later command uses it.
-    restore_shard(*origin, entry, staging, episodes=None if study else wanted, progress=progress, on_staged=on_staged)
+    episodes = None if study else wanted
+    return restore_shard(*origin, entry, staging, episodes=episodes, progress=progress, on_staged=on_staged)
 
 
-def pass_through(job: Job) -> None:
+def pass_through(job: Job) -> list[str]:
     """Download the shard for an order, and leave the later steps what they need of the episodes that are dropped."""
     shard, study = job.shard, _PassingEpisodes(job.shard)
     assert job.order
-    stage_episodes(
+    passed_over = stage_episodes(
         shard.project.pinned_origin(), shard.entry, job.staging, job.order, job.progress("fetch"), study.episode
     )
     with shard.home.staging(shard.id, "what-was-learned", job.order.meter) as staging:
         study.stage(staging)
         staging.publish()
+    return passed_over
 
 
 def measurements_due(shard: Shard) -> list[MeasurementStep]:
@@ -175,7 +187,7 @@ class _PassingEpisodes:
 
     def stage(self, staging: Staging) -> None:
         if self._lacks_scan:
-            scan = ShardScan(episodes=[self._scans[uuid] for uuid in self._shard.entry.episodes])
+            scan = ShardScan(episodes=in_manifest_order(self._shard, self._scans))
             staging.write(learned_scan_name(self._shard), scan.to_bytes())
         for step, learned in self._learned.items():
             staging.write(step.learned_name(self._shard), learned.to_bytes())
@@ -185,8 +197,7 @@ class _PassingEpisodes:
         project, rows, failures = self._shard.project, self._judge(scan), self._failures.total()
         sound = {clip.id for clip in scan.clips if not clip.contract_problem}
         usable = [row for row in rows if row["clip_id"] in sound and allows_export(row["verdict"], project.settings)]
-        misfits = [row["clip_id"] for row in rows if row["verdict"] == "misfit"]
-        with Episode(path, uuid=scan.uuid, hidden=misfits) as episode:
+        with Episode(path, uuid=scan.uuid, hidden=off_stride_among(rows)) as episode:
             episode.records = HomeRecords(project, project.tables, lambda: rows)
             for step, learned in self._learned.items():
                 assert step.code
@@ -207,4 +218,4 @@ class _PassingEpisodes:
             trajectories.fetch(shard.id, list(trajectory_names(trajectories, [scan]).values()))
         except PointWorldError as error:
             raise RepeatingError(str(error)) from error
-        return align(trajectories, shard.id, [scan], shard.settings, shard.verdict.known_misfits).rows
+        return align(trajectories, shard.id, [scan], shard.settings, shard.verdict.off_stride).rows

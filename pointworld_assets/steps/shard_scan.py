@@ -6,7 +6,7 @@ from pathlib import Path
 from pointworld_assets.clips.retired import retired_origin
 from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_name
 from pointworld_assets.droid.manifest import flows_name
-from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
+from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode, unreadable_episode
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Job, Step, StepResult
 from pointworld_assets.transfer.packages import Progress
@@ -29,14 +29,22 @@ class ScanStep(Step[Model]):
         shard = job.shard
         episodes = None if shard.has_all_flows else _known_scan(shard)
         if episodes is None:
-            episodes = _scan_files(shard.flows_files(), job.progress("check"))
-            for episode in (episode for episode in episodes if episode.has_unreadable_part):
+            if not shard.has_all_flows:
+                raise DamagedError(f"A flows file of {shard.id} is gone since it was restored.")
+            scans = _scan_files(shard.flows_files(), job.progress("check"))
+            for episode in (episode for episode in scans.values() if episode.has_unreadable_part):
                 _require_as_restored(shard, episode.uuid)
+            episodes = in_manifest_order(shard, scans)
         job.staging.write(scan_name(shard.id), ShardScan(episodes=episodes).to_bytes())
         return StepResult(Model())
 
     def needs_download(self, shard: Shard) -> bool:
         return not shard.has_all_flows and _known_scan(shard) is None
+
+
+def in_manifest_order(shard: Shard, scans: Mapping[str, EpisodeScan]) -> list[EpisodeScan]:
+    """With a stand-in for each episode that the package lacks, so that it is counted."""
+    return [scans.get(uuid) or unreadable_episode(uuid) for uuid in shard.entry.episodes]
 
 
 def learned_scan_name(shard: Shard) -> str:
@@ -57,10 +65,10 @@ def _require_as_restored(shard: Shard, uuid: str) -> None:
         raise DamagedError(f"{path} changed after it was restored.")
 
 
-def _scan_files(flows: Mapping[str, Path], progress: Progress) -> list[EpisodeScan]:
-    episodes, done, total = [], 0, sum(path.stat().st_size for path in flows.values())
+def _scan_files(flows: Mapping[str, Path], progress: Progress) -> dict[str, EpisodeScan]:
+    episodes, done, total = {}, 0, sum(path.stat().st_size for path in flows.values())
     for uuid, path in flows.items():
-        episodes.append(scan_episode(path, uuid))
+        episodes[uuid] = scan_episode(path, uuid)
         done += path.stat().st_size
         progress(done, total)
     return episodes

@@ -14,6 +14,7 @@ from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.known_folders import SUBSET, Layout, clips_in
 from pointworld_assets.clips.removal import prune_retired
 from pointworld_assets.droid.flows import Episode, copy_clips
+from pointworld_assets.droid.gate import OFF_STRIDE
 from pointworld_assets.droid.ids import episode_in, episode_of, key_of
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -188,14 +189,16 @@ class SubsetShard:
         return price._replace(keep_bytes=price.keep_bytes - held, passing_bytes=price.passing_bytes + held)
 
     def _waiting_episodes(self, facts: SubsetFacts) -> set[str]:
-        """The episodes that another setting would let through. A misfit would stay withheld."""
-        withheld = (item for item in facts.missing if item["reason"] == WITHHELD)
-        return {episode_in(item["id"]) for item in withheld if not str(item["detail"]).startswith("misfit: ")}
+        """The episodes that another setting would let through. A clip that is off the stride stays withheld."""
+        withheld = {item["id"] for item in facts.missing if item["reason"] == WITHHELD}
+        if withheld and not (verdict := Shard(self.project, self.shard_id).verdict).refusal():
+            withheld -= verdict.off_stride.keys()
+        return set(map(episode_in, withheld))
 
     def _inputs(self, shard: Shard) -> Inputs:
         project, settings, verdict = self.project, self.project.settings, shard.verdict
-        counts = verdict.facts.verdicts if verdict.facts else {}
-        doubtful = verdict.blocked or counts.get("misfit") or counts.get("unverified")
+        counts = verdict.facts.verdicts if verdict.facts else Counter()
+        doubtful = verdict.blocked or any(map(counts.get, (*OFF_STRIDE, "unverified")))
         return {
             "code version": [CODE_VERSION, *(step.code_version for step in STEPS.values())],
             "list": digest_value(sorted(self.wanted)),

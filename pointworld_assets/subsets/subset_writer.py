@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from pointworld_assets.clips.known_folders import REPORT, SUBSET, Layout
+from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.droid.ids import parse_id
-from pointworld_assets.droid.manifest import CONFIDENCE
+from pointworld_assets.droid.manifest import CONFIDENCE, PASSED_OVER
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import refused_at
@@ -160,6 +161,9 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
         share = f"{report['test_clips']:,} of the paper's {PAPER_TEST_CLIPS:,} test clips"
         is_short = report["test_clips"] < PAPER_TEST_CLIPS
         report["notes"].append(f"It holds {share}" + (", so a score on it is not the paper's." if is_short else "."))
+    restored = filter(None, (StoredShard(project.home, project.manifest.entry(one)).restored for one in done))
+    if count := sum(len(facts.passed_over) for facts in restored):
+        report["notes"].append(f"{count} {PASSED_OVER}.")
     if pending:
         report["notes"].append(f"The subset is whole once the other chunks have written their {len(pending)} shards.")
     description = describe_subset(

@@ -38,7 +38,7 @@ _LAB = Column("lab", "VARCHAR", "The lab that recorded the episode.")
 _TASK = Column("task", "VARCHAR", "The operator's free-text task.")
 _SUCCESS = Column("success", "BOOLEAN", "Whether the operator marked the episode a success.")
 _SERIAL = Column("camera_serial", "VARCHAR", "The camera's serial number.")
-_VERDICT = Column("verdict", "VARCHAR", "The gate's verdict: fits, jitter, misfit or unverified.")
+_VERDICT = Column("verdict", "VARCHAR", "The gate's verdict: fits, jitter, dropped_frames, misfit or unverified.")
 
 TABLES = {
     table.name: table

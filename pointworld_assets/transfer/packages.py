@@ -4,13 +4,14 @@ import hashlib
 import tarfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import zstandard
 
 from pointworld_assets.transfer.sources import LFS_POINTER, RemoteFile, Source
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import Staging
+from pointworld_assets.workspace.text import encodable
 from pointworld_assets.workspace.workers import read_ahead
 
 Progress = Callable[[int, int], None]
@@ -18,9 +19,30 @@ Progress = Callable[[int, int], None]
 
 _BLOCK = 1 << 20
 _MOST_HEADER_BYTES = 1 << 16
-_MOST_FOLDER_MEMBERS = 100
+_MOST_OTHER_MEMBERS = 200_000
+_MOST_NAME_LENGTH = 255
+_MOST_OTHER_BYTES = 1 << 30
 _MOST_TRAILING_BYTES = 1 << 24
 _LONGEST_WINDOW = 1 << 31
+
+
+class Contents(NamedTuple):
+    """What a package is expected to hold. Any other file in it is passed over."""
+
+    expects: Callable[[str], object]
+    most_bytes: int
+    """Of the expected files together."""
+    destination: Callable[[str], str | None] = lambda name: name
+    """Where an expected file is staged, or None if it is not wanted."""
+
+
+class Unpacked(NamedTuple):
+    expected: set[str]
+    passed_over: list[str]
+
+
+def leads_out(name: str) -> bool:
+    return name.startswith("/") or ".." in name.split("/")
 
 
 def verified_blocks(
@@ -57,17 +79,14 @@ def unpack(
     blocks: Generator[bytes, None, None],
     origin: str,
     staging: Staging,
-    *,
-    folder: str,
-    most_bytes: int,
-    destination: Callable[[str], str | None],
+    contents: Contents,
     on_staged: Callable[[str], None] = lambda name: None,
-) -> set[str]:
-    """Stage each file in `folder` at its `destination`, or skip it on None. Returns all their names."""
+) -> Unpacked:
+    """Returns the names of the files that it holds."""
     with closing(read_ahead(blocks)) as ahead:  # The next blocks are fetched and hashed while one is decompressed.
         packed = _Packed(ahead)
         try:
-            names = _unpack_members(_Decompressed(packed), staging, folder, most_bytes, destination, on_staged)
+            names = _unpack_members(_Decompressed(packed), staging, contents, on_staged)
         except (zstandard.ZstdError, tarfile.TarError, RecursionError) as error:
             packed.drain()  # A wrong checksum is the better explanation, if there is one.
             raise DamagedError(f"{origin} is damaged or unsafe: {error}. Fetch it anew and run again.") from None
@@ -121,40 +140,45 @@ class _Decompressed:
 
 
 def _unpack_members(
-    stream: _Decompressed,
-    staging: Staging,
-    folder: str,
-    most_bytes: int,
-    destination: Callable[[str], str | None],
-    on_staged: Callable[[str], None],
-) -> set[str]:
-    names: set[str] = set()
-    total = folders = 0
+    stream: _Decompressed, staging: Staging, contents: Contents, on_staged: Callable[[str], None]
+) -> Unpacked:
+    found = Unpacked(set(), [])
+    expected_bytes = other_bytes = other_members = 0
     with tarfile.open(fileobj=cast(Any, stream), mode="r:") as archive:
         for member in archive:
-            name = member.name.removeprefix("./")
-            if member.isdir() and (name in ("", ".") or f"{folder}/".startswith(f"{name}/")):
-                folders += 1
-                if folders > _MOST_FOLDER_MEMBERS:
-                    raise tarfile.TarError(f"it repeats the folder {name!r}")
-                continue
-            if not member.isreg() or member.issparse():
-                raise tarfile.TarError(f"its member {name!r} is a link, device or folder, not a plain file")
-            if name.rpartition("/")[0] != folder or name.endswith(("/", "/.", "/..")):
-                raise tarfile.TarError(f"its member {name!r} lies outside {folder}/")
-            if name in names:
-                raise tarfile.TarError(f"it holds {name!r} twice")
-            names.add(name)
-            total += member.size
-            if total > most_bytes:
-                raise tarfile.TarError(f"it unpacks to more than the stated size of {most_bytes} bytes")
-            if target := destination(name):
+            name, target = _safe_name(member), None
+            size = member.size if member.isreg() else 0
+            if member.isreg() and contents.expects(name):
+                if name in found.expected:
+                    raise tarfile.TarError(f"it holds {name!r} twice")
+                found.expected.add(name)
+                expected_bytes += size
+                target = contents.destination(name)
+            else:
+                other_members += 1
+                other_bytes += size
+                if member.isreg():
+                    found.passed_over.append(encodable(name[:_MOST_NAME_LENGTH]))
+            if expected_bytes > contents.most_bytes or other_bytes > contents.most_bytes + _MOST_OTHER_BYTES:
+                raise tarfile.TarError(f"it unpacks to more than the stated size of {contents.most_bytes} bytes")
+            if other_members > _MOST_OTHER_MEMBERS:
+                raise tarfile.TarError(f"it has over {_MOST_OTHER_MEMBERS:,} members that are not expected")
+            if target:
                 with staging.open(target) as file:
-                    for block in stream.blocks(member.size):
+                    for block in stream.blocks(size):
                         file.write(block)
                 on_staged(target)
             else:
-                for _ in stream.blocks(member.size):
+                for _ in stream.blocks(size):
                     pass
     stream.finish()
-    return names
+    return found
+
+
+def _safe_name(member: tarfile.TarInfo) -> str:
+    name = member.name.removeprefix("./")
+    if leads_out(name):
+        raise tarfile.TarError(f"its member {name!r} lies outside the release")
+    if not (member.isreg() or member.isdir()) or member.issparse():
+        raise tarfile.TarError(f"its member {name!r} is a link, device or sparse file, not a plain file")
+    return name

@@ -13,6 +13,7 @@ from pointworld_assets.viewer.gallery import ClipView, open_gallery
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 
 SUFFIXES = (".png", ".gif", ".ply")
+_MARKS = {"misfit": "MISFIT", "dropped_frames": "DROPPED FRAMES"}
 
 
 def draw_preview(project: Project, text: str, suffix: str, warn: Callable[[str], None]) -> bytes:
@@ -49,6 +50,7 @@ def _captioned(view: ClipView, warn: Callable[[str], None]) -> tuple[str, Fields
         raise PointWorldError(
             f"{view.lack}" + " It is not checked yet: `pointworld-assets run` does both." * view.is_absent
         )
-    if mark := "BLOCKED" if view.blocked else "MISFIT" if view.row.get("verdict") == "misfit" else "":
+    mark = "BLOCKED" if view.blocked else _MARKS.get(view.row.get("verdict", ""), "")
+    if mark:
         warn(f"Warning: {view.id} must not be used: {(view.blocked or view.row['reason']).rstrip('.')}.")
     return f"{mark} {view.id}".strip(), view.fields

@@ -47,6 +47,11 @@ def read_text(path: Path, limit: int) -> str:
     return open_text(read_user_file(path, limit), path).read()
 
 
+def encodable(text: str) -> str:
+    """JSON can hold half a surrogate pair, which no table can."""
+    return text.encode(errors="replace").decode()
+
+
 def for_terminal(text: object) -> str:
     """Spell out control characters, so that the text cannot move the cursor or add a line."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
