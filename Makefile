@@ -40,7 +40,7 @@ test: .venv/installed-dev
 	$@/bin/python -m pip wheel --quiet --wheel-dir $@/wheels "./loader[s3]" numpy==1.26.4 setuptools
 	rm $@/wheels/pointworld_assets*.whl
 
-# Also needs Chromium, Postgres, Redis, micromamba and torch: .ci/run shows how to install them.
+# Also needs Chromium, Postgres, Redis, zstd, micromamba and torch: .ci/run shows how to install them.
 test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/python310 .venv/seaweedfs
 	$(PYTEST) -m slow
 
@@ -51,6 +51,6 @@ lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/lint-imports
 
 # Needs zstd, aria2, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
-BENCH ?= chain network loader bucket snapshots handing_on scale
+BENCH ?= chain network loader bucket snapshots handing_on scale real_shape
 bench: .venv/installed-bench .venv/installed-dev .venv/seaweedfs
 	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit 1; done

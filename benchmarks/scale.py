@@ -6,10 +6,8 @@ of real receipts and tables around empty stand-ins for the flows files, trajecto
 
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,8 +15,7 @@ import dagster as dg
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
 from pointworld_assets import build_definitions
-from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.demo.replica import write_annotations, write_package
+from pointworld_assets.demo.replica import STRAY_FILE, write_annotations, write_package
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
 from pointworld_assets.engine.shard import Shard
@@ -29,11 +26,11 @@ from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.workspace.files import digest_bytes, digest_value, stamp
 from pointworld_assets.workspace.home import Receipt, table_name
+from tests.real_shape import EPISODES, PACKED_BYTES, RESTORED_BYTES, SHARDS, real_shards
 
-SHARDS, EPISODES, CLIPS_PER_EPISODE = 771, 42_935, 12
+CLIPS_PER_EPISODE = 12
 QUERY = "SELECT lab, count(*), avg(gripper_path_m) FROM clips WHERE grasps > 0 AND task LIKE '%7%' GROUP BY lab"
 SEARCH = "SELECT shard_id, count(*) FROM inventory WHERE instructions ILIKE '%drawer%' GROUP BY shard_id"
-ONE_IN_20 = "md5_number(episode_uuid) % 20 = 0"
 
 
 def put(path, content=b""):
@@ -42,33 +39,29 @@ def put(path, content=b""):
     return len(content), digest_bytes(content)
 
 
-def write_source(folder, times):
-    specs = [EpisodeSpec(f"Lab{n % 13}", n, f"task {n % 997}", frames=66) for n in range(EPISODES * times)]
-    shards = {f"shard-{n:06d}": specs[n :: SHARDS * times] for n in range(SHARDS * times)}
+def write_source(folder, times=1):
+    """The manifest, the cameras and the instructions of a release of the real shape and sizes, with no shard."""
+    shards = real_shards(EPISODES * times, SHARDS * times, frames=66)
+    shards = {f"shard-{number:06d}": specs for number, specs in enumerate(shards)}
+    specs = [spec for members in shards.values() for spec in members]
     entries = [
         {
             "shard_id": shard_id,
             "remote_prefix": f"{FLOWS}/{shard_id}",
-            "member_count": len(members),
             "members": [flows_name(spec.uuid) for spec in members],
-            "raw_member_bytes": 4_400_000_000,
-            "parts": [{"size_bytes": 3_500_000_000, "sha256": digest_value(shard_id) * 2}],
+            "raw_member_bytes": RESTORED_BYTES * len(members) // EPISODES,
+            "parts": [{"size_bytes": PACKED_BYTES * len(members) // EPISODES, "sha256": digest_value(shard_id) * 2}],
         }
         for shard_id, members in shards.items()
     ]
+    entries[5]["members"].append(STRAY_FILE)
+    entries = [entry | {"member_count": len(entry["members"])} for entry in entries]
     put(
         folder / "hub" / MANIFEST_PATH,
         json.dumps({"schema": "pointworld_droid_flow_shards_v1", "shards": entries}).encode(),
     )
     write_package(folder / "hub", CAMERAS, ((cameras_name(spec.uuid), b"{}") for spec in specs))
-    said = ("Open the top drawer", "Put the marker in the cup", "Wipe the table with the cloth", "Fold the towel")
-    write_annotations(
-        folder,
-        (
-            replace(s, instructions=tuple(f"{said[s.number % 4]} {s.number}, wording {n}" for n in range(3)))
-            for s in specs
-        ),
-    )
+    write_annotations(folder, specs)
     tests = [clip for spec in specs for clip in spec.clip_ids][::10]
     put(folder / "split.json", json.dumps({"schema_version": "wds_manifest.v1", "test_clip_keys": tests}).encode())
     return shards
@@ -93,7 +86,7 @@ def pretend_done(project, shard_id, specs):
         "training_shards": {f"wds/{folder}/{shard_id}-{n}": b"" for folder in ("train", "index") for n in range(5)},
     }
     entry = project.manifest.entry(shard_id)
-    counts = {"fits": len(rows), "jitter": 0, "unverified": 0, "misfit": 0}
+    counts = {"fits": len(rows), "jitter": 0, "dropped_frames": 0, "unverified": 0, "misfit": 0}
     sound = {"count": 0, "worst": []}
     facts = {
         "manifest": {"revision": "", "entry": entry.model_dump()},
@@ -139,9 +132,6 @@ def bench(times):
     quota = ["subset", "--limit=2000", "--per-episode=4", "--balance=lab", "--dry-run", "--find"]
     clear(folder / "new-home")
     new_home = ["--home", str(folder / "new-home")]
-    for command in (["subset", "--dry-run", "--find"], quota):
-        said = subprocess.check_output([*COMMAND, *command, ONE_IN_20, *new_home], text=True, stderr=subprocess.DEVNULL)
-        print(f"  {' '.join(command)} {ONE_IN_20}:\n    {said.splitlines()[-1]}")
     for name, command in {
         "planning a quota over all episodes": [*quota, "true", *new_home],
         "status": ["status"],

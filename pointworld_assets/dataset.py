@@ -175,7 +175,14 @@ class Dataset:
         for note in (*summary_lines(report), *report["notes"]):
             self._progress.say(note)
         if report["missing"]:
-            warnings.warn(f"Some ids are missing ({count_reasons(report)}). The report lists them.", stacklevel=2)
+            way_past = (
+                f" To go on without their shards, add {failed} to exclude=."
+                if (failed := report["failed_shards"])
+                else ""
+            )
+            warnings.warn(
+                f"Some ids are missing ({count_reasons(report)}). The report lists them.{way_past}", stacklevel=2
+            )
         return report
 
     @property

@@ -32,7 +32,7 @@ from pointworld_assets.subsets.request import Arguments, Request, make_request
 from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
-from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, stamp
+from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, is_litter, stamp
 from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
@@ -315,7 +315,9 @@ class Definition:
 
 def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], list[str]]:
     """The definitions, and a sentence for each other file that says why it is none."""
-    files = sorted(path for path in project.home.root.glob(f"{kind}/*") if not os.path.isdir(path))
+    files = sorted(
+        path for path in project.home.root.glob(f"{kind}/*") if not (os.path.isdir(path) or is_litter(path.name))
+    )
     causes = {path: _why_no_definition(kind, path) for path in files}
     names = Counter(path.stem for path, cause in causes.items() if not cause)
     for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):

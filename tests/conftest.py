@@ -12,6 +12,7 @@ from pointworld_assets.demo.replica import write_annotations
 from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.orchestration import automation, executor, mirror
 from pointworld_assets.running import Executor
+from pointworld_assets.transfer import remote
 from tests import offline
 from tests.s3 import NO_CLOUD, Proxy, s3_server
 from tests.servers import Cdn, Server
@@ -37,6 +38,7 @@ def pytest_configure():
 def own_environment(tmp_path, monkeypatch):
     """No test sees the caller's settings or token, or can reach the real Hub, a cloud or its metadata address."""
     monkeypatch.chdir(tmp_path)
+    remote.answered.clear()  # Ports are used again.
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_CALLERS)}
     own = {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
     with offline.environment(kept | own | NO_CLOUD):

@@ -11,8 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-PAGE = 3
-
 
 class Request(NamedTuple):
     path: str
@@ -31,6 +29,8 @@ class Server(ThreadingHTTPServer):
         self.commit = "a" * 40
         self.requests = []
         self.faults = {}
+        self.page = 6
+        self.revoked_tokens = set()
         self.honours_range = True
         self.longest_range = 1 << 60
         self.cdn = None
@@ -56,7 +56,7 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def fail(self, needle, *faults):
-        """Each request whose path holds `needle` takes the next fault: a status, cut, garble, stall or silence.
+        """Each request whose path holds `needle` takes the next fault: a status, cut, drop, garble, stall or silence.
 
         A status may come with headers and a body, as a tuple.
         """
@@ -132,7 +132,12 @@ class Handler(BaseHTTPRequestHandler):
         if cause := server.why_refused(self.path, headers.get("range")):
             server.refused.append(cause)
             return self.reply(403, f"Auth failed: {cause}".encode())
+        if headers.get("authorization", "").removeprefix("Bearer ") in server.revoked_tokens:
+            return self.reply(401, b"", {"X-Error-Message": "Invalid credentials in Authorization header"})
         fault = self.take_fault(path)
+        if fault == "drop":
+            self.close_connection = True
+            return None
         if isinstance(fault, int):
             return self.reply(fault, b"no", {"Retry-After": "0"})
         if isinstance(fault, tuple):
@@ -172,17 +177,20 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(status, content, headers, fault)
 
     def list_files(self, url):
-        files = sorted(path for path in self.server.folder.rglob("*") if path.is_file())
+        files = sorted(self.server.folder.rglob("*"))
         first = int(parse_qs(url.query).get("from", ["0"])[0])
         page = []
-        for file in files[first : first + PAGE]:
+        for file in files[first : first + self.server.page]:
             size, name = file.stat().st_size, str(file.relative_to(self.server.folder))
+            if file.is_dir():
+                page.append({"type": "directory", "path": name, "size": 0, "oid": "0" * 40})
+                continue
             lfs = {"oid": hashlib.sha256(file.read_bytes()).hexdigest(), "size": size, "pointerSize": 130}
             page.append(
                 {"type": "file", "path": name, "size": size, "oid": "0" * 40, "lfs": lfs if ".part-" in name else None}
             )
-        more = {"Link": f'<{self.server.url}{url.path}?from={first + PAGE}>; rel="next"'}
-        self.reply(200, json.dumps(page).encode(), more if first + PAGE < len(files) else {})
+        more = {"Link": f'<{self.server.url}{url.path}?from={first + self.server.page}>; rel="next"'}
+        self.reply(200, json.dumps(page).encode(), more if first + self.server.page < len(files) else {})
 
     def reply(self, status, content, headers=None, fault=None):
         self.send_response(status)

@@ -12,16 +12,15 @@ import pytest
 from hypothesis import Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
-from typer.testing import CliRunner
 
 from pointworld_assets import Dataset
-from pointworld_assets.cli.app import app
 from pointworld_assets.droid.manifest import FLOWS
 from pointworld_assets.workspace.errors import PointWorldError
 from tests.disk import SMALL_FILES, watch_disk
 from tests.test_actions import assert_actions_as_recorded
 from tests.test_keeping import remove_packages
 from tests.test_measurements import measure
+from tests.test_on_a_mac import browse
 from tests.test_outputs import WRITERS
 from tests.world import (
     DESCRIPTION,
@@ -36,10 +35,12 @@ from tests.world import (
     SHORT,
     SPLIT,
     flip_byte,
+    invoke,
     split_file,
     tar_keys,
     tar_samples,
     tree,
+    way_past,
 )
 
 RECORDED = [PLAIN, HOSTILE, JITTERY, SHORT, SHIFTED]
@@ -54,11 +55,6 @@ CHOICES = {
     "trajectories": ["world/droid_raw", "none"],
 }
 RIGHT = {name: values[0] for name, values in CHOICES.items()}
-
-
-def invoke(*arguments):
-    """It may fail, but not crash."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def attempt(*arguments):
@@ -307,6 +303,21 @@ class WithTheSource(RuleBasedStateMachine):
         with self.within_budget(), redirect_stderr(io.StringIO()) as said, suppress(PointWorldError):
             assert SHIFTED.clip_ids[1] not in [clip.id for clip in Dataset().fetch(spec.uuid).clips]
         assert len(self.hub.downloads()) <= announced(said.getvalue()) <= 1
+
+    @rule(shard_id=SHARD_IDS, limit=st.integers(1, 12), out=FOLDERS)
+    def get_past_a_damaged_package(self, shard_id, limit, out):
+        flip_byte(self.world.part(shard_id))
+        with self.within_budget(out):
+            said = invoke("subset", "--find", "true", "--limit", limit, "--workers", 1, "--out", out).stderr
+            if "To go on without" in said:
+                assert way_past(said)[-2:] == ["--exclude", shard_id]
+                assert shard_id in self.hub.downloads() and "sha256" not in invoke(*way_past(said)).stderr
+                assert shard_id not in self.hub.downloads()
+        flip_byte(self.world.part(shard_id)), self.hub.downloads()
+
+    @rule()
+    def look_at_it_all_in_finder(self):
+        browse(self.world.root)
 
     @rule(folder=FOLDERS)
     def delete_a_folder(self, folder):

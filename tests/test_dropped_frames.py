@@ -60,7 +60,15 @@ def test_a_subset_counts_them_and_keeps_no_flows_file_for_them(world):
     report = world.json("subset", "--find", "true", "--out", "out", "--json", status=1)
     assert [item["id"] for item in report["missing"]] == LATE and report["taken_out"]["gate"] == 2
     assert (sorted(tar_keys("out")), clip_files(world)) == (SOUND, [])
-    world.cli("subset", "--find", "true", "--limit", len(SOUND), "--out", "out")
+
+
+@pytest.mark.parametrize(
+    ("quota", "missing"),
+    [(["--limit", 6], []), (["--per-episode", 2], []), (["--per-shard", 6], []), (["--per-episode", 3], LATE)],
+)
+def test_they_are_not_missing_where_a_quota_had_no_room_for_them(world, quota, missing):
+    report = world.json("subset", "--find", "true", *quota, "--out", "out", "--json", status=len(missing[:1]))
+    assert [item["id"] for item in report["missing"]] == missing and report["taken_out"]["gate"] == 2
 
 
 def test_over_half_of_a_shard_blocks_its_run_and_a_subset_still_takes_the_rest(world):

@@ -31,6 +31,7 @@ from tests.world import (
     data_files,
     flip_byte,
     tar_keys,
+    way_past,
 )
 
 USABLE = ["subset", "--where", "usable", "--out"]
@@ -139,7 +140,9 @@ def test_a_checkout_names_the_package_that_changed(built, change):
     hand_on(built)
     built.revise_first_shard() if "manifest" in change else flip_byte(built.part(S0))
     said = built.cli("snapshot", "checkout", "v1", "--out", "out", status=1).stderr.splitlines()[-1]
-    assert S0 in said and S1 not in said and tar_keys("out") == []
+    assert S0 in said and S1 not in said and not list(Path("out").glob(f"*/{S0}*"))
+    built.cli(*way_past(said))
+    assert sorted(tar_keys("out")) == sorted(JITTERY.clip_ids + SHORT.clip_ids)
 
 
 def test_the_tables_are_searched_with_no_download_and_give_a_list(world, annotated):

@@ -116,7 +116,7 @@ def test_without_data_it_comes_from_disk_or_the_pinned_revision_and_is_verified(
     world.republish(edit=recolour(PLAIN.clip_ids[1]))
     hub.commit = "b" * 40
     assert "Cannot get" in snapshot(world.build(), "checkout", "v1", "--out", "other", status=1).stderr
-    assert tar_keys("other") == []
+    assert not list(Path("other").glob(f"*/{S0}*"))
 
 
 def test_list_diff_and_query_at_a_name_or_a_time(built):

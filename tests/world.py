@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -64,7 +65,7 @@ class World:
         return open_project()
 
     def cli(self, *arguments, status=0):
-        result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+        result = invoke(*arguments)
         assert result.exit_code == status, result.output
         return result
 
@@ -146,6 +147,17 @@ class World:
         manifest = json.loads(path.read_text())
         change(manifest)
         path.write_text(json.dumps(manifest))
+
+
+def invoke(*arguments):
+    """It may fail, but not crash."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def way_past(said):
+    """The arguments of the command that a message gives, as a shell reads them."""
+    [command] = re.findall(r"To go on without .*, run `pointworld-assets (.*)`", said)
+    return subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], text=True).split("\0")[:-1]
 
 
 def tree(folder):

@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from pointworld_assets.cli import query, run, snapshot, subset, table, ui
 from pointworld_assets.cli.output import say, show
+from pointworld_assets.cli.way_past import TYPED
 from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.settings import Settings, export_flags
 
@@ -27,6 +28,10 @@ _TASKS = {
 
 class _ByTask(TyperGroup):
     """Its help leads with the commands, and keeps the settings apart."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[TYPED] = list(args)
+        return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections = {

@@ -7,6 +7,7 @@ import typer
 
 from pointworld_assets.cli.options import OUT_HELP, DryRun, FromFolder, Json, LayoutOption, Where
 from pointworld_assets.cli.output import print_json, print_plan, print_table, say, say_id, show
+from pointworld_assets.cli.way_past import naming_the_way_past
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import scheme_of
@@ -144,26 +145,31 @@ def diff(
 
 
 def checkout(
+    context: typer.Context,
     name: Name,
     out: Annotated[str, typer.Option(metavar="DIR", help=OUT_HELP)],
     layout: LayoutOption = "wds",
     with_misfits: Annotated[
         bool, typer.Option("--with-misfits", help="Also write clips found to misfit since, to redo a result.")
     ] = False,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="SHARD", help="A shard to leave out. Repeatable.")
+    ] = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Write a snapshot's clips out, verified against its digests."""
     from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.clips.snapshot_store import open_snapshot
+    from pointworld_assets.engine.selection import shards_named
     from pointworld_assets.snapshots.checkout import Checkout
     from pointworld_assets.snapshots.imported_checkout import ImportedCheckout
     from pointworld_assets.transfer.buckets import place_at
 
-    with project_with_bars() as project:
+    with naming_the_way_past(context), project_with_bars() as project:
         snapshot = open_snapshot(project.home, name)
         kind, folder = ImportedCheckout if snapshot.version.imported else Checkout, place_at(out, project.settings)
-        work = kind(project, snapshot, layout, with_misfits)
+        work = kind(project, snapshot, layout, with_misfits, shards_named(exclude or ()))
         if dry_run:
             print_plan(work.plan(folder), as_json)
             return

@@ -18,12 +18,14 @@ from pointworld_assets.cli.options import (
     Workers,
 )
 from pointworld_assets.cli.output import discard, print_json, print_plan, say, say_id
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.cli.way_past import naming_the_way_past
+from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.text import format_bytes
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 
 
 def subset(
+    context: typer.Context,
     listed: Annotated[
         Path | None,
         typer.Argument(metavar="[LIST]", readable=False, help="A file of ids, a .sql condition or a .yaml request."),
@@ -32,7 +34,8 @@ def subset(
     find: Find = None,
     where: Where = None,
     exclude: Annotated[
-        list[Path] | None, typer.Option(metavar="LIST", readable=False, help="Ids to leave out. Repeatable.")
+        list[Path] | None,
+        typer.Option(metavar="LIST|SHARD", readable=False, help="Ids, or a shard, to leave out. Repeatable."),
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Stop at so many clips, and download no more.")] = None,
     per_episode: Annotated[int | None, typer.Option(min=1, help="The most clips from one episode.")] = None,
@@ -69,7 +72,10 @@ def subset(
     if source_folder and (confidence or share.of > 1):
         raise UsageError("--from goes with neither --confidence nor --chunk.")
     arguments = Arguments.of(listed, find, where, exclude or (), **quota)
-    with project_with_bars(load=arguments.needs_measurements and not source_folder) as project:
+    with (
+        naming_the_way_past(context),
+        project_with_bars(load=arguments.needs_measurements and not source_folder) as project,
+    ):
         work = (
             FolderSubset(project, FolderReader(place_at(source_folder)), arguments, layout)
             if source_folder
@@ -89,7 +95,9 @@ def subset(
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
         for item in list(examples.values())[:-6:-1]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        raise PointWorldError(f"Some ids are missing ({count_reasons(report)}). The report lists them.")
+        lack = f"Some ids are missing ({count_reasons(report)}). The report lists them."
+        with naming_the_way_past(context):
+            raise ShardsFailedError(lack, report["failed_shards"])
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
     return None

@@ -19,7 +19,7 @@ from pointworld_assets.droid.annotations import FILE
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name, part_path
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.files import write_atomic
+from pointworld_assets.workspace.files import names_in, write_atomic
 
 BLOCKED_SHARD = "shard-000003"
 STRAY_FILE = f"{FLOWS}/migration_state_h5_repack_droid_qnorm1_gzip1.json"
@@ -134,13 +134,13 @@ def write_annotations(folder: Path, specs: Iterable[EpisodeSpec]) -> None:
 def prepare_demo_home(home: Path) -> None:
     """Fill an empty folder, or finish or reuse an earlier demo. Any other folder is refused."""
     release = home / _FOLDER
-    if home.exists() and not release.is_dir() and (not home.is_dir() or any(home.iterdir())):
+    if home.exists() and not release.is_dir() and (not home.is_dir() or names_in(home)):
         raise UsageError(
             f"{home} holds other data, and the demo's synthetic data must not mix with it. "
             "Give the demo its own folder with --home."
         )
     if not (home / "settings.toml").exists():
-        for part in release.glob("*"):
+        for part in release.glob("*/"):
             shutil.rmtree(part)
         write_release(release, [[replace(spec, tracks=3000) for spec in shard] for shard in _SHARDS])
         write_atomic(home / "settings.toml", _SETTINGS.encode())

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pydantic import model_validator
 
 from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
 from pointworld_assets.droid.ids import episode_of, lab_of
-from pointworld_assets.droid.recording import Recording, read_recording
+from pointworld_assets.droid.recording import Recording
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.droid.trajectories import SeenFile, Trajectories, trajectory_name
 from pointworld_assets.workspace.errors import DamagedError
@@ -134,12 +133,7 @@ def allows_export(verdict: str, settings: Settings) -> bool:
 def _read(source: Trajectories, name: str | None) -> Recording:
     if not name:
         raise DamagedError("TRAJECTORIES is none" if source.disabled else "scene_path names no raw folder")
-    try:
-        return read_recording(source.local_path(name))
-    except DamagedError as error:
-        if source.remote:  # It may have come garbled, so ask again next time.
-            Path(source.local_path(name)).unlink(missing_ok=True)
-        raise DamagedError(f"{error} ({name})") from error
+    return source.read(name)
 
 
 def _without_recording(cause: str, known: Judgement | None) -> Judgement:

@@ -45,7 +45,7 @@ def open_source(address: str, settings: Settings, warn: Callable[[str], None]) -
     if not scheme:
         return FolderSource(Path(address), _RELEASE)
     if scheme in EXTRAS:
-        return BucketSource(BucketPath.parse(address, settings), _RELEASE, settings.connections)
+        return BucketSource(BucketPath.parse(address, settings), _RELEASE, settings, warn)
     match = _HUB.fullmatch(address)
     if not match:
         raise UsageError(

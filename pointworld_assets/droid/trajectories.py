@@ -1,23 +1,37 @@
 """Where raw DROID's `trajectory.h5` files are: in a folder, or behind a URL or in a bucket and then cached."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from functools import cached_property, partial
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.ids import episode_path
+from pointworld_assets.droid.recording import Recording, read_recording
 from pointworld_assets.transfer.bucket_clients import EXTRAS
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.errors import NotFoundError, UsageError, without_secrets
-from pointworld_assets.workspace.files import digest_file, digest_value, stamp
+from pointworld_assets.workspace.errors import (
+    DamagedError,
+    NotFoundError,
+    OfflineError,
+    PointWorldError,
+    RecordingError,
+    RepeatingError,
+    TooLargeError,
+    UsageError,
+    without_secrets,
+)
+from pointworld_assets.workspace.files import Meter, digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.workers import start_all
 
 MOST_TRAJECTORY_BYTES = 500_000_000
+USUAL_TRAJECTORY_BYTES = 1_350_000
 _FETCH_THREADS = 8
 _RLDS_PATTERNS = ("*.tfrecord*", "[0-9]*/*.tfrecord*", "droid*/[0-9]*/*.tfrecord*")
 
@@ -29,6 +43,13 @@ def trajectory_name(scene_path: str) -> str | None:
     return None if any(unsafe) else f"{folder}/trajectory.h5"
 
 
+def stated_trajectory(root: Path, uuid: str) -> str | None:
+    """As the episode's cameras file has it. The gate goes by the flows file."""
+    with suppress(DamagedError, FileNotFoundError):
+        return trajectory_name(read_calibration(root / cameras_name(uuid)).scene_path)
+    return None
+
+
 class SeenFile(NamedTuple):
     size: int
     modified: int
@@ -36,8 +57,11 @@ class SeenFile(NamedTuple):
 
 
 class Trajectories:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, say: Callable[[str], None] = lambda message: None) -> None:
         self._home = home
+        self._say = say
+        self._meter = Meter()
+        self._too_large: set[str] = set()
         self._url = home.settings.trajectories.rstrip("/")
         self.address = without_secrets(self._url)
         self._on_web = scheme_of(self._url) in ("http", "https")
@@ -81,6 +105,16 @@ class Trajectories:
             return renamed if os.path.exists(renamed) else path
         return path
 
+    def read(self, name: str) -> Recording:
+        if name in self._too_large:
+            raise DamagedError(f"the trajectory is larger than the limit of {MOST_TRAJECTORY_BYTES:,} bytes ({name})")
+        try:
+            return read_recording(self.local_path(name))
+        except DamagedError as error:
+            if self.remote:  # It may have come garbled, so ask again next time.
+                Path(self.local_path(name)).unlink(missing_ok=True)
+            raise DamagedError(f"{error} ({name})") from error
+
     def first_replaced(self, seen: Mapping[str, SeenFile | None]) -> str | None:
         """A file that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed."""
         for name, then in seen.items() if self.identity == "folder" else ():
@@ -104,44 +138,76 @@ class Trajectories:
         except OSError:
             return None
 
+    @contextmanager
+    def counted_by(self, meter: Meter) -> Iterator[None]:
+        """The downloads that begin in this block take their room from the meter."""
+        earlier, self._meter = self._meter, meter
+        try:
+            yield
+        finally:
+            self._meter = earlier
+
     def begin_fetching(self, scope: str, names: Iterable[str], refresh: bool = False) -> None:
         """Start bringing remote files into the cache. `fetch` tells how that went."""
         if not self.remote:
             return
         needed = [n for n in names if n not in self._begun and (refresh or not os.path.exists(self.local_path(n)))]
-        jobs = [partial(self._download, self._fetcher, scope, name) for name in needed]
+        jobs = [partial(self._download, self._fetcher, self._meter, scope, name) for name in needed]
         self._begun.update(zip(needed, start_all(jobs, _FETCH_THREADS), strict=True))
 
     def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
         """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""
+        if all(name in self._begun and self._begun[name].done() and self._begun[name].exception() for name in names):
+            for name in names:  # The network may have been away when they were begun.
+                del self._begun[name]
         self.begin_fetching(scope, names, refresh)
         futures = [self._begun.pop(name) for name in names if name in self._begun]
         try:
-            for future in futures:
-                future.result()
+            _wait_for(futures, len(names))
         finally:
             for future in futures:
                 future.cancel()
 
     @cached_property
     def _fetcher(self) -> Callable[[str], bytes]:
+        settings = self._home.settings
         if not self._on_web:
-            bucket = BucketPath.parse(self._url, self._home.settings)
-            return lambda name: (bucket / name).fetch(MOST_TRAJECTORY_BYTES)
+            bucket, say = BucketPath.parse(self._url, settings), cache(self._say)
+            return lambda name: (bucket / name).for_download(settings, say).fetch(MOST_TRAJECTORY_BYTES)
         from pointworld_assets.transfer.network import Network
 
-        network = Network(
-            self._home.settings, "Check TRAJECTORIES: it must be readable without signing in. Or give a local copy."
-        )
+        advice = "Check TRAJECTORIES: it must be readable without signing in. Or give a local copy."
+        network = Network(settings, advice, warn=self._say)
         return lambda name: network.fetch(f"{self._url}/{quote(name)}", MOST_TRAJECTORY_BYTES)
 
-    def _download(self, fetcher: Callable[[str], bytes], scope: str, name: str) -> None:
+    def _download(self, fetcher: Callable[[str], bytes], meter: Meter, scope: str, name: str) -> None:
         try:
             content = fetcher(name)
-        except NotFoundError:
+        except (NotFoundError, TooLargeError) as error:
+            if isinstance(error, TooLargeError):
+                self._too_large.add(name)
             Path(self.local_path(name)).unlink(missing_ok=True)
             return
+        if os.path.exists(self.local_path(name)):  # It takes the place of a copy that is counted already.
+            meter = Meter()
         # Not the shard's own lock, which the download that runs meanwhile holds.
-        with self._home.staging(f"{scope}-trajectories") as staging:
+        with self._home.staging(f"{scope}-trajectories", meter=meter) as staging:
             staging.write(self.cache_name(name), content)
             staging.publish()
+
+
+def _wait_for(downloads: list[Future[None]], wanted: int) -> None:
+    """If the first few all fail, the server is at fault and not a recording. Of one alone, that is seldom known."""
+    failures: list[PointWorldError] = []
+    for number, download in enumerate(downloads, 1):
+        try:
+            download.result()
+        except (RepeatingError, UsageError):
+            raise
+        except PointWorldError as error:
+            failures.append(error)
+            all_failed = len(failures) == number == min(wanted, _FETCH_THREADS)
+            if all_failed and (number > 1 or isinstance(error, OfflineError)):
+                raise
+    if failures:
+        raise RecordingError(str(failures[0]))

@@ -23,12 +23,13 @@ from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.identity import sum_of_tar
 from pointworld_assets.training.index import ACTIONS, Entry, TarIndex, encode_lines, index_name
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UnreachableError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, RecordingError, UnreachableError
 from pointworld_assets.workspace.files import digest_file, digest_value
 from pointworld_assets.workspace.home import Addition, Store
 
 CODE_VERSION = 1
 _CACHED_RECORDINGS = 1024
+_MOST_UNFETCHED = 3
 _NO_CLIP = ClipActions([], why_none="it is no clip of PointWorld-DROID")
 _OUT_OF_REACH = "its recording or its verdict was out of reach; check TRAJECTORIES, and write the folder again"
 
@@ -83,7 +84,12 @@ class Recordings:
         self._trajectories = trajectories
         self._tables = tables
         self._open = lru_cache(_CACHED_RECORDINGS)(partial(open_commands, trajectories))
-        self._unreachable = False
+        self._unfetched: set[str] = set()
+        """The scenes whose recordings could not be fetched. Each further try would wait as long."""
+
+    @property
+    def _unreachable(self) -> bool:
+        return len(self._unfetched) >= _MOST_UNFETCHED
 
     @cached_property
     def instructions_digest(self) -> str | None:
@@ -101,13 +107,15 @@ class Recordings:
         instructions = self.instructions_of(row["clip_id"])
         if row.get("verdict") == "unverified":
             return ClipActions(instructions, why_none="it is unverified, so its rows in the recording are not known")
-        if (rows := row.get("trajectory_rows")) and joints is not None and not self._unreachable:
+        in_reach = not self._unreachable and row.get("scene_path") not in self._unfetched
+        if (rows := row.get("trajectory_rows")) and joints is not None and in_reach:
             try:
                 if commands := self._open(row["scene_path"]).of_clip(rows, joints):
                     return ClipActions.of(instructions, rows, commands)
                 return ClipActions(instructions, why_none="its recording holds no commands")
             except PointWorldError as error:
-                self._unreachable = isinstance(error, UnreachableError)  # Each further try would wait as long.
+                if isinstance(error, UnreachableError | RecordingError):
+                    self._unfetched.add(row["scene_path"])
         return ClipActions(instructions, why_none=_OUT_OF_REACH)
 
 

@@ -6,6 +6,7 @@ deletions, so the home is walked again before any work is refused.
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -56,7 +57,7 @@ def bytes_to_add(shard: Shard) -> int:
     """About what a run of the shard adds."""
     exports = EXPORT in shard.todo and EXPORT not in shard.receipts
     restores = (RESTORE in shard.todo or shard.needs_download) and not shard.settings.restored
-    return int(shard.entry.raw_member_bytes * (exports * _TAR_GROWTH + restores))
+    return int(shard.entry.raw_member_bytes * (exports * _TAR_GROWTH + restores)) + shard.recording_bytes
 
 
 class Budget:
@@ -105,7 +106,7 @@ class Budget:
     def metering(self, shard: Shard) -> Iterator[Meter]:
         """Gives the meter for a run's step. It may write what was promised, and beyond that what is free."""
         with self.reserve(shard.id) as claim:
-            claim.in_home.count(-bytes_to_add(shard) if self.limit else 0)
+            claim.promised = bytes_to_add(shard) if self.limit else 0
             yield claim.in_home
 
     @contextmanager
@@ -209,30 +210,38 @@ class Claim:
         self.what = what
         self.name = f"claim-{os.urandom(8).hex()}"
         self.reserved = 0
+        self.promised = 0
+        """Further room, which the ledger holds for the shard's run."""
         self._budget = budget
         self._staged = 0
+        self._counting = threading.RLock()  # Recordings are written by other threads, beside their shard.
         self.in_home, self.in_output = (
             _FolderMeter(self, folder) if budget.limit else Meter() for folder in (_HOME, budget.output)
         )
 
     def make_room(self, size: int, error: type[OverBudgetError] = OverBudgetError) -> None:
         """Raises unless so much more can be written."""
-        if self._budget.limit and (lacking := self._staged + size - self.reserved) > 0:
-            with self._budget.ledger() as ledger:
-                left = self._budget.require(ledger, self.what, lacking, error=error)
-                self.reserved += lacking + min(_MOST_SLACK, left // 8)  # The slack spares a lock for each write.
-                self.enter_in(ledger)
+        with self._counting:
+            if self._budget.limit and (lacking := self._staged + size - self.reserved - self.promised) > 0:
+                with self._budget.ledger() as ledger:
+                    left = self._budget.require(ledger, self.what, lacking, error=error)
+                    self.reserved += lacking + min(_MOST_SLACK, left // 8)  # The slack spares a lock for each write.
+                    self.enter_in(ledger)
 
     def stage(self, size: int) -> None:
-        self._staged += size
-        if size > 0:
-            self.make_room(0, BudgetSpentError)
+        with self._counting:
+            self._staged += size
+            if size > 0:
+                self.make_room(0, BudgetSpentError)
 
     def store(self, folder: str, size: int) -> None:
-        with self._budget.ledger() as ledger:
+        with self._counting, self._budget.ledger() as ledger:
             ledger.sizes[folder] += size
-            self._staged -= max(size, 0)
-            self.reserved = max(0, self.reserved - max(size, 0))
+            added = max(size, 0)
+            of_promise = min(added, self.promised)
+            self._staged -= added
+            self.promised -= of_promise
+            self.reserved = max(0, self.reserved - (added - of_promise))
             self.enter_in(ledger)
 
     def enter_in(self, ledger: _Ledger) -> None:

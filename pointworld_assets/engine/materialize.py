@@ -6,7 +6,7 @@ from typing import Any
 
 from pointworld_assets.clips.removal import drop_fetched, drop_flows, prune_retired, retire_export
 from pointworld_assets.clips.retired import UNMEASURED, fetched_files
-from pointworld_assets.clips.stored import EXPORT, RESTORE, forget_learned, note_eviction
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, forget_learned, note_eviction
 from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.failures import (
@@ -27,9 +27,6 @@ from pointworld_assets.training.index import TarIndex, part_tars
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
 from pointworld_assets.workspace.files import Meter
 from pointworld_assets.workspace.home import WDS, Home
-
-_LARGE_STEPS = (RESTORE, EXPORT)
-"""The budget holds these back. What the others write is small, and is only counted."""
 
 
 def materialize(
@@ -54,7 +51,7 @@ def materialize(
 def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder | None = None) -> Shard:
     """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
     project, home = shard.project, shard.home
-    with Budget(project).promising(shard) if step.name in _LARGE_STEPS and not order else nullcontext():
+    with Budget(project).promising(shard) if _is_large(shard, step) and not order else nullcontext():
         attempt = begin_attempt(shard, step.name)
     try:
         if step.name != RESTORE and step.needs_download(shard):
@@ -88,11 +85,17 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
             home.withdraw(shard_id, step.name, step.files(shard_id))
 
 
+def _is_large(shard: Shard, step: Step[Any]) -> bool:
+    """The budget holds such steps back. What the others write is small, and is only counted."""
+    return step.name in (RESTORE, EXPORT) or (step.name == GATE and bool(shard.recording_bytes))
+
+
 def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
     previous, given = shard.all_receipts.get(step.name), nullcontext(order.meter if order else Meter())
-    metering = Budget(shard.project).metering(shard) if step.name in _LARGE_STEPS and not order else given
+    metering = Budget(shard.project).metering(shard) if _is_large(shard, step) and not order else given
     with metering as meter, shard.home.staging(shard.id, step.name, meter) as staging:
-        built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
+        with shard.project.trajectories.counted_by(meter):
+            built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
         staging.sync()
         # This comes before the verdict is published, so that no kill leaves a refused clip downstream.
         if built.refused or built.blocks:

@@ -77,14 +77,14 @@ class Project:
         self.steps = steps
         self.state_of = state_of
         self.settings = home.settings
-        self.trajectories = Trajectories(home)
         self.listener = listener or Listener()
+        self.trajectories = Trajectories(home, self._say)
         self.run_id = run_id
         self._instruction_notes: list[str] = []
 
     @cached_property
     def source(self) -> Source:
-        return open_source(self.settings.source, self.settings, self.listener.say)
+        return open_source(self.settings.source, self.settings, self._say)
 
     @cached_property
     def pinned(self) -> Release | None:
@@ -159,7 +159,7 @@ class Project:
     def disconnect(self) -> None:
         """Before a fork, since a connection cannot be shared."""
         vars(self).pop("source", None)
-        self.trajectories = Trajectories(self.home)
+        self.trajectories = Trajectories(self.home, self._say)
 
     def provenance(self, revisions: Iterable[str] = ()) -> Provenance:
         """For an output folder whose shards came from these revisions."""
@@ -179,6 +179,10 @@ class Project:
         except PointWorldError as error:
             self._instruction_notes = [f"The clips are written without instructions. {error}"]
         return self._instruction_notes
+
+    def _say(self, message: str) -> None:
+        """A worker changes the listener after the connections were made."""
+        self.listener.say(message)
 
     def progress(self, label: str) -> Callable[[int, int], None]:
         return partial(self.listener.progress, label)

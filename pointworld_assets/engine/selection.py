@@ -86,6 +86,10 @@ def parse_ranges(words: Iterable[str]) -> list[range]:
     return ranges
 
 
+def shards_named(words: Iterable[str]) -> list[str]:
+    return [f"shard-{number:06d}" for numbers in parse_ranges(words) for number in numbers]
+
+
 def spell_ranges(shard_ids: Iterable[str]) -> str:
     """As commands take them: `0-9, 12`."""
     numbers = enumerate(sorted(map(shard_number, shard_ids)))

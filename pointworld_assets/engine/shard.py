@@ -1,11 +1,13 @@
 """A shard and its steps: the one answer to "is it current?"."""
 
+import os
 from functools import cached_property
 
 from pointworld_assets.clips.legacy import with_contract_version
 from pointworld_assets.clips.removal import needs_pruning
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES, stated_trajectory
 from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 from pointworld_assets.workspace.home import Inputs, Receipt
@@ -124,6 +126,25 @@ class Shard(StoredShard):
             if has_inputs and not kept_away and not step.needs_download(self):
                 ready.append(name)
         return ready
+
+    @cached_property
+    def recordings_to_fetch(self) -> list[str]:
+        """Those that the gate would ask its server for. Before a download, the cameras files say where they are."""
+        trajectories, judged = self.project.trajectories, self.verdict.facts
+        if not trajectories.remote or not self.why_outdated(GATE):
+            return []
+        if judged and self.verdict.covers_scan and judged.trajectories_at == trajectories.address:
+            names = [name for name, seen in judged.trajectories.items() if seen]
+        else:
+            names = [name for uuid in self.entry.episodes if (name := stated_trajectory(self.home.root, uuid))]
+        return [name for name in dict.fromkeys(names) if not os.path.exists(trajectories.local_path(name))]
+
+    @property
+    def recording_bytes(self) -> int:
+        """About what the gate would download and keep. For a shard that was never begun, no file is read."""
+        if self.project.trajectories.remote and not self.records:
+            return USUAL_TRAJECTORY_BYTES * len(self.entry.episodes)
+        return USUAL_TRAJECTORY_BYTES * len(self.recordings_to_fetch)
 
     def require_ready(self, name: str) -> None:
         """Dagster's blocking check holds only inside one run, so every step asks this itself."""

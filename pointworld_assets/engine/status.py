@@ -1,6 +1,5 @@
 """A shard's state in one word, and why."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ from pointworld_assets.engine.failures import Attempt, attempts_at, failed_attem
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.outputs import Destination, peek_at_folder
+from pointworld_assets.workspace.text import for_shell
 
 State = Literal["missing", "running", "done", "stale", "blocked", "failed", "evicted"]
 
@@ -141,7 +141,7 @@ def doubtful_shards(shards: Iterable[Shard]) -> list[Shard]:
 def why_refused(folder: Folder, shards: Iterable[Shard]) -> str | None:
     if not (count := len(refused_in(folder, shards))):
         return None
-    command = f"`pointworld-assets {shlex.join(folder.command)}`" if folder.command else "its command"
+    command = f"`pointworld-assets {for_shell(folder.command)}`" if folder.command else "its command"
     return f"{folder.address} holds {count} clips that the gate has refused since. To mend it, run {command} again."
 
 

@@ -42,6 +42,12 @@ class Price(NamedTuple):
     """About how much is on disk only until the shard is written."""
     certain: bool = True
     """False if the download may prove needless."""
+    recording_bytes: int = 0
+    """About how much is downloaded besides, and stays in the home: the recordings that the gate needs."""
+
+    @property
+    def room_bytes(self) -> int:
+        return self.keep_bytes + self.passing_bytes + self.recording_bytes
 
 
 @dataclass
@@ -64,7 +70,8 @@ class Plan:
     @property
     def worst_bytes(self) -> int:
         others = set(self.worst_case) - self.downloads
-        return self.fetch_bytes + sum(self.project.manifest.entries[shard_id].packed_bytes for shard_id in others)
+        shards = (Shard(self.project, shard_id) for shard_id in others)
+        return self.fetch_bytes + sum(shard.entry.packed_bytes + shard.recording_bytes for shard in shards)
 
     @property
     def downloads(self) -> set[str]:
@@ -72,16 +79,20 @@ class Plan:
 
     @property
     def fetch_bytes(self) -> int:
-        return sum(price.fetch_bytes for price in self.prices)
+        return sum(price.fetch_bytes for price in self.prices) + self.recording_bytes
+
+    @property
+    def recording_bytes(self) -> int:
+        return sum(price.recording_bytes for price in self.prices)
 
     @property
     def keep_bytes(self) -> int:
-        return sum(price.keep_bytes for price in self.prices)
+        return sum(price.keep_bytes for price in self.prices) + self.recording_bytes
 
     @property
     def peak_bytes(self) -> int:
         passing = [price.passing_bytes + price.keep_bytes * self.uploads for price in self.prices]
-        lasting = 0 if self.uploads else self.keep_bytes
+        lasting = self.recording_bytes if self.uploads else self.keep_bytes
         return int(_TO_SPARE * (lasting + sum(sorted(passing)[-self.at_once :])))
 
     @cached_property
@@ -91,7 +102,7 @@ class Plan:
         disk = peak, free_space(self.output or home), "is free on the disk"
         if self.output and peak <= disk[1]:  # Downloads land in the home, which may be on another disk.
             passing = sorted(price.passing_bytes for price in self.prices if price.fetch_bytes)
-            disk = sum(passing[-self.at_once :]), free_space(home), "is free on the home's disk"
+            disk = sum(passing[-self.at_once :]) + self.recording_bytes, free_space(home), "is free on the home's disk"
         return [
             f"`{self.command}` does not fit: it needs about {format_bytes(needed)}, and {format_bytes(room)} {what}."
             for needed, room, what in (disk, (peak, Budget(self.project, self.output).room(), "is left of DISK_BUDGET"))
@@ -107,14 +118,16 @@ class Plan:
         if self.worst_case:
             shards = counted(len({*self.worst_case, *self.downloads} - {CONFIDENCE_STEP}), "shard")
             bound, worst = "about ", f" In the worst case it needs {shards}, {format_bytes(self.worst_bytes)}."
+        recordings = _describe_recordings(self.recording_bytes)
         return (
             f"`{self.command}` downloads {bound}{counted(count, 'shard')}: {fetch} to fetch, an estimated {keep} "
-            f"to keep and {peak} at the peak. {'It does not fit.' if self.shortfalls else 'It fits.'}{worst}"
+            f"to keep and {peak} at the peak.{recordings} "
+            f"{'It does not fit.' if self.shortfalls else 'It fits.'}{worst}"
         )
 
     def announce(self) -> None:
         shortfalls = self.shortfalls  # This also brings the budget's ledger up to date.
-        for line in [self.summary, *shortfalls] if self.downloads else ():
+        for line in [self.summary, *shortfalls] if self.fetch_bytes else ():
             self.project.listener.say(line)
 
     def as_report(self) -> dict[str, Any]:
@@ -124,6 +137,7 @@ class Plan:
             "fetch_bytes": self.fetch_bytes,
             "worst_fetch_bytes": self.worst_bytes,
             "keep_bytes": self.keep_bytes,
+            "recording_bytes": self.recording_bytes,
             "keep_is_estimate": True,
             "peak_bytes": self.peak_bytes,
             "fits": not self.shortfalls,
@@ -148,9 +162,9 @@ def price_run(shard: Shard) -> Price:
     passing = entry.raw_member_bytes if downloads and settings.keep != "all" else 0
     # An outdated verdict may block the shard, or prove the same as before.
     certain = bool(shard.why_outdated(RESTORE)) or not shard.why_outdated("clips")
-    return Price(
-        shard.id, len(entry.episodes), entry.packed_bytes * downloads, bytes_to_add(shard) - passing, passing, certain
-    )
+    recordings = shard.recording_bytes
+    kept = bytes_to_add(shard) - passing - recordings
+    return Price(shard.id, len(entry.episodes), entry.packed_bytes * downloads, kept, passing, certain, recordings)
 
 
 def price_confidence(project: Project, subset: Store | None = None) -> Price:
@@ -209,14 +223,22 @@ def plan_rows(
 
 
 def plan_totals(rows: list[dict[str, Any]]) -> dict[str, int]:
-    names = ["episodes", "fetch_bytes", "keep_bytes", *(["matches"] if rows and "matches" in rows[0] else [])]
-    return {name: sum(row[name] for row in rows) for name in names}
+    """As in a `Plan`, the recordings stand apart in each row, and are a part of the totals."""
+    names = ["episodes", "fetch_bytes", "keep_bytes", "recording_bytes"]
+    names += ["matches"] if rows and "matches" in rows[0] else []
+    totals = {name: sum(row[name] for row in rows) for name in names}
+    return totals | {name: totals[name] + totals["recording_bytes"] for name in ("fetch_bytes", "keep_bytes")}
 
 
 def describe_plan(rows: list[dict[str, Any]]) -> str:
     totals = plan_totals(rows)
     fetch, keep = format_bytes(totals["fetch_bytes"]), format_bytes(totals["keep_bytes"])
-    return f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep with `run`."
+    said = f"{len(rows)} shards, {totals['episodes']} episodes: {fetch} to fetch, about {keep} to keep with `run`."
+    return said + _describe_recordings(totals["recording_bytes"])
+
+
+def _describe_recordings(size: int) -> str:
+    return f" That includes about {format_bytes(size)} of recordings." if size else ""
 
 
 def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
@@ -250,7 +272,7 @@ def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
     rows = []
     for shard_id in shard_ids:
         shard = Shard(project, shard_id)
-        entry = shard.entry
+        entry, price = shard.entry, price_run(shard)
         rows.append(
             {
                 "shard_id": shard_id,
@@ -259,8 +281,9 @@ def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
                 "successes": project.release.facts.cameras[shard_id].successes,
                 "test_clips": split.test_clip_count(entry.episodes) if split else None,
                 "labs": sorted(set(map(lab_of, entry.episodes))),
-                "fetch_bytes": price_run(shard).fetch_bytes,
+                "fetch_bytes": price.fetch_bytes,
                 "keep_bytes": entry.raw_member_bytes * copies,
+                "recording_bytes": price.recording_bytes,
             }
         )
     return rows

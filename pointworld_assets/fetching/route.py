@@ -4,7 +4,6 @@ A shard comes whole, so a download takes the ordinary steps on all of it. Only t
 kept. They wait in `retired/` until the command releases them, so that a failure or a block costs no second download.
 """
 
-import errno
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +26,7 @@ from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import FetchOrder
+from pointworld_assets.fetching.blame import Blame, ShardFailure
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import predict, should_refetch_trajectories
@@ -36,10 +36,8 @@ from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import (
     AllowanceError,
-    DamagedError,
     MeasurementError,
     PointWorldError,
-    RepeatingError,
 )
 from pointworld_assets.workspace.files import Meter, digest_value, require_free_space
 from pointworld_assets.workspace.home import Home, Store
@@ -78,6 +76,7 @@ class Route:
         self._owner = digest_value(str(path))[:8]
         self._claim: Claim | None = None
         self._announced: set[str] = set()
+        self._blame = Blame()
         self._scratch = ExitStack()
         self.fetched: dict[str, int] = {}
         """The bytes that this process has downloaded, by shard."""
@@ -105,13 +104,14 @@ class Route:
 
     def price(self, shard: StoredShard, uuids: Collection[str], downloads: bool, keep_bytes: int = 0) -> Price:
         entry, live = shard.entry, self._pinned_shard(shard)
+        price = Price(shard.id, len(uuids), 0, keep_bytes, recording_bytes=live.recording_bytes if live else 0)
         if not downloads or (live and self.project.settings.restored):
-            return Price(shard.id, len(uuids), 0, keep_bytes)
+            return price
         if live and _is_kept_whole(live):
-            return Price(shard.id, len(uuids), entry.packed_bytes, keep_bytes + entry.raw_member_bytes)
+            return price._replace(fetch_bytes=entry.packed_bytes, keep_bytes=keep_bytes + entry.raw_member_bytes)
         # The other episodes pass one at a time, and are gone before anything is kept.
         other = max(0, entry.bytes_of(len(uuids) + 1) - entry.bytes_of(len(uuids)) - keep_bytes)
-        return Price(shard.id, len(uuids), entry.packed_bytes, keep_bytes, entry.bytes_of(len(uuids)) + other)
+        return price._replace(fetch_bytes=entry.packed_bytes, passing_bytes=entry.bytes_of(len(uuids)) + other)
 
     def announce(self, plan: Plan) -> None:
         if plan.downloads:
@@ -122,8 +122,12 @@ class Route:
     @contextmanager
     def reserving(self, what: str, least: int = 0, likely: int = 0) -> Iterator[Meter]:
         """Around all work. It gives the meter for the output. The caller must hold no shard's lock yet."""
-        with self._budget.reserve(what, least, likely) as self._claim:
+        with (
+            self._budget.reserve(what, least, likely) as self._claim,
+            self.project.trajectories.counted_by(self._claim.in_home),
+        ):
             yield self._claim.in_output
+        self._blame.note_success()
 
     # The work.
 
@@ -173,11 +177,8 @@ class Route:
                 drop_fetched(files, self._claim.in_home if self._claim else Meter())
         self.fetched.pop(shard_id, None)
 
-    def would_repeat(self, shard_id: str, error: Exception) -> bool:
-        """Whether other shards would be downloaded only to meet this failure too."""
-        if isinstance(error, RepeatingError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        return shard_id in self.fetched and not isinstance(error, DamagedError | MeasurementError)
+    def blame(self, shard_id: str, error: Exception) -> ShardFailure:
+        return self._blame.assign(error, was_downloaded=shard_id in self.fetched)
 
     @cached_property
     def home(self) -> Home:
@@ -239,8 +240,8 @@ class Route:
         if price.fetch_bytes and stored.id not in self._announced:
             self.project.listener.say(f"Downloading {stored.id}: {format_bytes(price.fetch_bytes)}.")
         self._announced.discard(stored.id)
-        self._claim.make_room(price.keep_bytes + price.passing_bytes)
-        require_free_space(self.home.root, price.keep_bytes + price.passing_bytes, stored.id)
+        self._claim.make_room(price.room_bytes)
+        require_free_space(self.home.root, price.room_bytes, stored.id)
         whole = shard and _is_kept_whole(shard)
         order = FetchOrder(None if whole else uuids, self._owner, self._claim.in_home)
         if not shard or not (whole or shard.settings.restored or shard.why_outdated(SCAN) or measurements_due(shard)):

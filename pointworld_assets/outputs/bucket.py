@@ -32,7 +32,7 @@ from pointworld_assets.training.index import ACTIONS, METADATA_GLOB, StoredSampl
 from pointworld_assets.training.opening import CLAIM, WHOLE, BucketSample, CompletionMarker, IndexSummary
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
-from pointworld_assets.workspace.files import Staging, digest_file
+from pointworld_assets.workspace.files import Staging, digest_file, is_litter
 from pointworld_assets.workspace.home import Home, Receipt
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import some_of
@@ -133,10 +133,11 @@ class BucketFolder(OutputFolder):
         side_by_side(self._delete_object, set(map(self._staged_name, digests)) & self._sizes.keys())
 
     def _check_and_create(self) -> None:
-        claim, names = _Claim(kind=self.kind).to_bytes(), self.bucket.listing()
+        claim = _Claim(kind=self.kind).to_bytes()
+        names = [name for name in self.bucket.listing() if not is_litter(Path(name).name)]
         if names and (CLAIM not in names or (self.bucket / CLAIM).read() != claim):
             raise UsageError(
-                f"{self.bucket} holds other objects ({some_of(list(names))}) and is not a {self.kind}'s folder. "
+                f"{self.bucket} holds other objects ({some_of(names)}) and is not a {self.kind}'s folder. "
                 "Choose a new or empty prefix."
             )
         if not names:

@@ -29,7 +29,14 @@ from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_o
 from pointworld_assets.training.index import SPLITS, TarIndex, index_name, part_globs
 from pointworld_assets.training.opening import CHUNK_MARK, UNFINISHED_MARK
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-from pointworld_assets.workspace.files import Staging, digest_value, move_file, remove_empty_folders, write_atomic
+from pointworld_assets.workspace.files import (
+    Staging,
+    digest_value,
+    move_file,
+    names_in,
+    remove_empty_folders,
+    write_atomic,
+)
 from pointworld_assets.workspace.home import Home, Inputs, Receipt
 from pointworld_assets.workspace.records import Model
 
@@ -200,7 +207,7 @@ class OutputFolder(Folder):
     def _check_and_create(self) -> None:
         folder = self.root
         # One listing, since another machine's chunk may be claiming the folder at this moment.
-        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+        names = names_in(folder) if folder.is_dir() else []
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
         if names and self.bookkeeping.name not in names:

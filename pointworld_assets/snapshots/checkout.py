@@ -1,5 +1,6 @@
 """Writes a snapshot out as a training folder, or as flows files."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import groupby
@@ -31,7 +32,7 @@ from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.tars import stage_tars
 from pointworld_assets.transfer.sources import Source, abilities_of
-from pointworld_assets.workspace.errors import UsageError
+from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.files import Meter, Staging, digest_bytes
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import FORMAT, Model
@@ -48,6 +49,16 @@ class Checkout:
     snapshot: Snapshot
     layout: Layout = "wds"
     with_misfits: bool = False
+    excluded: Collection[str] = ()
+    """Shards to leave out."""
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(set(self.excluded) - set(self.snapshot.version.shards)):
+            raise UsageError(f"Snapshot {self.snapshot.version.name} has no {some_of(unknown)} to exclude.")
+
+    @property
+    def _shard_ids(self) -> list[str]:
+        return [shard_id for shard_id in self.snapshot.version.shards if shard_id not in self.excluded]
 
     def plan(self, place: Destination | None) -> Plan:
         """The plan that `write` would announce and carry out."""
@@ -56,27 +67,47 @@ class Checkout:
             return self._plan(out)
 
     def write(self, place: Destination) -> Report:
-        """A rerun skips finished shards."""
-        out, receipts = self._claim(place), {}
+        """A rerun skips finished shards. One that fails by its own fault does not hold up the others."""
+        out, receipts, failures = self._claim(place), {}, {}
         plan = self._plan(out)
         self._route.announce(plan)
         for done, price in enumerate(plan.prices, 1):
-            blobs = SnapshotBlobs(self.snapshot, price.shard_id)
-            with self._route.reserving(price.shard_id, price.keep_bytes + price.passing_bytes) as meter:
-                receipt = self._finished(out, blobs) or self._write_shard(out, blobs, meter)
-                self._route.release(price.shard_id, but=set(map(episode_of, receipt.inputs.get("misfits", ()))))
+            try:
+                receipts[price.shard_id] = receipt = self._fill(out, price)
+                self.project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(plan.prices))
+            except UsageError:
+                raise
+            except (PointWorldError, OSError) as error:
+                failures[price.shard_id] = failure = self._route.blame(price.shard_id, error)
+                if not failure.is_own:
+                    raise
+                if failure.stops_downloads:
+                    raise ShardsFailedError(failure.stops_downloads, failures) from error
+                self.project.listener.say(f"{price.shard_id} failed: {failure.message}")
+        if failures:
+            raise ShardsFailedError(f"{out.address} lacks {some_of(list(failures))}. The rest is written.", failures)
+        for shard_id in out.parts().keys() & self.excluded:
+            out.remove_part(shard_id)
+        return out.finish(self._describe(receipts))
+
+    def _fill(self, out: OutputFolder, price: Price) -> Receipt:
+        blobs = SnapshotBlobs(self.snapshot, price.shard_id)
+        with self._route.reserving(price.shard_id, price.room_bytes) as meter:
+            receipt = self._finished(out, blobs) or self._write_shard(out, blobs, meter)
+            self._route.release(price.shard_id, but=set(map(episode_of, receipt.inputs.get("misfits", ()))))
             if not packages_in(receipt):  # Earlier releases did not record it, so the folder could serve nothing.
                 out.save_record(price.shard_id, CHECKOUT, receipt.with_facts(self._facts(blobs)))
             self._add_actions(out, blobs)
-            receipts[price.shard_id] = receipt
-            self.project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(plan.prices))
-        return out.finish(self._describe(receipts))
+        return receipt
 
     def _claim(self, place: Destination) -> OutputFolder:
         out, name = output_folder(self.project.home, place, CHECKOUT), self.snapshot.version.name
         with peek_at_folder(self.project.home, place, CHECKOUT) as found:
             self._refuse_another_checkout(found)
-        out.claim(["snapshot", "checkout", name, "--format", self.layout, "--out", out.address], self.layout)
+        excluding = [word for shard_id in self.excluded for word in ("--exclude", shard_id)]
+        out.claim(
+            ["snapshot", "checkout", name, *excluding, "--format", self.layout, "--out", out.address], self.layout
+        )
         with out.staging(CHECKOUT) as staging:
             out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=name))
         return out
@@ -98,12 +129,20 @@ class Checkout:
             notes.append(f"They are {some_of(left_out)}. --with-misfits writes them too.")
         elif self.with_misfits and (refused := [one for part in receipts for one in self._refused(parts(part))]):
             notes.append(f"Warning: it holds {len(refused)} clips that the gate has since refused: {some_of(refused)}.")
+        if self.excluded:
+            notes.append(f"Left out {some_of(sorted(self.excluded))}, so this is not the whole snapshot.")
         report = {"format": FORMAT, "snapshot": version.name, "revision": version.revision, "output": self.layout}
         return Description(
             "A checkout of PointWorld-DROID",
-            chosen_by(version) | {"snapshot": version.name, "clips": len(held), "left out": len(left_out) or None},
+            chosen_by(version)
+            | {
+                "snapshot": version.name,
+                "clips": len(held),
+                "left out": len(left_out) or None,
+                "excluded shards": ", ".join(sorted(self.excluded)) or None,
+            },
             *self._terms(),
-            (row for part in version.shards for row in self._rows(parts(part)) if row["clip_id"] in held),
+            (row for part in receipts for row in self._rows(parts(part)) if row["clip_id"] in held),
             self._language.instructions,
             report | {"snapshot_id": version.id, "clips": len(held), "misfits": left_out, "notes": notes},
         )
@@ -124,7 +163,7 @@ class Checkout:
     def _plan(self, out: OutputFolder) -> Plan:
         self._route = Route(self.project, out)
         prices = []
-        for shard_id in self.snapshot.version.shards:
+        for shard_id in self._shard_ids:
             blobs = SnapshotBlobs(self.snapshot, shard_id)
             prices.append(
                 Price(shard_id, len(blobs.listing.episodes)) if self._finished(out, blobs) else self._price(out, blobs)

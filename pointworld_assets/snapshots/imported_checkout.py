@@ -18,22 +18,24 @@ from pointworld_assets.snapshots.contents import provenance_of
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import Source
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.errors import ShardsFailedError
 from pointworld_assets.workspace.text import some_of
 
 
 @dataclass
 class ImportedCheckout(Checkout):
     def __post_init__(self) -> None:
+        super().__post_init__()
         project, version = self.project, self.snapshot.version
         project.trajectories.validate()
         pin_unless_pinned(project, project.listener.say)
         project.fetch_split()
         present = {shard_id: entry.digest for shard_id, entry in project.entries.items()}
-        if changed := [one for one in version.shards if self.snapshot.shard(one).entry.digest != present.get(one)]:
-            raise PointWorldError(
+        if changed := [one for one in self._shard_ids if self.snapshot.shard(one).entry.digest != present.get(one)]:
+            raise ShardsFailedError(
                 f"The package of {some_of(changed)} at this home's SOURCE is not the one that {version.name} was made "
-                f"from. Give a new home a SOURCE with the revision {version.revision}; on the Hub, add @REVISION to it."
+                f"from. Give a new home a SOURCE with the revision {version.revision}; on the Hub, add @REVISION.",
+                changed if changed != self._shard_ids else (),
             )
 
     def _judged(self, blobs: SnapshotBlobs) -> JudgedShard | None:

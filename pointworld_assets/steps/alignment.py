@@ -1,18 +1,12 @@
 """The `alignment` step: the gate."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-
 from pointworld_assets.clips.legacy import PARTIAL
 from pointworld_assets.clips.stored import GATE, SCAN
 from pointworld_assets.clips.verdict import off_stride_among
-from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.judging import Alignment, GateFacts, align, allows_export, trajectory_names
-from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Check, Finding, Job, Rows, Shown, Step, StepResult, warning
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Inputs, Receipt
 
@@ -153,12 +147,3 @@ def should_refetch_trajectories(shard: Shard) -> bool:
     if not facts or not shard.project.trajectories.remote:
         return False
     return any(facts.blocked or facts.trajectories[name] for name in facts.unread)
-
-
-def begin_fetching_trajectories(shard: Shard, uuids: Iterable[str]) -> None:
-    """While the shard downloads: the cameras files say where they are."""
-    trajectories, names = shard.project.trajectories, []
-    for uuid in uuids if trajectories.remote else ():
-        with suppress(DamagedError, FileNotFoundError):  # The gate then goes by the flows file.
-            names.append(trajectory_name(read_calibration(shard.home.root / cameras_name(uuid)).scene_path))
-    trajectories.begin_fetching(shard.id, filter(None, names))

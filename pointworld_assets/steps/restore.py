@@ -9,7 +9,6 @@ from pointworld_assets.clips.removal import retire_flows
 from pointworld_assets.clips.retired import UNMEASURED, fetched_name, retired_origin
 from pointworld_assets.clips.stored import (
     EXPORT,
-    GATE,
     RESTORE,
     SCAN,
     AdoptedFile,
@@ -27,20 +26,25 @@ from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, FetchOrder, Job, Shown, Step, StepResult
-from pointworld_assets.steps.alignment import begin_fetching_trajectories
 from pointworld_assets.steps.manifest_entry import show_entry
 from pointworld_assets.steps.measurement import LearnedRows, MeasurementStep
 from pointworld_assets.steps.shard_scan import in_manifest_order, learned_scan_name
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.packages import Progress
 from pointworld_assets.transfer.sources import Source
-from pointworld_assets.workspace.errors import DamagedError, MeasurementError, PointWorldError, RepeatingError
+from pointworld_assets.workspace.errors import (
+    DamagedError,
+    MeasurementError,
+    PointWorldError,
+    RecordingError,
+    RepeatingError,
+)
 from pointworld_assets.workspace.files import Staging, boot_id, digest_file, digest_value, require_free_space
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.text import some_of
 
 _MOST_FAILED_EPISODES = 3
-"""A measurement that fails on so many, and has worked on none, is taken to be broken."""
+"""A measurement, or the recordings' server, that fails on so many with no success is taken to be broken."""
 
 
 class RestoreStep(Step[RestoreFacts]):
@@ -66,8 +70,7 @@ class RestoreStep(Step[RestoreFacts]):
             facts.passed_over = shard.entry.passed_over
             version = digest_value({flows_name(uuid): (file.size, file.digest) for uuid, file in facts.adopted.items()})
         else:
-            if shard.why_outdated(GATE):
-                begin_fetching_trajectories(shard, shard.entry.episodes)
+            project.trajectories.begin_fetching(shard.id, shard.recordings_to_fetch)
             facts.passed_over = pass_through(job) if passing else _restore_whole(job)
             version = digest_value(job.staging.outputs)
         facts.seconds = facts.seconds or time.monotonic() - began
@@ -179,6 +182,7 @@ class _PassingEpisodes:
         self._scans = {} if self._lacks_scan else shard.scanned_episodes
         self._learned = {step: LearnedRows(rows={}, trajectory_rows={}) for step in measurements_due(shard)}
         self._failures: Counter[str] = Counter()
+        self._unfetched_in_a_row = 0
 
     def episode(self, uuid: str, path: Path) -> bool:
         if self._lacks_scan:
@@ -194,6 +198,8 @@ class _PassingEpisodes:
 
     def _measure(self, scan: EpisodeScan, path: Path) -> bool:
         """Returns whether every measurement succeeded."""
+        if not self._fetch_recording(scan):
+            return False
         project, rows, failures = self._shard.project, self._judge(scan), self._failures.total()
         sound = {clip.id for clip in scan.clips if not clip.contract_problem}
         usable = [row for row in rows if row["clip_id"] in sound and allows_export(row["verdict"], project.settings)]
@@ -211,11 +217,20 @@ class _PassingEpisodes:
                         raise RepeatingError(str(error)) from error
         return self._failures.total() == failures
 
+    def _fetch_recording(self, scan: EpisodeScan) -> bool:
+        """Returns whether the server answered for it. If not, the gate asks again, and reports the failure."""
+        trajectories = self._shard.project.trajectories
+        try:
+            trajectories.fetch(self._shard.id, list(trajectory_names(trajectories, [scan]).values()))
+        except PointWorldError as error:
+            self._unfetched_in_a_row += 1
+            if not isinstance(error, RecordingError) or self._unfetched_in_a_row == _MOST_FAILED_EPISODES:
+                raise RepeatingError(str(error)) from error
+            return False
+        self._unfetched_in_a_row = 0
+        return True
+
     def _judge(self, scan: EpisodeScan) -> list[Row]:
         """A measurement sees only clips that fit, and may ask for their actions."""
-        shard, trajectories = self._shard, self._shard.project.trajectories
-        try:
-            trajectories.fetch(shard.id, list(trajectory_names(trajectories, [scan]).values()))
-        except PointWorldError as error:
-            raise RepeatingError(str(error)) from error
-        return align(trajectories, shard.id, [scan], shard.settings, shard.verdict.off_stride).rows
+        shard = self._shard
+        return align(shard.project.trajectories, shard.id, [scan], shard.settings, shard.verdict.off_stride).rows

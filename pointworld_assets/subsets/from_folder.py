@@ -82,6 +82,8 @@ class FolderSubset:
         offered: dict[str, dict[str, str]] = defaultdict(dict)
         verdict = cache(lambda shard_id: Shard(project, shard_id).current_verdict)
         for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
+            if source.rows[clip_id]["shard_id"] in request.excluded_shards:
+                continue
             facts = parts[shard_id := source.rows[clip_id]["shard_id"] or _NO_SHARD]
             if clip_id not in matching:
                 facts.passed_over += 1

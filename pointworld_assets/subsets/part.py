@@ -23,6 +23,7 @@ from pointworld_assets.engine.access import folder_rows
 from pointworld_assets.engine.action_files import add_shard_actions
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.blame import ShardFailure
 from pointworld_assets.fetching.prices import Price, tar_bytes
 from pointworld_assets.fetching.route import JudgedShard, Route
 from pointworld_assets.outputs.folder import Chunk, OutputFolder
@@ -41,7 +42,7 @@ from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.training.index import SPLITS
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, stage_tars
-from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Meter, Staging, digest_value
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import Model
@@ -75,8 +76,7 @@ class ShardPart(NamedTuple):
     facts: SubsetFacts
     size: int
     skipped: bool = False
-    stops_downloads: str | None = None
-    """The shard's failure, if other shards would meet it too."""
+    failure: ShardFailure | None = None
 
 
 @dataclass
@@ -126,7 +126,7 @@ class SubsetShard:
         labels = choose(judged, self.wanted, self.request, matching, 0, self.drawn).labels
         to_measure = source.missing(self._to_measure(judged, unmeasured))
         if not to_measure and self._identical_part(judged.shard, labels):
-            return Price(self.shard_id, len(self.episodes))
+            return self.route.price(judged.shard, self.episodes, downloads=False)
         downloads = bool(to_measure or source.missing(labels, as_flows=self.output == "h5"))
         kept = self.episodes if unmeasured or (condition and matching is None) else set(map(episode_of, labels))
         price = self.route.price(judged.shard, kept, downloads, tar_bytes(judged.shard, labels))
@@ -134,18 +134,16 @@ class SubsetShard:
         return self._replacing(price._replace(episodes=len(self.episodes), certain=certain))
 
     def fill(self, price: Price) -> ShardPart:
-        likely = price.passing_bytes + price.keep_bytes
-        least = price.passing_bytes if self.request.condition else likely
+        least = price.room_bytes - price.keep_bytes if self.request.condition else price.room_bytes
         try:
-            with self.route.reserving(self.shard_id, least, likely) as meter, self._locked():
+            with self.route.reserving(self.shard_id, least, price.room_bytes) as meter, self._locked():
                 filled = self._reuse() or self._write(meter)
                 self.route.release(self.shard_id, but=self._waiting_episodes(filled.facts))
                 return filled
         except UsageError:
             raise
         except (PointWorldError, OSError) as error:
-            stops = explain(error) if self.route.would_repeat(self.shard_id, error) else None
-            return self.fail(explain(error))._replace(stops_downloads=stops)
+            return self.fail(self.route.blame(self.shard_id, error))
 
     def candidates(self) -> Candidates:
         """Judged, and measured for the condition."""
@@ -321,7 +319,7 @@ class SubsetShard:
             prune_retired(shard)
         return self._completed(shard, facts)
 
-    def fail(self, error: str) -> ShardPart:
+    def fail(self, failure: ShardFailure) -> ShardPart:
         """A failure removes nothing, unless the gate has refused it."""
         shard, receipt = Shard(self.project, self.shard_id), self._receipt
         if shard.verdict.refused(clips_in(receipt)):
@@ -337,9 +335,9 @@ class SubsetShard:
             name for name in spelled_out(self.wanted, scanned) if name not in labels and not self.request.excludes(name)
         ]
         for name in lacking or [self.shard_id]:
-            absent.add(name, FAILED, error)
+            absent.add(name, FAILED, failure.message)
         facts = SubsetFacts(clips=labels, missing=absent.listed, unlisted=absent.unlisted, chunk=self.chunk)
-        return ShardPart(facts, receipt.size if receipt else 0)
+        return ShardPart(facts, receipt.size if receipt else 0, failure=failure)
 
 
 def stage_clips(

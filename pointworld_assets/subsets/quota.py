@@ -94,6 +94,7 @@ class Draw:
         """The clips that may still be taken, by value and by shard."""
         self._values_in: dict[str, set[str]] = {}
         self._of_episode: Counter[str] = Counter()
+        self._left_out: set[str] = set()
         self._turns = [self._turn(value, 0) for value in self._totals]
         heapq.heapify(self._turns)
         self.chosen: dict[str, list[str]] = {}
@@ -103,7 +104,7 @@ class Draw:
         self.taken = 0
 
     def shards_to_open(self) -> Iterator[str]:
-        """The caller answers each with `open`, before it asks for the next."""
+        """The caller answers each with `open` or `leave_out`, before it asks for the next."""
         while self._turns and self.taken != self._quota.limit:
             value = self._turns[0][-1]
             if not self._take(value, leave_room=True):
@@ -123,6 +124,10 @@ class Draw:
         in_turn = {turn[-1] for turn in self._turns} - ({ANY_VALUE} if values and self._quota.balance else set())
         in_turn |= self._values_in[shard_id]
         self._turns = sorted(self._turn(value, self.counts[value]) for value in in_turn)
+
+    def leave_out(self, shard_id: str) -> None:
+        """Others take its place. Its offer still counts in the ranking, so it does not matter when this is called."""
+        self._left_out.add(shard_id)
 
     def is_settled(self, shard_id: str) -> bool:
         """Whether an opened shard will give no more."""
@@ -161,7 +166,7 @@ class Draw:
                 self._offering.get(value, ()), key=lambda one: (-self._worth(one, value), self._shuffle_key(one))
             )
             self._ranked[value] = iter(ranked)
-        return next((shard_id for shard_id in self._ranked[value] if shard_id not in self.chosen), None)
+        return next((one for one in self._ranked[value] if one not in self.chosen and one not in self._left_out), None)
 
     def _worth(self, shard_id: str, value: str) -> float:
         """Clips for a byte. Other values count too, as far as they are scarce and would be taken alongside."""

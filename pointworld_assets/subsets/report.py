@@ -9,6 +9,7 @@ from pointworld_assets.droid.ids import date_of, episode_in, episode_of, lab_of,
 from pointworld_assets.outputs.description import Description, Provenance, Report
 from pointworld_assets.subsets.choice import BROKEN, NOT_IN_SPLIT, WITHHELD, MissingIds
 from pointworld_assets.subsets.part import ShardPart
+from pointworld_assets.subsets.quota import Quota
 from pointworld_assets.subsets.request import Request
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import overlapping_test_clips
@@ -28,7 +29,9 @@ def build_report(
     """`stated` are further keys. If it is not `whole`, other shards are still to be written."""
     labels = {clip_id: split for part in parts.values() for clip_id, split in part.facts.clips.items()}
     limit = request.quota.limit
-    shards = [_shard_report(shard_id, part, replaced=len(labels) == limit) for shard_id, part in sorted(parts.items())]
+    shards = [
+        _shard_report(shard_id, part, request.quota, len(labels) == limit) for shard_id, part in sorted(parts.items())
+    ]
     gaps = sum((Counter(part.facts.no_value) for part in parts.values()), Counter(request.gaps))
     is_short = bool(whole and limit and len(labels) < limit)
     notes = [note for note in request.notes if is_short or not labels or not note.endswith(COVERAGE)]
@@ -59,8 +62,14 @@ def build_report(
         "labs": labs,
         "missing": unknown.listed + [item for shard in shards for item in shard["missing"]],
         "missing_unlisted": sum((Counter(shard["missing_unlisted"]) for shard in shards), Counter(unknown.unlisted)),
+        "failed_shards": failed_shards(parts),
         "shards": shards,
     }
+
+
+def failed_shards(parts: Mapping[str, ShardPart]) -> list[str]:
+    """Those that failed by a fault of their own, so that the command would succeed without them."""
+    return sorted(shard_id for shard_id, part in parts.items() if part.failure and part.failure.is_own)
 
 
 def describe_subset(
@@ -117,10 +126,16 @@ def commonest_instructions(request: Request, instructions: Mapping[str, list[str
     return {"instructions": texts.most_common(_COMMONEST), "words": words.most_common(_COMMONEST)}
 
 
-def _shard_report(shard_id: str, part: ShardPart, replaced: bool) -> Report:
-    """If a limit is met, other clips have `replaced` those that could not be taken, and those are not missing."""
+def _shard_report(shard_id: str, part: ShardPart, quota: Quota, limit_is_met: bool) -> Report:
+    """Where a limit or a cap is met, other clips have replaced those that could not be taken, which are not missing."""
     facts, labels = part.facts, part.facts.clips
-    missing = [item for item in facts.missing if not (replaced and item["reason"] in _CAUSES)]
+    replaced = limit_is_met or len(labels) == quota.per_shard
+    full = {uuid for uuid, count in Counter(map(episode_of, labels)).items() if count == quota.per_episode}
+    missing = [
+        item
+        for item in facts.missing
+        if item["reason"] not in _CAUSES or not (replaced or episode_in(item["id"]) in full)
+    ]
     unlisted = {reason: count for reason, count in facts.unlisted.items() if not (replaced and reason in _CAUSES)}
     return {
         "shard_id": shard_id,

@@ -1,5 +1,6 @@
 """What a subset is asked to hold: from the command line, from Python or from a file."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,8 +9,9 @@ from typing import Any
 
 from pydantic import Field, ValidationError, model_validator
 
-from pointworld_assets.droid.ids import episode_in, parse_id, scene_in
+from pointworld_assets.droid.ids import SHARD, episode_in, parse_id, scene_in
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.selection import names_a_shard, shards_named
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.steps.release import pin_unless_pinned
@@ -107,6 +109,8 @@ class Request:
     matching: dict[str, str] | None = None
     """The clips that meet a condition which compares clips, once that is decided."""
     excluded: set[str] = field(default_factory=set)
+    excluded_shards: set[str] = field(default_factory=set)
+    """Their entries stay in `entries`, so that a quota ranks the other shards as it did."""
     gaps: dict[str, int] = field(default_factory=dict)
     """How many clips have no value in the user's tables that it was chosen by."""
     taken_out: dict[str, int] = field(default_factory=dict)
@@ -206,7 +210,15 @@ def _suffix(listed: Listed | None) -> str | None:
 
 def _read_lists(arguments: Arguments) -> list[Request]:
     """Its list, if it has one, and then its exclusions."""
-    return [_read(listed) for listed in (arguments.listed, *arguments.exclude) if listed is not None]
+    lists = [] if arguments.listed is None else [_read(arguments.listed)]
+    return lists + [_read_exclusion(listed) for listed in arguments.exclude]
+
+
+def _read_exclusion(listed: Listed) -> Request:
+    if isinstance(listed, Path | str) and names_a_shard(Path(listed).name) and not Path(listed).is_file():
+        [shard_id] = shards_named([Path(listed).name])
+        return Request([shard_id], {"list": shard_id})
+    return _read(listed)
 
 
 def _read(listed: Listed) -> Request:
@@ -237,11 +249,22 @@ def _in_catalog(tables: Tables, condition: str) -> Request:
 
 
 def _exclude(tables: Tables, request: Request, exclusion: Request) -> None:
-    request.excluded |= set(exclusion.entries)
+    shard_ids = {entry for entry in exclusion.entries if re.fullmatch(SHARD, entry)}
+    ids = [entry for entry in exclusion.entries if entry not in shard_ids]
+    request.excluded_shards |= shard_ids
+    request.excluded |= set(ids)
     kept = [entry for entry in request.entries if not request.excludes(entry)]
     name = Path(exclusion.chosen_by["list"]).name
-    request.notes += [*exclusion.notes, f"Excluded all that {name} lists: {len(exclusion.entries)} ids."]
-    if unknown := [entry for entry in exclusion.entries if not tables.spelled.knows(entry)]:
+    said = (
+        f"Excluded all that {name} lists: {len(exclusion.entries)} ids."
+        if ids
+        else f"Left out {some_of(sorted(shard_ids))}."
+    )
+    request.notes += [*exclusion.notes, said]
+    unknown = [entry for entry in ids if not tables.spelled.knows(entry)]
+    if shard_ids:
+        unknown += sorted(shard_ids - {row["shard_id"] for row in tables.all_rows("manifest")})
+    if unknown:
         place = "the folder" if isinstance(tables, FolderReader) else "the release"
         request.notes.append(f"{len(unknown)} of those are not in {place}, and exclude nothing: {some_of(unknown)}.")
     if request.entries and not kept:

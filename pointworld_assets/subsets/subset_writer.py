@@ -77,7 +77,7 @@ class HomeSubset:
         downloads, compares = plan.downloads, request.condition and not request.condition.is_local
         if compares:
             work.decide_condition(plan)
-        done = dict(work.draw_limit()) if request.quota.limit else {}
+        done = work.draw_limit() if request.quota.limit else {}
         if compares or request.quota.limit:
             plan.prices = work.prices(shard_id for shard_id in work.own if shard_id not in done)
         _remove_other_parts(work)
@@ -106,6 +106,7 @@ class HomeSubset:
                 wanted[shard_id].append(entry)
             else:
                 unknown.add(entry, "unknown episode", None if parsed else "it is not a clip id or episode uuid")
+        left_out = {shard_id: wanted.pop(shard_id) for shard_id in self.request.excluded_shards & wanted.keys()}
         room, total = MOST_LISTED_MISSING - len(unknown.listed), sum(map(len, wanted.values()))
         shards = {}
         for shard_id, names in sorted(wanted.items()):
@@ -113,7 +114,7 @@ class HomeSubset:
             shards[shard_id] = SubsetShard(
                 route, shard_id, names, self.request, self.layout, out, self.chunk, most_missing
             )
-        return SubsetWork(route, self.request, out, shards, self.chunk, self.workers), unknown
+        return SubsetWork(route, self.request, out, shards, self.chunk, self.workers, left_out), unknown
 
     def _confidence_notes(self) -> list[str]:
         if not self.confidence:
@@ -129,7 +130,9 @@ def _remove_other_parts(work: SubsetWork) -> None:
     is_shared = len(writers) != 1 or any(w == ALL_CHUNKS or (w.of == chunk.of and w != chunk) for w in writers)
     own = set(work.own)
     for shard_id in parts:
-        if shard_id not in work.shards or not (is_shared or shard_id in own):
+        if shard_id in work.request.excluded_shards:  # Its package may be lost for good, so its clips are only retired.
+            out.remove_part(shard_id)
+        elif shard_id not in work.shards or not (is_shared or shard_id in own):
             # A limit did not need this shard. That is the request's doing, unless the gate refuses it in any case.
             unopened = work.request.quota.limit and shard_id not in work.shards and shard_id in project.manifest.entries
             held = out.clips(shard_id) if unopened else set()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.fetching.blame import ShardFailure
 from pointworld_assets.fetching.prices import Plan, Price, price_confidence, shards_at_once
 from pointworld_assets.fetching.queue import ShardQueue
 from pointworld_assets.fetching.route import Route
@@ -13,10 +14,10 @@ from pointworld_assets.outputs.folder import Chunk, OutputFolder
 from pointworld_assets.subsets.condition import Candidates
 from pointworld_assets.subsets.part import ShardPart, SubsetShard
 from pointworld_assets.subsets.quota import CLIPS_PER_EPISODE, Draw, Offer
-from pointworld_assets.subsets.report import describe_balance
+from pointworld_assets.subsets.report import describe_balance, failed_shards
 from pointworld_assets.subsets.request import Request
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
+from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.text import Listener
 from pointworld_assets.workspace.workers import R
 
@@ -33,6 +34,8 @@ class SubsetWork:
     """Once a limit has been drawn, only those that it opened."""
     chunk: Chunk
     workers: int
+    left_out: dict[str, list[str]]
+    """The request's entries in each shard that it excludes."""
 
     @property
     def own(self) -> list[str]:
@@ -40,8 +43,10 @@ class SubsetWork:
         return self._share_of(self.shards)
 
     def _share_of(self, shard_ids: Iterable[str]) -> list[str]:
+        """Leaving a shard out moves no other to another chunk."""
         entries = self.route.project.manifest.entries
-        return self.chunk.shards({shard_id: entries[shard_id].packed_bytes for shard_id in shard_ids})
+        share = self.chunk.shards({one: entries[one].packed_bytes for one in (*shard_ids, *self.left_out)})
+        return [shard_id for shard_id in share if shard_id not in self.left_out]
 
     def plan(self, confidence: bool) -> Plan:
         project, condition = self.route.project, self.request.condition
@@ -64,13 +69,17 @@ class SubsetWork:
 
     def _new_draw(self) -> Draw:
         request, entries = self.request, self.route.project.manifest.entries
+        wanted = {shard_id: shard.wanted for shard_id, shard in self.shards.items()} | self.left_out
         offers = {
             shard_id: Offer.of(
-                request.quota, {one: request.value_of(one) for one in shard.wanted}, entries[shard_id].packed_bytes
+                request.quota, {one: request.value_of(one) for one in names}, entries[shard_id].packed_bytes
             )
-            for shard_id, shard in self.shards.items()
+            for shard_id, names in sorted(wanted.items())
         }
-        return Draw(request.quota, offers)
+        draw = Draw(request.quota, offers)
+        for shard_id in self.left_out:
+            draw.leave_out(shard_id)
+        return draw
 
     def _plan_limit(self, plan: Plan) -> None:
         """Rehearse the draw. An episode that has not been judged is taken to have the usual number of clips."""
@@ -91,49 +100,66 @@ class SubsetWork:
             plan.prices = [price._replace(certain=False) for price in plan.prices]
             plan.worst_case = [one for one in self.shards if not os.path.exists(home.receipt_path(one, EXPORT))]
 
-    def draw_limit(self) -> Iterator[tuple[str, ShardPart]]:
-        """Open shards one by one until the limit is met. Yields those that could be written on the way."""
-        draw, waiting = self._new_draw(), list[str]()
+    def draw_limit(self) -> dict[str, ShardPart]:
+        """Open shards one by one until the limit is met. Returns those that were written, or failed, on the way."""
+        draw, waiting, done = self._new_draw(), list[str](), dict[str, ShardPart]()
+
+        def end(shard_id: str, part: ShardPart) -> None:
+            done[shard_id] = part
+            if part.failure and part.failure.stops_downloads:
+                raise ShardsFailedError(part.failure.stops_downloads, failed_shards(done))
+
         for shard_id in draw.shards_to_open():
             for settled in list(filter(draw.is_settled, waiting)) if self.route.fetched else ():
                 waiting.remove(settled)
                 self.shards[settled].drawn = draw.chosen[settled]
-                yield settled, (part := self.shards[settled].fill(self.shards[settled].price()))
-                if part.stops_downloads:
-                    raise PointWorldError(part.stops_downloads)
-            with self.route.reserving(shard_id):
-                draw.open(shard_id, self.shards[shard_id].offer())
-            waiting.append(shard_id)
-        for shard_id in self.shards.keys() - draw.chosen.keys():
+                end(settled, self.shards[settled].fill(self.shards[settled].price()))
+            try:
+                with self.route.reserving(shard_id):
+                    draw.open(shard_id, self.shards[shard_id].offer())
+                waiting.append(shard_id)
+            except UsageError:
+                raise
+            except (PointWorldError, OSError) as error:
+                if not (failure := self.route.blame(shard_id, error)).is_own:
+                    raise
+                self.route.project.listener.say(f"{shard_id} failed, so others take its place: {failure.message}")
+                draw.leave_out(shard_id)
+                end(shard_id, self.shards[shard_id].fail(failure))
+        for shard_id in self.shards.keys() - draw.chosen.keys() - done.keys():
             self.route.release(shard_id)
-        self.shards = {shard_id: self.shards[shard_id] for shard_id in sorted(draw.chosen)}
-        for shard_id, shard in self.shards.items():
-            shard.drawn = draw.chosen[shard_id]
+        self.shards = {shard_id: self.shards[shard_id] for shard_id in sorted({*draw.chosen, *done})}
+        for shard_id, clip_ids in draw.chosen.items():
+            self.shards[shard_id].drawn = clip_ids
         if self.request.quota.balance:
             self.request.notes += describe_balance(self.request.quota.balance, draw.counts)
+        return done
 
     def decide_condition(self, plan: Plan) -> None:
         """For a condition that compares clips: judge and measure every shard's candidates, then try it on all."""
         if self.request.matching is None and plan.shortfalls:
             raise PointWorldError(f"{plan.shortfalls[0]} {plan.notes[0]} {_CATALOG_FIRST}")
 
-        def prepare(shard_id: str, price: Price) -> tuple[Measured, int | None, str | None]:
+        def prepare(shard_id: str, price: Price) -> tuple[Measured, int | None, ShardFailure | None]:
             try:
                 with self.route.reserving(shard_id, price.passing_bytes if self.request.matching is None else 0):
                     return dict(self.shards[shard_id].candidates().measured), self.route.fetched.get(shard_id), None
             except (PointWorldError, OSError) as error:
-                return {}, None, explain(error)
+                return {}, None, self.route.blame(shard_id, error)
 
-        queue, measured, failed = self._queue(plan), {}, False
+        queue, measured, failures = self._queue(plan), {}, {}
         for shard_id, (rows, fetched, failure) in self._run_all(queue, plan, prepare):
             measured[shard_id] = rows
             self.route.fetched |= {} if fetched is None else {shard_id: fetched}
             if failure:  # Without this shard the condition cannot be decided.
-                queue.stop(f"{shard_id} failed: {failure}")
-                failed = True
-        if failed or queue.held_back or not self._decide(measured):
+                queue.stop(f"{shard_id} failed: {failure.message}")
+                failures[shard_id] = failure
+        if failures or queue.held_back or not self._decide(measured):
             cause = queue.cause or "The condition could not be decided."
-            raise PointWorldError(f"{cause} What was fetched waits in retired/, and is not downloaded again.")
+            raise ShardsFailedError(
+                f"{cause} What was fetched waits in retired/, and is not downloaded again.",
+                (shard_id for shard_id, failure in failures.items() if failure.is_own),
+            )
 
     def fill(self, plan: Plan) -> Iterator[tuple[str, ShardPart]]:
         """Yields each of the plan's shards as it ends."""
@@ -147,10 +173,11 @@ class SubsetWork:
         queue = self._queue(plan)
         for shard_id, (filled, removed) in self._run_all(queue, plan, fill):
             self.out.removed += removed
-            if filled.stops_downloads:
-                queue.stop(filled.stops_downloads)
+            if filled.failure and filled.failure.stops_downloads:
+                queue.stop(filled.failure.stops_downloads)
             yield shard_id, filled
-        yield from ((held.shard_id, self.shards[held.shard_id].fail(f"{held.error}")) for held in queue.held_back)
+        for held in queue.held_back:
+            yield held.shard_id, self.shards[held.shard_id].fail(ShardFailure(f"{held.error}"))
 
     def _queue(self, plan: Plan) -> ShardQueue:
         return ShardQueue(
@@ -164,7 +191,7 @@ class SubsetWork:
             self.route.project.listener = listener
             return work(shard_id, prices[shard_id])
 
-        busy = sum(bool(price.fetch_bytes or price.keep_bytes or price.passing_bytes) for price in plan.prices)
+        busy = sum(bool(price.fetch_bytes or price.room_bytes) for price in plan.prices)
         workers = min(self.workers, busy)
         return queue.run_all(in_worker, workers if workers > 1 else 0)
 

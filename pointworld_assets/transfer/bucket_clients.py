@@ -9,7 +9,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from pointworld_assets.transfer.remote import ATTEMPTS
 from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UnreachableError, UsageError
 from pointworld_assets.workspace.files import stamp
 from pointworld_assets.workspace.install import is_light
@@ -80,26 +79,30 @@ def _gcs(timeout: float) -> Any:
 def is_transient(error: BaseException) -> bool:
     """The clients raise many kinds of error for a broken connection, so it is the lasting ones that are listed."""
     if status := _status(error):
-        return status in (408, 429) or status >= 500 or _has_expired(error)
+        return status in (408, 429) or status >= 500 or has_expired(error)
     lasting = (FileNotFoundError, PermissionError, PointWorldError, ValueError, TypeError)
     return isinstance(error, Exception) and not isinstance(error, lasting) and not _LASTING.search(type(error).__name__)
 
 
-def describe(error: Exception, scheme: str, address: str) -> PointWorldError:
+def is_silence(error: BaseException) -> bool:
+    return not _status(error)
+
+
+def describe(error: Exception, scheme: str, address: str, effort: str) -> PointWorldError:
     cause = " ".join(str(error).split())[:400] or type(error).__name__
     for secret in filter(None, map(os.environ.get, _SECRETS)):
         cause = cause.replace(secret, "...")
     if isinstance(error, FileNotFoundError):
         return NotFoundError(f"{address} does not exist. Check the address.")
-    if _has_expired(error):
+    if has_expired(error):
         return PointWorldError(f"{address} was refused ({cause}). Renew the session token, and run again.")
     if is_transient(error):
-        return UnreachableError(f"{address} still failed after {ATTEMPTS} attempts ({cause}). Run again later.")
+        return UnreachableError(f"{address} still failed after {effort} ({cause}). Run again later.")
     may_be_absent = [_MAY_BE_ABSENT] if scheme == "s3" and _s3_code(error) in ("403", "AccessDenied") else []
     return PointWorldError(" ".join([f"{address} was refused ({cause}).", *may_be_absent, _ADVICE[scheme]]))
 
 
-def _has_expired(error: BaseException) -> bool:
+def has_expired(error: BaseException) -> bool:
     """That is worth retrying, since the profile may be renewed meanwhile. An answer to HEAD has only its status."""
     return _s3_code(error) in ("ExpiredToken", "TokenRefreshRequired", "400")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +13,13 @@ from pointworld_assets.transfer.bucket_clients import (
     EXTRAS,
     client,
     describe,
+    has_expired,
+    is_silence,
     is_transient,
     require_extra,
 )
-from pointworld_assets.transfer.remote import Stat, matches_hashes, with_retries
-from pointworld_assets.workspace.errors import DamagedError, NotFoundError, PointWorldError, UsageError
+from pointworld_assets.transfer.remote import ATTEMPTS, Outage, Setback, Stat, answered, matches_hashes, with_retries
+from pointworld_assets.workspace.errors import DamagedError, NotFoundError, PointWorldError, TooLargeError, UsageError
 from pointworld_assets.workspace.settings import Settings, load_settings, scheme_of
 from pointworld_assets.workspace.workers import side_by_side
 
@@ -42,6 +44,8 @@ class BucketPath:
     """The bucket's name and the key."""
     retry_seconds: float
     timeout_seconds: float
+    outage: Outage | None = field(default=None, compare=False)
+    """Only a download of one object has one."""
 
     @classmethod
     def parse(cls, address: str, settings: Settings) -> Self:
@@ -69,6 +73,9 @@ class BucketPath:
     def parent(self) -> Self:
         return replace(self, path=self.path.rpartition("/")[0] or self.path)
 
+    def for_download(self, settings: Settings, say: Callable[[str], None]) -> Self:
+        return replace(self, outage=Outage(settings.outage_seconds, say))
+
     def stat(self) -> Stat | None:
         with suppress(NotFoundError):
             info = self._call(lambda store: store.info(self.path))
@@ -93,7 +100,10 @@ class BucketPath:
         def checked() -> T:
             # One request: s3fs would first ask for the size of a whole object.
             single = {"max_concurrency": 1} if self.scheme == "s3" else {}
-            return check(self._call(lambda store: store.cat_file(self.path, start=start, end=end, **single)))
+            content = self._call(lambda store: store.cat_file(self.path, start=start, end=end, **single))
+            if self.outage:
+                self.outage.note_progress()
+            return check(content)
 
         return with_retries(checked, 0, lambda error: isinstance(error, DamagedError))
 
@@ -102,7 +112,7 @@ class BucketPath:
         if not (stat := self.stat()):
             raise NotFoundError(f"{self} does not exist. Check the address.")
         if stat.size > limit:
-            raise PointWorldError(f"{self} is larger than the limit of {limit:,} bytes. Is it the right file?")
+            raise TooLargeError(f"{self} is larger than the limit of {limit:,} bytes. Is it the right file?")
 
         def check(content: bytes) -> bytes:
             if not matches_hashes(stat.hashes, content):
@@ -129,12 +139,25 @@ class BucketPath:
             self._call(lambda store: store.rm_file(self.path))
 
     def _call(self, request: Callable[[Any], T]) -> T:
+        def ask() -> T:
+            return request(client(self.scheme, self.timeout_seconds))
+
         try:
-            return with_retries(
-                lambda: request(client(self.scheme, self.timeout_seconds)), self.retry_seconds, is_transient
-            )
+            answer = with_retries(ask, self.retry_seconds, is_transient, waits_out=self._waits_out)
         except Exception as error:
-            raise describe(error, self.scheme, str(self)) from None
+            effort = self.outage.effort if self.outage else f"{ATTEMPTS} attempts"
+            raise describe(error, self.scheme, str(self), effort) from None
+        answered.add(self._bucket)
+        return answer
+
+    def _waits_out(self, setback: Setback) -> bool:
+        if not self.outage or has_expired(setback.error):
+            return False
+        return self.outage.waits_out(setback, self._bucket, is_silence(setback.error))
+
+    @property
+    def _bucket(self) -> str:
+        return f"{self.scheme}://{self.path.partition('/')[0]}"
 
 
 def place_at(place: Path | str, settings: Settings | None = None) -> Path | BucketPath:

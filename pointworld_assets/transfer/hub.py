@@ -16,7 +16,7 @@ from huggingface_hub.utils import get_token_to_send, validate_repo_id  # type: i
 from pointworld_assets.transfer.network import Network
 from pointworld_assets.transfer.sources import RemoteFile, Repository, Source
 from pointworld_assets.workspace.errors import PointWorldError, UnreachableError, UsageError
-from pointworld_assets.workspace.settings import Settings
+from pointworld_assets.workspace.settings import Settings, require_host
 
 _ADVICE = (
     "If the repository is gated or private, accept its terms on the Hub and set HF_TOKEN to a token that may read it."
@@ -43,6 +43,7 @@ class HubSource(Source):
         self._kind = kind
         self._asked = revision or "main"
         self._endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or hub.constants.ENDPOINT
+        require_host(self._endpoint, "HF_ENDPOINT")
         self._api = f"{self._endpoint}/api/{kind}s/{repository}"
         self._network = Network(settings, _ADVICE, _headers(), warn)
 

@@ -6,22 +6,34 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import httpx2
 import socksio
 
 from pointworld_assets.transfer.ranges import fetch_ranges
-from pointworld_assets.transfer.remote import ATTEMPTS, LONGEST_WAIT, Stat, matches_hashes, with_retries
+from pointworld_assets.transfer.remote import (
+    ATTEMPTS,
+    LONGEST_WAIT,
+    Outage,
+    Setback,
+    Stat,
+    answered,
+    matches_hashes,
+    with_retries,
+)
 from pointworld_assets.workspace.errors import (
     AllowanceError,
     NotFoundError,
+    OfflineError,
     PointWorldError,
+    TooLargeError,
     UnreachableError,
     UsageError,
+    without_secrets,
 )
-from pointworld_assets.workspace.settings import Settings
+from pointworld_assets.workspace.settings import Settings, require_host
 
 T = TypeVar("T")
 
@@ -31,6 +43,8 @@ _NO_HEAD = {405, 501}
 _MOST_REFUSED_ADDRESSES = 3
 _MOST_REDIRECTS = 10
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy")
+_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
+_NEW_TOKEN = "Renew it with `hf auth login`, or remove it with `hf auth logout` and by unsetting HF_TOKEN."
 
 
 class _AddressRefusedError(httpx2.HTTPStatusError):
@@ -51,37 +65,73 @@ class Network:
         headers: Mapping[str, str] | None = None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self._warn = cache(warn)  # Each message is said once.
+        self.warn = cache(warn)  # Each message is said once.
         self.settings = settings
-        self.headers = dict(headers or {})
+        self._headers = dict(headers or {})
         self._advice = advice
         self._exhausted: AllowanceError | None = None
         try:
-            self.client = httpx2.Client(timeout=settings.timeout_seconds, limits=httpx2.Limits(max_connections=None))
-        except (ValueError, httpx2.InvalidURL):
+            for proxy in filter(None, map(os.environ.get, _proxy_names().split(", "))):
+                require_host(proxy, "The proxy")
+            self._client = httpx2.Client(
+                timeout=settings.timeout_seconds,
+                limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [lambda response: answered.add(_host(response.url))]},
+            )
+        except (ValueError, httpx2.InvalidURL, UsageError):
             raise UsageError(
                 f"The proxy in {_proxy_names()} cannot work. Write http://HOST:PORT or socks5://HOST:PORT."
             ) from None
 
-    def retry(self, url: str, call: Callable[[], T]) -> T:
+    def retry(self, url: str, call: Callable[[], T], outage: Outage | None = None) -> T:
         try:
-            return with_retries(call, self.settings.retry_seconds, _is_transient, _asked_wait)
+            return with_retries(
+                call, self.settings.retry_seconds, _is_transient, _asked_wait, partial(_waits_out, outage, url)
+            )
         except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
-            raise self._describe(error, url) from None  # The cause would quote a signature.
+            effort = outage.effort if outage else f"{ATTEMPTS} attempts"
+            raise self._describe(error, url, effort) from None  # The cause would quote a signature.
+
+    def send(
+        self, method: str, url: httpx2.URL | str, asked: Mapping[str, str], *, follow: bool, signs_in: bool = True
+    ) -> httpx2.Response:
+        """The caller reads or closes the answer. The Hub refuses a revoked token even where it needs none."""
+        require_host(str(url), without_secrets(str(url)))
+
+        def ask(own: Mapping[str, str]) -> httpx2.Response:
+            request = self._client.build_request(method, url, headers={**asked, **own})
+            return self._client.send(request, stream=True, follow_redirects=follow)
+
+        headers = self._headers if signs_in else {}
+        response = ask(headers)
+        if response.status_code != 401 or "authorization" not in headers:
+            return response
+        response.read()
+        without_token = {name: value for name, value in headers.items() if name != "authorization"}
+        second = ask(without_token)
+        if second.status_code in (401, 403):
+            second.close()
+            return response
+        if not second.is_error:
+            self._headers = without_token
+            self.warn(f"The Hub refuses your token, so this goes on without one. {_NEW_TOKEN}")
+        return second
 
     def get(self, url: str) -> httpx2.Response:
         """For an API's small answers."""
-        return self.retry(
-            url, lambda: self.client.get(url, headers=self.headers, follow_redirects=True).raise_for_status()
-        )
+
+        def ask() -> httpx2.Response:
+            with closing(self.send("GET", url, {}, follow=True)) as answer:
+                answer.read()
+            return answer.raise_for_status()
+
+        return self.retry(url, ask)
 
     def stat(self, url: str) -> Stat | None:
         """By a GET, since a signed address may allow no HEAD."""
 
         def ask() -> Stat:
-            with self.client.stream(
-                "GET", url, headers={"Accept-Encoding": "identity"}, follow_redirects=True
-            ) as answer:
+            with closing(self.send("GET", url, {"Accept-Encoding": "identity"}, follow=True)) as answer:
                 if not answer.is_success:
                     answer.read()
                 said = answer.raise_for_status().headers
@@ -102,7 +152,7 @@ class Network:
                     position += len(block)
                     yield block
         except _RangesRefusedError:
-            self._warn(
+            self.warn(
                 f"Downloads from {httpx2.URL(url).host} keep having their ranges refused, "
                 "so they go on over one connection each. That is slower."
             )
@@ -116,22 +166,21 @@ class Network:
             for block in address.read():
                 content += block
                 if len(content) > limit:
-                    raise PointWorldError(f"{url} is larger than the limit of {limit:,} bytes. Is it the right file?")
+                    raise TooLargeError(f"{url} is larger than the limit of {limit:,} bytes. Is it the right file?")
             if not matches_hashes(address.stated_hashes, bytes(content)):
                 raise httpx2.ReadError("it was damaged in transit: it does not match x-goog-hash")
             return bytes(content)
 
         return self.retry(url, whole)
 
-    def _describe(self, error: Exception, url: str) -> PointWorldError:
+    def _describe(self, error: Exception, url: str, effort: str) -> PointWorldError:
         response = _response(error)
         if response is None:
             cause = str(error) or type(error).__name__
             proxy = f" Is the proxy in {_proxy_names()} right?" if _proxy_names() else ""
             if _is_transient(error):
-                return UnreachableError(
-                    f"{url} still failed after {ATTEMPTS} attempts ({cause}). Run again later.{proxy}"
-                )
+                kind = OfflineError if isinstance(error, _NO_CONNECTION) else UnreachableError
+                return kind(f"{url} still failed after {effort} ({cause}). Run again later.{proxy}")
             return PointWorldError(f"{url} cannot be fetched ({cause}). Check the address.{proxy}")
         cause = ": ".join(filter(None, [f"HTTP {response.status_code}", _explanation(response)]))
         if response.status_code == 402:
@@ -144,9 +193,11 @@ class Network:
                 f"{response.url.host} refused {ATTEMPTS} fresh addresses for {url} ({cause}). Run again later."
             )
         if _is_transient(error):
-            return UnreachableError(f"{url} still failed after {ATTEMPTS} attempts ({cause}). Run again later.")
+            return UnreachableError(f"{url} still failed after {effort} ({cause}). Run again later.")
         if response.status_code in (404, 410):
             return NotFoundError(f"{url} does not exist ({cause}). Check the address.")
+        if response.status_code == 401 and "authorization" in self._headers:
+            return PointWorldError(f"{url} was refused ({cause}), with your token and without. {_NEW_TOKEN}")
         return PointWorldError(f"{url} was refused ({cause}). {self._advice}")
 
 
@@ -166,6 +217,7 @@ class Address:
         self._refused = 0
         """How many addresses refused a range while they were too new to have expired."""
         self._asking = threading.Lock()
+        self._outage = Outage(network.settings.outage_seconds, network.warn)
         self._pause_ends = 0.0
         """A pause that the server asks of one range holds for all."""
 
@@ -194,7 +246,8 @@ class Address:
                 self._pause_ends = max(self._pause_ends, time.monotonic() + min(_asked_wait(error), LONGEST_WAIT))
                 raise
 
-        while block := self._network.retry(self._url, next_block):
+        while block := self._network.retry(self._url, next_block, self._outage):
+            self._outage.note_progress()
             start += len(block)
             yield block
 
@@ -266,13 +319,26 @@ class Address:
                 self._refused += ranged and self._answers <= self._network.settings.connections
 
     def _send(self, method: str, url: httpx2.URL, asked: dict[str, str], follow: bool) -> httpx2.Response:
-        client, token = self._network.client, self._network.headers if self._is_own(url) else {}
-        request = client.build_request(method, url, headers={"Accept-Encoding": "identity"} | asked | token)
-        return client.send(request, stream=True, follow_redirects=follow)
+        asked = {"Accept-Encoding": "identity"} | asked
+        return self._network.send(method, url, asked, follow=follow, signs_in=self._is_own(url))
 
     def _is_own(self, url: httpx2.URL) -> bool:
         own = httpx2.URL(self._url)
         return (url.scheme, url.netloc) == (own.scheme, own.netloc)
+
+
+def _waits_out(outage: Outage | None, url: str, setback: Setback) -> bool:
+    error = setback.error
+    if not outage or isinstance(error, _AddressRefusedError):
+        return False
+    failed = httpx2.URL(url)
+    with suppress(RuntimeError):  # An error of our own has no request.
+        failed = error.request.url if isinstance(error, httpx2.HTTPError) else failed
+    return outage.waits_out(setback, _host(failed), was_silent=_response(error) is None)
+
+
+def _host(url: httpx2.URL) -> str:
+    return url.netloc.decode()
 
 
 def _is_past_the_end(response: httpx2.Response, start: int) -> bool:

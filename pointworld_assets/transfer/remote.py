@@ -4,15 +4,29 @@ import base64
 import hashlib
 import io
 import re
+import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential, wait_random
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential, wait_random
 
 T = TypeVar("T")
 
 ATTEMPTS = 6
 LONGEST_WAIT = 330  # The Hub's rate limit window is five minutes.
+_LONGEST_OUTAGE_PAUSE = 5
+_SHORTEST_OUTAGE_PAUSE = 0.2
+_QUIET_SECONDS = 10
+
+answered: set[str] = set()
+"""The hosts that have answered this process. One of them is worth waiting for, and any other may be mistyped."""
+
+
+class Setback(NamedTuple):
+    error: BaseException
+    attempts: int
+    since: float
+    """When the first of those attempts began, by the monotonic clock."""
 
 
 def with_retries(
@@ -20,16 +34,66 @@ def with_retries(
     first_wait: float,
     is_transient: Callable[[BaseException], bool],
     asked_wait: Callable[[BaseException | None], float] = lambda error: 0,
+    waits_out: Callable[[Setback], bool] = lambda setback: False,
 ) -> T:
-    """`asked_wait` gives the pause that a server asked for."""
+    """`asked_wait` gives the pause that a server asked for. `waits_out` says whether to go on past `ATTEMPTS`."""
     backoff = wait_exponential(multiplier=first_wait, max=LONGEST_WAIT) + wait_random(0, first_wait)
+    outage_pause = min(max(5 * first_wait, _SHORTEST_OUTAGE_PAUSE), _LONGEST_OUTAGE_PAUSE)
+
+    def setback(state: RetryCallState) -> Setback:
+        error = state.outcome and state.outcome.exception()
+        assert error
+        return Setback(error, state.attempt_number, state.start_time)
+
+    def stop(state: RetryCallState) -> bool:
+        return not waits_out(setback(state)) and state.attempt_number >= ATTEMPTS
 
     def wait(state: RetryCallState) -> float:
-        return max(backoff(state), min(asked_wait(state.outcome.exception() if state.outcome else None), LONGEST_WAIT))
+        pause = backoff(state) if state.attempt_number < ATTEMPTS else outage_pause
+        return max(pause, min(asked_wait(setback(state).error), LONGEST_WAIT))
 
-    return Retrying(retry=retry_if_exception(is_transient), stop=stop_after_attempt(ATTEMPTS), wait=wait, reraise=True)(
-        call
-    )
+    return Retrying(retry=retry_if_exception(is_transient), stop=stop, wait=wait, reraise=True)(call)
+
+
+class Outage:
+    """Lets one download wait for its server. Its ranges share this, and so give up together."""
+
+    def __init__(self, seconds: float, say: Callable[[str], None]) -> None:
+        self._seconds = seconds
+        self._say = say
+        self._has_begun = False
+        self._since: float | None = None
+        self._told_of: str | None = None
+
+    def note_progress(self) -> None:
+        host, self._told_of = self._told_of, None
+        self._has_begun = True
+        self._since = None
+        if host:
+            self._say(f"{time.strftime('%H:%M')} {host} answers again, and the download goes on from where it was.")
+
+    def waits_out(self, setback: Setback, host: str, was_silent: bool) -> bool:
+        """Before the first byte, an answer such as 503 may be about this file alone, and is not waited out."""
+        if not (self._has_begun or (was_silent and host in answered)):
+            return False
+        self._since = since = self._since or setback.since
+        waited = time.monotonic() - since
+        if waited >= self._seconds:
+            answered.discard(host)  # Else every later download would wait as long.
+            return False
+        if not self._told_of and (setback.attempts >= ATTEMPTS or waited >= _QUIET_SECONDS):
+            self._told_of = host
+            self._say(f"{time.strftime('%H:%M')} {host} is away. The download waits for it, up to {self._limit}.")
+        return True
+
+    @property
+    def effort(self) -> str:
+        """What was tried, for a download that has failed."""
+        return f"a wait of {self._limit}" if self._told_of else f"{ATTEMPTS} attempts"
+
+    @property
+    def _limit(self) -> str:
+        return f"{self._seconds / 60:.3g} minutes" if self._seconds >= 120 else f"{self._seconds:g} seconds"
 
 
 class Stat(NamedTuple):

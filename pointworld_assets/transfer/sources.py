@@ -13,9 +13,9 @@ from pydantic import BaseModel
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.ranges import fetch_ranges
 from pointworld_assets.transfer.remote import Stat
-from pointworld_assets.workspace.errors import NotFoundError, PointWorldError, UsageError
+from pointworld_assets.workspace.errors import NotFoundError, UsageError
 from pointworld_assets.workspace.files import digest_file, digest_value, stamp
-from pointworld_assets.workspace.settings import scheme_of
+from pointworld_assets.workspace.settings import Settings, scheme_of
 from pointworld_assets.workspace.workers import side_by_side
 
 
@@ -141,18 +141,21 @@ class FolderSource(Source):
         try:
             opened = (self.folder / file.path).open("rb", buffering=0)
         except FileNotFoundError:
-            raise PointWorldError(f"{self.folder / file.path} is missing. Copy it there and run again.") from None
+            raise NotFoundError(f"{self.folder / file.path} is missing. Copy it there and run again.") from None
         with opened:
             while block := opened.read(1 << 20):
                 yield block
 
 
 class BucketSource(Source):
-    def __init__(self, folder: BucketPath, expected: Repository, connections: int) -> None:
+    def __init__(
+        self, folder: BucketPath, expected: Repository, settings: Settings, warn: Callable[[str], None]
+    ) -> None:
         self.identity = str(folder)
         self.expected = expected
         self._folder = folder
-        self._connections = connections
+        self._settings = settings
+        self._warn = warn
         self._listings: dict[str, dict[str, Stat]] = {}
 
     def latest_revision(self) -> str:
@@ -186,9 +189,9 @@ class BucketSource(Source):
         return {path: stat for found in side_by_side(matches, patterns) for path, stat in found.items()}
 
     def _stream(self, file: RemoteFile, revision: str) -> Generator[bytes, None, None]:
-        part = self._folder / file.path
+        part = (self._folder / file.path).for_download(self._settings, self._warn)
         if not (stat := part.stat()):
-            raise PointWorldError(f"{part} is missing. Copy it there and run again.")
+            raise NotFoundError(f"{part} is missing. Copy it there and run again.")
 
         def read(
             start: int, end: int | None, on_answer: Callable[[bool], None], is_wanted: Callable[[], bool]
@@ -196,4 +199,4 @@ class BucketSource(Source):
             on_answer(True)
             return part.blocks(start, stat.size if end is None else end)
 
-        return fetch_ranges(read, stat.size, self._connections)
+        return fetch_ranges(read, stat.size, self._settings.connections)

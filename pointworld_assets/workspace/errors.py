@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Iterable
 
 from pydantic import ValidationError
 
@@ -33,6 +34,18 @@ class UnreachableError(PointWorldError):
     """A server kept failing, which says nothing about its files."""
 
 
+class OfflineError(UnreachableError):
+    """No connection to the host could be made."""
+
+
+class RecordingError(PointWorldError):
+    """A recording could not be fetched, and nothing suggests that other shards' recordings cannot."""
+
+
+class TooLargeError(PointWorldError):
+    """A file at a source is past its limit."""
+
+
 class RepeatingError(PointWorldError):
     """The next shard would fail in the same way, so it is not worth its download."""
 
@@ -43,6 +56,14 @@ class MeasurementError(PointWorldError):
 
 class AllowanceError(RepeatingError):
     """The account may download no more for now. That is no fault of the shard."""
+
+
+class ShardsFailedError(PointWorldError):
+    """The command could go on without these shards."""
+
+    def __init__(self, message: str, shard_ids: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.shard_ids = sorted(shard_ids)
 
 
 class NotFoundError(PointWorldError):

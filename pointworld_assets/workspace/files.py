@@ -28,6 +28,16 @@ Outputs = dict[str, tuple[int, str]]
 """Size and digest by path, relative to the root."""
 
 
+_LITTER = {
+    ".DS_Store",
+    ".Spotlight-V100",
+    ".Trashes",
+    ".fseventsd",
+    ".directory",
+    "Thumbs.db",
+    "desktop.ini",
+    "lost+found",
+}
 _SYNC_THREADS = 4
 _MOST_PENDING_SYNCS = 256
 
@@ -46,6 +56,16 @@ def digest_file(path: Path | str) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def is_litter(name: str) -> bool:
+    """What a file manager or a filesystem leaves in any folder, unasked."""
+    return name in _LITTER or name.startswith("._")
+
+
+def names_in(folder: Path) -> list[str]:
+    """In order, and without litter."""
+    return sorted(name for name in os.listdir(folder) if not is_litter(name))
 
 
 def stamp(path: Path | str) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.files import Meter, Outputs, Staging, clear_staging, digest_value
+from pointworld_assets.workspace.files import Meter, Outputs, Staging, clear_staging, digest_value, names_in
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.settings import Settings, load_settings
 
@@ -161,7 +161,7 @@ class Store:
         return f"{self.receipts}/{scope}/{step}.json"
 
     def scopes(self) -> list[str]:
-        return sorted(os.listdir(self.receipts)) if self.receipts.is_dir() else []
+        return names_in(self.receipts) if self.receipts.is_dir() else []
 
     def steps(self, scope: str) -> list[str]:
         """The steps that have a receipt. Other records of a scope have a dot in their names."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_serializer, field_validator
 
@@ -26,6 +27,8 @@ _SHAPING = {"trajectories", "split", "max_stride", "misfit_share", "allow_unveri
 _PLACES = ("home", "source", "trajectories", "split", "restored", "history", "annotations")
 _KEYWORDS = {"trajectories": "none", "annotations": "none", "split": r"paper|episode\s*:.*"}
 _HUB_NAME = re.compile(r"\w[\w-]*/[\w.-]+(?<!\.json)(@\S+)?")
+_HOST_AND_PORT = re.compile(r"(?:[^/]*://)?(?:[^/?#]*@)?([^/?#]*)")
+_HOST = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|.*:.*")
 _MOST_FILE_BYTES = 1_000_000
 
 
@@ -68,6 +71,7 @@ class Settings(BaseModel):
     backoff_seconds: float = Field(600, ge=0, description="The schedule's wait after a failure; it doubles each time.")
     sensor_seconds: int = Field(10, ge=1, description="The time between sensor ticks.")
     retry_seconds: float = Field(1, ge=0, description="The first wait after a network error; it doubles each time.")
+    outage_seconds: float = Field(900, ge=0, description="How long a download waits for a host that answered before.")
     timeout_seconds: float = Field(60, gt=0, description="How long a server may stay silent.")
     history: Path | None = Field(None, description="Where Dagster keeps its history, if not dagster/ in the home.")
     postgres_url: str | None = Field(None, description="Postgres for Dagster's history, on a cluster.")
@@ -138,6 +142,10 @@ def _tidy(values: Mapping[str, object], base: Path) -> dict[str, Any]:
                 value = value.lower().replace(" ", "")
             elif name == "annotations" and _HUB_NAME.fullmatch(value) and not (base / value).exists():
                 value = f"hf://{value}"
+            elif name in ("source", "trajectories", "annotations") and value.lower().startswith(
+                ("http://", "https://")
+            ):
+                require_host(value, name.upper())
             elif name in ("home", "restored", "history") and scheme_of(value):
                 raise UsageError(f"{name.upper()} cannot be {value}: it must be a folder on a filesystem.")
             elif value and name in _PLACES and "://" not in value:
@@ -163,6 +171,16 @@ def scheme_of(place: object) -> str | None:
     """Such as `s3`, also where `Path` has made one slash of the two. None for a plain path."""
     match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", str(place))
     return match[1].lower() if match else None
+
+
+def require_host(address: str, what: str) -> None:
+    """An HTTP client would look up whatever stands in the host's place. The message quotes no password."""
+    host_and_port = _HOST_AND_PORT.match(address)
+    with suppress(ValueError):
+        parts = urlsplit(f"//{host_and_port and host_and_port[1]}")
+        if parts.port != 0 and _HOST.fullmatch(parts.hostname or ""):
+            return
+    raise UsageError(f"{what} has a malformed host or port. Write an address such as https://HOST[:PORT]/PATH.")
 
 
 def _absolute(path: str, base: Path) -> Path:

@@ -2,8 +2,10 @@
 
 import io
 import re
+import shlex
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from pointworld_assets.workspace.errors import UsageError, explain
 M = TypeVar("M", bound=BaseModel)
 MOST_SPEC_BYTES = 1_000_000
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SPECIAL_IN_QUOTES = re.compile(r'["$`!]|\\(?![A-Za-z])')
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # A few words cannot tell a hundred code pages apart.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp1251"]
@@ -55,6 +58,11 @@ def encodable(text: str) -> str:
 def for_terminal(text: object) -> str:
     """Spell out control characters, so that the text cannot move the cursor or add a line."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def for_shell(words: Iterable[str]) -> str:
+    """SQL is full of single quotes, so double ones are used wherever a shell gives them no other meaning."""
+    return " ".join(f'"{w}"' if "'" in w and not _SPECIAL_IN_QUOTES.search(w) else shlex.quote(w) for w in words)
 
 
 def for_markdown(text: object) -> str:
