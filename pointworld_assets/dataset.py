@@ -56,7 +56,7 @@ class Dataset:
         return sorted(row["episode_uuid"] for row in self._tables.all_rows("episodes"))
 
     def episode(self, uuid: str) -> Episode:
-        """Open an episode of a shard that passed the gate. Its misfit clips, if any are tolerated, are left out."""
+        """Open an episode of a shard that passed the gate. Its clips that are off the stride are left out."""
         shard_id = self.shard_of(uuid := self._tables.spelled(uuid))
         if self._folder:
             return self._folder.episode(uuid)

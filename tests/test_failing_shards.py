@@ -1,11 +1,13 @@
 """One shard's failure costs that shard, and the command says how to go on without it."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from pointworld_assets import ClipLoader, Dataset, PointWorldError
+from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 from tests.test_measurements import measure
 from tests.test_route import MANY
 from tests.world import S0, S1, S2, data_files, flip_byte, invoke, tar_keys, way_past
@@ -54,7 +56,7 @@ def test_a_damaged_package_costs_its_shard_and_the_named_command_ends_the_subset
 def test_the_subset_without_a_shard_is_the_same_in_a_new_home(world):
     flip_byte(world.part(S1))
     command = ["subset", "--find", "true", "--limit", 25, "--per-episode", 3, "--out"]
-    world.cli(*command, "first", "--exclude", "1"), shutil.rmtree(world.home)
+    world.cli(*command, "first", "--exclude", S1), shutil.rmtree(world.home)
     quota = {"find": "true", "limit": 25, "per_episode": 3}
     Dataset().subset(**quota, exclude=[S1], out="second")
     Path("third.yaml").write_text(f"{{find: 'true', limit: 25, per_episode: 3, exclude: {S1}}}")
@@ -64,6 +66,38 @@ def test_the_subset_without_a_shard_is_the_same_in_a_new_home(world):
     assert set(tar_keys("fourth")) == set(tar_keys("first")) - set(clips_of(S0)) != set(tar_keys("first"))
     with pytest.warns(UserWarning, match=f"{S1}.* to exclude="):
         assert Dataset().subset(find="true", out="fifth")["failed_shards"] == [S1]
+
+
+@pytest.mark.parametrize("mistyped", ["2", f"lists/{S2}"])
+def test_an_absent_list_is_not_taken_for_a_shard(world, mistyped):
+    assert "Cannot read" in world.cli("subset", "--find", "true", "--exclude", mistyped, "--out", "o", status=2).stderr
+
+
+def test_chunks_finish_only_once_all_of_them_leave_the_shard_out(world):
+    flip_byte(world.part(S1))
+    chunks = [["subset", "--find", "true", "--out", "out", "--chunk", chunk] for chunk in ("1/2", "2/2")]
+    sound, failing = sorted(chunks, key=lambda chunk: S1 in world.cli(*chunk, "--dry-run").stdout)
+    said = world.cli(*failing, status=1).stderr
+    assert "Every chunk needs the same --exclude" in said
+    world.cli(*way_past(said)), world.cli(*sound, status=1)
+    with pytest.raises(PointWorldError):
+        ClipLoader("out", split="train", batch_size=1)
+    world.cli(*sound, "--exclude", S1)
+    assert sorted(Dataset("out").table("clips")["clip_id"]) == sorted(tar_keys("out")) == clips_of(S0, S2, S3)
+
+
+def test_the_way_past_works_after_the_end_of_the_options(world):
+    flip_byte(world.part(S1)), Path("-list").write_text("\n".join(clips_of(S0, S1)))
+    world.cli(*way_past(world.cli("subset", "--out", "out", "--", "-list", status=1).stderr))
+    assert sorted(tar_keys("out")) == clips_of(S0)
+
+
+def test_workers_share_the_count_of_failures(world, hub):
+    world.republish([[replace(MANY[0][0], number=number, frames=11)] for number in range(9)])
+    for part in world.hub.glob("*/*/shard-*/*"):
+        flip_byte(part)
+    assert "3 shards in a row" in world.cli("subset", "--find", "true", "--out", "out", status=1).stderr
+    assert 3 <= len(hub.downloads()) <= 2 + DEFAULT_WORKERS
 
 
 def test_leaving_a_shard_out_deletes_none_of_its_clips(world):
@@ -101,6 +135,7 @@ def test_a_checkout_writes_the_other_shards_and_names_the_way_past(world, hub, i
     world.part(S0).write_bytes(sound)
     assert "the same as the snapshot's" in world.cli("snapshot", "checkout", "v1", "--out", "out").stderr
     assert hub.downloads() == [S0]
+    world.cli("snapshot", "checkout", "v1", "--out", "out", "--exclude", "0-3", status=2)
     assert (
         "has no shard-000009"
         in world.cli("snapshot", "checkout", "v1", "--out", "out", "--exclude", 9, status=2).stderr

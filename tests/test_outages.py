@@ -54,6 +54,14 @@ def test_hosts_that_go_away_between_two_shards_are_waited_for(world, hub, bucket
     assert written(world) == sorted(PLAIN.clip_ids + JITTERY.clip_ids)
 
 
+@pytest.mark.parametrize("failing", ["hub", "bucket"])
+def test_a_host_that_answers_503_to_everything_is_away_too(world, hub, bucket, failing):
+    world.cli("run", "0")
+    {"hub": hub, "bucket": bucket}[failing].fail("/", *[503] * 100)
+    assert "is away" in world.cli("subset", "--find", "lab = 'Alpha'", "--out", "out").stderr
+    assert sorted(tar_keys("out")) == sorted(PLAIN.clip_ids + JITTERY.clip_ids)
+
+
 def test_the_wait_has_an_end_and_the_next_download_does_not_wait_again(world, hub):
     world.set(outage_seconds=2), world.cli("plan")
     hub.cdn.fail("/shard-", "cut", *["drop"] * 10_000)

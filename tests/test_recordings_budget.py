@@ -1,5 +1,6 @@
 """The recordings that the gate downloads are in the plan and in the budget."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES as USUAL
 from tests.disk import SMALL_FILES, stored_bytes
 from tests.test_route import MANY
-from tests.world import World, tar_keys
+from tests.world import S0, World, flip_byte, tar_keys, wait_until
 
 COMMANDS = [
     ["run", "--all", "--keep", "tables"],
@@ -47,6 +48,15 @@ def test_they_stay_within_the_budget_whatever_their_size(world, hub, bucket, com
     assert len(world.rows("FROM clips")) == 36
     if world.trajectory(MANY[0][0]).stat().st_size < 2 * USUAL:  # Else they may have left their shard no room.
         assert len(hub.downloads()) == 3
+
+
+def test_those_of_a_shard_that_has_failed_are_not_written_after_its_room_is_given_back(world, hub, bucket):
+    bucket.fail("trajectory", *["silence"] * 3), flip_byte(world.part(S0))
+    threads = set(threading.enumerate())
+    world.cli("subset", "--find", f"shard_id = '{S0}'", "--out", "out", "--disk-budget", "8MB", status=1)
+    bucket.released.set()
+    wait_until(lambda: not any("(work)" in thread.name for thread in set(threading.enumerate()) - threads))
+    assert bucket.asked_for("trajectory") and not list(world.home.rglob("trajectory.h5"))
 
 
 def test_a_new_server_for_a_catalogued_home_is_priced_and_held_to_the_budget(world, serve):

@@ -21,10 +21,15 @@ RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.fixture
-def expected(tmp_path):
+def expected():
     """Unpacks the homes `all` and `training`. Their source has no shard's package, so nothing can be fetched."""
-    with tarfile.open(RELEASED / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    return unpack("format-1")
+
+
+def unpack(release):
+    """Into the working folder. Returns what that release said of its files."""
+    with tarfile.open(RELEASED / f"{release}.tar.xz") as archive:
+        archive.extractall(filter="data")
     return json.loads(Path("expected.json").read_text())
 
 

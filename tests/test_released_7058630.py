@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from itertools import islice
 from pathlib import Path
 
@@ -12,15 +11,13 @@ from pointworld_assets import BlockedError, ClipLoader, Dataset
 from pointworld_assets.workspace.files import digest_value
 from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
 from tests.test_actions import samples
-from tests.test_released import RELEASED, opened
+from tests.test_released import opened, unpack
 from tests.world import S2, tar_keys, tree, without_actions
 
 
 @pytest.fixture
-def expected(tmp_path):
-    with tarfile.open(RELEASED / "7058630.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return json.loads(Path("expected.json").read_text())
+def expected():
+    return unpack("7058630")
 
 
 @pytest.fixture

@@ -1,22 +1,19 @@
 """What commit b98e6eb stored still opens, and costs no download: its source has no shard's package."""
 
 import json
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from tests.released.make_b98e6eb import DROPPING, WRITERS
-from tests.test_released import RELEASED, opened
+from tests.test_released import opened, unpack
 from tests.test_released_7058630 import assert_resumes, clip_files
 from tests.world import tree
 
 
 @pytest.fixture
-def expected(tmp_path):
-    with tarfile.open(RELEASED / "b98e6eb.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return json.loads(Path("expected.json").read_text())
+def expected():
+    return unpack("b98e6eb")
 
 
 @pytest.fixture

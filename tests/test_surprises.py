@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -60,6 +61,7 @@ def test_a_flows_file_that_the_package_lacks_costs_its_episode(world, hub, templ
         assert (tar_keys(folder), hub.downloads()) == (PLAIN.clip_ids, downloads)
         assert "break the contract" in said or "its package lacks its flows file" in said
     assert HOSTILE.uuid in world.cli("lineage", "0").stdout
+    assert "lacks its flows file" in world.cli("preview", HOSTILE.uuid, "-o", "x.png", status=1).stderr
     world.cli("verify"), world.cli("snapshot", "create", "v1"), world.cli("snapshot", "checkout", "v1", "--out", "v1")
     assert tar_keys("v1") == PLAIN.clip_ids
 
@@ -159,6 +161,22 @@ def test_a_clip_that_cannot_be_compared_blocks_no_shard_and_is_never_exported(wo
     assert "1 clips or episodes break the contract" in said
     assert sorted(tar_keys(world.home / "wds", "*")).count(PLAIN.clip_ids[0]) == 1
     assert set(EXPORTED) - set(world.exported()) == {PLAIN.clip_ids[1]} and "05:16" not in str(world.exported())
+
+
+def test_an_episode_with_no_joints_costs_no_other_though_it_is_most_of_its_shard(world):
+    world.republish(
+        [SHARDS[0]], edit_plain(lambda file: [file.pop(f"{key}/joint_positions") for key in PLAIN.clip_keys])
+    )
+    assert world.build().exported() == HOSTILE.clip_ids
+
+
+def test_tars_of_gzipped_arrays_are_priced_at_their_size(world):
+    world.republish([[replace(PLAIN, tracks=20_000, gzipped=True)], [replace(HOSTILE, tracks=20_000)]])
+    for shard, folder in (("0", "test"), ("1", "train")):
+        command = ["run", shard, "--keep", "training"]
+        priced = world.json(*command, "--dry-run", "--json")["keep_bytes"]
+        world.cli(*command)
+        assert priced == pytest.approx(sum(tar.stat().st_size for tar in world.home.glob(f"wds/{folder}/*")), rel=0.05)
 
 
 def test_a_recording_past_the_limit_costs_its_episode(world, bucket, monkeypatch):

@@ -19,6 +19,10 @@ def naming_the_way_past(context: typer.Context) -> Iterator[None]:
     except ShardsFailedError as error:
         if not error.shard_ids:
             raise
-        words = [*context.meta[TYPED], *(word for shard_id in error.shard_ids for word in ("--exclude", shard_id))]
-        command = f"`pointworld-assets {for_shell(words)}`"
-        raise PointWorldError(f"{error} To go on without {some_of(error.shard_ids)}, run {command}") from error
+        typed = context.meta[TYPED]
+        options_end = typed.index("--") if "--" in typed else len(typed)
+        excluding = [word for shard_id in error.shard_ids for word in ("--exclude", shard_id)]
+        command = for_shell([*typed[:options_end], *excluding, *typed[options_end:]])
+        chunks = " Every chunk needs the same --exclude." if context.params.get("chunk", "1/1") != "1/1" else ""
+        way_past = f"To go on without {some_of(error.shard_ids)}, run `pointworld-assets {command}`"
+        raise PointWorldError(f"{error}{chunks} {way_past}") from error

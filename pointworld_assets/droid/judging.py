@@ -79,7 +79,7 @@ def align(
     # Before reading, so that a file replaced meanwhile shows as changed.
     seen = {name: source.identify(name) for name in names.values()}
     judged: dict[str, Judgement] = {}
-    unread = []
+    unread, blind = [], 0
     for episode in (episode for episode in episodes if episode.clips):
         name = names.get(episode.uuid)
         try:
@@ -92,14 +92,15 @@ def align(
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)
         for clip, verdict in zip(episode.clips, verdicts, strict=True):
             # A clip with no joints to compare is no evidence against the shard. It is not usable in any case.
-            blind = clip.problem and "joint_positions" not in clip.joints
-            judged[clip.id] = Judgement("unverified", clip.problem) if blind else verdict
+            is_blind = bool(clip.problem) and "joint_positions" not in clip.joints
+            judged[clip.id] = Judgement("unverified", clip.problem) if is_blind else verdict
+            blind += is_blind
     counts = Counter(one.verdict for one in judged.values())
     strides = Counter({episode_of(clip_id): one.stride for clip_id, one in judged.items() if one.stride}.values())
     by_lab: dict[str, Counter[str]] = {}
     for clip_id, one in judged.items():
         by_lab.setdefault(lab_of(clip_id), Counter())[one.verdict] += 1
-    cause = blocking_verdict(counts, settings)
+    cause = blocking_verdict(counts, settings, blind)
     facts = GateFacts(
         blocked=cause and f"{counts[cause]} of {counts.total()} {_BLOCKING[cause]}",
         blocked_by=cause,
@@ -114,12 +115,15 @@ def align(
     return Alignment([_row(shard_id, clip_id, one) for clip_id, one in judged.items()], facts)
 
 
-def blocking_verdict(counts: Counter[Grade], settings: Settings) -> Grade | None:
-    """The verdict for which `stride_fits` fails on a shard with so many clips of each, or None if it passes."""
+def blocking_verdict(counts: Counter[Grade], settings: Settings, blind: int = 0) -> Grade | None:
+    """The verdict for which `stride_fits` fails on a shard with so many clips of each, or None if it passes.
+
+    `blind` of the unverified clips lack joints, and say nothing of the recordings.
+    """
     total = counts.total()
     if counts["misfit"] and counts["misfit"] / total > settings.misfit_share:
         return "misfit"
-    if settings.trajectories != "none" and 2 * counts["unverified"] > total:
+    if settings.trajectories != "none" and 2 * (counts["unverified"] - blind) > total:
         return "unverified"
     return "dropped_frames" if 2 * counts["dropped_frames"] > total else None
 

@@ -29,8 +29,11 @@ DEPTH_REFUSAL = (
     "taken without reading all that precedes it. Each clip already holds its first frame's depth, as initial_depth."
 )
 _MEMBER = re.compile(rf"{FLOWS}/{EPISODE}_flows\.h5", re.ASCII)
+_LEAST_PLAIN_RATIO = 1.1
+_PLAIN_GROWTH, _GZIPPED_GROWTH = 1.03, 1.55
+"""Even in a plain flows file the depth images are compressed."""
 RELEASE = "release"
-PASSED_OVER = "files in the release are of no episode, and are passed over"
+PASSED_OVER = "of the release's files matched no episode: passed over"
 MANIFEST_COPY = "release/manifest.json"
 
 
@@ -78,6 +81,12 @@ class ShardEntry(BaseModel):
     @property
     def packed_bytes(self) -> int:
         return sum(part.size_bytes for part in self.parts)
+
+    @property
+    def tar_growth(self) -> float:
+        """About how much larger its tars are than its flows files. If zstd could not shrink those, they are gzipped."""
+        is_gzipped = self.raw_member_bytes < _LEAST_PLAIN_RATIO * self.packed_bytes
+        return _GZIPPED_GROWTH if is_gzipped else _PLAIN_GROWTH
 
     def bytes_of(self, episodes: int) -> int:
         """About what so many of its flows files take."""

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -56,11 +57,20 @@ class SeenFile(NamedTuple):
     digest: str
 
 
+@dataclass
+class _Room:
+    """The disk space that some downloads share."""
+
+    meter: Meter
+    downloads: list[Future[None]] = field(default_factory=list)
+    is_open: bool = True
+
+
 class Trajectories:
     def __init__(self, home: Home, say: Callable[[str], None] = lambda message: None) -> None:
         self._home = home
         self._say = say
-        self._meter = Meter()
+        self._room = _Room(Meter())
         self._too_large: set[str] = set()
         self._url = home.settings.trajectories.rstrip("/")
         self.address = without_secrets(self._url)
@@ -140,20 +150,28 @@ class Trajectories:
 
     @contextmanager
     def counted_by(self, meter: Meter) -> Iterator[None]:
-        """The downloads that begin in this block take their room from the meter."""
-        earlier, self._meter = self._meter, meter
+        """The downloads that begin in this block take their room from the meter, and write nothing after its end."""
+        outer, self._room = self._room, _Room(meter)
         try:
             yield
+            wait(self._room.downloads)
         finally:
-            self._meter = earlier
+            self._room.is_open = False
+            for download in self._room.downloads:
+                download.cancel()
+            unfinished = {one for one in self._room.downloads if one.cancelled() or not one.done()}
+            self._begun = {name: download for name, download in self._begun.items() if download not in unfinished}
+            self._room = outer
 
     def begin_fetching(self, scope: str, names: Iterable[str], refresh: bool = False) -> None:
         """Start bringing remote files into the cache. `fetch` tells how that went."""
         if not self.remote:
             return
         needed = [n for n in names if n not in self._begun and (refresh or not os.path.exists(self.local_path(n)))]
-        jobs = [partial(self._download, self._fetcher, self._meter, scope, name) for name in needed]
-        self._begun.update(zip(needed, start_all(jobs, _FETCH_THREADS), strict=True))
+        jobs = [partial(self._download, self._fetcher, self._room, scope, name) for name in needed]
+        downloads = start_all(jobs, _FETCH_THREADS)
+        self._begun.update(zip(needed, downloads, strict=True))
+        self._room.downloads += downloads
 
     def fetch(self, scope: str, names: list[str], refresh: bool = False) -> None:
         """Bring remote files into the cache. Those that do not exist stay absent; any other failure raises."""
@@ -180,7 +198,7 @@ class Trajectories:
         network = Network(settings, advice, warn=self._say)
         return lambda name: network.fetch(f"{self._url}/{quote(name)}", MOST_TRAJECTORY_BYTES)
 
-    def _download(self, fetcher: Callable[[str], bytes], meter: Meter, scope: str, name: str) -> None:
+    def _download(self, fetcher: Callable[[str], bytes], room: _Room, scope: str, name: str) -> None:
         try:
             content = fetcher(name)
         except (NotFoundError, TooLargeError) as error:
@@ -188,10 +206,11 @@ class Trajectories:
                 self._too_large.add(name)
             Path(self.local_path(name)).unlink(missing_ok=True)
             return
-        if os.path.exists(self.local_path(name)):  # It takes the place of a copy that is counted already.
-            meter = Meter()
+        meter = Meter() if os.path.exists(self.local_path(name)) else room.meter  # A copy is counted already.
         # Not the shard's own lock, which the download that runs meanwhile holds.
         with self._home.staging(f"{scope}-trajectories", meter=meter) as staging:
+            if not room.is_open:
+                raise RecordingError(f"The download of {name} was given up.")
             staging.write(self.cache_name(name), content)
             staging.publish()
 
@@ -206,8 +225,8 @@ def _wait_for(downloads: list[Future[None]], wanted: int) -> None:
             raise
         except PointWorldError as error:
             failures.append(error)
-            all_failed = len(failures) == number == min(wanted, _FETCH_THREADS)
-            if all_failed and (number > 1 or isinstance(error, OfflineError)):
+            is_sample = number == min(wanted, _FETCH_THREADS) and (number > 1 or isinstance(error, OfflineError))
+            if is_sample and len(failures) == number:
                 raise
     if failures:
         raise RecordingError(str(failures[0]))

@@ -30,8 +30,6 @@ _WALK_SECONDS = 900
 _LOOK_SECONDS = 0.2
 _LOOKS_IN_SILENCE = 300
 _MOST_SLACK = 64_000_000
-_TAR_GROWTH = 1.03
-"""Tars are a little larger than flows files, in which the depth images are compressed."""
 
 
 class OverBudgetError(PointWorldError):
@@ -57,7 +55,7 @@ def bytes_to_add(shard: Shard) -> int:
     """About what a run of the shard adds."""
     exports = EXPORT in shard.todo and EXPORT not in shard.receipts
     restores = (RESTORE in shard.todo or shard.needs_download) and not shard.settings.restored
-    return int(shard.entry.raw_member_bytes * (exports * _TAR_GROWTH + restores)) + shard.recording_bytes
+    return int(shard.entry.raw_member_bytes * (exports * shard.entry.tar_growth + restores)) + shard.recording_bytes
 
 
 class Budget:

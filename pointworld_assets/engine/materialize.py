@@ -93,9 +93,14 @@ def _is_large(shard: Shard, step: Step[Any]) -> bool:
 def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
     previous, given = shard.all_receipts.get(step.name), nullcontext(order.meter if order else Meter())
     metering = Budget(shard.project).metering(shard) if _is_large(shard, step) and not order else given
-    with metering as meter, shard.home.staging(shard.id, step.name, meter) as staging:
-        with shard.project.trajectories.counted_by(meter):
-            built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
+    with (
+        metering as meter,
+        shard.project.trajectories.counted_by(meter),
+        shard.home.staging(
+            shard.id, step.name, None if step.name == GATE else meter
+        ) as staging,  # A verdict never waits.
+    ):
+        built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
         staging.sync()
         # This comes before the verdict is published, so that no kill leaves a refused clip downstream.
         if built.refused or built.blocks:

@@ -21,30 +21,41 @@ class ShardFailure(NamedTuple):
     message: str
     is_own: bool = False
     """Leaving the shard out is a way past it."""
-    stops_downloads: str | None = None
-    """Why other shards would be downloaded only to fail too."""
+    would_repeat: bool = False
+    """Other shards would be downloaded only to fail in the same way."""
+    is_absent: bool = False
+    """The source lacks the package. That costs nothing to find out, and people copy only some shards."""
 
 
-class Blame:
+def blame(error: Exception, was_downloaded: bool) -> ShardFailure:
+    message = explain(error)
+    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    is_about_its_data = isinstance(error, DamagedError | MeasurementError | RecordingError)
+    if is_full or isinstance(error, RepeatingError | OfflineError) or (was_downloaded and not is_about_its_data):
+        return ShardFailure(message, would_repeat=True)
+    if isinstance(error, OverBudgetError | MeasurementError):
+        return ShardFailure(message)
+    return ShardFailure(message, is_own=True, is_absent=isinstance(error, NotFoundError))
+
+
+class Streak:
+    """Follows a command's shards as they end, whichever worker had them."""
+
     def __init__(self) -> None:
         self._in_a_row = 0
 
     def note_success(self) -> None:
         self._in_a_row = 0
 
-    def assign(self, error: Exception, was_downloaded: bool) -> ShardFailure:
-        message = explain(error)
-        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        is_about_its_data = isinstance(error, DamagedError | MeasurementError | RecordingError)
-        if is_full or isinstance(error, RepeatingError | OfflineError) or (was_downloaded and not is_about_its_data):
-            return ShardFailure(message, stops_downloads=message)
-        if isinstance(error, OverBudgetError | MeasurementError):
-            return ShardFailure(message)
-        if isinstance(error, NotFoundError):  # It cost nothing, and people copy only some shards.
-            return ShardFailure(message, is_own=True)
-        self._in_a_row += 1
+    def why_stop(self, failure: ShardFailure | None) -> str | None:
+        """Takes each shard's failure, or None for its success. Says why no more downloads should start."""
+        if not failure:
+            self.note_success()
+            return None
+        if failure.would_repeat:
+            return failure.message
+        if failure.is_own and not failure.is_absent:
+            self._in_a_row += 1
         if self._in_a_row < _MOST_IN_A_ROW:
-            return ShardFailure(message, is_own=True)
-        return ShardFailure(
-            message, True, f"{_MOST_IN_A_ROW} shards in a row failed, so the source may be at fault. {message}"
-        )
+            return None
+        return f"{_MOST_IN_A_ROW} shards in a row failed, so the source may be at fault. {failure.message}"

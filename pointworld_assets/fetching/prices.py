@@ -267,8 +267,8 @@ def plan_notes(project: Project, rows: list[dict[str, Any]]) -> list[str]:
 
 def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
     settings, split = project.settings, project.split_on_disk
-    # The tars are about as large as the flows files.
-    copies = {"all": 1 if settings.restored else 2, "training": 1, "tables": 0}[settings.keep]
+    keeps_flows = settings.keep == "all" and not settings.restored
+    keeps_tars = settings.keep != "tables"
     rows = []
     for shard_id in shard_ids:
         shard = Shard(project, shard_id)
@@ -282,7 +282,7 @@ def _rows(project: Project, shard_ids: list[str]) -> list[dict[str, Any]]:
                 "test_clips": split.test_clip_count(entry.episodes) if split else None,
                 "labs": sorted(set(map(lab_of, entry.episodes))),
                 "fetch_bytes": price.fetch_bytes,
-                "keep_bytes": entry.raw_member_bytes * copies,
+                "keep_bytes": int(entry.raw_member_bytes * (keeps_flows + keeps_tars * entry.tar_growth)),
                 "recording_bytes": price.recording_bytes,
             }
         )

@@ -26,7 +26,7 @@ from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import FetchOrder
-from pointworld_assets.fetching.blame import Blame, ShardFailure
+from pointworld_assets.fetching.blame import ShardFailure, blame
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import predict, should_refetch_trajectories
@@ -76,7 +76,6 @@ class Route:
         self._owner = digest_value(str(path))[:8]
         self._claim: Claim | None = None
         self._announced: set[str] = set()
-        self._blame = Blame()
         self._scratch = ExitStack()
         self.fetched: dict[str, int] = {}
         """The bytes that this process has downloaded, by shard."""
@@ -127,7 +126,6 @@ class Route:
             self.project.trajectories.counted_by(self._claim.in_home),
         ):
             yield self._claim.in_output
-        self._blame.note_success()
 
     # The work.
 
@@ -178,7 +176,7 @@ class Route:
         self.fetched.pop(shard_id, None)
 
     def blame(self, shard_id: str, error: Exception) -> ShardFailure:
-        return self._blame.assign(error, was_downloaded=shard_id in self.fetched)
+        return blame(error, was_downloaded=shard_id in self.fetched)
 
     @cached_property
     def home(self) -> Home:
@@ -202,7 +200,7 @@ class Route:
             return shard
         if shard.verdict.off_stride:
             raise PointWorldError(
-                f"{shard_id} has misfits and must be judged again, by somebody who may write to the home."
+                f"{shard_id} has clips off the stride, and must be judged again by somebody who may write to the home."
             )
         return Shard(self.project.renewed(self.home), shard_id)
 

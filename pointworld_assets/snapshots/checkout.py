@@ -20,6 +20,7 @@ from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.restoring import open_source
 from pointworld_assets.engine.action_files import Recordings, write_action_files
 from pointworld_assets.engine.project import Project
+from pointworld_assets.fetching.blame import Streak
 from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
@@ -55,6 +56,8 @@ class Checkout:
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.excluded) - set(self.snapshot.version.shards)):
             raise UsageError(f"Snapshot {self.snapshot.version.name} has no {some_of(unknown)} to exclude.")
+        if self.excluded and not self._shard_ids:
+            raise UsageError(f"--exclude leaves nothing of snapshot {self.snapshot.version.name}.")
 
     @property
     def _shard_ids(self) -> list[str]:
@@ -69,20 +72,21 @@ class Checkout:
     def write(self, place: Destination) -> Report:
         """A rerun skips finished shards. One that fails by its own fault does not hold up the others."""
         out, receipts, failures = self._claim(place), {}, {}
-        plan = self._plan(out)
+        plan, streak = self._plan(out), Streak()
         self._route.announce(plan)
         for done, price in enumerate(plan.prices, 1):
             try:
                 receipts[price.shard_id] = receipt = self._fill(out, price)
                 self.project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(plan.prices))
+                streak.note_success()
             except UsageError:
                 raise
             except (PointWorldError, OSError) as error:
                 failures[price.shard_id] = failure = self._route.blame(price.shard_id, error)
                 if not failure.is_own:
                     raise
-                if failure.stops_downloads:
-                    raise ShardsFailedError(failure.stops_downloads, failures) from error
+                if cause := streak.why_stop(failure):
+                    raise ShardsFailedError(cause, failures) from error
                 self.project.listener.say(f"{price.shard_id} failed: {failure.message}")
         if failures:
             raise ShardsFailedError(f"{out.address} lacks {some_of(list(failures))}. The rest is written.", failures)

@@ -46,7 +46,7 @@ class ExportStep(Step[ExportFacts]):
         shard, began = job.shard, time.monotonic()
         labels, source, total = export_labels(shard.table("clips")), self._source(shard), shard.entry.raw_member_bytes
         _refuse_foreign_metadata(shard)
-        require_free_space(job.staging.folder, total, f"the tars of {shard.id}")
+        require_free_space(job.staging.folder, int(total * shard.entry.tar_growth), f"the tars of {shard.id}")
         progress = job.progress("export")
         with TrainingWriter(job.staging, WDS, shard.id, shard_number(shard.id), shard.settings.tar_size) as tars:
             for done, (clip_id, split) in enumerate(labels.items(), 1):

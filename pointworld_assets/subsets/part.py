@@ -178,7 +178,8 @@ class SubsetShard:
         quota = self.request.quota
         share = sum(min(count, quota.per_episode or CLIPS_PER_EPISODE, CLIPS_PER_EPISODE) for count in clips.values())
         share = min(share, quota.per_shard or share) if self.drawn is None else len(self.drawn)
-        size = self.project.manifest.entry(self.shard_id).bytes_of(1) * share // CLIPS_PER_EPISODE
+        entry = self.project.manifest.entry(self.shard_id)
+        size = int(entry.bytes_of(1) * entry.tar_growth * share / CLIPS_PER_EPISODE)
         return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
 
     def _replacing(self, price: Price) -> Price:

@@ -11,7 +11,6 @@ from pydantic import Field, ValidationError, model_validator
 
 from pointworld_assets.droid.ids import SHARD, episode_in, parse_id, scene_in
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.selection import names_a_shard, shards_named
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.steps.release import pin_unless_pinned
@@ -77,7 +76,7 @@ class Arguments:
             listed = folder / saved.listed if saved.listed else None
             find, where = (None if text is None else str(text) for text in (saved.find, saved.where))
             names = [saved.exclude] if isinstance(saved.exclude, str) else saved.exclude
-            exclude = [*(folder / name for name in names), *exclude]
+            exclude = [*(name if re.fullmatch(SHARD, name) else folder / name for name in names), *exclude]
             quota = saved.model_dump(include=set(Quota.model_fields)) | quota
         try:
             return cls(listed, find, where, exclude, Quota(**quota))
@@ -215,9 +214,8 @@ def _read_lists(arguments: Arguments) -> list[Request]:
 
 
 def _read_exclusion(listed: Listed) -> Request:
-    if isinstance(listed, Path | str) and names_a_shard(Path(listed).name) and not Path(listed).is_file():
-        [shard_id] = shards_named([Path(listed).name])
-        return Request([shard_id], {"list": shard_id})
+    if isinstance(listed, Path | str) and re.fullmatch(SHARD, str(listed)) and not Path(listed).is_file():
+        return Request([str(listed)], {"list": str(listed)})
     return _read(listed)
 
 

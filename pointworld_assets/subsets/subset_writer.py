@@ -148,7 +148,8 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
     failed = any(item["reason"] == FAILED for filled in done.values() for item in filled.facts.missing)
     all_have_run = False
     if chunk.of > 1 and not failed:
-        all_have_run = out.finish_chunk(digest_value([sorted(request.entries), request.wording, layout]))
+        choice = [sorted(request.entries), request.wording, layout, *sorted(request.excluded_shards)]
+        all_have_run = out.finish_chunk(digest_value(choice))
     else:
         out.refresh()
     for shard_id, shard in work.shards.items():
@@ -181,6 +182,6 @@ def _finish(work: SubsetWork, done: dict[str, ShardPart], unknown: MissingIds, l
     if pending and all_have_run:
         raise PointWorldError(
             f"Every chunk has run, but {out.address} lacks {some_of(pending)}: the catalog or the request changed "
-            "between the chunks, so they do not cover one choice. Run the other chunks again."
+            "between the chunks, so they do not cover one choice. Run them again, with the same arguments."
         )
     return report

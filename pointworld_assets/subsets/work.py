@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from pointworld_assets.clips.stored import EXPORT
-from pointworld_assets.fetching.blame import ShardFailure
+from pointworld_assets.fetching.blame import ShardFailure, Streak
 from pointworld_assets.fetching.prices import Plan, Price, price_confidence, shards_at_once
 from pointworld_assets.fetching.queue import ShardQueue
 from pointworld_assets.fetching.route import Route
@@ -103,11 +103,12 @@ class SubsetWork:
     def draw_limit(self) -> dict[str, ShardPart]:
         """Open shards one by one until the limit is met. Returns those that were written, or failed, on the way."""
         draw, waiting, done = self._new_draw(), list[str](), dict[str, ShardPart]()
+        streak = Streak()
 
         def end(shard_id: str, part: ShardPart) -> None:
             done[shard_id] = part
-            if part.failure and part.failure.stops_downloads:
-                raise ShardsFailedError(part.failure.stops_downloads, failed_shards(done))
+            if cause := streak.why_stop(part.failure):
+                raise ShardsFailedError(cause, failed_shards(done))
 
         for shard_id in draw.shards_to_open():
             for settled in list(filter(draw.is_settled, waiting)) if self.route.fetched else ():
@@ -118,6 +119,7 @@ class SubsetWork:
                 with self.route.reserving(shard_id):
                     draw.open(shard_id, self.shards[shard_id].offer())
                 waiting.append(shard_id)
+                streak.note_success()
             except UsageError:
                 raise
             except (PointWorldError, OSError) as error:
@@ -170,11 +172,12 @@ class SubsetWork:
             removed, self.out.removed = self.out.removed - before, before  # This may be another process.
             return filled, removed
 
-        queue = self._queue(plan)
+        queue, streak = self._queue(plan), Streak()
         for shard_id, (filled, removed) in self._run_all(queue, plan, fill):
             self.out.removed += removed
-            if filled.failure and filled.failure.stops_downloads:
-                queue.stop(filled.failure.stops_downloads)
+            if (cause := streak.why_stop(filled.failure)) and not queue.cause:
+                self.route.project.listener.say(f"No more downloads start. {cause}")
+                queue.stop(cause)
             yield shard_id, filled
         for held in queue.held_back:
             yield held.shard_id, self.shards[held.shard_id].fail(ShardFailure(f"{held.error}"))

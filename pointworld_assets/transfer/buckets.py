@@ -147,13 +147,13 @@ class BucketPath:
         except Exception as error:
             effort = self.outage.effort if self.outage else f"{ATTEMPTS} attempts"
             raise describe(error, self.scheme, str(self), effort) from None
-        answered.add(self._bucket)
+        answered.setdefault(self._bucket, None)
         return answer
 
     def _waits_out(self, setback: Setback) -> bool:
         if not self.outage or has_expired(setback.error):
             return False
-        return self.outage.waits_out(setback, self._bucket, is_silence(setback.error))
+        return self.outage.waits_out(setback, self._bucket, lambda: is_silence(setback.error))
 
     @property
     def _bucket(self) -> str:

@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 _TRANSIENT_STATUSES = {408, 425, 429}
 _REFUSALS = {400, 401, 403, 416}
+_OUTAGES = {500, 502, 503, 504}
 _NO_HEAD = {405, 501}
 _MOST_REFUSED_ADDRESSES = 3
 _MOST_REDIRECTS = 10
@@ -76,7 +77,7 @@ class Network:
             self._client = httpx2.Client(
                 timeout=settings.timeout_seconds,
                 limits=httpx2.Limits(max_connections=None),
-                event_hooks={"response": [lambda response: answered.add(_host(response.url))]},
+                event_hooks={"response": [_note_answer]},
             )
         except (ValueError, httpx2.InvalidURL, UsageError):
             raise UsageError(
@@ -86,7 +87,7 @@ class Network:
     def retry(self, url: str, call: Callable[[], T], outage: Outage | None = None) -> T:
         try:
             return with_retries(
-                call, self.settings.retry_seconds, _is_transient, _asked_wait, partial(_waits_out, outage, url)
+                call, self.settings.retry_seconds, _is_transient, _asked_wait, partial(self._waits_out, outage, url)
             )
         except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
             effort = outage.effort if outage else f"{ATTEMPTS} attempts"
@@ -172,6 +173,26 @@ class Network:
             return bytes(content)
 
         return self.retry(url, whole)
+
+    def _waits_out(self, outage: Outage | None, url: str, setback: Setback) -> bool:
+        error = setback.error
+        if not outage or isinstance(error, _AddressRefusedError):
+            return False
+        host = _host(httpx2.URL(url))
+        with suppress(RuntimeError):  # An error of our own has no request.
+            host = _host(error.request.url) if isinstance(error, httpx2.HTTPError) else host
+
+        def is_away() -> bool:
+            return _response(error) is None or (setback.attempts >= ATTEMPTS and self._fails_too(answered.get(host)))
+
+        return outage.waits_out(setback, host, is_away)
+
+    def _fails_too(self, url: str | None) -> bool:
+        """Whether an address that worked earlier has stopped working."""
+        try:
+            return bool(url) and self._client.head(str(url)).status_code in _OUTAGES
+        except httpx2.TransportError:
+            return True
 
     def _describe(self, error: Exception, url: str, effort: str) -> PointWorldError:
         response = _response(error)
@@ -327,14 +348,9 @@ class Address:
         return (url.scheme, url.netloc) == (own.scheme, own.netloc)
 
 
-def _waits_out(outage: Outage | None, url: str, setback: Setback) -> bool:
-    error = setback.error
-    if not outage or isinstance(error, _AddressRefusedError):
-        return False
-    failed = httpx2.URL(url)
-    with suppress(RuntimeError):  # An error of our own has no request.
-        failed = error.request.url if isinstance(error, httpx2.HTTPError) else failed
-    return outage.waits_out(setback, _host(failed), was_silent=_response(error) is None)
+def _note_answer(response: httpx2.Response) -> None:
+    host = _host(response.url)
+    answered[host] = answered.get(host) if response.is_error else str(response.url)
 
 
 def _host(url: httpx2.URL) -> str:

@@ -18,8 +18,8 @@ _LONGEST_OUTAGE_PAUSE = 5
 _SHORTEST_OUTAGE_PAUSE = 0.2
 _QUIET_SECONDS = 10
 
-answered: set[str] = set()
-"""The hosts that have answered this process. One of them is worth waiting for, and any other may be mistyped."""
+answered: dict[str, str | None] = {}
+"""The hosts that have answered this process, each with an address that worked. Any other host may be mistyped."""
 
 
 class Setback(NamedTuple):
@@ -72,14 +72,14 @@ class Outage:
         if host:
             self._say(f"{time.strftime('%H:%M')} {host} answers again, and the download goes on from where it was.")
 
-    def waits_out(self, setback: Setback, host: str, was_silent: bool) -> bool:
-        """Before the first byte, an answer such as 503 may be about this file alone, and is not waited out."""
-        if not (self._has_begun or (was_silent and host in answered)):
+    def waits_out(self, setback: Setback, host: str, is_away: Callable[[], bool]) -> bool:
+        """Before the first byte, the fault may be this file's alone. `is_away` says whether it is the host's."""
+        if not (self._has_begun or self._since or (host in answered and is_away())):
             return False
         self._since = since = self._since or setback.since
         waited = time.monotonic() - since
         if waited >= self._seconds:
-            answered.discard(host)  # Else every later download would wait as long.
+            answered.pop(host, None)  # Else every later download would wait as long.
             return False
         if not self._told_of and (setback.attempts >= ATTEMPTS or waited >= _QUIET_SECONDS):
             self._told_of = host

@@ -114,6 +114,8 @@ class Gallery:
         if project.tables.instructions:
             shown.instructions = project.tables.instructions.get(uuid.lower(), [])
         episode, clip = shard.scanned_episodes.get(uuid), shard.scanned_clips.get(shown.id)
+        if episode and episode.problem and not self._folder:
+            raise PointWorldError(f"{uuid} has no clips: {episode.problem}.")
         if not episode or not clip:
             return
         shown.row |= {"task": episode.task, "contract_problem": clip.contract_problem}

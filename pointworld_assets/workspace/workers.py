@@ -108,7 +108,7 @@ def in_workers(
     `take` is told which tasks are running, and gives the next one, or None if none may start now.
     """
     if workers > 1 and not CAN_FORK:
-        listener.say("--workers has no effect on this system: several workers need Linux. Shards are taken one by one.")
+        listener.say("Shards are taken one by one: several --workers cannot run on this system, only on Linux.")
     if not workers or not CAN_FORK:
         while task := take(()):
             yield task, work(task, listener)
