@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -150,11 +150,16 @@ class Trajectories:
 
     @contextmanager
     def counted_by(self, meter: Meter) -> Iterator[None]:
-        """The downloads that begin in this block take their room from the meter, and write nothing after its end."""
+        """Under a budget, the downloads that begin in this block are metered, and write nothing after its end."""
+        if not self._home.settings.disk_budget:
+            yield
+            return
         outer, self._room = self._room, _Room(meter)
         try:
             yield
-            wait(self._room.downloads)
+            pending = [download for download in self._room.downloads if not download.cancelled()]
+            with suppress(PointWorldError, OSError):  # Whoever needs the file is told.
+                _wait_for(pending, len(pending))
         finally:
             self._room.is_open = False
             for download in self._room.downloads:
