@@ -33,7 +33,7 @@ def test_they_warn_and_the_other_clips_are_exported(world):
 def test_their_check_warns_in_dagster_and_the_blocking_one_passes(world):
     world.cli("plan")
     found = checks(Dagster().run(*WHOLE, shard=S0))
-    assert (found["stride_fits"].passed, found["no_dropped_frames"].passed) == (True, False)
+    assert (found["stride_fits"].passed, found["video_is_whole"].passed) == (True, False)
     assert world.exported() == SOUND
 
 

@@ -16,7 +16,7 @@ _STRIDE_FITS = Check(
     blocking=True,
 )
 _FOUND = Check("trajectories_found", "Warns of clips that could not be compared with a recording.")
-_NO_DROPS = Check("no_dropped_frames", "Warns of clips that are off the stride because a camera lost frames.")
+_WHOLE = Check("video_is_whole", "Warns of clips that are off the stride because a camera lost frames.")
 _DROPPED = "clips are off the stride since a camera lost frames, and are left out"
 _UNCHECKED = "TRAJECTORIES is none: no clip was checked, and all are exported."
 
@@ -31,7 +31,7 @@ class AlignmentStep(Step[GateFacts]):
         "parquet",
         TABLES["alignment"],
     )
-    checks = (_STRIDE_FITS, _FOUND, _NO_DROPS)
+    checks = (_STRIDE_FITS, _FOUND, _WHOLE)
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
@@ -86,7 +86,7 @@ class AlignmentStep(Step[GateFacts]):
         dropped = ([one, why.reason] for one, why in shard.verdict.off_stride.items() if why.verdict != "misfit")
         return [
             warning(_FOUND, facts.verdicts["unverified"], meaning, unread),
-            warning(_NO_DROPS, facts.verdicts["dropped_frames"], _DROPPED, dropped),
+            warning(_WHOLE, facts.verdicts["dropped_frames"], _DROPPED, dropped),
             Finding(_STRIDE_FITS, not facts.blocked, description, shown),
         ]
 
