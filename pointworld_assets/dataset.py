@@ -21,7 +21,7 @@ from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.subsets.fetched import fetch_episode
 from pointworld_assets.subsets.from_folder import FolderSubset
-from pointworld_assets.subsets.report import count_reasons, summary_lines
+from pointworld_assets.subsets.report import describe_missing, summary_lines
 from pointworld_assets.subsets.request import Arguments, Listed, make_request
 from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.schemas import INVENTORY
@@ -175,14 +175,10 @@ class Dataset:
         for note in (*summary_lines(report), *report["notes"]):
             self._progress.say(note)
         if report["missing"]:
-            way_past = (
-                f" To go on without their shards, add {failed} to exclude=."
-                if (failed := report["failed_shards"])
-                else ""
-            )
-            warnings.warn(
-                f"Some ids are missing ({count_reasons(report)}). The report lists them.{way_past}", stacklevel=2
-            )
+            message = describe_missing(report)
+            if failed := report["failed_shards"]:
+                message += f" To go on without their shards, add {failed} to exclude=."
+            warnings.warn(message, stacklevel=2)
         return report
 
     @property

@@ -36,7 +36,7 @@ from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_
 from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
-from pointworld_assets.workspace.text import for_terminal, format_bytes
+from pointworld_assets.workspace.text import encodable, for_terminal, format_bytes
 
 _YAML = (".yaml", ".yml")
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
@@ -333,7 +333,7 @@ def was_defined(store: Store) -> bool:
 def _why_no_definition(kind: str, path: Path) -> str | None:
     if _TEMPORARY.fullmatch(path.name):
         return "its name is that of a hidden or temporary file"
-    if path.name.encode(errors="replace").decode() != path.name:
+    if encodable(path.name) != path.name:
         return "its name is not UTF-8; rename it"
     if not os.path.isfile(path):
         return "it is a link to nothing, or no plain file"

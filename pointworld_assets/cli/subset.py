@@ -58,7 +58,7 @@ def subset(
     from pointworld_assets.outputs.reader import FolderReader
     from pointworld_assets.subsets.choice import FAILED
     from pointworld_assets.subsets.from_folder import FolderSubset
-    from pointworld_assets.subsets.report import count_reasons, summary_lines
+    from pointworld_assets.subsets.report import describe_missing, summary_lines
     from pointworld_assets.subsets.request import Arguments, make_request
     from pointworld_assets.subsets.subset_writer import HomeSubset
     from pointworld_assets.transfer.buckets import place_at
@@ -95,9 +95,8 @@ def subset(
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
         for item in list(examples.values())[:-6:-1]:
             say(f"  {item['id']}: {item['reason']}" + (f" ({item['detail']})" if item["detail"] else ""))
-        lack = f"Some ids are missing ({count_reasons(report)}). The report lists them."
         with naming_the_way_past(context):
-            raise ShardsFailedError(lack, report["failed_shards"])
+            raise ShardsFailedError(describe_missing(report), report["failed_shards"])
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
     return None

@@ -96,9 +96,8 @@ def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None)
     with (
         metering as meter,
         shard.project.trajectories.counted_by(meter),
-        shard.home.staging(
-            shard.id, step.name, None if step.name == GATE else meter
-        ) as staging,  # A verdict never waits.
+        # A verdict never waits for room, so only the gate's recordings are metered.
+        shard.home.staging(shard.id, step.name, None if step.name == GATE else meter) as staging,
     ):
         built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
         staging.sync()

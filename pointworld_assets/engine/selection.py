@@ -1,7 +1,7 @@
 """Which shards a person means, and which are wanted unattended."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from pointworld_assets.droid.ids import lab_of, parse_id, shard_number
@@ -87,7 +87,11 @@ def parse_ranges(words: Iterable[str]) -> list[range]:
 
 
 def shards_named(words: Iterable[str]) -> list[str]:
-    return [f"shard-{number:06d}" for numbers in parse_ranges(words) for number in numbers]
+    return list(_shards_in(parse_ranges(words)))
+
+
+def _shards_in(ranges: Iterable[range]) -> Iterator[str]:
+    return (f"shard-{number:06d}" for numbers in ranges for number in numbers)
 
 
 def spell_ranges(shard_ids: Iterable[str]) -> str:
@@ -101,12 +105,11 @@ def select_shards(release: Release, ranges: list[range], labs: Sequence[str], ep
     """Every shard that any of the arguments names."""
     entries = release.manifest.entries
     chosen = set()
-    for numbers in ranges:
-        for shard_id in (f"shard-{number:06d}" for number in numbers):
-            if shard_id not in entries:
-                known = f"{min(entries)} to {max(entries)}" if entries else "none"
-                raise UsageError(f"Unknown shard {shard_id}: the release has {known}.")
-            chosen.add(shard_id)
+    for shard_id in _shards_in(ranges):
+        if shard_id not in entries:
+            known = f"{min(entries)} to {max(entries)}" if entries else "none"
+            raise UsageError(f"Unknown shard {shard_id}: the release has {known}.")
+        chosen.add(shard_id)
     for lab in labs:
         holding = {
             s for episode, s in release.manifest.shard_by_episode.items() if lab_of(episode).lower() == lab.lower()

@@ -1,6 +1,5 @@
 """Tells whose fault a shard's failure is, and so whether a command goes on to the next shard."""
 
-import errno
 from typing import NamedTuple
 
 from pointworld_assets.engine.budget import OverBudgetError
@@ -12,6 +11,7 @@ from pointworld_assets.workspace.errors import (
     RecordingError,
     RepeatingError,
     explain,
+    is_disk_full,
 )
 
 _MOST_IN_A_ROW = 3
@@ -29,9 +29,9 @@ class ShardFailure(NamedTuple):
 
 def blame(error: Exception, was_downloaded: bool) -> ShardFailure:
     message = explain(error)
-    is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    hits_every_shard = is_disk_full(error) or isinstance(error, RepeatingError | OfflineError)
     is_about_its_data = isinstance(error, DamagedError | MeasurementError | RecordingError)
-    if is_full or isinstance(error, RepeatingError | OfflineError) or (was_downloaded and not is_about_its_data):
+    if hits_every_shard or (was_downloaded and not is_about_its_data):
         return ShardFailure(message, would_repeat=True)
     if isinstance(error, OverBudgetError | MeasurementError):
         return ShardFailure(message)

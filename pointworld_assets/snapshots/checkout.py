@@ -37,7 +37,7 @@ from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedErro
 from pointworld_assets.workspace.files import Meter, Staging, digest_bytes
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import FORMAT, Model
-from pointworld_assets.workspace.text import some_of
+from pointworld_assets.workspace.text import repeated_flag, some_of
 
 
 class CheckoutFacts(Model):
@@ -108,7 +108,7 @@ class Checkout:
         out, name = output_folder(self.project.home, place, CHECKOUT), self.snapshot.version.name
         with peek_at_folder(self.project.home, place, CHECKOUT) as found:
             self._refuse_another_checkout(found)
-        excluding = [word for shard_id in self.excluded for word in ("--exclude", shard_id)]
+        excluding = repeated_flag("--exclude", self.excluded)
         out.claim(
             ["snapshot", "checkout", name, *excluding, "--format", self.layout, "--out", out.address], self.layout
         )

@@ -109,6 +109,10 @@ def count_reasons(report: Report) -> str:
     return ", ".join(f"{count} {reason}" for reason, count in counts.items())
 
 
+def describe_missing(report: Report) -> str:
+    return f"Some ids are missing ({count_reasons(report)}). The report lists them."
+
+
 def describe_balance(column: str, counts: Mapping[str, int]) -> list[str]:
     most = max(counts.values(), default=0)
     short = [f"{value} ({count})" for value, count in sorted(counts.items()) if value and count < most - 1]

@@ -18,7 +18,15 @@ from pointworld_assets.transfer.bucket_clients import (
     is_transient,
     require_extra,
 )
-from pointworld_assets.transfer.remote import ATTEMPTS, Outage, Setback, Stat, answered, matches_hashes, with_retries
+from pointworld_assets.transfer.remote import (
+    Outage,
+    Setback,
+    Stat,
+    answered,
+    effort_spent,
+    matches_hashes,
+    with_retries,
+)
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, PointWorldError, TooLargeError, UsageError
 from pointworld_assets.workspace.settings import Settings, load_settings, scheme_of
 from pointworld_assets.workspace.workers import side_by_side
@@ -145,8 +153,7 @@ class BucketPath:
         try:
             answer = with_retries(ask, self.retry_seconds, is_transient, waits_out=self._waits_out)
         except Exception as error:
-            effort = self.outage.effort if self.outage else f"{ATTEMPTS} attempts"
-            raise describe(error, self.scheme, str(self), effort) from None
+            raise describe(error, self.scheme, str(self), effort_spent(self.outage)) from None
         answered.setdefault(self._bucket, None)
         return answer
 

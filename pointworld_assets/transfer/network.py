@@ -20,6 +20,7 @@ from pointworld_assets.transfer.remote import (
     Setback,
     Stat,
     answered,
+    effort_spent,
     matches_hashes,
     with_retries,
 )
@@ -90,8 +91,7 @@ class Network:
                 call, self.settings.retry_seconds, _is_transient, _asked_wait, partial(self._waits_out, outage, url)
             )
         except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
-            effort = outage.effort if outage else f"{ATTEMPTS} attempts"
-            raise self._describe(error, url, effort) from None  # The cause would quote a signature.
+            raise self._describe(error, url, effort_spent(outage)) from None  # The cause would quote a signature.
 
     def send(
         self, method: str, url: httpx2.URL | str, asked: Mapping[str, str], *, follow: bool, signs_in: bool = True

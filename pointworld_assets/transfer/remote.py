@@ -83,17 +83,21 @@ class Outage:
             return False
         if not self._told_of and (setback.attempts >= ATTEMPTS or waited >= _QUIET_SECONDS):
             self._told_of = host
-            self._say(f"{time.strftime('%H:%M')} {host} is away. The download waits for it, up to {self._limit}.")
+            self._say(f"{time.strftime('%H:%M')} {host} is away. The download waits for it, up to {self.limit}.")
         return True
 
     @property
-    def effort(self) -> str:
-        """What was tried, for a download that has failed."""
-        return f"a wait of {self._limit}" if self._told_of else f"{ATTEMPTS} attempts"
+    def was_announced(self) -> bool:
+        return self._told_of is not None
 
     @property
-    def _limit(self) -> str:
+    def limit(self) -> str:
         return f"{self._seconds / 60:.3g} minutes" if self._seconds >= 120 else f"{self._seconds:g} seconds"
+
+
+def effort_spent(outage: Outage | None) -> str:
+    """What was tried, for a request that has failed."""
+    return f"a wait of {outage.limit}" if outage and outage.was_announced else f"{ATTEMPTS} attempts"
 
 
 class Stat(NamedTuple):

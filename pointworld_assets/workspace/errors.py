@@ -80,6 +80,10 @@ def without_secrets(text: str) -> str:
     return re.sub(r"://[^\s/]+@", "://", unsigned)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def explain(error: BaseException) -> str:
     """One line that says what went wrong."""
     if isinstance(error, PointWorldError):
@@ -91,7 +95,7 @@ def explain(error: BaseException) -> str:
         return f"{place}: {cause}" if place else cause
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             return f"{place}the disk is full. Free some space and run again."
         return f"{place}{error.strerror}"
     return f"{type(error).__name__}: {error}"

@@ -65,6 +65,10 @@ def for_shell(words: Iterable[str]) -> str:
     return " ".join(f'"{w}"' if "'" in w and not _SPECIAL_IN_QUOTES.search(w) else shlex.quote(w) for w in words)
 
 
+def repeated_flag(flag: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
+
+
 def for_markdown(text: object) -> str:
     # The word joiner keeps renderers from turning a bare address into a link.
     plain = re.sub(r"(://|www\.|@)", lambda match: f"{match[0][:-1]}\u2060{match[0][-1]}", for_terminal(text))
