@@ -1,6 +1,7 @@
 """What commit b98e6eb stored still opens, and costs no download: its source has no shard's package."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.released.make_b98e6eb import DROPPING, WRITERS
 from tests.test_released import opened, unpack
 from tests.test_released_7058630 import assert_resumes, clip_files
-from tests.world import tree
+from tests.world import data_files, tree
 
 
 @pytest.fixture
@@ -49,3 +50,16 @@ def test_an_exported_file_is_imported_and_checked_out(world):
     world.cli("snapshot", "import", "v1.jsonl.gz", "--name", "again")
     world.cli("snapshot", "checkout", "again", "--out", "again")
     assert tree("again/train") == tree("checkout/train") != {}
+
+
+def test_every_kind_of_output_is_written_anew_with_the_released_id_and_bytes(world, expected):
+    for name, command in WRITERS.items():
+        released = data_files(name)
+        world.cli(*command, name)  # The home has moved, and finds the folder again.
+        world.cli(*command, f"new {name}")
+        assert data_files(f"new {name}") == released != {}
+        assert json.loads(Path(f"new {name}", "report.json").read_text())["id"] == expected["ids"][name]
+    released = tree(world.home / "wds")
+    shutil.rmtree(world.home / "wds")
+    world.cli("run", "0")
+    assert tree(world.home / "wds") == released
