@@ -235,46 +235,43 @@ def test_snapshots_keep_it_and_diff_sees_it(built):
     assert 1 not in set(Dataset(at="one").table("opening").begins)
 
 
-def with_helper(folder, name, value):
-    settle(folder / "utils.py", f"VALUE = {value}")
-    body = f"{{'{name}_value': VALUE + __import__('utils').VALUE}}"
-    code = CODE.format(body=body, version=value, name=name, columns={f"{name}_value": "INTEGER"})
-    settle(folder / "measure.py", f"from utils import VALUE\n{code}")
-    return str(folder / "measure.py")
-
-
-def test_a_file_gets_its_own_helpers_as_they_are_now(built):
-    for folder, value in (("one", 1), ("one", 2), ("two", 3)):  # As in a notebook, and all within a second.
-        built.set(measurements=with_helper(built.root / folder, "first", value)), run(0)
-        assert built.column("SELECT DISTINCT first_value FROM first") == [2 * value]
-    built.set(measurements=f"{built.root}/two/measure.py,{with_helper(built.root / 'one', 'second', 4)}")
-    assert "two modules named utils" in built.cli("run", "0", status=2).stderr
-    settle(built.root / "json.py", "")
-    path = measure(built)
-    path.write_text(f"import json\n{path.read_text()}")
-    assert "another module is named json" in built.cli("run", "0", status=2).stderr
+def test_a_file_imports_what_lies_beside_it_as_python_does(built):
+    settle(built.root / "parts/limits.py", "LEAST = 0")
+    path = measure(built, "{'begins': limits.LEAST}")
+    path.write_text(f"from parts import limits\n{path.read_text()}")
+    program = """
+import sys
+from pointworld_assets import Dataset
+sys.path.insert(0, sys.argv[1])
+from parts import limits
+limits.LEAST = 5
+Dataset().run("0")
+"""
+    assert python(program, built.root).returncode == 0
+    assert built.column("SELECT DISTINCT begins FROM opening") == [5]
+    measure(built, "{'begins': __import__('parts.limits').limits.LEAST}", version=2)
+    subprocess.run([*COMMAND, "subset", "--find", "lab = 'Alpha'", "--where", "begins = 0", "--out", "out"], check=True)
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "warns"),
+    ("old", "new", "warns"),
     [
-        ("measure.py", "VALUE +", "VALUE -", True),
-        ("utils.py", "1", "2", True),
-        ("measure.py", "@measurement", "import os\n\ndef other(): return os.sep\n\n# A comment.\n@measurement", False),
-        ("measure.py", "@measurement", "VALUE += 1\n@measurement", True),
+        ("clip.start", "clip.end", True),
+        ("@measurement", "LEAST = 1\n@measurement", True),
+        ("@measurement", "\n\n# A comment.\n@measurement", False),
     ],
 )
-def test_an_edit_without_a_new_version_is_warned_of(built, file, old, new, warns):
-    built.set(measurements=with_helper(built.root / "code", "first", 1)), run(0)
-    path = built.root / "code" / file
+def test_an_edit_without_a_new_version_is_warned_of(built, old, new, warns):
+    path = measure(built)
+    run(0)
     path.write_text(path.read_text().replace(old, new))
     said = [
         built.cli("status").stdout,
         built.cli("run", "0").stderr,
         Shown().mirror().pane("catalog")["left out or warned about"],
     ]
-    assert ["6 clips have first from before its code was edited" in text for text in said] == [warns] * 3
-    with_helper(built.root / "code", "first", 5)
+    assert ["6 clips have opening from before its file was edited" in text for text in said] == [warns] * 3
+    measure(built, version=5)
     assert "was edited" not in built.cli("run", "0").stderr
 
 
@@ -296,36 +293,12 @@ def test_it_may_print_and_have_any_free_name(world, name):
     )
 
 
-def test_a_helper_that_the_users_program_imported_is_kept_until_it_is_edited(built):
-    (folder := built.root / "code").mkdir()
-    settle(folder / "parts/limits.py", "LEAST = 0")
-    code = CODE.format(
-        body="{'least': limits.LEAST}", version="limits.LEAST", name="first", columns={"least": "INTEGER"}
-    )
-    settle(folder / "measure.py", f"from parts import limits\n{code}")
-    built.set(measurements=folder / "measure.py")
-    program = """
-import sys; sys.path.insert(0, sys.argv[1]); sys.dont_write_bytecode = False
-from pathlib import Path
-from parts import limits
-from pointworld_assets import Dataset
-limits.LEAST = 5
-for edit in sys.argv[2:]:
-    if edit:
-        Path(limits.__file__).write_text(f"LEAST = {edit}")
-    Dataset().run("0")
-    print(Dataset().table("first").least[0])
-"""
-    assert python(program, folder, "", 77).stdout.split() == ["5", "77"]
-    assert python(program, folder, 888).stdout.split() == ["888"]
-
-
 def test_whatever_reads_outdated_values_says_so_before_any_run(built):
     measure(built), run()
     reading = (["query", "FROM opening"], ["subset", "--where", "begins = 0", "--out", "out"])
     measure(built, '{"begins": 1}')
     for command in (*reading, ["snapshot", "create", "edited", "--from", "out"]):
-        assert "from before its code was edited" in built.cli(*command).stderr
+        assert "from before its file was edited" in built.cli(*command).stderr
     measure(built, '{"begins": 1}', version=2)
     assert all("opening is not of version 2" in built.cli(*command).stderr for command in reading)
     assert "earlier version" in built.cli("snapshot", "create", "early", status=1).stderr

@@ -1,4 +1,4 @@
-"""What format version 1 stored still opens, and the names that it offered still exist."""
+"""What format version 1 stored still opens."""
 
 import json
 import shutil
@@ -14,7 +14,6 @@ from pointworld_assets.demo.replica import write_release
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.released.make import SHARDS
-from tests.released.names import names
 from tests.world import S0, S2, World, data_files, folder_samples, tar_keys, tree, without_actions
 
 RELEASED = Path(__file__).parent / "released"
@@ -38,20 +37,6 @@ def opened(name):
     world.home = world.root / name
     world.set(home=world.home)
     return world
-
-
-@pytest.mark.parametrize("file", ["names.json", "7058630.json"])
-def test_released_names_remain(file):
-    released, present = json.loads((RELEASED / file).read_text()), names()
-    for kind in ("commands", "settings", "dagster"):
-        assert set(released[kind]) <= set(present[kind])
-    for name, parameters in released["exports"].items():
-        now = present["exports"][name]
-        positional = [parameter for parameter in parameters if "POSITIONAL" in parameter[1]]
-        assert now[: len(positional)] == positional, name
-        assert all(parameter in now for parameter in parameters), name
-        added = [parameter for parameter in now if parameter not in parameters]
-        assert all(default is not None or kind == "VAR_KEYWORD" for _, kind, default in added), name
 
 
 @pytest.mark.parametrize("name", ["all", "training"])

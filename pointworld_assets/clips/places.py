@@ -193,10 +193,6 @@ class _Stored:
             raise PointWorldError(f"Training tars do not hold {name}. Open the clip through its home.")
         return self._loaders[name]()
 
-    def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        array = self.read(name)
-        return array.shape, array.dtype
-
 
 class _StoredCamera(_Stored, Camera):
     def __init__(self, name: str, loaders: Loaders) -> None:

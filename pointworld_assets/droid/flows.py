@@ -65,14 +65,6 @@ class _Group:
         stored: np.dtype[Any] = dataset.dtype
         return stored
 
-    def layout(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """An array's shape and type, without reading it, unless it has chunks, which may fail to read."""
-        with self._reading(name):
-            dataset = h5py.h5d.open(self._id, name.encode())
-            if dataset.get_offset() is None:
-                self.read(name)
-            return dataset.shape, self._dtype(name, dataset)
-
     def read(self, name: str) -> NDArray[Any]:
         # The low-level calls cost a third of h5py's usual ones, and work for any storage layout.
         with self._reading(name):
@@ -148,7 +140,7 @@ class Clip(_Group):
     gripper_open = Array(np.bool_, FRAMES, 1)
 
     def __init__(self, episode: "Episode", key: str) -> None:
-        super().__init__(episode.path, episode.h5.id, key)
+        super().__init__(episode.path, episode._h5.id, key)
         self.episode = episode
         self.key = key
         self.id = f"{episode.uuid}-{key}"
@@ -207,8 +199,8 @@ class Episode:
             raise PointWorldError(f"{self.path} does not exist.")
         with _reading(self.path, "the file"):
             # No locks: the file never changes, and may be on a read-only mount that has none.
-            self.h5 = h5py.File(self.path, "r", locking=False)
-            keys = [key for key in self.h5 if _is_clip_key(key) and f"{self.uuid}-{key}" not in hidden]
+            self._h5 = h5py.File(self.path, "r", locking=False)
+            keys = [key for key in self._h5 if _is_clip_key(key) and f"{self.uuid}-{key}" not in hidden]
         self.clip_keys: list[str] = sorted(keys, key=frame_range)
 
     def __enter__(self) -> Self:
@@ -218,7 +210,7 @@ class Episode:
         self.close()
 
     def close(self) -> None:
-        self.h5.close()
+        self._h5.close()
 
     @property
     def clips(self) -> list[Clip]:
@@ -239,10 +231,10 @@ class Episode:
     def attributes(self) -> dict[str, Any]:
         """The root attributes that can be read, as plain values, less `user`, which is a person's name."""
         found = {}
-        with _reading(self.path, "the attributes", self.h5.id):
-            for name in (name for name in self.h5.attrs if name != "user"):
+        with _reading(self.path, "the attributes", self._h5.id):
+            for name in (name for name in self._h5.attrs if name != "user"):
                 with suppress(*_UNREADABLE):
-                    found[_text(name)] = _plain(self.h5.attrs[name])
+                    found[_text(name)] = _plain(self._h5.attrs[name])
         return found
 
     @property
@@ -366,15 +358,15 @@ def _write(group: Any, name: str, value: Any, gzip: bool = False) -> None:
 def copy_clips(episode: Episode, target: Path, keys: set[str]) -> None:
     """Whatever else the file holds is copied too, as far as it can be read."""
     with h5py.File(target, "w", locking=False) as copy:
-        for name in episode.h5.attrs:
+        for name in episode._h5.attrs:
             with suppress(*_UNREADABLE):
-                copy.attrs[name] = episode.h5.attrs[name]
-        for name in episode.h5:
+                copy.attrs[name] = episode._h5.attrs[name]
+        for name in episode._h5:
             if name in keys:
-                episode.h5.copy(name, copy)
+                episode._h5.copy(name, copy)
             elif not _is_clip_key(name):
                 with suppress(KeyError, RuntimeError):
-                    episode.h5.copy(name, copy)
+                    episode._h5.copy(name, copy)
                     # Groups such as has_gripper_movement hold an attribute per clip.
                     for key in [key for key in copy[name].attrs if _is_clip_key(key) and key not in keys]:
                         del copy[name].attrs[key]

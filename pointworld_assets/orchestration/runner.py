@@ -3,13 +3,13 @@
 import io
 import sys
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import redirect_stderr
 from typing import Any
 
 import dagster as dg
 
-from pointworld_assets.clips.stored import GATE, RESTORE
+from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.queue import RunQueue, ShardOutcome
@@ -77,10 +77,9 @@ class Runner:
         partition: str | None = None,
         assets: list[str] | None = None,
         ops: dict[str, Any] | None = None,
-        run_id: str | None = None,
     ) -> PointWorldError | None:
         """Run a job in this process. Returns the first step's error, if one failed."""
-        run_id = run_id or str(uuid.uuid4())
+        run_id = str(uuid.uuid4())
         # Dagster prints a complaint for each event that it cannot store, and our one line says it better.
         with self.home.running(run_id), history_errors(self.home), redirect_stderr(io.StringIO()) as printed:
             result = self._definitions.resolve_job_def(job).execute_in_process(
@@ -101,17 +100,14 @@ class Runner:
         return None if result.success else PointWorldError("the run was interrupted")
 
     def run_shards(
-        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int, begun: Mapping[str, str]
+        self, project: Project, shard_ids: list[str], recheck: Collection[str], workers: int
     ) -> Iterator[ShardOutcome]:
-        """Each shard is one run in a warm worker process. Yields them as they end.
-
-        `begun` has the run id for each shard whose download was started ahead.
-        """
+        """Each shard is one run in a warm worker process. Yields them as they end."""
         self._definitions.resolve_job_def(SHARDS)  # The workers inherit it.
 
         def work(shard_id: str, listener: Listener) -> str | None:
             self._forward.listener = listener
-            return self._run_shard(project.renewed(), shard_id, shard_id in recheck, begun.get(shard_id))
+            return self._run_shard(project.renewed(), shard_id, shard_id in recheck)
 
         try:
             yield from RunQueue(project, shard_ids).run(work, workers)
@@ -120,14 +116,12 @@ class Runner:
                 fail_dead_runs(self.instance, self.home, "The run was interrupted.")
             raise
 
-    def _run_shard(self, project: Project, shard_id: str, recheck: bool, run_id: str | None) -> str | None:
+    def _run_shard(self, project: Project, shard_id: str, recheck: bool) -> str | None:
         assets = assets_to_run(Shard(project, shard_id), recheck)
-        if run_id:
-            assets = list(dict.fromkeys([RESTORE, *assets]))
         ops = {GATE: {"config": {"force": True}}} if recheck else None
         # The whole job is built already, and a selection from it would be built again.
         selection = assets if len(assets) < len(project.steps.assets) else None
-        error = self.execute(SHARDS, shard_id, selection, ops, run_id) if assets else None
+        error = self.execute(SHARDS, shard_id, selection, ops) if assets else None
         return str(error) if error else None
 
 

@@ -44,8 +44,8 @@ class MeasuredFacts(Model):
     passed_by: int = 0
     """Clips that the split excludes and that were no longer on disk."""
     selection: str = ""
-    fingerprint: str | None = None
-    """Of the code that gave the rows."""
+    code_digest: str | None = None
+    """Of the file that gave the rows."""
 
 
 class LearnedRows(Record):
@@ -68,13 +68,13 @@ class MeasurementStep(Step[MeasuredFacts]):
     is_measurement = True
 
     def __init__(
-        self, own: UserTable, code: Measurement | None = None, active: bool = True, fingerprint: str | None = None
+        self, own: UserTable, code: Measurement | None = None, active: bool = True, code_digest: str | None = None
     ) -> None:
         self.name, self.code_version = own.name, own.version
         self.asset = Asset(own.table.description, "own", "python", own.table) if active else None
         self.own = own
         self.code = code
-        self._fingerprint = fingerprint
+        self._code_digest = code_digest
 
     def inputs(self, shard: Shard) -> Inputs:
         judged = shard.receipts[ClipsStep.name].inputs
@@ -90,7 +90,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         job.stage_table(self.own.table, rows)
         selection = ClipsStep().facts_of(shard).selection
         facts = MeasuredFacts(
-            rows=len(rows), passed_by=len(passed_by), selection=selection, fingerprint=self._fingerprint
+            rows=len(rows), passed_by=len(passed_by), selection=selection, code_digest=self._code_digest
         )
         return StepResult(facts, digest_value([self.code_version, job.staging.outputs]))
 
@@ -122,7 +122,7 @@ class MeasurementStep(Step[MeasuredFacts]):
 
     def notes(self, shard: Shard) -> dict[str, int]:
         facts = self.facts_of(shard)
-        is_edited = self._fingerprint and facts.fingerprint not in (None, self._fingerprint)
+        is_edited = self._code_digest and facts.code_digest not in (None, self._code_digest)
         return {
             f"clips that SPLIT excludes were not on disk, and lack {self.name}": facts.passed_by,
             EDITED.format(self.name): facts.rows if is_edited and not shard.why_outdated(self.name) else 0,
@@ -144,19 +144,21 @@ class MeasurementStep(Step[MeasuredFacts]):
 def load_steps(home: Home) -> dict[str, MeasurementStep]:
     """Runs the user's code."""
     steps: dict[str, MeasurementStep] = {}
-    for source, code in load_measurements(home.settings.measurements):
-        if code.name in steps:
-            origins = f"{steps[code.name].own.origin} and {source.entry}"
-            raise UsageError(f"Two measurements are named {code.name}, in {origins}.")
-        own = UserTable(
-            name=code.name,
-            kind="measurement",
-            columns=code.columns,
-            version=code.version,
-            origin=short_origin(home, source.entry),
-            description=inspect.getdoc(code.function) or "",
-        )
-        steps[code.name] = MeasurementStep(own, code, fingerprint=source.fingerprint(code.name))
+    for entry in home.settings.measurements:
+        loaded = load_measurements(entry)
+        for code in loaded.measurements:
+            if code.name in steps:
+                origins = f"{steps[code.name].own.origin} and {entry}"
+                raise UsageError(f"Two measurements are named {code.name}, in {origins}.")
+            own = UserTable(
+                name=code.name,
+                kind="measurement",
+                columns=code.columns,
+                version=code.version,
+                origin=short_origin(home, entry),
+                description=inspect.getdoc(code.function) or "",
+            )
+            steps[code.name] = MeasurementStep(own, code, code_digest=loaded.code_digest)
     declared = user_tables(home).values()
     for step in steps.values():
         require_no_clash(step.own, declared)
@@ -175,8 +177,8 @@ def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
     """Runs none of the user's code. With `active`, those whose file or module is still in the setting are due."""
     steps = {}
     for own in (own for own in user_tables(home).values() if own.kind == "measurement"):
-        written, fingerprint = as_written(home, own)
-        steps[own.name] = MeasurementStep(written, active=active and bool(entry_of(home, own)), fingerprint=fingerprint)
+        written, code_digest = as_written(home, own)
+        steps[own.name] = MeasurementStep(written, active=active and bool(entry_of(home, own)), code_digest=code_digest)
     return steps
 
 

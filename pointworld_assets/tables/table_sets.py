@@ -245,7 +245,7 @@ class HomeTables(Tables):
     def _edited_rows(self, own: UserTable) -> str | None:
         now = as_written(self.home, own)[1]
         facts = (receipt.facts for receipt in (self.receipts_of(own) if now else ()))
-        count = sum(one["rows"] for one in facts if one.get("fingerprint") not in (None, now))
+        count = sum(one["rows"] for one in facts if one.get("code_digest") not in (None, now))
         return f"{count} {EDITED.format(own.name)}." if count else None
 
     def prepare(self, columns: Collection[str]) -> None:

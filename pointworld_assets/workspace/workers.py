@@ -134,7 +134,7 @@ def in_workers(
                 process.join()
 
 
-def follow_parent(parent: int) -> None:
+def _follow_parent(parent: int) -> None:
     """In a child process: end with the parent, and leave Ctrl-C to it."""
 
     def watch() -> None:
@@ -178,7 +178,7 @@ _worker: tuple[Callable[[str, Listener], Any], Listener]
 
 def _start_worker(work: Callable[[str, Listener], Any], reports: Any, parent: int) -> None:
     global _worker
-    follow_parent(parent)
+    _follow_parent(parent)
     _worker = work, _Relay(reports)
 
 

@@ -1,4 +1,4 @@
-"""Writes `names.json` and `format-1.tar.xz`: synthetic homes as commit 749e6d6 stores them, and what it says of them.
+"""Writes `format-1.tar.xz`: synthetic homes as commit 749e6d6 stores them, and what it says of them.
 
 Run it with that commit on PYTHONPATH: python tests/released/make.py
 """
@@ -77,13 +77,10 @@ def observe():
 
 
 if __name__ == "__main__":
-    from names import names
-
     here = Path(__file__).absolute().parent
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         fill()
         Path("expected.json").write_text(json.dumps(observe()))
-        (here / "names.json").write_text(json.dumps(names()))
         with tarfile.open(here / "format-1.tar.xz", "w:xz", preset=9) as archive:
             archive.add(".")

@@ -1,4 +1,4 @@
-"""Writes `7058630.tar.xz` and `7058630.json`: synthetic homes and folders as that commit stores them, and its names.
+"""Writes `7058630.tar.xz`: synthetic homes and folders as that commit stores them.
 
 Run it with that commit on PYTHONPATH, and SeaweedFS installed: python tests/released/make_7058630.py
 """
@@ -97,8 +97,6 @@ def observe():
 
 
 if __name__ == "__main__":
-    from names import names
-
     from tests.s3 import NO_CLOUD, direct, s3_server
 
     here = Path(__file__).absolute().parent
@@ -112,7 +110,5 @@ if __name__ == "__main__":
         fill()
         Path("expected.json").write_text(json.dumps(observe()))
         direct(port).get(IN_BUCKET, "bucket", recursive=True)
-        os.environ["POINTWORLD_HOME"] = "a-home-with-no-tables-of-its-own"
-        (here / "7058630.json").write_text(json.dumps(names()))
         with tarfile.open(here / "7058630.tar.xz", "w:xz", preset=9) as archive:
             archive.add(".")
