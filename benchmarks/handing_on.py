@@ -64,7 +64,7 @@ def make_snapshot(project, name, shards, chosen):
             for table, rows in tables.items():
                 version.tables[table][shard_id] = writer.put(encode_table(table, rows), compress=False)
             episodes = {row["episode_uuid"]: "" for row in tables["episodes"]}
-            listing = ShardListing(entry=project.entries[shard_id], episodes=episodes, by_parts=True)
+            listing = ShardListing(entry=project.entries[shard_id], episodes=episodes)
             version.shards[shard_id] = writer.put(listing.to_bytes())
         version.id, version.clips = id_of_samples(contents), len(contents)
         return version

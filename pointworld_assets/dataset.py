@@ -1,13 +1,20 @@
 """The public way to read a home, a snapshot or a subset, and to fill a home."""
 
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pointworld_assets import running
-from pointworld_assets.clips.known_folders import Layout
+from pointworld_assets.clips.folder import Layout
 from pointworld_assets.clips.snapshot_store import open_snapshot
+from pointworld_assets.datasets.fetched import fetch_episode
+from pointworld_assets.datasets.narrowing import FolderSubset
+from pointworld_assets.datasets.reader import FolderReader
+from pointworld_assets.datasets.recipe import Arguments, Listed, make_request
+from pointworld_assets.datasets.report import describe_missing, summary_lines
+from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import episode_in, parse_clip_id
@@ -15,21 +22,15 @@ from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Names, Selection
 from pointworld_assets.engine.status import describe_notes, describe_refused
-from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
-from pointworld_assets.subsets.fetched import fetch_episode
-from pointworld_assets.subsets.from_folder import FolderSubset
-from pointworld_assets.subsets.report import describe_missing, summary_lines
-from pointworld_assets.subsets.request import Arguments, Listed, make_request
-from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.schemas import INVENTORY
 from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.buckets import place_at
+from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import ProgressLine
 
 if TYPE_CHECKING:
@@ -44,11 +45,11 @@ class Dataset:
     """
 
     def __init__(self, home: Path | str | None = None, *, at: str | None = None, **settings: object) -> None:
-        self._home = Home.open(home, **settings)
+        self._home = open_home(home, **settings)
         self._progress = ProgressLine()
         self._project = self._open()
         self._snapshot = None if at is None else open_snapshot(self._home, at)
-        self._folder = FolderReader(self._home.root) if FolderReader.is_at(self._home.root) else None
+        self._folder = FolderReader(self._home.root, self._own_home()) if FolderReader.is_at(self._home.root) else None
 
     def episodes(self) -> list[str]:
         """The uuids of the episodes in the catalog."""
@@ -56,7 +57,7 @@ class Dataset:
         return sorted(row["episode_uuid"] for row in self._tables.all_rows("episodes"))
 
     def episode(self, uuid: str) -> Episode:
-        """Open an episode of a shard that passed the gate. Its clips that are off the stride are left out."""
+        """Open an episode of a shard that passed the gate. The clips that the gate withholds are left out."""
         shard_id = self.shard_of(uuid := self._tables.spelled(uuid))
         if self._folder:
             return self._folder.episode(uuid)
@@ -107,8 +108,7 @@ class Dataset:
     def fetch(self, uuid: str) -> Episode:
         """Download one episode, if it is not on disk, judge it and open it. That takes reading its whole shard."""
         project = self._pinned()
-        fetch_episode(project, uuid := episode_in(project.tables.spelled(uuid)))
-        return self.episode(uuid)
+        return fetch_episode(project, episode_in(project.tables.spelled(uuid)))
 
     def run(
         self,
@@ -162,12 +162,12 @@ class Dataset:
         quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
         arguments = Arguments.of(ids, find, where, [] if exclude is None else [exclude], **quota)
         place = place_at(out, self._home.settings) if out else None
-        work: FolderSubset | HomeSubset
+        work: FolderSubset | Subset
         if self._folder:
-            work = FolderSubset(open_project(listener=self._progress), self._folder, arguments, format)
+            work = FolderSubset(self._own_home() or self._project, self._folder, arguments, format)
         else:
             project = self._to_fill(load=arguments.needs_measurements)
-            work = HomeSubset(project, make_request(project, arguments), format, confidence=confidence)
+            work = Subset(project, make_request(project, arguments), format, confidence=confidence)
         if dry_run or not place:
             return work.plan(place).as_report()
         report = work.write(place)
@@ -193,6 +193,12 @@ class Dataset:
 
     def _open(self, load: bool = False) -> Project:
         return open_project(self._home, self._progress, load=load)
+
+    def _own_home(self) -> Project | None:
+        """For an output folder: the home that the settings name. Reading the folder needs none."""
+        with suppress(PointWorldError):
+            return open_project(listener=self._progress)
+        return None
 
     def _require_home(self) -> None:
         if not self._home.root.is_dir():

@@ -7,33 +7,31 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import Field
-
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.folder import DEFINITION, MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.stored import GATE
+from pointworld_assets.datasets.choice import FAILED
+from pointworld_assets.datasets.recipe import Arguments, Request, make_request
+from pointworld_assets.datasets.report import count_reasons
+from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.manifest import RELEASE
+from pointworld_assets.engine.failures import Attempt
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
-from pointworld_assets.mixtures import mixture_writer
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.mixture_writer import MixtureWriter
 from pointworld_assets.mixtures.spec import read_spec
 from pointworld_assets.mixtures.streams import TarStream, find_streams
-from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import CATALOG
-from pointworld_assets.subsets import part
-from pointworld_assets.subsets.choice import FAILED
-from pointworld_assets.subsets.part import SubsetFacts
-from pointworld_assets.subsets.report import count_reasons
-from pointworld_assets.subsets.request import Arguments, Request, make_request
-from pointworld_assets.subsets.subset_writer import HomeSubset
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, is_litter, stamp
-from pointworld_assets.workspace.home import Store
+from pointworld_assets.workspace.home import Inputs, Receipt, Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.text import encodable, for_terminal, format_bytes
@@ -41,7 +39,7 @@ from pointworld_assets.workspace.text import encodable, for_terminal, format_byt
 _YAML = (".yaml", ".yml")
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
-_BUILT_FROM = "definition.json"
+_FILE, _VERDICTS = "its file", "the verdict on its shards"
 _REMOTE_SECONDS = 900
 
 
@@ -63,11 +61,14 @@ def read_folder(store: Store) -> FolderState:
         report = json.loads(content)
     except (OSError, ValueError):
         return FolderState("it was interrupted, or the gate has refused some of its clips", {})
-    lacking = report.get("missing", ())
-    problem = next((item["detail"] for item in lacking if item["reason"] == FAILED), None)
+    problem = _failure_in(report)
     if not problem and report.get("found") == 0:
         problem = f"none of its {report['expected']} ids was found ({count_reasons(report)})"
     return FolderState(problem, report, digest_bytes(content))
+
+
+def _failure_in(report: dict[str, Any]) -> str | None:
+    return next((item["detail"] for item in report.get("missing", ()) if item["reason"] == FAILED), None)
 
 
 def show_subset(report: dict[str, Any]) -> Shown:
@@ -111,20 +112,6 @@ class _RemoteTars(Record):
     time: float
 
 
-class _BuiltFrom(Record):
-    digest: str
-    tables: dict[str, str] = Field(default_factory=dict)
-    goal: str | None = None
-    inputs: dict[str, str] = Field(default_factory=dict)
-
-
-class BuildAttempt(Record):
-    """Written before a build and removed after it, so that a kill counts as a failure too."""
-
-    digest: str
-    error: str | None = None
-
-
 @dataclass
 class Definition:
     project: Project
@@ -154,42 +141,67 @@ class Definition:
         return self.kind == MIXTURES or bool(self._arguments and self._arguments.where and not self._arguments.find)
 
     @property
+    def receipt(self) -> Receipt | None:
+        """What the folder was last built from."""
+        return self.store.receipt(DEFINITION, DEFINITION)
+
+    @property
     def edited(self) -> bool:
         """Whether the folder was built from another content of the file."""
-        return bool(self._built and self._built.digest != self.digest)
+        return bool(self.receipt and self.receipt.inputs[_FILE] != self.digest)
 
     @property
     def tables_changed(self) -> bool:
         """Whether the folder was chosen by another version of one of the user's tables."""
-        then = self._built.tables if self._built else {}
-        return any(self.tables.get(name, edition) != edition for name, edition in then.items())
+        then = self.receipt.inputs if self.receipt else {}
+        return any(then.get(name, edition) != edition for name, edition in self._table_inputs.items())
 
     @property
     def why_stale(self) -> str | None:
-        then = self._built.inputs if self._built else {}
-        changed = [name for name, now in self._inputs.items() if then.get(name, now) != now]
-        if self.edited or self.tables_changed or changed:
-            what = self.path.name if self.edited else "a table that it reads" if self.tables_changed else changed[0]
-            return f"{what} changed, and the folder still holds its old clips"
+        """For `status` and the UI, which do not look at a mixture's tars."""
+        if (receipt := self.receipt) and (changed := self.store.why_outdated(receipt, receipt.inputs | self._inputs)):
+            return f"{changed}, and the folder still holds its old clips".replace(_FILE, self.path.name, 1)
         own = self.project.tables.own
         notes = (self.project.tables.outdated_rows(own[name]) for name in self.tables if name in own)
         return next((f"it reads outdated values. {note.rstrip('.')}" for note in notes if note), None)
 
+    @cached_property
+    def inputs(self) -> Inputs:
+        """All that the folder is made from."""
+        return self._inputs | ({"its tars": digest_value(self._source_tars())} if self.kind == MIXTURES else {})
+
     @property
-    def _inputs(self) -> dict[str, str]:
-        """Besides the file and the user's tables."""
-        catalog = self.project.home.receipt(CATALOG, CATALOG) if self.reads_catalog else None
-        inputs = {name.upper(): digest_value(value) for name, value in sorted(self.project.settings.shaping.items())}
-        return inputs | ({"the catalog": catalog.version} if catalog else {})
+    def _inputs(self) -> Inputs:
+        project = self.project
+        catalog = project.home.receipt(CATALOG, CATALOG) if self.reads_catalog else None
+        return {
+            _FILE: self.digest,
+            **{name.upper(): digest_value(value) for name, value in project.settings.shaping.items()},
+            "the split's file": list(stamp(project.settings.split) or ()),
+            "the release": project.pinned and project.pinned.revision,
+            **({"the catalog": catalog.version} if catalog else {}),
+            **self._table_inputs,
+            **self._shard_inputs,
+        }
+
+    @property
+    def _table_inputs(self) -> Inputs:
+        return {f"the table {name}": edition for name, edition in self.tables.items()}
+
+    @property
+    def _shard_inputs(self) -> Inputs:
+        """The verdicts on a subset's shards, and whether they are stale. A build may renew them."""
+        shards = (Shard(self.project, name) for name in self.store.parts() if name in self.project.entries)
+        judged = [shard for shard in shards if GATE in shard.receipts]
+        return {
+            _VERDICTS: digest_value([shard.receipts[GATE].version for shard in judged]),
+            "what its shards are judged by": digest_value(list(filter(None, (s.own_reason(GATE) for s in judged)))),
+        }
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether the build for its present goal was terminated, or never began."""
-        return not self.attempt.error if self.attempt else not (self._built and self._built.goal == self.goal)
-
-    @property
-    def _built(self) -> _BuiltFrom | None:
-        return _BuiltFrom.load_if_sound(self.store.bookkeeping / _BUILT_FROM)
+        """Whether the build for its present inputs was terminated, or never began."""
+        return not self.attempt.error if self.attempt else bool(self.store.why_outdated(self.receipt, self.inputs))
 
     @property
     def whole(self) -> bool:
@@ -198,13 +210,19 @@ class Definition:
     @property
     def is_built(self) -> bool:
         """From all that it draws on as that is now."""
-        return bool(self._built and self._built.goal == self.goal and self.whole)
+        return not self.store.why_outdated(self.receipt, self.inputs) and self.whole
 
     @property
-    def attempt(self) -> BuildAttempt | None:
+    def launch_key(self) -> str:
+        """It differs whenever another build could end otherwise. The catalog stands for all shards' verdicts."""
+        catalog = self.project.home.receipt(CATALOG, CATALOG)
+        return digest_value([self.inputs | {_VERDICTS: catalog and catalog.version}, self.damage])
+
+    @property
+    def attempt(self) -> Attempt | None:
         """The last build of this content of the file, unless it succeeded."""
-        attempt = BuildAttempt.load_if_sound(self.project.home.receipt_path(RELEASE, self._attempt_name))
-        return attempt if attempt and attempt.digest == self.digest else None
+        attempt = Attempt.load_if_sound(self.project.home.receipt_path(RELEASE, self._attempt_name))
+        return attempt if attempt and attempt.goal == self.digest else None
 
     @property
     def is_being_built(self) -> bool:
@@ -218,20 +236,6 @@ class Definition:
     def damage(self) -> list[str]:
         """A mark for each of the folder's receipts that is damaged, or whose files are."""
         return [str(receipt and receipt.time) for receipt in filter(self.store.why_unsound, self.store.all_receipts())]
-
-    @cached_property
-    def goal(self) -> str:
-        """Changes with the file, what it draws on, the settings and any damage."""
-        project, catalog = self.project, self.project.home.receipt(CATALOG, CATALOG)
-        shared = [
-            catalog and catalog.version,
-            project.pinned and project.pinned.revision,
-            project.settings.shaping,
-            stamp(project.settings.split),
-            [part.CODE_VERSION, mixture_writer.CODE_VERSION, *(step.code_version for step in STEPS.values())],
-        ]
-        outside = self._source_tars() if self.kind == MIXTURES else self._replaced_trajectory()
-        return digest_value([self.digest, shared, self.damage, outside, *self.tables.items()])
 
     @cached_property
     def tables(self) -> dict[str, str]:
@@ -258,18 +262,24 @@ class Definition:
     def build(self) -> None:
         home, name, folder = self.project.home, self._attempt_name, self.store.root
         with home.lock(name):
-            home.save_record(RELEASE, name, BuildAttempt(digest=self.digest))
+            attempt = Attempt(
+                goal=self.digest, count=self.attempt.count + 1 if self.attempt else 1, time=datetime.now(UTC)
+            )
+            home.save_record(RELEASE, name, attempt)
             try:
-                built = _BuiltFrom(digest=self.digest, tables=self.tables, goal=self.goal, inputs=self._inputs)
+                inputs = self.inputs
                 if self.kind == MIXTURES:
-                    MixtureWriter(self.project, Mixture(self.project, self.path)).write(folder, defined=True)
+                    report = MixtureWriter(self.project, Mixture(self.project, self.path)).write(folder, defined=True)
                 else:
-                    HomeSubset(self.project, self._request()).write(folder, defined=True)
+                    report = Subset(self.project, self._request()).write(folder, defined=True)
+                if failure := _failure_in(report):
+                    raise PointWorldError(failure)
             except Exception as error:
                 with suppress(OSError):  # The disk may be full; the first error is the one to tell.
-                    home.save_record(RELEASE, name, BuildAttempt(digest=self.digest, error=explain(error)))
+                    home.save_record(RELEASE, name, attempt.model_copy(update={"error": explain(error)}))
                 raise
-            built.save(self.store.bookkeeping / _BUILT_FROM)
+            with self.store.staging(DEFINITION) as staging:
+                self.store.publish(DEFINITION, DEFINITION, staging, inputs | self._shard_inputs)
             Path(home.receipt_path(RELEASE, name)).unlink()
 
     def _request(self) -> Request:
@@ -306,12 +316,6 @@ class Definition:
                 streams += find_streams(self.project, chosen, self.path.parent).streams
         return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
 
-    def _replaced_trajectory(self) -> object:
-        receipts = filter(None, self.store.parts().values())
-        seen = {name: then for r in receipts for name, then in r.facts_as(SubsetFacts).trajectories.items()}
-        replaced = self.project.trajectories.first_replaced(seen)
-        return replaced and self.project.trajectories.identify(replaced)
-
 
 def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], list[str]]:
     """The definitions, and a sentence for each other file that says why it is none."""
@@ -327,7 +331,7 @@ def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], l
 
 
 def was_defined(store: Store) -> bool:
-    return (store.bookkeeping / _BUILT_FROM).exists()
+    return DEFINITION in store.steps(DEFINITION)
 
 
 def _why_no_definition(kind: str, path: Path) -> str | None:

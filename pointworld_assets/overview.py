@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder, folders_in_home, noted_folders
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.known_folders import folders_in_home, noted_folders
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.defined import Definition, FolderState, read_folder, survey_definitions, was_defined
 from pointworld_assets.droid.manifest import RELEASE

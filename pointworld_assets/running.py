@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.defined import Definition, survey_definitions
 from pointworld_assets.engine.action_files import add_export_actions

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pointworld_assets.clips.known_folders import KINDS, known_folders
-from pointworld_assets.clips.legacy import is_partial
+from pointworld_assets.clips.folder import KINDS
+from pointworld_assets.clips.known_folders import known_folders
 from pointworld_assets.droid.manifest import MANIFEST_COPY, RELEASE
 from pointworld_assets.engine.integrity import Damage, check_scope, fault
 from pointworld_assets.engine.project import Project
@@ -53,8 +53,7 @@ def _lost_records(project: Project) -> Iterator[Damage]:
     for scope in (scope for scope in home.scopes() if scope.startswith("shard-")):
         with home.lock(scope):
             present = set(home.steps(scope))
-            whole = (step for step in present & steps.keys() if (r := home.receipt(scope, step)) and not is_partial(r))
-            read = {name for step in whole for name in steps[step].reads}
+            read = {name for step in present & steps.keys() for name in steps[step].reads}
             for step in (step for step in steps if step not in present):
                 if step in read or any(any(home.root.glob(pattern)) for pattern in steps[step].files(scope)):
                     yield Damage(home.receipt_path(scope, step), "missing", f"{step} of {scope}")

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from pointworld_assets import Dataset
-from pointworld_assets.clips.known_folders import Folder
+from pointworld_assets.clips.folder import Folder
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.replica import write_annotations, write_package
 from pointworld_assets.droid.annotations import FILE

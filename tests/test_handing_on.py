@@ -191,7 +191,7 @@ OWN = {
     "description": "",
 }
 EDITS = {
-    "newer": lambda lines: lines[0].update(format=2, kind="later"),
+    "newer": lambda lines: lines[0].update(format=3, kind="later"),
     "a path as its name": lambda lines: lines[0].update(name="../../x"),
     "SQL as a type": lambda lines: lines[0].update(own={"mine": OWN | {"columns": {"a": "INT); COPY x TO 'y'; --"}}}),
     "SQL as a column": lambda lines: lines[0].update(own={"mine": OWN | {"columns": {'a" FROM x --': "DOUBLE"}}}),

@@ -33,6 +33,7 @@ from tests.world import (
     SHORT,
     SPLIT,
     flip_byte,
+    folder_samples,
     split_file,
     tar_keys,
     tree,
@@ -56,8 +57,11 @@ def only_copy(world):
     return world
 
 
-def retired(world):
-    return sorted(key for edition in world.home.glob("retired/*/*") for key in tar_keys(edition))
+def retired(world, out=None):
+    """The clips in retired tars that are not in use: of the home and its `wds/`, or of the folder `out`."""
+    marks = Path(out).glob(".pointworld-*/retired/*/*") if out else world.home.glob("retired/*/*")
+    live = folder_samples(out or world.home / "wds")
+    return sorted({sample["__key__"] for mark in marks for sample in folder_samples(mark) if sample not in live})
 
 
 def test_a_wrong_stride_setting_retires_the_only_copy_until_it_is_put_right(only_copy):
@@ -88,12 +92,12 @@ def test_a_split_that_excludes_clips_retires_them(only_copy, tmp_path):
 def test_a_changed_manifest_entry_retires_the_old_clips_and_undoing_it_costs_no_download(only_copy):
     manifest = (only_copy.hub / MANIFEST_PATH).read_bytes()
     only_copy.republish([[replace(PLAIN, tracks=99), HOSTILE], *SHARDS[1:]])
-    assert retired(only_copy.build()) == sorted(PLAIN.clip_ids + HOSTILE.clip_ids + THIRD.clip_ids)
+    assert retired(only_copy.build()) == sorted(PLAIN.clip_ids + THIRD.clip_ids)
     remove_packages(only_copy)
     (only_copy.hub / MANIFEST_PATH).write_bytes(manifest)
     assert only_copy.json("plan", "0", "--json")["fetch_bytes"] == 0
     assert tree(only_copy.build().home / "wds") == only_copy.tars
-    assert retired(only_copy) == sorted(PLAIN.clip_ids + HOSTILE.clip_ids)
+    assert retired(only_copy) == sorted(PLAIN.clip_ids)
 
 
 def test_the_home_knows_what_it_dropped(only_copy):
@@ -194,7 +198,7 @@ def test_clips_that_a_setting_takes_from_a_subset_come_back_with_no_download(wor
     subset(world, PLAIN.clip_ids, out=out)
     remove_packages(world)
     subset(world, PLAIN.clip_ids, "--max-stride", "1", out=out, status=1)
-    assert (tar_keys(out), retired(world)) == ([], sorted(PLAIN.clip_ids))
+    assert (tar_keys(out), retired(world, out)) == ([], sorted(PLAIN.clip_ids))
     subset(world, PLAIN.clip_ids, "--max-stride", "4", out=out)
     assert tar_keys(out) == PLAIN.clip_ids
 
@@ -267,13 +271,13 @@ def test_a_subset_retires_listed_clips_whatever_takes_them_out(world):
     entries = [*PLAIN.clip_ids, *HOSTILE.clip_ids, *SHORT.clip_ids]
 
     def nothing_is_lost():
-        return set(tar_keys("out") + retired(world)) == set(entries)
+        return set(tar_keys("out") + retired(world, "out")) == set(entries)
 
     subset(world, entries, "--chunk", "1/2"), subset(world, entries, "--chunk", "2/3")
     subset(world, entries, "--chunk", "3/3")
-    assert nothing_is_lost() and retired(world)
+    assert nothing_is_lost() and retired(world, "out")
     remove_packages(world), subset(world, entries)
-    assert retired(world) == []
+    assert not list(Path("out").glob(".pointworld-subset/retired/*/*"))
     flip_byte(f"out/.pointworld-subset/receipts/{S0}/subset.json")
     subset(world, entries, "--max-stride", "1", status=1)
     assert nothing_is_lost()
@@ -292,10 +296,18 @@ def test_tars_do_not_stand_in_for_a_subsets_flows_files(world):
 
 def test_a_corrected_package_does_not_clear_old_copies_of_the_misfit(world):
     subset(world, SHIFTED.clip_ids, "--trajectories", "none", out="ungated")
+    shutil.copytree("ungated", "copy", ignore=shutil.ignore_patterns(".*"))
+    Path("mix.yaml").write_text("sources: [{shards: 'copy/*/*.tar', rename: [{from: gripper_open.npy, to: ''}]}]")
+    Path("renamed/train").mkdir(parents=True), world.cli("mix", "mix.yaml", "-o", "renamed/train/a.tar")
     world.activate().build().republish([*SHARDS[:2], [replace(SHIFTED, shifted_start=None)]])
     assert world.build().states()[S2] == "done"
-    Path("mix.yaml").write_text("sources: [{shards: 'ungated/*/*.tar'}]")
-    assert "joints that misfit" in world.cli("mix", "mix.yaml", "-o", "mixed.tar", status=1).stderr
+    for name, cause in (
+        ("ungated", "has refused since"),
+        ("copy", "this copy misfits"),
+        ("renamed", "joints that misfit"),
+    ):
+        Path("mix.yaml").write_text(f"sources: [{{shards: '{name}/*/*.tar'}}]")
+        assert cause in world.cli("mix", "mix.yaml", "-o", "mixed.tar", status=1).stderr
 
 
 def test_an_ungated_subset_erases_no_verdict(built):

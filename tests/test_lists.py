@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from pointworld_assets import UsageError
-from pointworld_assets.subsets import lists
-from pointworld_assets.subsets.lists import read_list
+from pointworld_assets.datasets import lists
+from pointworld_assets.datasets.lists import read_list
 from tests.world import COMMAND, PLAIN, tar_keys
 
 EPISODE = "AUTOLab+t3d58310+2023-08-12-12h-08m-02s"

@@ -74,7 +74,7 @@ def test_what_a_clip_cannot_know(built):
     with pytest.raises(UsageError, match="through Dataset"):
         _ = Episode(built.flows(PLAIN)).clips[0].trajectory_rows
     with pytest.raises(PointWorldError, match="unverified"):
-        _ = Dataset().clip(UNRECORDED.clip_ids[0]).actions
+        _ = Dataset(allow_unverified=True).clip(UNRECORDED.clip_ids[0]).actions
     opened = Dataset().clip(PLAIN.clip_ids[0])
     built.spoil_trajectory(PLAIN)
     with pytest.raises(PointWorldError, match="not the recording"):

@@ -61,8 +61,7 @@ def test_the_demo_takes_a_folder_that_finder_has_shown():
 @pytest.mark.dagster
 @pytest.mark.parametrize("command", [["run", "0-1"], ["subset", "--find", "lab = 'Alpha'", "--out", "out"]])
 def test_workers_say_when_they_cannot_work(world, monkeypatch, command):
-    for module in ("workspace.workers", "orchestration.executor"):
-        monkeypatch.setattr(f"pointworld_assets.{module}.CAN_FORK", False)
+    monkeypatch.setattr("pointworld_assets.workspace.workers.CAN_FORK", False)
     assert world.cli(*command, "--workers", 2).stderr.count("several --workers cannot run") == 1
     shutil.rmtree(world.home), shutil.rmtree("out", ignore_errors=True)
     assert "--workers" not in world.cli(*command, "--workers", 1).stderr

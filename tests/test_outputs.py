@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from pointworld_assets import ClipDataset, DamagedError, Dataset, PointWorldError
-from pointworld_assets.outputs import retire_refused
+from pointworld_assets.datasets.writer import Writer
+from pointworld_assets.engine.materialize import retire_refused
 from pointworld_assets.steps.catalog import roll_up, show_catalog
-from pointworld_assets.subsets.part import SubsetShard
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.user_tables.reviews import save_review
@@ -85,19 +85,24 @@ def test_the_same_request_retires_what_it_no_longer_finds_and_gets_it_back(built
         narrow = split_file(Path("narrow.json").absolute(), [], include_clip_keys=SHORT.clip_ids)
         built.set(**{"max_stride": 2} if cause == "stride" else {"split": narrow}), Dataset().run("0-1")
     said = built.cli(*command).stderr
-    assert sorted(tar_keys("out") + retired(built)) == EXPORTED
-    assert f"Retired {len(retired(built))} clips" in said and retired(built)
+    assert sorted(tar_keys("out") + (gone := retired(built, "out"))) == EXPORTED
+    assert f"Retired {len(gone)} clips" in said and gone
     grade((PLAIN, 1)), built.set(max_stride=4, split=split), Dataset().run("0-1"), built.cli(*command)
     assert {n: d for n, d in data("out").items() if n != "README.md"}.items() <= before.items()
-    assert (sorted(tar_keys("out")), retired(built)) == (EXPORTED, [])
+    assert (sorted(tar_keys("out")), tree("out/.pointworld-subset/retired")) == (EXPORTED, {})
 
 
-def test_a_changed_request_deletes_only_what_it_has_decided_against(built):
+def test_a_changed_request_retires_clips_and_evict_deletes_them(built):
     built.cli(*USABLE, "out"), keep_only_tables(built)
-    built.set(max_stride=2), Dataset().run("0-1")
-    said = built.cli("subset", "--where", "lab = 'Alpha'", "--out", "out").stderr
-    assert (tar_keys("out"), retired(built)) == (PLAIN.clip_ids, sorted(JITTERY.clip_ids + SHORT.clip_ids))
-    assert f"Deleted {len(HOSTILE.clip_ids)} clips" in said
+    command = ["subset", "--where", f"episode_uuid = '{PLAIN.uuid}'", "--out", "out"]
+    gone = sorted(set(EXPORTED) - set(PLAIN.clip_ids))
+    assert f"Retired {len(gone)} clips" in built.cli(*command).stderr
+    assert (tar_keys("out"), retired(built, "out")) == (PLAIN.clip_ids, gone)
+    assert f"{Path('out').absolute()} keeps" in built.cli("status").stdout
+    built.cli("evict", "--retired", "1")
+    assert retired(built, "out") == HOSTILE.clip_ids
+    built.cli("evict", "--retired")
+    assert (loaded("out"), tree("out/.pointworld-subset/retired")) == (sorted(PLAIN.clip_ids), {})
 
 
 @pytest.mark.parametrize("change", ["", ", rename: [{from: gripper_open.npy, to: open.npy}]"])
@@ -107,10 +112,10 @@ def test_a_block_loses_nothing_of_a_mixture_in_the_home(built, change):
     built.cli(*command), keep_only_tables(built)
     before = data(mine)
     built.set(max_stride=2), Dataset().run("0-1")
-    assert (tar_keys(mine), retired(built)) == ([], EXPORTED)
+    assert (tar_keys(mine), retired(built, mine)) == ([], EXPORTED)
     built.set(max_stride=4), Dataset().run("0-1")
     built.cli(*command, status=int(bool(change)))  # Changed samples cannot stand in for the clips.
-    assert (data(mine), retired(built)) == (before, []) or (change and retired(built) == EXPORTED)
+    assert (data(mine), retired(built, mine)) == (before, []) or (change and retired(built, mine) == EXPORTED)
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -168,10 +173,10 @@ def test_a_failure_leaves_a_new_folder_unfinished_and_an_unchanged_one_readable(
     assert loaded("new") == sorted(PLAIN.clip_ids)
 
 
-def test_one_chunk_warns_and_chunks_copied_together_open(built):
+def test_one_chunk_is_refused_and_chunks_copied_together_open(built):
     for number in (1, 2):
         built.cli(*USABLE, f"part{number}", "--chunk", f"{number}/2")
-        with pytest.warns(UserWarning, match="only 1 of a subset's 2 chunks"):
+        with pytest.raises(DamagedError, match="only 1 of a subset's 2 chunks"):
             loaded(f"part{number}")
         shutil.copytree(f"part{number}", "together", dirs_exist_ok=True)
     assert loaded("together") == EXPORTED
@@ -203,14 +208,14 @@ def test_a_subset_finishes_although_its_reader_has_left(world, options):
 
 
 def test_a_command_reads_one_version_of_a_table_throughout(built, monkeypatch):
-    home, fill = built.project().home, SubsetShard.fill
+    home, fill = built.project().home, Writer.fill
     save_review(home, PLAIN.clip_ids[0], "review", "keep"), save_review(home, JITTERY.clip_ids[0], "review", "keep")
 
     def review_meanwhile(*arguments):
         save_review(home, JITTERY.clip_ids[0], "review", "reject"), save_review(home, SHORT.clip_ids[0], "note", "?")
         return fill(*arguments)
 
-    monkeypatch.setattr(SubsetShard, "fill", review_meanwhile)
+    monkeypatch.setattr(Writer, "fill", review_meanwhile)
     built.cli("subset", "--find", "lab = 'Alpha'", "--where", "review = 'keep'", "--out", "out", "--workers", 1)
     assert loaded("out") == [PLAIN.clip_ids[0], JITTERY.clip_ids[0]]
 
@@ -286,7 +291,7 @@ def test_a_mixture_of_tars_retires_the_clips_of_a_tar_that_is_gone(built):
     built.cli("mix", "mix.yaml", "-o", "out", "--home", "new")
     next(Path("source").glob(f"test/{S0}*.tar")).unlink()
     built.cli("mix", "mix.yaml", "-o", "out", "--home", "new")
-    assert sorted(tar_keys("out") + tar_keys("new/retired/mixture/unknown")) == EXPORTED
+    assert sorted(tar_keys("out") + retired(built, "out")) == EXPORTED
 
 
 def test_a_source_of_other_tars_does_not_hide_a_mixtures_clips(built):
@@ -317,14 +322,14 @@ def test_a_mixture_of_which_nothing_is_left_can_be_mended_too(built):
 
 
 def test_a_folder_is_not_sealed_without_a_part_that_the_gate_took_meanwhile(built, monkeypatch):
-    fill, out = SubsetShard.fill, built.home / "subsets" / "all"
+    fill, out = Writer.fill, built.home / "subsets" / "all"
 
-    def fill_after_the_gate(self, price):
-        if self.shard_id == S1:
+    def fill_after_the_gate(self, name, price):
+        if name == S1:
             retire_refused(self.project.home, S0, set(PLAIN.clip_ids))
-        return fill(self, price)
+        return fill(self, name, price)
 
-    monkeypatch.setattr(SubsetShard, "fill", fill_after_the_gate)
+    monkeypatch.setattr(Writer, "fill", fill_after_the_gate)
     assert "Run the command again" in built.cli(*USABLE, out, "--workers", "1", status=1).stderr
     with pytest.raises(DamagedError):
         loaded(out)

@@ -11,9 +11,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from pointworld_assets import Dataset, PointWorldError
+from pointworld_assets.datasets.quota import Draw, Offer, Quota
+from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.ids import episode_of, lab_of
-from pointworld_assets.subsets.part import SubsetShard
-from pointworld_assets.subsets.quota import Draw, Offer, Quota
 from tests.test_automation import Daemon, settle
 from tests.test_measurements import measure
 from tests.test_outputs import WRITERS
@@ -106,7 +106,7 @@ def test_a_higher_limit_keeps_the_clips_and_a_lower_one_downloads_nothing(world,
     assert (len(first), len(used)) == (12, 2)
     take(world, "--limit", 20)
     assert first < set(tar_keys("out")) and len(hub.downloads()) == 2  # The one that was used in part, and a new one.
-    assert take(world, "--limit", 12)["deleted"] == 8
+    assert take(world, "--limit", 12)["retired"] == 8
     assert (set(tar_keys("out")), hub.downloads()) == (first, [])
     take(world, "--limit", 12, "--seed", 1, out="other")
     assert set(tar_keys("other")) != first
@@ -114,15 +114,16 @@ def test_a_higher_limit_keeps_the_clips_and_a_lower_one_downloads_nothing(world,
 
 def test_a_run_that_is_stopped_resumes_to_the_same_set(world, hub, monkeypatch):
     world.republish(MIXED)
-    quota, offer, offered = ["--limit", 15, "--per-episode", 2, "--balance", "lab"], SubsetShard.offer, []
+    quota, offer, offered = ["--limit", 15, "--per-episode", 2, "--balance", "lab"], Subset._judge, set()
 
-    def stop_at_the_third(self):
-        if len(offered) == 2:
+    def stop_at_the_third(self, shard_id):
+        if len(offered) == 2 and shard_id not in offered:
             raise PointWorldError("Stopped.")
-        return offered.append(self.shard_id) or offer(self)
+        offered.add(shard_id)
+        return offer(self, shard_id)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SubsetShard, "offer", stop_at_the_third)
+        patch.setattr(Subset, "_judge", stop_at_the_third)
         world.cli("subset", "--find", "true", *quota, "--out", "out", status=1)
     take(world, *quota)
     assert max(Counter(hub.downloads()).values()) == 1

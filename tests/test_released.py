@@ -1,6 +1,7 @@
 """What format version 1 stored still opens."""
 
 import json
+import re
 import shutil
 import tarfile
 from itertools import islice
@@ -32,6 +33,11 @@ def unpack(release):
     return json.loads(Path("expected.json").read_text())
 
 
+def without_snapshots(files):
+    """The upgrade gives each snapshot the table of its clips, and deletes the counts of retired tars."""
+    return {name: digest for name, digest in files.items() if not re.match("snapshots/|retired/.*json$", name)}
+
+
 def opened(name):
     world = World(Path.cwd())
     world.home = world.root / name
@@ -43,7 +49,7 @@ def opened(name):
 @pytest.mark.dagster
 def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expected, name):
     world = opened(name)
-    files, times = world.outputs(), world.receipt_times()
+    files, times = without_snapshots(world.outputs()), world.receipt_times()
     shards = world.json("status", "--json")["shards"]
     for found, then in zip(shards[:3], expected[name]["status"]["shards"], strict=False):
         assert {key: found[key] for key in then} == then
@@ -51,7 +57,7 @@ def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expecte
         assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
-    assert (without_actions(world.outputs()), world.receipt_times()) == (files, times)
+    assert (without_snapshots(without_actions(world.outputs())), world.receipt_times()) == (files, times)
     assert S0 in open_instance(Home.open()).get_materialized_partitions(dg.AssetKey("training_shards"))
 
 

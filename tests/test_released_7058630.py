@@ -12,7 +12,7 @@ from pointworld_assets.workspace.files import digest_value
 from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
 from tests.test_actions import samples
 from tests.test_released import opened, unpack
-from tests.world import S2, tar_keys, tree, without_actions
+from tests.world import tar_keys, tree, without_actions
 
 
 @pytest.fixture
@@ -36,7 +36,10 @@ def assert_resumes(folder, state, rest):
 
 
 def test_the_home_has_the_same_states_and_rows_and_nothing_is_redone(world, expected):
-    files, times = world.outputs(), world.receipt_times()
+    times = world.receipt_times()
+    files = world.outputs()
+    for shard in expected["status"]["shards"][2:]:  # Subsets had judged only some of their episodes.
+        shard["verdicts"] = None
     for found, then in zip(world.json("status", "--json")["shards"], expected["status"]["shards"], strict=True):
         assert [found[key] for key in ("state", "verdicts", "exported", "on_disk")] == [
             then[key] for key in ("state", "verdicts", "exported", "on_disk")
@@ -75,7 +78,8 @@ def test_every_folder_gains_its_actions_with_no_download(world):
 
 def test_a_state_is_traced_and_a_snapshot_is_handed_on(world, expected):
     Path("state.json").write_text(json.dumps(expected["loaders"]["drawers"][0]))
-    Path("one.txt").write_text(FOUND.clip_ids[1]), world.cli("subset", "one.txt", "--out", "drawers")
+    world.cli("subset", "--from", "drawers", "--where", "start_frame > 0", "--out", "copy")
+    world.cli("subset", "--from", "copy", "--out", "drawers")
     traced = world.json("lineage", "state.json", "--json")
     assert (traced["clips"], traced["chosen_by"]["find"]) == (FOUND.clip_ids, SUBSETS["drawers"][1])
     (
@@ -87,14 +91,16 @@ def test_a_state_is_traced_and_a_snapshot_is_handed_on(world, expected):
     assert tree("again/train") == tree("checkout/train")
 
 
-def test_a_subset_that_fetched_can_be_narrowed_and_is_judged_again(world):
+def test_a_subset_whose_shard_has_no_tables_is_trusted_only_under_its_own_recipe_and_can_be_narrowed(world):
     Path("one.txt").write_text(FOUND.clip_ids[1])
-    world.cli("subset", *SUBSETS["drawers"], "--out", "drawers", "--max-stride", "1", status=1)
-    assert (tar_keys("drawers"), world.states()[S2]) == ([], "blocked")
+    assert (
+        "is missing"
+        in world.cli("subset", *SUBSETS["drawers"], "--out", "drawers", "--max-stride", "1", status=1).stderr
+    )
     world.cli("subset", *SUBSETS["drawers"], "--out", "drawers", "--max-stride", "4")
     assert tar_keys("drawers") == FOUND.clip_ids
-    world.cli("subset", "one.txt", "--out", "drawers")
-    assert tar_keys("drawers") == FOUND.clip_ids[1:]
+    world.cli("subset", "one.txt", "--from", "drawers", "--out", "one")
+    assert tar_keys("one") == FOUND.clip_ids[1:]
     assert world.json("lineage", FOUND.clip_ids[1], "--json")["usable"]
 
 

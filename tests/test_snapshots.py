@@ -115,7 +115,7 @@ def test_without_data_it_comes_from_disk_or_the_pinned_revision_and_is_verified(
         _ = Dataset(at="v1").clip(PLAIN.clip_ids[0]).joint_positions
     world.republish(edit=recolour(PLAIN.clip_ids[1]))
     hub.commit = "b" * 40
-    assert "Cannot get" in snapshot(world.build(), "checkout", "v1", "--out", "other", status=1).stderr
+    assert f"lacks {S0}" in snapshot(world.build(), "checkout", "v1", "--out", "other", status=1).stderr
     assert not list(Path("other").glob(f"*/{S0}*"))
 
 
@@ -210,9 +210,9 @@ def test_nothing_is_freed_while_a_manifest_is_unreadable_and_a_newer_one_is_refu
     snapshot(built, "create", "one", "--with-data"), snapshot(built, "create", "two")
     path, blobs = built.home / "snapshots/versions/one.json", dict(Blobs(built.home))
     content = path.read_text()
-    path.write_text(content.replace('"format":1', '"format":2'))
+    path.write_text(content.replace('"format":2', '"format":3'))
     for arguments in (["list"], ["create", "three"], ["checkout", "one", "--out", "out"], ["delete", "two"]):
-        assert "format version 2" in snapshot(built, *arguments, status=1).stderr
+        assert "format version 3" in snapshot(built, *arguments, status=1).stderr
     path.write_text(content[:-9])
     assert "nothing was freed" in snapshot(built, "delete", "two", status=1).stderr
     assert dict(Blobs(built.home)) == blobs

@@ -134,8 +134,8 @@ def test_an_unmounted_trajectories_disk_blocks_but_costs_no_download(world, hub,
 
 def test_a_receipt_of_a_newer_format_is_refused(built):
     path = built.home / "receipts" / S0 / "clips.json"
-    path.write_text(path.read_text().replace('"format":1', '"format":2'))
-    with pytest.raises(NewerFormatError, match=r"format version 2.*Upgrade"):
+    path.write_text(path.read_text().replace('"format":2', '"format":3'))
+    with pytest.raises(NewerFormatError, match=r"format version 3.*Upgrade"):
         built.states()
 
 

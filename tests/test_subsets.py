@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pointworld_assets.outputs.folder import Chunk
+from pointworld_assets.datasets.chunks import Chunk
 from pointworld_assets.tables.parquet import read_rows
 from tests.test_export import read_as_the_trainer_does
 from tests.world import (

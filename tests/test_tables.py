@@ -179,9 +179,10 @@ def test_a_camera_with_no_tracks_leaves_a_home_that_exported_it_with_no_download
     world.set(keep="training")
     with monkeypatch.context() as earlier:
         earlier.setattr(ClipScan, "contract_problem", property(lambda clip: clip.problem))
-        for module in ("steps.clips", "clips.legacy"):
-            earlier.setattr(f"pointworld_assets.{module}.CONTRACT_VERSION", 1)
         assert len(spoil(world, drop_tracks).exported()) == 4
+    home = world.project().home
+    home.save_record(S0, "clips", home.receipt(S0, "clips").model_copy(update={"format": 1}))
+    (world.home / "receipts/release/home.format.json").unlink()
     world.part(S0).unlink()
     assert world.states() == {S0: "stale"}
     assert world.build().column("SELECT reason FROM clips WHERE NOT usable") == ["camera 20000001: it has no tracks"]

@@ -26,12 +26,13 @@ class Format(StrEnum):
 
 def status(as_json: Json = False) -> None:
     """Show each shard's state: missing, running, done, stale, blocked, failed or evicted."""
-    from pointworld_assets.clips.retired import describe_retired, survey_retired
+    from pointworld_assets.clips.known_folders import describe_retired, retired_in_folders
+    from pointworld_assets.clips.retired import survey_retired
+    from pointworld_assets.datasets.fetched import describe_fetched, survey_fetched
     from pointworld_assets.engine.status import describe_notes, describe_refused, survey
     from pointworld_assets.overview import describe_wanted, needs_a_person, survey_folders
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
-    from pointworld_assets.subsets.fetched import describe_fetched, survey_fetched
 
     project = open_project()
     states = survey(project) if project.look_ahead() else []
@@ -49,6 +50,7 @@ def status(as_json: Json = False) -> None:
                 "counts": counts,
                 "shards": shards,
                 "retired": retired,
+                "retired_in_folders": {name: held._asdict() for name, held in retired_in_folders(project.home).items()},
                 "fetched": survey_fetched(project.home),
                 "folders_to_mend": refused,
                 "folders": [{"kind": one.kind, "name": one.name, **one.state._asdict()} for one in folders],
@@ -62,7 +64,7 @@ def status(as_json: Json = False) -> None:
         stale = (
             f"{one.kind}/{one.name} is stale: {one.state.reason}." for one in folders if one.state.state == "stale"
         )
-        space = filter(None, [describe_retired(project.home), describe_fetched(project.home)])
+        space = [*describe_retired(project.home), *describe_fetched(project.home)]
         show(*describe_notes(states), *space, *refused, *stale, f"Wanted shards: {describe_wanted(project)}.")
     say(*problems)
     if not shards:
@@ -82,8 +84,9 @@ def query(
 ) -> None:
     """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
     from pointworld_assets.tables import sql as engine
+    from pointworld_assets.upgrade import open_home
 
-    home = Home.open()
+    home = open_home()
     tables = _open_tables(home, at, folder, pin="inventory" in engine.names_in(sql))
     names, rows = engine.query(tables, sql)
     if output == Format.json:
@@ -103,13 +106,14 @@ def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "
     from pointworld_assets.tables.table_sets import HomeTables
 
     if folder or (home.root / "report.json").exists() or any(home.root.glob(".pointworld-*")):
-        from pointworld_assets.outputs.reader import FolderReader
+        from pointworld_assets.datasets.reader import FolderReader
+        from pointworld_assets.steps import open_project
         from pointworld_assets.transfer.buckets import place_at
 
         if at is not None:
             raise UsageError("An output folder has no snapshots. Give --at or a folder, not both.")
         if folder or FolderReader.is_at(home.root):
-            return FolderReader(place_at(folder or home.root))
+            return FolderReader(place_at(folder or home.root), open_project(home) if folder else None)
     if at is not None:
         from pointworld_assets.clips.snapshot_store import open_snapshot
 

@@ -147,7 +147,7 @@ def _report(result: "ShardResult") -> None:
 
 
 def _report_home(project: "Project", everything: "list[Status]") -> None:
-    from pointworld_assets.clips.retired import describe_retired
+    from pointworld_assets.clips.known_folders import describe_retired
     from pointworld_assets.engine.status import describe_refused
     from pointworld_assets.steps.catalog import summarize
 
@@ -162,8 +162,7 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
     say(*home.notes)
     if home.rows and project.trajectories.disabled:
         say("Warning: TRAJECTORIES is none, so these clips are unverified.")
-    if retired := describe_retired(project.home):
-        say(retired)
+    say(*describe_retired(project.home))
     say(*describe_refused(project, (status.shard for status in everything)))
 
 
@@ -174,7 +173,10 @@ def evict(
     everything: All = False,
     find: Find = None,
     retired: Annotated[
-        bool, typer.Option("--retired", help="Empty only retired/: all of it, or the chosen shards' part.")
+        bool,
+        typer.Option(
+            "--retired", help="Delete only retired clips, in the home and in its folders: all, or the chosen shards'."
+        ),
     ] = False,
 ) -> None:
     """Delete shards' flows files and tars, and keep their tables. `run` fetches them again."""

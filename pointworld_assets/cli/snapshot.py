@@ -9,7 +9,6 @@ from pointworld_assets.cli.options import OUT_HELP, DryRun, FromFolder, Json, La
 from pointworld_assets.cli.output import print_json, print_plan, print_table, say, say_id, show
 from pointworld_assets.cli.way_past import naming_the_way_past
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.text import format_bytes, some_of
 
@@ -26,8 +25,8 @@ def create(
 ) -> None:
     """Record the tables, the revision and the settings under a name: the home's, or a folder's as it is."""
     from pointworld_assets.cli.bars import project_with_bars
+    from pointworld_assets.datasets.reader import FolderReader
     from pointworld_assets.engine.status import describe_search
-    from pointworld_assets.outputs.reader import FolderReader
     from pointworld_assets.snapshots.upkeep import create_snapshot
     from pointworld_assets.steps.release import pin_unless_pinned
     from pointworld_assets.tables.sql import count_gaps, describe_gaps
@@ -37,8 +36,8 @@ def create(
         raise UsageError(
             "--from takes the folder as it is. To narrow it, first run `subset --from FOLDER --where ...`."
         )
-    folder = FolderReader(place_at(source_folder)) if source_folder else None
     with project_with_bars() as project:
+        folder = FolderReader(place_at(source_folder), project) if source_folder else None
         if folder:
             pin_unless_pinned(project, say)
         version, counts = create_snapshot(
@@ -62,10 +61,11 @@ def export(
     """Write a snapshot as one small file, with its tables and no clips, to hand on."""
     from pointworld_assets.clips.snapshot_store import open_snapshot
     from pointworld_assets.snapshots.snapshot_file import export_snapshot
+    from pointworld_assets.upgrade import open_home
 
     if scheme_of(output):
         raise UsageError("A snapshot's file must be written on a filesystem.")
-    snapshot = open_snapshot(Home.open(), name)
+    snapshot = open_snapshot(open_home(), name)
     snapshot.home.refuse_as_output(output)
     say(f"Wrote {output}: {format_bytes(export_snapshot(snapshot, output))}.")
     say_id(snapshot.version.id)
@@ -77,8 +77,9 @@ def import_file(
 ) -> None:
     """Take a snapshot's file into this home. It fetches nothing; `checkout` then does."""
     from pointworld_assets.snapshots.snapshot_file import import_snapshot
+    from pointworld_assets.upgrade import open_home
 
-    version, is_new = import_snapshot(Home.open(), file, name)
+    version, is_new = import_snapshot(open_home(), file, name)
     held = f"{version.clips} clips of {len(version.shards)} shards"
     say(f"Imported {version.name}: {held}." if is_new else f"{version.name} was imported already: {held}.")
     say_id(version.id)
@@ -87,8 +88,9 @@ def import_file(
 def list_snapshots(as_json: Json = False) -> None:
     """List the snapshots, oldest first."""
     from pointworld_assets.clips.snapshot_store import list_versions
+    from pointworld_assets.upgrade import open_home
 
-    versions, damaged = list_versions(Home.open())
+    versions, damaged = list_versions(open_home())
     if as_json:
         internal = {"tables", "shards", "licences", "plain_indexes", "own"}
         print_json([version.model_dump(mode="json", exclude=internal) for version in versions])
@@ -117,10 +119,11 @@ def show_snapshot(
 ) -> None:
     """Show what a snapshot holds, its id, its licence and a citation."""
     from pointworld_assets.clips.snapshot_store import open_snapshot
-    from pointworld_assets.outputs.description import bibtex
+    from pointworld_assets.datasets.description import bibtex
     from pointworld_assets.snapshots.contents import describe_snapshot, provenance_of
+    from pointworld_assets.upgrade import open_home
 
-    version = open_snapshot(Home.open(), name).version
+    version = open_snapshot(open_home(), name).version
     show(*(bibtex(provenance_of(version), version.id) if as_bibtex else describe_snapshot(version)).splitlines())
 
 
@@ -132,8 +135,9 @@ def diff(
     """Show the clips added, removed and changed from A to B."""
     from pointworld_assets.clips.snapshot_store import open_snapshot
     from pointworld_assets.snapshots.diff import diff_snapshots
+    from pointworld_assets.upgrade import open_home
 
-    home = Home.open()
+    home = open_home()
     found = diff_snapshots(open_snapshot(home, old), open_snapshot(home, new))
     if as_json:
         print_json({"added": found.added, "removed": found.removed, "changed": list(found.changed)})
@@ -163,13 +167,12 @@ def checkout(
     from pointworld_assets.clips.snapshot_store import open_snapshot
     from pointworld_assets.engine.selection import shards_named
     from pointworld_assets.snapshots.checkout import Checkout
-    from pointworld_assets.snapshots.imported_checkout import ImportedCheckout
     from pointworld_assets.transfer.buckets import place_at
 
     with naming_the_way_past(context), project_with_bars() as project:
         snapshot = open_snapshot(project.home, name)
-        kind, folder = ImportedCheckout if snapshot.version.imported else Checkout, place_at(out, project.settings)
-        work = kind(project, snapshot, layout, with_misfits, shards_named(exclude or ()))
+        folder = place_at(out, project.settings)
+        work = Checkout(project, snapshot, layout, with_misfits, shards_named(exclude or ()))
         if dry_run:
             print_plan(work.plan(folder), as_json)
             return
@@ -178,6 +181,8 @@ def checkout(
         print_json(report)
     say(f"Checked out the {report['clips']} usable clips of {snapshot.version.name} to {out}.")
     say(*report["notes"])
+    if count := report["with_other_commands"]:
+        raise PointWorldError(f"{out} lacks the actions of {count} clips, so it is not {snapshot.version.name}.")
     found, expected = report["id"], snapshot.version.id
     if found and expected:
         comparison = "the same as the snapshot's" if found == expected else f"and the snapshot's is {expected}"
@@ -191,5 +196,6 @@ def checkout(
 def delete(name: Name) -> None:
     """Delete a snapshot, and free what no other one uses."""
     from pointworld_assets.snapshots.upkeep import delete_snapshot
+    from pointworld_assets.upgrade import open_home
 
-    say(f"Deleted {name} and freed {format_bytes(delete_snapshot(Home.open(), name))}.")
+    say(f"Deleted {name} and freed {format_bytes(delete_snapshot(open_home(), name))}.")

@@ -54,13 +54,13 @@ def subset(
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
     from pointworld_assets.cli.bars import project_with_bars
-    from pointworld_assets.outputs.folder import Chunk
-    from pointworld_assets.outputs.reader import FolderReader
-    from pointworld_assets.subsets.choice import FAILED
-    from pointworld_assets.subsets.from_folder import FolderSubset
-    from pointworld_assets.subsets.report import describe_missing, summary_lines
-    from pointworld_assets.subsets.request import Arguments, make_request
-    from pointworld_assets.subsets.subset_writer import HomeSubset
+    from pointworld_assets.datasets.choice import FAILED
+    from pointworld_assets.datasets.chunks import Chunk
+    from pointworld_assets.datasets.narrowing import FolderSubset
+    from pointworld_assets.datasets.reader import FolderReader
+    from pointworld_assets.datasets.recipe import Arguments, make_request
+    from pointworld_assets.datasets.report import describe_missing, summary_lines
+    from pointworld_assets.datasets.subset import Subset
     from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
@@ -77,9 +77,11 @@ def subset(
         project_with_bars(load=arguments.needs_measurements and not source_folder) as project,
     ):
         work = (
-            FolderSubset(project, FolderReader(place_at(source_folder)), arguments, layout)
+            FolderSubset(
+                project, FolderReader(place_at(source_folder), project, leaves_out_refused=True), arguments, layout
+            )
             if source_folder
-            else HomeSubset(project, make_request(project, arguments), layout, share, confidence, workers)
+            else Subset(project, make_request(project, arguments), layout, share, confidence, workers)
         )
         if dry_run or not folder:
             return print_plan(work.plan(folder), as_json)
@@ -122,6 +124,7 @@ def mix(
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
     from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.mixtures.drawing import Mixture
+    from pointworld_assets.mixtures.lone_tar import LoneTar, is_tar
     from pointworld_assets.mixtures.mixture_writer import MixtureWriter, retiring_refused
     from pointworld_assets.transfer.buckets import place_at
 
@@ -137,20 +140,22 @@ def mix(
     on_sample = say if verbose else lambda key: None
     with project_with_bars() as project:
         place = None if output == "-" else place_at(output)
-        with retiring_refused(project, None if dry_run else place):
-            writer = MixtureWriter(project, Mixture(project, spec_file, **flags), skip, on_sample)
-            if dry_run:
-                print_plan(writer.plan(place), as_json)
+        folder = place if place and not is_tar(place) else None
+        with retiring_refused(project, None if dry_run else folder):
+            mixture = Mixture(project, spec_file, **flags)
+        writer = (MixtureWriter if folder else LoneTar)(project, mixture, skip, on_sample)
+        if dry_run:
+            print_plan(writer.plan(place), as_json)
+            return
+        if place:
+            report = writer.write(place)
+        else:
+            try:
+                report = LoneTar(project, mixture, skip, on_sample).write_stream(sys.stdout.buffer.write)
+                sys.stdout.flush()
+            except BrokenPipeError:  # The reader has what it wants.
+                discard(sys.stdout)
                 return
-            if place:
-                report = writer.write(place)
-            else:
-                try:
-                    report = writer.write_stream(sys.stdout.buffer.write)
-                    sys.stdout.flush()
-                except BrokenPipeError:  # The reader has what it wants.
-                    discard(sys.stdout)
-                    return
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     say_id(report.get("id"))
     for source in report["sources"]:

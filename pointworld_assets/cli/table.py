@@ -8,7 +8,6 @@ import typer
 from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import some_of
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -62,11 +61,12 @@ def drop(name: Name) -> None:
 def restore(name: Name) -> None:
     """Go back to the last sound version of damaged reviews."""
     from pointworld_assets.tables.user_table import REVIEWS
+    from pointworld_assets.upgrade import open_home
     from pointworld_assets.user_tables.reviews import restore_reviews
 
     if name.lower() != REVIEWS:
         raise UsageError("Only reviews can be restored. Add any other table again, from its file.")
-    say(f"Restored the reviews of {restore_reviews(Home.open())} clips.")
+    say(f"Restored the reviews of {restore_reviews(open_home())} clips.")
 
 
 def _columns(types: dict[str, str]) -> str:

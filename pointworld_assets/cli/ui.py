@@ -12,7 +12,6 @@ from pointworld_assets.cli.options import Port, Where
 from pointworld_assets.cli.output import say
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import write_atomic
-from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import PREFIX, Settings, export_flags, scheme_of
 
 _DEMO_HOME = "pointworld-demo"
@@ -21,15 +20,17 @@ _DEMO_HOME = "pointworld-demo"
 def ui(port: Port = 3000) -> None:
     """Serve the Dagster UI and daemon, with history kept in the home folder."""
     from pointworld_assets.orchestration.serve import serve_ui
+    from pointworld_assets.upgrade import open_home
 
-    serve_ui(Home.open(), port)
+    serve_ui(open_home(), port)
 
 
 def worker(concurrency: Annotated[int, typer.Option(min=1, help="How many runs at once.")] = 1) -> None:
     """Take runs from the cluster's queue. It needs the `cluster` extra, POSTGRES_URL and REDIS_URL."""
     from pointworld_assets.orchestration.serve import serve_worker
+    from pointworld_assets.upgrade import open_home
 
-    serve_worker(Home.open(), concurrency)
+    serve_worker(open_home(), concurrency)
 
 
 def demo(

@@ -1,37 +1,17 @@
-"""Finds and reads the folders that `subset`, `mix` and `snapshot checkout` wrote. `outputs/` writes them."""
+"""The output folders that a home knows: those in `subsets/` and `mixtures/`, and those that it wrote or read."""
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field
-
-from pointworld_assets.clips.places import Place, places_of
-from pointworld_assets.droid.ids import SHARD
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX
-from pointworld_assets.training.index import part_tars
+from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS, Folder, clips_in
+from pointworld_assets.clips.retired import Retired, survey_retired
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.home import UPLOADS, Home, Receipt, Store
-from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.home import UPLOADS, Home, Receipt
+from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.text import format_bytes, some_of
 
-Layout = Literal["wds", "h5"]
-SUBSETS, MIXTURES = "subsets", "mixtures"
-KINDS = SUBSET, MIXTURE, CHECKOUT = "subset", "mixture", "checkout"
-REPORT = "report"
-FETCHED = f"{SUBSETS}/fetched-episodes"
-"""The subset that holds what `Dataset.fetch` and the viewer fetched."""
 BUCKET_ADDRESS = "bucket.json"
 _NOTES = "elsewhere"
-_SET_ASIDE = "retired."
-
-
-class PartFacts(Model):
-    """What the receipt of a part says in every kind of folder."""
-
-    clips: dict[str, str] | list[str]
-    packages: list[str] = Field(default_factory=list)
-    """The digests of the manifest entries whose clips it holds unchanged."""
 
 
 class BucketAddress(Record):
@@ -39,68 +19,17 @@ class BucketAddress(Record):
 
 
 class _Note(Record):
-    """Lets the home find a folder that a command wrote."""
+    """Lets the home find a folder."""
 
     folder: str
     kind: str
     command: list[str] | None = None
 
 
-class Folder(Store):
-    """A folder is made of parts, each with a receipt. A part is one shard's clips, or a whole mixture."""
+class _Held(Record):
+    """What a noted folder held when the home last saw it, which tells whether its loss matters."""
 
-    uploads = False
-    """Whether its tars leave the disk as they are written."""
-
-    def __init__(self, root: Path, kind: str, command: list[str] | None = None) -> None:
-        super().__init__(root, root / f".pointworld-{kind}")
-        self.kind = kind
-        self.command = command
-        """The arguments that write it again."""
-
-    @property
-    def disk_path(self) -> Path | None:
-        """Where its tars take up room, unless they are uploaded."""
-        return None if self.uploads else self.root
-
-    def parts(self) -> dict[str, Receipt | None]:
-        """A damaged receipt is None."""
-        names = (scope for scope in self.scopes() if re.fullmatch(f"{SHARD}|{MIXTURE}", scope))
-        return {name: self.receipt(name, self.kind) for name in names if self.kind in self.steps(name)}
-
-    def part_of(self, shard_id: str) -> str:
-        return MIXTURE if self.kind == MIXTURE else shard_id
-
-    def clips(self, shard_id: str) -> set[str]:
-        """Of the part that holds this shard's clips."""
-        return clips_in(self.receipt(self.part_of(shard_id), self.kind))
-
-    def size_of(self, part: str) -> int:
-        return receipt.size if (receipt := self.receipt(part, self.kind)) else 0
-
-    def files(self, part: str) -> dict[Path, str | None]:
-        """The part's tars or flows files, with their digests as far as those are known."""
-        receipt = self.receipt(part, self.kind)
-        return (self.files_in(receipt) if receipt else {}) | dict.fromkeys(part_tars(self.root, part))
-
-    def files_in(self, receipt: Receipt) -> dict[Path, str | None]:
-        named = (name for name in receipt.outputs if name.endswith((".tar", FLOWS_SUFFIX)))
-        return {self.root / name: receipt.outputs[name][1] for name in named if (self.root / name).exists()}
-
-    def set_aside(self, part: str) -> dict[str, Receipt]:
-        """Earlier versions of the part that are still inside the folder, by the names of their records."""
-        paths = sorted((self.receipts / part).glob(f"{_SET_ASIDE}*.json"))
-        return {path.stem: receipt for path in paths if (receipt := Receipt.load_if_sound(path))}
-
-    def places(self, shard_id: str, packages: Collection[str], thorough: bool = False) -> Iterator[Place]:
-        """Where it holds clips of the shard that came from one of these packages."""
-        part = self.part_of(shard_id)
-        receipt = self.receipt(part, self.kind)
-        if any(map(packages.__contains__, packages_in(receipt))) or (not receipt and self.kind == SUBSET):
-            yield from places_of(self.files(part), thorough)
-        for earlier in self.set_aside(part).values():
-            if any(map(packages.__contains__, packages_in(earlier))):
-                yield from places_of(self.files_in(earlier), thorough)
+    clips: dict[str, str | None]
 
 
 class _RememberedBucket(Folder):
@@ -117,35 +46,49 @@ class _RememberedBucket(Folder):
         return None
 
 
-def clips_in(receipt: Receipt | None) -> set[str]:
-    return set(receipt.facts_as(PartFacts).clips if receipt else ())
-
-
-def packages_in(receipt: Receipt | None) -> list[str]:
-    if receipt and "manifest entry" in receipt.inputs:  # A subset names its package among its inputs.
-        return [receipt.inputs["manifest entry"]]
-    return list(receipt.facts.get("packages", ()) if receipt else ())
-
-
-def set_aside_name(mark: str) -> str:
-    return _SET_ASIDE + mark
-
-
 def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
     """A folder that a file in the home has `defined` is found through that file instead."""
-    if home.receipts.is_dir() and home.writable:
-        path = home.root / _NOTES / f"{digest_value(folder.address.removeprefix(f'{home.root}/'))}.json"
-        note = _Note(folder=str(folder.root).removeprefix(f"{home.root}/"), kind=folder.kind, command=folder.command)
-        with home.lock(_NOTES):
-            path.unlink(missing_ok=True) if defined else note.save(path)
+    if not home.takes_notes:
+        return
+    with home.lock(_NOTES):
+        earlier = {path for path, other in _notes(home) if _identity(other) == _identity(folder)}
+        if not defined:
+            # The real path, since a link may come to lead elsewhere.
+            root = str(folder.root.resolve()).removeprefix(f"{home.root.resolve()}/")
+            path = home.root / _NOTES / f"{digest_value(_identity(folder))}.json"
+            _Note(folder=root, kind=folder.kind, command=folder.command).save(path)
+            _Held(clips=_all_clips(folder)).save(_held_path(path))
+            earlier.discard(path)
+        for path in earlier:
+            _forget(path)
+
+
+def follow_folder(home: Home, root: Path) -> Folder | None:
+    """Note a folder that a command reads. If it holds what a lost one held, it takes that one's place."""
+    folder = next((one for one in (Folder(root.resolve(), kind) for kind in KINDS) if one.receipts.is_dir()), None)
+    if not folder or not home.takes_notes:
+        return None
+    if known := next((one for one in known_folders(home, folder.kind) if _identity(one) == _identity(folder)), None):
+        return known
+    clips = _all_clips(folder)
+    for path, lost, held in lost_folders(home):
+        if held == clips and lost.kind == folder.kind:
+            folder.command = lost.command and [*lost.command[:-1], folder.address]
+            _forget(path)
+    note_folder(home, folder)
+    return folder
+
+
+def lost_folders(home: Home) -> Iterator[tuple[Path, Folder, dict[str, str | None]]]:
+    """Each noted folder that was moved or deleted, with the path of its note and the clips that it held."""
+    for path, folder in _notes(home):
+        if not folder.receipts.is_dir() and (held := _Held.load_if_sound(_held_path(path))):
+            yield path, folder, held.clips
 
 
 def noted_folders(home: Home, *kinds: str) -> Iterator[Folder]:
-    """The folders that commands wrote. They may have been deleted since."""
-    for path in sorted(home.root.glob(f"{_NOTES}/*.json")):
-        if (note := _Note.load_if_sound(path)) and note.kind in kinds:
-            in_bucket = note.folder.startswith(f"{UPLOADS}/")
-            yield (_RememberedBucket if in_bucket else Folder)(home.root / note.folder, note.kind, note.command)
+    """They may have been deleted since."""
+    return (folder for _, folder in _notes(home) if folder.kind in kinds)
 
 
 def folders_in_home(home: Home, *kinds: str) -> Iterator[Folder]:
@@ -155,7 +98,7 @@ def folders_in_home(home: Home, *kinds: str) -> Iterator[Folder]:
 
 def known_folders(home: Home, *kinds: str) -> list[Folder]:
     found = (*folders_in_home(home, *kinds), *noted_folders(home, *kinds))
-    return list({folder.bookkeeping: folder for folder in found}.values())
+    return list({folder.bookkeeping.resolve(): folder for folder in found}.values())
 
 
 def make_definition_folders(home: Home) -> None:
@@ -163,6 +106,45 @@ def make_definition_folders(home: Home) -> None:
         (home.root / name).mkdir(parents=True, exist_ok=True)
 
 
-def writable_home(home: Home, folder: Store) -> Home:
-    """Where a command's verdicts and retired clips go. For a user who may only read the home, that is its folder."""
-    return home if home.writable else Home(home.settings.model_copy(update={"home": folder.bookkeeping / "home"}))
+def retired_in_folders(home: Home) -> dict[str, Retired]:
+    """By the address of each folder on disk that has retired some clips."""
+    held = {folder.address: folder.all_retired_files() for folder in known_folders(home, *KINDS) if not folder.uploads}
+    return {address: Retired.of(files) for address, files in held.items() if files}
+
+
+def describe_retired(home: Home) -> list[str]:
+    sentences = []
+    if found := survey_retired(home):
+        clips, size = sum(one.clips for one in found.values()), sum(one.bytes for one in found.values())
+        sentences.append(
+            f"retired/ holds {clips} clips of {some_of(list(found))} ({format_bytes(size)}). "
+            "They come back with no download once the cause is undone."
+        )
+    for address, held in retired_in_folders(home).items():
+        sentences.append(f"{address} keeps {format_bytes(held.bytes)} of retired clips. `evict --retired` frees that.")
+    return sentences
+
+
+def _notes(home: Home) -> Iterator[tuple[Path, Folder]]:
+    for path in sorted(home.root.glob(f"{_NOTES}/*.json")):
+        if note := _Note.load_if_sound(path):
+            kind = _RememberedBucket if note.folder.startswith(f"{UPLOADS}/") else Folder
+            yield path, kind(home.root / note.folder, note.kind, note.command)
+
+
+def _identity(folder: Folder) -> str:
+    """The chunks of a folder in a bucket each have a mirror, and share its address."""
+    return folder.address if folder.uploads else str(folder.root.resolve())
+
+
+def _all_clips(folder: Folder) -> dict[str, str | None]:
+    return {clip_id: digest for receipt in folder.parts().values() for clip_id, digest in clips_in(receipt).items()}
+
+
+def _held_path(note: Path) -> Path:
+    return note.with_suffix(".clips")
+
+
+def _forget(note: Path) -> None:
+    note.unlink(missing_ok=True)
+    _held_path(note).unlink(missing_ok=True)

@@ -7,8 +7,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 import zstandard
 from pydantic import Field
 
-from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import CONTENTS, Row
@@ -24,10 +22,11 @@ from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-from pointworld_assets.workspace.files import Bytes, Meter, Staging
+from pointworld_assets.workspace.files import Bytes, Staging
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.records import HOME_FORMAT, Model, Record
 
+SNAPSHOTS = "snapshots"
 BLOBS = "snapshots/blobs"
 _PACKED = ".zst"
 _BLOB_NAME = re.compile(r"[0-9a-f]{64}(\.zst)?")
@@ -108,15 +107,6 @@ class BlobWriter:
         self._staged.add(sha256)
         self.counts.update(chunks_written=1, bytes_written=len(content))
 
-    @contextmanager
-    def metered(self, meter: Meter) -> Iterator[None]:
-        self.publish()
-        self._staging.meter = meter
-        try:
-            yield
-        finally:
-            self._staging.meter = Meter()
-
     def publish(self) -> None:
         self._staging.publish()
         self._staging.outputs.clear()
@@ -141,7 +131,7 @@ def _name(sha256: str) -> str:
     return f"{BLOBS}/{sha256[:2]}/{sha256}"
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     """A tar member. An array's bytes are in `.npy` form, so its digest covers type and shape too."""
 
     field: str
@@ -151,17 +141,14 @@ class Chunk(NamedTuple):
 
 
 class ClipListing(Model):
+    """It has chunks only in a snapshot with data."""
+
     split: str
-    chunks: list[Chunk]
-    bundle: str
-    """The digest of the bundled chunks, joined in order. It is empty, as are the chunks', in a shard `by_parts`."""
+    chunks: list[StoredChunk] = Field(default_factory=list)
+    bundle: str = ""
+    """The digest of the bundled chunks, joined in order."""
     extras: dict[str, bytes]
     """The joint arrays that flows files have and tars lack."""
-
-    @classmethod
-    def by_parts(cls, split: str, serials: Iterable[str], extras: dict[str, bytes]) -> "ClipListing":
-        chunks = [Chunk(field, 0, "", True) for field in field_names(serials)]
-        return cls(split=split, chunks=chunks, bundle="", extras=extras)
 
     @property
     def blobs(self) -> list[str]:
@@ -177,8 +164,6 @@ class ShardListing(Record):
     entry: ShardEntry
     episodes: dict[str, str]
     """Their listings' blobs. Where that is empty, the snapshot's tables say all that is known."""
-    by_parts: bool = Field(False, exclude_if=lambda by_parts: not by_parts)
-    """True if the shard's clips were not on disk. The checksums of the package's parts then pin their bytes."""
     actions: str | None = Field(default=None, exclude_if=lambda blob: not blob)
     """With data: the blob of its clips' actions."""
 
@@ -188,6 +173,7 @@ class StoredActions(Record):
 
 
 class Version(Record):
+    format: int = HOME_FORMAT
     name: str
     time: datetime
     message: str
@@ -207,7 +193,7 @@ class Version(Record):
     """The shards whose tars' indexes listed no SHA-256. A checkout writes each index as it was."""
     own: dict[str, UserTable] = Field(default_factory=dict, exclude_if=lambda own: not own)
     id: str | None = Field(default=None, exclude_if=lambda text: not text)
-    """That of its checkout. It is not known for clips that an earlier release scanned and that were not on disk."""
+    """That of its checkout, if every clip's digest is known."""
     origin: dict[str, str] = Field(default_factory=dict, exclude_if=lambda origin: not origin)
     """How the clips were chosen, if it was made from a folder."""
     imported: str | None = Field(default=None, exclude_if=lambda digest: not digest)
@@ -242,7 +228,12 @@ class Snapshot(Tables):
         return read_rows(self.blobs.checked_path(blob)) if blob else []
 
     def contents(self, *shard_ids: str) -> dict[str, Row]:
-        """By clip, of these shards or of all. Earlier releases stored no such table."""
+        """The table of its clips, by id: of these shards, or of all."""
+        if CONTENTS.name not in self.version.tables:
+            raise PointWorldError(
+                f"Snapshot {self.version.name} is of an earlier format, and could not be upgraded. "
+                "`pointworld-assets verify` looks for damage; it must be run by somebody who may write to the home."
+            )
         return {
             row["clip_id"]: row for one in shard_ids or self.version.shards for row in self.rows(CONTENTS.name, one)
         }

@@ -1,17 +1,19 @@
 """What a home holds of one shard, as its receipts say."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import Field
 
-from pointworld_assets.clips.legacy import PARTIAL, is_partial
+from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.scan import ClipScan, EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.transfer.sources import RemoteFile
 from pointworld_assets.workspace.files import boot_id, digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import BACKUP, Home, Receipt, table_name
@@ -22,6 +24,10 @@ RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
 EVICTION = "clips.evicted"
 """The record of a shard that is kept as tables only."""
 _FLOWS_STATE = "flows.custody"
+_ADDED = "scan.digests"
+_BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
+_BYTES_PER_VIEW = 2 * HEIGHT * WIDTH + 30_000
+"""A view's depth image, and about what its JPEG and the tar's headers take."""
 
 
 class AdoptedFile(NamedTuple):
@@ -51,8 +57,15 @@ class _FlowsState(Record):
     """The boot in which flows files that were soon to be dropped were written."""
 
 
+class _AddedDigests(Record):
+    flows_version: str | None
+    digests: dict[str, str]
+
+
 class StoredShard:
-    def __init__(self, home: Home, entry: ShardEntry, steps: Iterable[str] = (RESTORE, SCAN, GATE, EXPORT)) -> None:
+    STEPS = (RESTORE, SCAN, GATE, EXPORT)
+
+    def __init__(self, home: Home, entry: ShardEntry, steps: Iterable[str] = STEPS) -> None:
         self.home = home
         self.entry = entry
         self.id = entry.shard_id
@@ -61,9 +74,7 @@ class StoredShard:
         except FileNotFoundError:
             self.records = set()
         found = ((step, home.receipt(self.id, step)) for step in steps if self.records & {step, BACKUP})
-        self.all_receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
-        self.receipts = {step: r for step, r in self.all_receipts.items() if not is_partial(r)}
-        """The receipts that are about the whole shard."""
+        self.receipts: dict[str, Receipt] = {step: receipt for step, receipt in found if receipt}
 
     @property
     def flows_version(self) -> str | None:
@@ -117,17 +128,33 @@ class StoredShard:
     def scanned_clips(self) -> dict[str, ClipScan]:
         return {clip.id: clip for episode in self.scan for clip in episode.clips}
 
+    @cached_property
+    def digests(self) -> dict[str, str | None]:
+        """Each scanned clip's. One that breaks the contract has none."""
+        scanned = {clip_id: clip.digest for clip_id, clip in self.scanned_clips.items()}
+        added = _AddedDigests.load_if_sound(self.home.receipt_path(self.id, _ADDED)) if _ADDED in self.records else None
+        return scanned | added.digests if added and added.flows_version == self.flows_version else scanned
+
+    def add_digests(self, found: Mapping[str, str | None]) -> None:
+        """Complete a scan that lacks some, from copies that are known to come from its flows files."""
+        lacking = (one for one, digest in self.digests.items() if not digest and not self.scanned_clips[one].problem)
+        if not (self.home.writable and (new := {one: found[one] for one in lacking if found.get(one)})):
+            return
+        self.digests |= new
+        known = {clip_id: digest for clip_id, digest in self.digests.items() if digest}
+        record = _AddedDigests(flows_version=self.flows_version, digests=known)
+        record.save(Path(self.home.receipt_path(self.id, _ADDED)))
+
     @property
     def scanned(self) -> bool:
-        inputs = self.all_receipts[SCAN].inputs if SCAN in self.all_receipts else {}
-        return inputs.get(PARTIAL) == self.entry.digest or inputs.get("flows files", "") == self.flows_version
+        return SCAN in self.receipts and self.receipts[SCAN].inputs.get("flows files", "") == self.flows_version
 
     def table(self, table: str) -> list[Row]:
         """The shard's rows, checked against the receipt that lists them, if there is one."""
         from pointworld_assets.tables.parquet import read_rows
 
         name = table_name(table, self.id)
-        digests = (receipt.outputs[name][1] for receipt in self.all_receipts.values() if name in receipt.outputs)
+        digests = (receipt.outputs[name][1] for receipt in self.receipts.values() if name in receipt.outputs)
         return read_rows(self.home.root / name, next(digests, None))
 
     def has_table(self, table: str) -> bool:
@@ -152,7 +179,7 @@ def restored_flows(home: Home, restored: Receipt | None) -> list[str]:
 
 
 def flows_were_dropped(home: Home, shard_id: str, restored: Receipt) -> bool:
-    """On purpose, as opposed to lost. Format 1 began without this record, and dropped a shard's files all together."""
+    """On purpose, as opposed to lost. Without its record, they were dropped if none is left."""
     if os.path.exists(home.receipt_path(shard_id, EVICTION)):
         return True
     state = _FlowsState.load_if_sound(home.receipt_path(shard_id, _FLOWS_STATE))
@@ -183,3 +210,20 @@ def learned_name(shard_id: str, step: str, key: object) -> str:
 def forget_learned(home: Home, shard_id: str, step: str) -> None:
     for path in list(home.root.glob(f"scans/learned/{step}/{shard_id}-*")):
         path.unlink()
+
+
+def clip_sizes(shard: StoredShard, clip_ids: Iterable[str]) -> dict[str, int]:
+    """What each of these scanned clips takes in a tar, but for its JPEGs, which are estimated."""
+    clips = filter(None, map(shard.scanned_clips.get, clip_ids))
+    return {
+        clip.id: sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
+        for clip in clips
+    }
+
+
+def tar_bytes(sizes: Iterable[tuple[str, int]]) -> int:
+    """What clips of these splits and sizes take as tars."""
+    by_split = Counter[str]()
+    for split, size in sizes:
+        by_split[split] += size
+    return sum(max(size, LEAST_TAR_BYTES) for size in by_split.values())

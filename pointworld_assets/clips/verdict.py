@@ -1,16 +1,16 @@
-"""The one verdict: what the gate has recorded of a shard's clips, by whatever route. It fails closed."""
+"""The one verdict: what the gate has recorded of a clip, which is an id and a digest. It fails closed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import Field
 
-from pointworld_assets.clips.legacy import FOUND_BY_SUBSET, FoundBySubset
-from pointworld_assets.clips.stored import GATE, SCAN, StoredShard
+from pointworld_assets.clips.stored import GATE, RESTORE, SCAN, StoredShard
 from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.gate import OFF_STRIDE, Grade, Judgement
+from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.judging import GateFacts
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import DamagedError
@@ -19,75 +19,108 @@ from pointworld_assets.workspace.records import Record
 
 _JOINT_BYTES = FRAMES * 7 * 4
 _FEW = 0.5
-_MISFITS = "misfits.known"
+MISFITS = "misfits.known"
 
 
-class _KnownMisfits(Record):
+class KnownMisfits(Record):
     """The clips that are off the stride. It outlives the verdict, so a lost receipt or trajectory clears none."""
 
-    reasons: dict[str, str]
+    reasons: dict[str, str] = Field(default_factory=dict)
+    """By clip, or by episode where its clips are not known."""
     verdicts: dict[str, Grade] = Field(default_factory=dict)
     """A clip that is not listed is a `misfit`."""
-    joints: list[str]
-    """A digest of each misfit's id and joints. It stays when a later package corrects the clip."""
+    digests: dict[str, list[str]] = Field(default_factory=dict)
+    """The bytes that were off the stride, by clip. They stay when a later package corrects it."""
+    joints: list[str] = Field(default_factory=list)
+    """The same, by a digest of the id and the joints. That also knows a copy whose other fields were changed."""
+    blocked: str | None = None
+    """Why misfits cast doubt on the whole shard."""
 
 
 class Verdict:
     def __init__(self, shard: StoredShard, overruled: str | None = None) -> None:
         """`overruled` says why the recorded verdict no longer clears any clip."""
-        self._shard = shard
+        self.shard = shard
         self._overruled = overruled
-        self.receipt = shard.all_receipts.get(GATE)
+        self.receipt = shard.receipts.get(GATE)
         self.facts = self.receipt.facts_as(GateFacts) if self.receipt else None
 
-    def refusal(self, clip_id: str = "", joints: Bytes = b"") -> str | None:
-        """Why the clip must not be used, or without one, why none of the shard's may. None if it was never judged.
+    def refusal(self, clip_id: str = "", digest: str | None = None, joints: Bytes = b"") -> str | None:
+        """Why a clip must not be used, or without one, why none of the shard's may. None if it was never judged.
 
-        All that hands out clips asks this. `joints` are those of a copy at hand.
+        All that hands out clips asks this. A copy without a `digest` is taken for the one that was judged last.
         """
-        if self.blocked and ((self.facts and self.facts.doubts_all) or self.found_by_subset):
-            return self.block_notice
-        if self._overruled:
-            return self._overruled
-        if self.unreadable:
-            return f"the verdict on {self._shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
-        if _joints_digest(clip_id, joints) in self._known.joints:
+        if digest in self.known.digests.get(clip_id, ()) and clip_id not in self.off_stride:
+            return "this copy misfits, though a later package has corrected the clip"
+        if _joints_digest(clip_id, joints) in self.known.joints:
             return "this copy has joints that misfit"
-        if not (known := self.off_stride.get(clip_id)):
+        if not (cause := self._why_all_refused or self._why_off_stride(clip_id)):
             return None
-        return f"it misfits: {known.reason}" if known.verdict == "misfit" else known.reason
+        was_refused = digest in self.known.digests.get(clip_id, ())
+        return cause if was_refused or not self._is_another_copy(clip_id, digest) else None
 
-    def refused(self, clip_ids: Iterable[str]) -> list[str]:
-        return list(filter(self.refusal, clip_ids)) if self.refuses_some else []
+    def refused(self, clips: Mapping[str, str | None]) -> list[str]:
+        """Those of these clips, given with their digests, that are of this shard and must not be used."""
+        if not self.refuses_some:
+            return []
+        uuids = set(self.shard.entry.episodes)
+        own = (one for one in clips if episode_of(one) in uuids or one in self.known.digests)
+        return [clip_id for clip_id in own if self.refusal(clip_id, clips[clip_id])]
+
+    def clears(self, clip_id: str, digest: str | None) -> bool:
+        """Whether a recording has shown that this very clip fits."""
+        if not self.has_rows or self.refusal(clip_id, digest) or self._is_another_copy(clip_id, digest):
+            return False
+        return clip_id in self._fitting and bool(digest or clip_id not in self.known.digests)
 
     @property
     def refuses_some(self) -> bool:
-        return bool(self.refusal() or self.off_stride)
+        return bool(self._why_all_refused or self.off_stride or self.known.digests)
 
     @cached_property
     def blocked(self) -> str | None:
         """Why the gate blocked the shard when it last judged it."""
         if self.facts:
             return self.facts.blocked
-        return self.found_by_subset.reason if self.found_by_subset else None
+        return None if RESTORE in self.shard.receipts else self.known.blocked
 
     @cached_property
-    def found_by_subset(self) -> FoundBySubset | None:
-        if FOUND_BY_SUBSET not in self._shard.records:
+    def known(self) -> KnownMisfits:
+        return KnownMisfits.load_if_sound(self.shard.home.receipt_path(self.shard.id, MISFITS)) or KnownMisfits()
+
+    @cached_property
+    def _why_all_refused(self) -> str | None:
+        if self.facts and self.facts.doubts_all:
+            return self.block_notice
+        if self.known.blocked:
+            return f"{self.shard.id} is blocked by the gate: {self.known.blocked}"
+        if self.unreadable and not self._overruled:
+            return f"the verdict on {self.shard.id} cannot be read: `pointworld-assets verify`, then `run`, renews it"
+        return self._overruled
+
+    def _why_off_stride(self, clip_id: str) -> str | None:
+        if not (known := self.off_stride.get(clip_id)):
             return None
-        found = FoundBySubset.load_if_sound(self._shard.home.receipt_path(self._shard.id, FOUND_BY_SUBSET))
-        return found or FoundBySubset()
+        return f"it misfits: {known.reason}" if known.verdict == "misfit" else known.reason
+
+    def _is_another_copy(self, clip_id: str, digest: str | None) -> bool:
+        """Whether it is known to have other bytes than those that were judged last."""
+        if not (digest and self.covers_scan):
+            return False
+        try:
+            return self.shard.digests.get(clip_id, "") not in (None, digest)
+        except (DamagedError, OSError):
+            return False
 
     @cached_property
-    def _known(self) -> _KnownMisfits:
-        known = _KnownMisfits.load_if_sound(self._shard.home.receipt_path(self._shard.id, _MISFITS))
-        return known or _KnownMisfits(reasons={}, joints=[])
+    def _fitting(self) -> set[str]:
+        return {row["clip_id"] for row in self.shard.table(GATE) if row["verdict"] in ("fits", "jitter")}
 
     @property
     def covers_scan(self) -> bool:
         """Whether it is about the files that are scanned now, under whatever settings."""
-        scan = self._shard.all_receipts.get(SCAN)
-        return bool(self.receipt and scan and self._shard.scanned and self.receipt.inputs["scan"] == scan.version)
+        scan = self.shard.receipts.get(SCAN)
+        return bool(self.receipt and scan and self.shard.scanned and self.receipt.inputs["scan"] == scan.version)
 
     @property
     def has_rows(self) -> bool:
@@ -97,15 +130,15 @@ class Verdict:
     @cached_property
     def off_stride(self) -> dict[str, Judgement]:
         """Each clip that is known to misfit or to have dropped frames, as far as that can be read."""
-        known = self._known
+        known = self.known
         earlier = {one: Judgement(known.verdicts.get(one, "misfit"), reason) for one, reason in known.reasons.items()}
         return earlier | (self._listed_off_stride or {})
 
     @cached_property
     def _listed_off_stride(self) -> dict[str, Judgement] | None:
-        has_some = any(map(self.facts.verdicts.get, OFF_STRIDE)) if self.facts else self._shard.has_table(GATE)
+        has_some = any(map(self.facts.verdicts.get, OFF_STRIDE)) if self.facts else self.shard.has_table(GATE)
         try:
-            return off_stride_among(self._shard.table(GATE)) if has_some else {}
+            return off_stride_among(self.shard.table(GATE)) if has_some else {}
         except DamagedError:
             return None
 
@@ -113,11 +146,12 @@ class Verdict:
     def unreadable(self) -> bool:
         if self.receipt:
             return bool(self.receipt.void) or self._listed_off_stride is None
-        return bool(self._shard.records & {GATE, _MISFITS}) or self._shard.has_table(GATE)
+        was_judged = MISFITS in self.shard.records or self.shard.has_table(GATE)
+        return GATE in self.shard.records or (was_judged and RESTORE in self.shard.receipts)
 
     @property
     def block_notice(self) -> str:
-        return f"{self._shard.id} is blocked by the gate: {self.blocked}"
+        return f"{self.shard.id} is blocked by the gate: {self.blocked}"
 
     @property
     def explanation(self) -> str:
@@ -133,10 +167,10 @@ class Verdict:
 
     @property
     def way_out(self) -> str:
-        if not self.facts or GATE not in self._shard.receipts:
-            return "A subset found that in a few episodes; `run` judges the whole shard."
+        if not self.facts:
+            return "`run` judges the shard again."
         if self.facts.blocked_by == "dropped_frames":
-            return f"`subset --find \"shard_id = '{self._shard.id}'\"` takes its other clips."
+            return f"`subset --find \"shard_id = '{self.shard.id}'\"` takes its other clips."
         if not (share := self.share_to_pass):
             return f"Is TRAJECTORIES right? It was {self.facts.trajectories_at}."
         advice = f"MISFIT_SHARE={share:g} lets the other clips through: add --misfit-share {share:g}."
@@ -148,30 +182,33 @@ class Verdict:
     @property
     def share_to_pass(self) -> float | None:
         """If misfits block the shard, the least MISFIT_SHARE in three decimals with which they would not."""
-        if not self.facts or GATE not in self._shard.receipts:
+        if not self.facts:
             return None
         misfits, total = self.facts.verdicts["misfit"], sum(self.facts.verdicts.values())
-        blocks = misfits and misfits / total > self._shard.receipts[GATE].inputs["MISFIT_SHARE"]
+        blocks = misfits and misfits / total > self.shard.receipts[GATE].inputs["MISFIT_SHARE"]
         return math.ceil(1000 * misfits / total) / 1000 if blocks else None
 
-    def remember(self, rows: list[Row], blocked: str | None) -> None:
+    def remember(self, rows: list[Row], facts: GateFacts) -> None:
         """Note the clips that a new verdict finds off the stride, before it is published."""
-        shard, found = self._shard, off_stride_among(rows)
+        shard, found, earlier = self.shard, off_stride_among(rows), self.known
         clips = shard.scanned_clips.values()
         judged = {clip.id: _joints_digest(clip.id, clip.joints.get("joint_positions", b"?")) for clip in clips}
-        known = {clip_id: one for clip_id, one in self.off_stride.items() if clip_id not in judged} | found
-        joints = set(self._known.joints).difference(judged.values()).union(judged[clip_id] for clip_id in found)
-        if known or joints:
-            record = _KnownMisfits(
-                reasons={clip_id: str(one.reason) for clip_id, one in known.items()},
-                verdicts={clip_id: one.verdict for clip_id, one in known.items()},
-                joints=sorted(joints),
-            )
-            shard.home.save_record(shard.id, _MISFITS, record)
+        unjudged = self.off_stride.keys() - judged.keys() - shard.scanned_episodes.keys()
+        known = {name: self.off_stride[name] for name in sorted(unjudged)} | found
+        digests = {one: set(listed) - {shard.digests.get(one)} for one, listed in earlier.digests.items()}
+        for clip_id in found:
+            digests.setdefault(clip_id, set()).update(filter(None, [shard.digests[clip_id]]))
+        record = KnownMisfits(
+            reasons={name: str(one.reason) for name, one in known.items()},
+            verdicts={name: one.verdict for name, one in known.items()},
+            digests={clip_id: sorted(listed) for clip_id, listed in digests.items() if listed},
+            joints=sorted(set(earlier.joints).difference(judged.values()).union(map(judged.__getitem__, found))),
+            blocked=facts.blocked if facts.doubts_all else None,
+        )
+        if record != KnownMisfits():
+            shard.home.save_record(shard.id, MISFITS, record)
         else:
-            Path(shard.home.receipt_path(shard.id, _MISFITS)).unlink(missing_ok=True)
-        if not blocked or any(one.verdict == "misfit" for one in found.values()):
-            Path(shard.home.receipt_path(shard.id, FOUND_BY_SUBSET)).unlink(missing_ok=True)
+            Path(shard.home.receipt_path(shard.id, MISFITS)).unlink(missing_ok=True)
 
 
 def off_stride_among(rows: list[Row]) -> dict[str, Judgement]:

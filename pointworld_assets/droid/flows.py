@@ -140,6 +140,7 @@ class Clip(_Group):
     gripper_open = Array(np.bool_, FRAMES, 1)
 
     def __init__(self, episode: "Episode", key: str) -> None:
+        episode._require_clip(key)
         super().__init__(episode.path, episode._h5.id, key)
         self.episode = episode
         self.key = key
@@ -218,11 +219,14 @@ class Episode:
         return [self._open_clip(key) for key in self.clip_keys]
 
     def clip(self, key: str) -> Clip:
+        self._require_clip(key)
+        return self._open_clip(key)
+
+    def _require_clip(self, key: str) -> None:
         if (clip_id := f"{self.uuid}-{key}") in self._hidden:
             raise BlockedError(f"The gate refuses {clip_id}. `pointworld-assets lineage {clip_id}` says why.")
         if key not in self.clip_keys:
             raise PointWorldError(f"{self.uuid} has no clip {key}. It has: {', '.join(self.clip_keys) or 'none'}.")
-        return self._open_clip(key)
 
     def _open_clip(self, key: str) -> Clip:
         return Clip(self, key)

@@ -2,9 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
-
-from pydantic import model_validator
+from typing import Any, NamedTuple
 
 from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
 from pointworld_assets.droid.ids import episode_of, lab_of
@@ -44,17 +42,10 @@ class GateFacts(Model):
     """Each file that was looked for, by name."""
     unread: list[str]
 
-    @model_validator(mode="after")
-    def _with_cause(self) -> Self:
-        """Earlier releases stored only the sentence."""
-        if self.blocked and not self.blocked_by:
-            self.blocked_by = "unverified" if self.blocked.endswith(_BLOCKING["unverified"]) else "misfit"
-        return self
-
     @property
     def doubts_all(self) -> bool:
         """A misfit casts doubt on all of a shard. Other blocks stop a run, but say nothing of the other episodes."""
-        return self.blocked_by == "misfit"
+        return bool(self.blocked) and self.blocked_by not in ("unverified", "dropped_frames")
 
 
 class Alignment(NamedTuple):
@@ -86,7 +77,8 @@ def align(
             recording = _read(source, name)
         except DamagedError as error:
             unread += [name] if name else []
-            verdicts = [_without_recording(str(error), off_stride.get(clip.id)) for clip in episode.clips]
+            known = (off_stride.get(clip.id) or off_stride.get(episode.uuid) for clip in episode.clips)
+            verdicts = [_without_recording(str(error), one) for one in known]
         else:
             clips = [clip.for_gate() for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)

@@ -26,7 +26,7 @@ from pointworld_assets.workspace.errors import (
     UsageError,
     without_secrets,
 )
-from pointworld_assets.workspace.files import Meter, digest_file, digest_value, stamp
+from pointworld_assets.workspace.files import digest_file, digest_value, stamp
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.workers import start_all
@@ -61,7 +61,8 @@ class SeenFile(NamedTuple):
 class _Room:
     """The disk space that some downloads share."""
 
-    meter: Meter
+    admit: Callable[[int], None] = lambda size: None
+    """Takes a new file's size, and raises unless there is room for it."""
     downloads: list[Future[None]] = field(default_factory=list)
     is_open: bool = True
 
@@ -70,7 +71,7 @@ class Trajectories:
     def __init__(self, home: Home, say: Callable[[str], None] = lambda message: None) -> None:
         self._home = home
         self._say = say
-        self._room = _Room(Meter())
+        self._room = _Room()
         self._too_large: set[str] = set()
         self._url = home.settings.trajectories.rstrip("/")
         self.address = without_secrets(self._url)
@@ -149,12 +150,12 @@ class Trajectories:
             return None
 
     @contextmanager
-    def counted_by(self, meter: Meter) -> Iterator[None]:
-        """Under a budget, the downloads that begin in this block are metered, and write nothing after its end."""
+    def admitted_by(self, admit: Callable[[int], None]) -> Iterator[None]:
+        """Under a budget, the downloads that begin in this block must be admitted, and write nothing after its end."""
         if not self._home.settings.disk_budget:
             yield
             return
-        outer, self._room = self._room, _Room(meter)
+        outer, self._room = self._room, _Room(admit)
         try:
             yield
             pending = [download for download in self._room.downloads if not download.cancelled()]
@@ -211,11 +212,12 @@ class Trajectories:
                 self._too_large.add(name)
             Path(self.local_path(name)).unlink(missing_ok=True)
             return
-        meter = Meter() if os.path.exists(self.local_path(name)) else room.meter  # A copy is counted already.
         # Not the shard's own lock, which the download that runs meanwhile holds.
-        with self._home.staging(f"{scope}-trajectories", meter=meter) as staging:
+        with self._home.staging(f"{scope}-trajectories") as staging:
             if not room.is_open:
                 raise RecordingError(f"The download of {name} was given up.")
+            if not os.path.exists(self.local_path(name)):  # A copy is counted already.
+                room.admit(len(content))
             staging.write(self.cache_name(name), content)
             staging.publish()
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
-from pointworld_assets.clips.stored import GATE, StoredShard
+from pointworld_assets.clips.stored import GATE, StoredShard, clip_sizes
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
 from pointworld_assets.droid.judging import allows_export
@@ -33,19 +33,26 @@ def open_episode(project: Project, uuid: str) -> Episode:
     own = (row for row in shard.table(GATE) if row["episode_uuid"] == uuid) if shard.verdict.blocked else ()
     if not all(allows_export(row["verdict"], shard.settings) for row in own):
         raise BlockedError(f"{uuid} is withheld: {shard.verdict.block_notice}.")
-    return _open(shard, ClipSource(shard), uuid)
+    return _open(shard, ClipSource(shard), uuid, _withheld(shard))
 
 
-def _open(shard: Shard, source: ClipSource, uuid: str) -> Episode:
-    episode = source.episode(uuid, shard.verdict.refused(shard.scanned_clips))
+def _withheld(shard: Shard) -> set[str]:
+    """The clips that the gate refuses, or has not verified."""
+    unverified = (row["clip_id"] for row in shard.table(GATE) if not allows_export(row["verdict"], shard.settings))
+    return {*shard.verdict.refused(shard.digests), *unverified}
+
+
+def _open(shard: Shard, source: ClipSource, uuid: str, hidden: set[str]) -> Episode:
+    episode = source.episode(uuid, hidden)
     episode.records = HomeRecords(shard.project, shard.project.tables, partial(shard.table, GATE))
     return episode
 
 
 def open_clips(shard: Shard, source: ClipSource, clip_ids: Iterable[str]) -> Iterator[Clip]:
     """An episode's file closes once none of its clips is held any more."""
+    hidden = _withheld(shard)
     for uuid, of_episode in groupby(clip_ids, episode_of):
-        episode = _open(shard, source, uuid)
+        episode = _open(shard, source, uuid, hidden)
         yield from (episode.clip(key_of(clip_id)) for clip_id in of_episode)
 
 
@@ -98,15 +105,25 @@ def clip_rows(shard: StoredShard, uuids: Collection[str], alignment: list[Row], 
     return gated_rows(shard.id, episodes, alignment, [], split, shard.home.settings)["clips"]
 
 
-def folder_rows(shard: Shard, labels: Mapping[str, str]) -> list[Row]:
-    """The rows that an output folder has for these clips. `labels` gives the split of each."""
-    known: dict[str, Row] = {}
-    if shard.verdict.has_rows:
-        known = {row["clip_id"]: row for row in shard.table(GATE)}
+def folder_rows(shard: Shard, labels: Mapping[str, str], alignment: list[Row] | None = None) -> list[Row]:
+    """The rows that a dataset has for these clips, with their `size`. `labels` gives the split of each.
+
+    The gate's rows are the recorded ones, unless `alignment` is given.
+    """
+    if alignment is None:
+        alignment = shard.table(GATE) if shard.verdict.has_rows else []
+    known = {row["clip_id"]: row for row in alignment}
+    if known and labels:
+        sizes = clip_sizes(shard, labels)
         uuids, any_split = set(map(episode_of, labels)), EpisodeSplit(0)
         for row in clip_rows(shard, uuids, list(known.values()), any_split):
-            clip, episode = shard.scanned_clips[row["clip_id"]], shard.scanned_episodes[row["episode_uuid"]]
-            known[clip.id] |= row | {"clip_digest": clip.digest, "scene_path": episode.scene_path}
+            clip_id, episode = row["clip_id"], shard.scanned_episodes[row["episode_uuid"]]
+            stored = {
+                "clip_digest": shard.digests[clip_id],
+                "size": sizes.get(clip_id),
+                "scene_path": episode.scene_path,
+            }
+            known[clip_id] = known[clip_id] | row | stored
     return [(known.get(one) or bare_row(shard.id, one)) | {"split": split} for one, split in labels.items()]
 
 
@@ -114,4 +131,4 @@ def bare_row(shard_id: str | None, clip_id: str) -> Row:
     """What a clip's id alone tells."""
     uuid, start, end = clip_order(clip_id)
     named = {"clip_id": clip_id, "episode_uuid": uuid, "shard_id": shard_id, "lab": lab_of(uuid)}
-    return named | {"start_frame": start, "end_frame": end, "usable": True}
+    return named | {"start_frame": start, "end_frame": end, "usable": True, "clip_digest": None}

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.ids import clip_id_in, episode_of
 from pointworld_assets.droid.trajectories import Trajectories, trajectory_name
 from pointworld_assets.engine.access import folder_rows, open_commands
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.schemas import ANNOTATIONS, Row
 from pointworld_assets.tables.table_sets import Tables
-from pointworld_assets.training.actions import ClipActions
+from pointworld_assets.training.actions import ClipActions, Gap
 from pointworld_assets.training.identity import sum_of_tar
 from pointworld_assets.training.index import ACTIONS, Entry, TarIndex, encode_lines, index_name
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, RecordingError, UnreachableError
@@ -30,8 +31,7 @@ from pointworld_assets.workspace.home import Addition, Store
 CODE_VERSION = 1
 _CACHED_RECORDINGS = 1024
 _MOST_UNFETCHED = 3
-_NO_CLIP = ClipActions([], why_none="it is no clip of PointWorld-DROID")
-_OUT_OF_REACH = "its recording or its verdict was out of reach; check TRAJECTORIES, and write the folder again"
+_NO_CLIP = ClipActions([], why_none=Gap.NO_CLIP)
 
 
 def write_action_files(
@@ -45,7 +45,7 @@ def write_action_files(
         earlier = _earlier_actions(store, index)
         for key in index.keys():  # noqa: SIM118 - it is no mapping
             found = look_up(clip_id) if (clip_id := clip_id_in(key)) else _NO_CLIP
-            is_whole &= found.why_none != _OUT_OF_REACH
+            is_whole &= found.why_none not in (Gap.OUT_OF_REACH, Gap.OTHER_COMMANDS)
             found = found.completed_by(earlier.get(key, found))  # The tar is the same, so a failure replaces nothing.
             gaps.update(filter(None, [clip_id and found.why_none]))
             yield {"key": key, **found._asdict()}
@@ -106,17 +106,23 @@ class Recordings:
         """`row` is the clip's in an output folder."""
         instructions = self.instructions_of(row["clip_id"])
         if row.get("verdict") == "unverified":
-            return ClipActions(instructions, why_none="it is unverified, so its rows in the recording are not known")
+            return ClipActions(instructions, why_none=Gap.UNVERIFIED)
         in_reach = not self._unreachable and row.get("scene_path") not in self._unfetched
-        if (rows := row.get("trajectory_rows")) and joints is not None and in_reach:
+        if (rows := row.get("trajectory_rows")) and row.get("scene_path") and joints is not None and in_reach:
             try:
                 if commands := self._open(row["scene_path"]).of_clip(rows, joints):
                     return ClipActions.of(instructions, rows, commands)
-                return ClipActions(instructions, why_none="its recording holds no commands")
+                return ClipActions(instructions, why_none=Gap.NO_COMMANDS)
             except PointWorldError as error:
                 if isinstance(error, UnreachableError | RecordingError):
                     self._unfetched.add(row["scene_path"])
-        return ClipActions(instructions, why_none=_OUT_OF_REACH)
+        return ClipActions(instructions, why_none=Gap.OUT_OF_REACH)
+
+
+def judged_by(verdict: Verdict) -> list[object]:
+    """Changes when a shard's clips may have other commands."""
+    seen = verdict.facts.trajectories.values() if verdict.facts else ()
+    return [verdict.receipt and verdict.receipt.version, [file and file.digest for file in seen]]
 
 
 class ShardActions:
@@ -128,10 +134,7 @@ class ShardActions:
 
     @property
     def inputs(self) -> object:
-        verdict = self._shard.verdict
-        seen = verdict.facts.trajectories.values() if verdict.facts else ()
-        digests = [file and file.digest for file in seen]
-        return [verdict.receipt and verdict.receipt.version, digests, self._recordings.instructions_digest]
+        return [*judged_by(self._shard.verdict), self._recordings.instructions_digest]
 
     def __call__(self, clip_id: str) -> ClipActions:
         return self._recordings.actions_of(*self._located.get(clip_id, ({"clip_id": clip_id}, None)))
@@ -143,17 +146,13 @@ class ShardActions:
         return {row["clip_id"]: (row, clips[row["clip_id"]].joint_array("joint_positions")) for row in rows}
 
 
-def add_shard_actions(shard: Shard, store: Store, step: str) -> bool:
-    actions = ShardActions(shard)
-    return write_action_files(store, shard.id, step, actions.inputs, actions)
-
-
 def add_export_actions(shard: Shard) -> bool:
     """For `wds/`. Returns whether it wrote them."""
     if not shard.home.writable or shard.why_outdated(EXPORT):
         return False
     for note in shard.project.fetch_instructions():
         shard.project.listener.say(note)
-    written = add_shard_actions(shard, shard.home, EXPORT)
+    actions = ShardActions(shard)
+    written = write_action_files(shard.home, shard.id, EXPORT, actions.inputs, actions)
     shard.back_up(EXPORT)
     return written

@@ -1,35 +1,39 @@
-"""The disk budget, shared by all the processes that write to a home.
+"""Room on the disk and in the disk budget, shared by all the processes that write to a home.
 
-They share a ledger, so that the home need not be walked for each shard. The ledger records additions and may miss
-deletions, so the home is walked again before any work is refused.
+A write is admitted whole, before it begins. The processes share a ledger, so that the home need not be walked for each.
+The ledger only overestimates, so the home is walked again before any work is refused.
 """
 
-import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from pydantic import Field
 
+from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS
+from pointworld_assets.clips.known_folders import known_folders
 from pointworld_assets.clips.stored import EXPORT, RESTORE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.workspace.errors import PointWorldError, RepeatingError
-from pointworld_assets.workspace.files import Meter, tree_size
-from pointworld_assets.workspace.home import DATA_FOLDERS, Home
-from pointworld_assets.workspace.records import Record
+from pointworld_assets.workspace.files import disk_of, free_space, require_free_space, tree_size
+from pointworld_assets.workspace.home import DATA_FOLDERS
+from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.text import format_bytes
 
-_COUNTED = (*DATA_FOLDERS, "subsets", "mixtures")
+_COUNTED = (*DATA_FOLDERS, SUBSETS, MIXTURES)
 _HOME = ""
 _WALK_SECONDS = 900
 _LOOK_SECONDS = 0.2
 _LOOKS_IN_SILENCE = 300
-_MOST_SLACK = 64_000_000
+
+Sizes = Counter[str]
+"""Bytes by folder: the home, or an output folder outside it."""
 
 
 class OverBudgetError(PointWorldError):
@@ -37,16 +41,21 @@ class OverBudgetError(PointWorldError):
 
 
 class BudgetSpentError(OverBudgetError, RepeatingError):
-    """Work that had begun took more than its estimate, and there is no more room."""
+    """Work that had begun proved larger than its estimate, and there is no more room."""
+
+
+class _Write(Model):
+    what: str
+    sizes: Sizes
 
 
 class _Ledger(Record):
-    sizes: dict[str, int] = Field(default_factory=dict)
-    """The most that the home takes, and each output folder outside it."""
+    sizes: Sizes = Field(default_factory=Counter)
+    """The most that each folder takes."""
     promised: dict[str, int] = Field(default_factory=dict)
     """What the remaining steps of a run will add, by shard."""
-    claims: dict[str, tuple[int, str]] = Field(default_factory=dict)
-    """The room that a command has reserved, and its output folder, by the name of a lock that it holds."""
+    writes: dict[str, _Write] = Field(default_factory=dict)
+    """Those that are under way, by the name of a lock that each holds."""
     walked: float = 0
     changes: int = 0
 
@@ -59,201 +68,221 @@ def bytes_to_add(shard: Shard) -> int:
 
 
 class Budget:
-    """`output` counts although it may lie outside the home. `ledger_home` is for a user who may only read the home."""
+    """`output` counts although it may lie outside the home."""
 
-    def __init__(self, project: Project, output: Path | None = None, ledger_home: Home | None = None) -> None:
+    def __init__(self, project: Project, output: Path | None = None) -> None:
         self._project = project
-        self._store = ledger_home or project.home
+        self._home = project.home
         self.limit = project.settings.disk_budget
-        inside = output and any(output.absolute().is_relative_to(project.home.root / name) for name in _COUNTED)
-        self.output = str(output.absolute()) if output and not inside else _HOME
+        self._output = _HOME
+        if output and not any(map(output.resolve().is_relative_to, self._counted_folders())):
+            self._output = str(output.resolve())
         self._walked_at_change: int | None = None
+        self._own_write = self._what = ""
+        self._for_downloads = 0
+        """What is left of the write's room for fetched episodes and recordings."""
+        self._spending = threading.Lock()  # Recordings are written by other threads, beside their shard.
 
-    def room(self) -> int | None:
+    def left(self) -> int | None:
         """By a fresh walk, which every command that downloads begins with."""
         if self.limit is None:
             return None
-        with self.ledger() as ledger:
+        with self._ledger() as ledger:
             self._walk(ledger)
             return self._free(ledger)
 
     def admit(self, shard: Shard, queued: Collection[Shard] = ()) -> None:
         """Raises unless a run of the shard fits beside those that are queued."""
         if self.limit and (needed := bytes_to_add(shard)):
-            with self.ledger() as ledger:
+            with self._ledger() as ledger:
 
-                def ahead() -> int:
-                    waiting = sum(bytes_to_add(other) for other in queued if other.id not in ledger.promised)
-                    return waiting - ledger.promised.get(shard.id, 0)
+                def room() -> int:
+                    counted = {*ledger.promised, *(write.what for write in ledger.writes.values())}
+                    ahead = sum(bytes_to_add(other) for other in queued if other.id not in counted)
+                    return max(0, self._free(ledger, shard.id) - ahead)
 
-                self.require(ledger, shard.id, needed, ahead)
+                self._require(ledger, shard.id, needed, room)
 
     @contextmanager
-    def promising(self, shard: Shard) -> Iterator[None]:
-        """Around the start of a run's download or export. The promise lasts as long as the shard has steps to take."""
-        if not self.limit:
+    def writing(self, what: str, in_home: int = 0, in_output: int = 0, least: int | None = None) -> Iterator[int]:
+        """Around a command's write, which waits for others that are in its way. So the caller must hold no lock.
+
+        `in_home` is for its downloads. If `in_output` is an estimate that does not fit, `least` will do. It gives
+        what was granted of that.
+        """
+        with self._writing(what, in_home):
+            looks = 0
+            while (granted := self._grant(what, in_home, in_output, least)) is None:
+                looks += 1
+                if looks == _LOOKS_IN_SILENCE:
+                    self._project.listener.say(f"{what} waits for other work to give back its room on the disk.")
+                time.sleep(_LOOK_SECONDS)
+            yield granted
+
+    @contextmanager
+    def running(self, shard: Shard, size: int) -> Iterator[None]:
+        """Around a large step of a run. It holds its shard's lock, so it cannot wait."""
+        with self._writing(shard.id, shard.recording_bytes) if self.limit else nullcontext():
+            if self.limit:
+                self.extend(shard.id, size, error=OverBudgetError)
             yield
-            return
-        with self._store.lock("budget"):
-            self.admit(shard)
-            with self.ledger() as ledger:
-                ledger.promised[shard.id] = bytes_to_add(shard)
-            yield
+
+    def extend(
+        self, what: str, in_home: int = 0, in_output: int = 0, error: type[OverBudgetError] = BudgetSpentError
+    ) -> None:
+        """Add to the write that is under way, when it has to write more than was known."""
+        assert self._own_write, "call `writing` first"
+        if self.limit and in_home + in_output:
+            with self._ledger() as ledger:
+                self._require(ledger, what, in_home + in_output, lambda: self._free(ledger, what), error)
+                self._enter(ledger, what, self._by_folder(in_home, in_output))
+
+    def expect_download(self, what: str, size: int) -> None:
+        """Add a download that the write's price did not have."""
+        self.extend(what, size, error=OverBudgetError)
+        self._for_downloads += size
+
+    def spend(self, size: int) -> None:
+        """For a fetched episode or recording, whose size is known only as it arrives."""
+        with self._spending:
+            self.extend(self._what, max(0, size - self._for_downloads))
+            self._for_downloads = max(0, self._for_downloads - size)
 
     @contextmanager
-    def metering(self, shard: Shard) -> Iterator[Meter]:
-        """Gives the meter for a run's step. It may write what was promised, and beyond that what is free."""
-        with self.reserve(shard.id) as claim:
-            claim.promised = bytes_to_add(shard) if self.limit else 0
-            yield claim.in_home
-
-    @contextmanager
-    def reserve(self, what: str, least: int = 0, likely: int = 0) -> Iterator["Claim"]:
-        """Room for a command's work. It waits for other commands' claims, so the caller must hold no shard's lock."""
-        claim = Claim(self, what)
-        if not self.limit:
-            yield claim
-            return
-        with self._store.lock(claim.name):
+    def _writing(self, what: str, for_downloads: int) -> Iterator[None]:
+        self._what, self._for_downloads = what, for_downloads
+        name = self._own_write = f"write-{os.urandom(8).hex()}"
+        self._walked_at_change = None
+        with self._lock(name):
             try:
-                for look in itertools.count():
-                    if self._grant(claim, least, max(least, likely)):
-                        break
-                    if look == _LOOKS_IN_SILENCE:
-                        self._project.listener.say(f"{what} waits for other work to give back its part of DISK_BUDGET.")
-                    time.sleep(_LOOK_SECONDS)
-                yield claim
+                with self._project.trajectories.admitted_by(self.spend):
+                    yield
             finally:
-                self._store.lock_path(claim.name).unlink(missing_ok=True)
+                self._own_write = ""
+                if self._home.takes_notes:
+                    self._home.lock_path(name).unlink(missing_ok=True)
 
-    @contextmanager
-    def ledger(self) -> Iterator[_Ledger]:
-        """Locked, and saved if it was changed."""
-        path = self._store.lock_path("budget.json")
-        with self._store.lock("budget"):
-            ledger = _Ledger.load_if_sound(path) or _Ledger()
-            before = ledger.model_copy(deep=True)
-            ledger.claims = {name: claim for name, claim in ledger.claims.items() if self._is_held(name)}
-            ledger.changes += ledger.claims != before.claims
-            if abs(time.time() - ledger.walked) > _WALK_SECONDS or self.output not in ledger.sizes:
-                self._walk(ledger)
-            try:
-                yield ledger
-            finally:
-                if ledger != before and self._store.writable:
-                    ledger.save(path)
+    def _grant(self, what: str, in_home: int, in_output: int, least: int | None) -> int | None:
+        """None if other writes are in the way."""
+        if not in_home + in_output:
+            return 0
+        with self._ledger() as ledger:
+            if self.limit and in_home + in_output > self._free(ledger, what):
+                self._walk_if_changed(ledger)
+            left = self._free(ledger, what) - in_home if self.limit else in_output
+            fits_disk = self._fits_disk(
+                sum((w.sizes for w in ledger.writes.values()), self._by_folder(in_home, in_output))
+            )
+            if ledger.writes and (left < in_output or not fits_disk):
+                return None
+            if least is not None:
+                in_output = max(least, min(left, in_output) if fits_disk else 0)
+            if self.limit:
+                self._require(ledger, what, in_home + in_output, lambda: self._free(ledger, what))
+            for folder, size in self._by_disk(self._by_folder(in_home, in_output)).items():
+                require_free_space(folder, size, what)
+            self._enter(ledger, what, self._by_folder(in_home, in_output))
+        return in_output
 
-    def require(
+    def _by_folder(self, in_home: int, in_output: int) -> Sizes:
+        return Counter({_HOME: in_home}) + Counter({self._output: in_output})
+
+    def _by_disk(self, sizes: Mapping[str, int]) -> Counter[Path]:
+        """Each disk goes by one of its folders."""
+        first: dict[int, Path] = {}
+        added = Counter[Path]()
+        for name, size in sizes.items():
+            folder = Path(name) if name else self._home.root
+            added[first.setdefault(disk_of(folder), folder)] += size
+        return added
+
+    def _fits_disk(self, sizes: Sizes) -> bool:
+        return all(size <= free_space(folder) for folder, size in self._by_disk(sizes).items())
+
+    def _enter(self, ledger: _Ledger, what: str, sizes: Sizes) -> None:
+        ledger.writes.setdefault(self._own_write, _Write(what=what, sizes=Counter())).sizes.update(sizes)
+
+    def _require(
         self,
         ledger: _Ledger,
         what: str,
         needed: int,
-        ahead: Callable[[], int] = int,
+        room: Callable[[], int],
         error: type[OverBudgetError] = OverBudgetError,
-    ) -> int:
-        """Returns the room that is left besides."""
+    ) -> None:
         assert self.limit
-        if needed > self._free(ledger, ahead()) and self._walked_at_change != ledger.changes:
-            self._walk(ledger)
-        if needed > (free := self._free(ledger, ahead())):
+        if needed > room():
+            self._walk_if_changed(ledger)
+        if needed > (free := room()):
             raise error(
                 f"{what} waits for disk: it needs {format_bytes(needed)} more, and {format_bytes(free)} of the "
-                f"{format_bytes(self.limit)} disk budget is free. "
-                "Raise DISK_BUDGET, choose fewer clips, `evict` some shards, or for `run` set KEEP=training."
+                f"{format_bytes(self.limit)} disk budget is free. Raise DISK_BUDGET, choose fewer clips, "
+                "`evict` some shards or `--retired` clips, or for `run` set KEEP=training."
             )
-        return free - needed
 
-    def _grant(self, claim: "Claim", least: int, likely: int) -> bool:
-        with self.ledger() as ledger:
-            claimed = sum(size for size, _ in ledger.claims.values())
-            if likely > self._free(ledger) and claimed:
-                return False
-            claim.reserved = min(likely, least + self.require(ledger, claim.what, least))
-            claim.enter_in(ledger)
-        return True
+    def _free(self, ledger: _Ledger, what: str = "") -> int:
+        """A shard's promise gives way to its own write."""
+        writes = ledger.writes.values()
+        folders = {_HOME, self._output, *(folder for write in writes for folder in write.sizes)}
+        taken = sum(ledger.sizes[folder] for folder in folders) + sum(write.sizes.total() for write in writes)
+        begun = {what, *(write.what for write in writes)}
+        promised = sum(size for shard_id, size in ledger.promised.items() if shard_id not in begun)
+        return max(0, (self.limit or 0) - taken - promised)
 
-    def _free(self, ledger: _Ledger, ahead: int = 0) -> int:
-        folders = {_HOME, self.output, *(folder for _, folder in ledger.claims.values())}
-        stored = sum(ledger.sizes.get(folder, 0) for folder in folders)
-        claimed = sum(size for size, _ in ledger.claims.values())
-        return max(0, (self.limit or 0) - stored - claimed - sum(ledger.promised.values()) - ahead)
+    @contextmanager
+    def _ledger(self) -> Iterator[_Ledger]:
+        """Locked, and saved if it was changed."""
+        path = self._home.lock_path("budget.json")
+        with self._lock("budget"):
+            ledger = _Ledger.load_if_sound(path) or _Ledger()
+            before = ledger.model_copy(deep=True)
+            for name in [name for name in ledger.writes if not self._is_held(name)]:
+                ledger.sizes.update(ledger.writes.pop(name).sizes)
+                ledger.changes += 1
+            if self.limit and (abs(time.time() - ledger.walked) > _WALK_SECONDS or self._output not in ledger.sizes):
+                self._walk(ledger)
+            try:
+                yield ledger
+            finally:
+                if ledger != before and self._home.takes_notes:
+                    ledger.save(path)
+
+    @contextmanager
+    def _lock(self, name: str) -> Iterator[None]:
+        with self._home.lock(name) if self._home.takes_notes else nullcontext():
+            yield
 
     def _is_held(self, name: str) -> bool:
-        return self._store.lock_path(name).exists() and (not self._store.writable or self._store.is_locked(name))
+        return self._home.writable and self._home.lock_path(name).exists() and self._home.is_locked(name)
+
+    def _walk_if_changed(self, ledger: _Ledger) -> None:
+        if self._walked_at_change != ledger.changes:
+            self._walk(ledger)
 
     def _walk(self, ledger: _Ledger) -> None:
-        """Staged files are left out, since claims and promises stand for them."""
-        root, staged = self._project.home.root, (".partial",)
+        """Staged files are left out, since their writes stand for them."""
         # Promises come first: a shard that publishes in between is counted twice rather than not at all.
-        ledger.promised = dict(self._promises(ledger.promised))
-        outside = {self.output, *(folder for _, folder in ledger.claims.values())} - {_HOME}
-        ledger.sizes = {folder: tree_size(folder, staged) if os.path.isdir(folder) else 0 for folder in outside}
-        ledger.sizes[_HOME] = sum(tree_size(root / name, staged) for name in _COUNTED)
+        ledger.promised = dict(self._promises())
+        outside = {self._output, *(folder for write in ledger.writes.values() for folder in write.sizes)} - {_HOME}
+        ledger.sizes = Counter({folder: _stored_bytes(Path(folder)) for folder in outside})
+        ledger.sizes[_HOME] = sum(map(_stored_bytes, self._counted_folders()))
         ledger.walked, self._walked_at_change = time.time(), ledger.changes
 
-    def _promises(self, earlier: Collection[str]) -> Iterator[tuple[str, int]]:
+    def _counted_folders(self) -> list[Path]:
+        """The home's own, and the output folders that lie anywhere else in it."""
+        root = self._home.root.resolve()
+        own = [(root / name).resolve() for name in _COUNTED]
+        outputs = {folder.root.resolve() for folder in known_folders(self._home, *KINDS)}
+        return own + [path for path in outputs if root in path.parents and not any(map(path.is_relative_to, own))]
+
+    def _promises(self) -> Iterator[tuple[str, int]]:
         project = self._project
         for shard_id in project.entries.keys() & project.home.scopes():
             if not all(os.path.exists(project.home.receipt_path(shard_id, step)) for step in project.steps):
-                status = Status(shard := Shard(project, shard_id))
-                running = shard_id in earlier and status.state == "running"
-                if running or (not shard.evicted and RESTORE not in shard.todo and status.state != "failed"):
+                shard = Shard(project, shard_id)
+                if not shard.evicted and RESTORE not in shard.todo and Status(shard).state != "failed":
                     yield shard_id, bytes_to_add(shard)
 
 
-class Claim:
-    """Reserved room. It grows when the work takes more than its estimate, as far as the budget allows."""
-
-    def __init__(self, budget: Budget, what: str) -> None:
-        self.what = what
-        self.name = f"claim-{os.urandom(8).hex()}"
-        self.reserved = 0
-        self.promised = 0
-        """Further room, which the ledger holds for the shard's run."""
-        self._budget = budget
-        self._staged = 0
-        self._counting = threading.RLock()  # Recordings are written by other threads, beside their shard.
-        self.in_home, self.in_output = (
-            _FolderMeter(self, folder) if budget.limit else Meter() for folder in (_HOME, budget.output)
-        )
-
-    def make_room(self, size: int, error: type[OverBudgetError] = OverBudgetError) -> None:
-        """Raises unless so much more can be written."""
-        with self._counting:
-            if self._budget.limit and (lacking := self._staged + size - self.reserved - self.promised) > 0:
-                with self._budget.ledger() as ledger:
-                    left = self._budget.require(ledger, self.what, lacking, error=error)
-                    self.reserved += lacking + min(_MOST_SLACK, left // 8)  # The slack spares a lock for each write.
-                    self.enter_in(ledger)
-
-    def stage(self, size: int) -> None:
-        with self._counting:
-            self._staged += size
-            if size > 0:
-                self.make_room(0, BudgetSpentError)
-
-    def store(self, folder: str, size: int) -> None:
-        with self._counting, self._budget.ledger() as ledger:
-            ledger.sizes[folder] += size
-            added = max(size, 0)
-            of_promise = min(added, self.promised)
-            self._staged -= added
-            self.promised -= of_promise
-            self.reserved = max(0, self.reserved - (added - of_promise))
-            self.enter_in(ledger)
-
-    def enter_in(self, ledger: _Ledger) -> None:
-        ledger.claims[self.name] = (self.reserved, self._budget.output)
-        ledger.changes += 1
-
-
-class _FolderMeter(Meter):
-    def __init__(self, claim: Claim, folder: str) -> None:
-        self._claim = claim
-        self._folder = folder
-
-    def count(self, size: int) -> None:
-        self._claim.stage(size)
-
-    def keep(self, size: int) -> None:
-        self._claim.store(self._folder, size)
+def _stored_bytes(folder: Path) -> int:
+    return tree_size(folder, but=(".partial",)) if folder.is_dir() else 0

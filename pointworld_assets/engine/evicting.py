@@ -1,12 +1,15 @@
 """Gives back the space of shards, and says what undoing that would cost."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pointworld_assets.clips.known_folders import FETCHED, REPORT, SUBSET, Folder
-from pointworld_assets.clips.removal import empty_retired, evict, evict_part
+from pointworld_assets.clips.folder import FETCHED, KINDS, REPORT, SUBSET, Folder
+from pointworld_assets.clips.known_folders import known_folders
+from pointworld_assets.clips.removal import evict
+from pointworld_assets.clips.retired import empty_retired
 from pointworld_assets.clips.stored import EVICTION, EXPORT
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -37,21 +40,23 @@ def _evict_fetched(project: Project, shard_id: str) -> int:
     fetched = Folder(project.home.root / FETCHED, SUBSET)
     if shard_id not in fetched.scopes():
         return 0
-    size = evict_part(fetched, shard_id)
+    size = fetched.evict_part(shard_id)
     with suppress(OSError):  # The disk may still be full.
         fetched.withdraw(REPORT, REPORT)
     return size
 
 
 def evict_retired(project: Project, shard_ids: list[str] | None) -> FreedSpace:
-    """Of these shards, or of all, also those that have left the manifest."""
-    freed, entries = FreedSpace(), project.manifest.entries
-    for name in sorted(folder.name for folder in project.home.root.glob(f"{RETIRED}/*/")):
-        if (shard_ids is None or name in shard_ids) and (size := empty_retired(project.home, name)):
-            freed.shard_ids.append(name)
-            freed.bytes += size
-            freed.download += entries[name].packed_bytes if name in entries else 0
-    return freed
+    """In the home and in the folders on disk that it knows: of these shards, or all."""
+    home, entries, sizes = project.home, project.manifest.entries, Counter[str]()
+    for name in (folder.name for folder in home.root.glob(f"{RETIRED}/*/")):
+        if shard_ids is None or name in shard_ids:
+            sizes[name] += empty_retired(home, name)
+    for folder in known_folders(home, *KINDS):
+        if folder.writable and not folder.uploads:
+            sizes.update(folder.empty_retired(shard_ids))
+    names = sorted(+sizes)
+    return FreedSpace(names, sizes.total(), sum(entries[name].packed_bytes for name in names if name in entries))
 
 
 def finish_evictions(project: Project) -> None:

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from pointworld_assets.clips.removal import drop_fetched, drop_flows, prune_retired, retire_export
-from pointworld_assets.clips.retired import UNMEASURED, fetched_files
+from pointworld_assets.clips.folder import SUBSET, clips_in
+from pointworld_assets.clips.known_folders import folders_in_home
+from pointworld_assets.clips.marks import mark_folders
+from pointworld_assets.clips.removal import drop_flows
+from pointworld_assets.clips.retired import UNMEASURED, drop_fetched, fetched_files, prune_retired, retire_export
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, forget_learned, note_eviction
 from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.budget import Budget, OverBudgetError
@@ -22,10 +25,8 @@ from pointworld_assets.engine.integrity import check_scope
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import FetchOrder, Job, Step, StepResult
-from pointworld_assets.outputs import retire_refused
-from pointworld_assets.training.index import TarIndex, part_tars
+from pointworld_assets.training.index import MIXTURE, TarIndex, part_tars
 from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
-from pointworld_assets.workspace.files import Meter
 from pointworld_assets.workspace.home import WDS, Home
 
 
@@ -51,8 +52,7 @@ def materialize(
 def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder | None = None) -> Shard:
     """Build and publish a step. The caller holds the shard's lock. Returns the shard as it then is."""
     project, home = shard.project, shard.home
-    with Budget(project).promising(shard) if _is_large(shard, step) and not order else nullcontext():
-        attempt = begin_attempt(shard, step.name)
+    attempt = begin_attempt(shard, step.name)
     try:
         if step.name != RESTORE and step.needs_download(shard):
             shard = _download_again(shard)
@@ -85,19 +85,12 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
             home.withdraw(shard_id, step.name, step.files(shard_id))
 
 
-def _is_large(shard: Shard, step: Step[Any]) -> bool:
-    """The budget holds such steps back. What the others write is small, and is only counted."""
-    return step.name in (RESTORE, EXPORT) or (step.name == GATE and bool(shard.recording_bytes))
-
-
 def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
-    previous, given = shard.all_receipts.get(step.name), nullcontext(order.meter if order else Meter())
-    metering = Budget(shard.project).metering(shard) if _is_large(shard, step) and not order else given
+    """Work on an `order` has been admitted to the budget by its command."""
+    previous, size = shard.receipts.get(step.name), 0 if order else step.bytes_to_write(shard)
     with (
-        metering as meter,
-        shard.project.trajectories.counted_by(meter),
-        # A verdict never waits for room, so only the gate's recordings are metered.
-        shard.home.staging(shard.id, step.name, None if step.name == GATE else meter) as staging,
+        Budget(shard.project).running(shard, size) if size else nullcontext(),
+        shard.home.staging(shard.id, step.name) as staging,
     ):
         built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
         staging.sync()
@@ -110,6 +103,8 @@ def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None)
         forget_attempt(shard.home, shard.id, step.name)
         options = {"owns": step.files(shard.id), "kept_outputs": built.kept_outputs, "version": built.version}
         shard.project.publish(shard.id, step.name, staging, shard.inputs(step.name), built.facts, **options)
+    if step.name == GATE:  # A new verdict may have cleared some clips.
+        mark_folders(Shard(shard.project, shard.id).verdict)
 
 
 def _tidy(shard: Shard, asset: str) -> None:
@@ -121,7 +116,7 @@ def _tidy(shard: Shard, asset: str) -> None:
         if shard.settings.keep != "all":
             drop_flows(shard)
     if steps[asset].is_measurement and not any(steps[n].is_measurement and shard.why_outdated(n) for n in shard.due):
-        drop_fetched(fetched_files(home, shard.id, UNMEASURED), Meter())
+        drop_fetched(fetched_files(home, shard.id, UNMEASURED))
     if shard.is_ready_to_evict:
         note_eviction(home, shard.id, True)
         drop_flows(shard)
@@ -146,8 +141,19 @@ def _withdraw_refused(shard: Shard, built: StepResult[Any]) -> None:
     except DamagedError:
         offered = True
     retire_refused(shard.home, shard.id, built.refused)
+    mark_folders(Shard(shard.project, shard.id).verdict)
     if offered or built.blocks:
         withdraw(shard.home, shard.id, (step for name, step in steps.items() if name in steps.behind_gate))
+
+
+def retire_refused(home: Home, shard_id: str, refused: set[str]) -> None:
+    """Take these clips out of the home's own subsets and mixtures. The sensors build the rest again."""
+    for folder in folders_in_home(home, SUBSET, MIXTURE):
+        if (part := folder.part_of(shard_id)) in folder.scopes():
+            with folder.lock(part):
+                receipt = folder.part(part)
+                if not receipt or receipt.void or not refused.isdisjoint(clips_in(receipt)):
+                    folder.retire_part(part)
 
 
 def _offered_clips(shard: Shard) -> Iterator[str]:

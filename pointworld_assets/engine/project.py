@@ -18,7 +18,6 @@ from pointworld_assets.droid.manifest import (
 )
 from pointworld_assets.droid.restoring import open_source
 from pointworld_assets.droid.trajectories import Trajectories
-from pointworld_assets.outputs.description import Provenance
 from pointworld_assets.tables.splits import Split, load_split, split_on_disk
 from pointworld_assets.tables.table_sets import HomeTables
 from pointworld_assets.transfer.sources import Source, abilities_of
@@ -130,9 +129,9 @@ class Project:
             raise PointWorldError("SOURCE changed since the release was pinned. Materialize `release` first.")
         return self.source, self.release.revision
 
-    def renewed(self, home: Home | None = None) -> "Project":
-        """The same release and split, with the tables as they are now. It may be in another home."""
-        other = Project(home or self.home, self.steps, self.state_of, self.listener)
+    def renewed(self) -> "Project":
+        """The same release and split, with the tables as they are now."""
+        other = Project(self.home, self.steps, self.state_of, self.listener)
         other.pinned, other.split_on_disk = self.pinned, self.split_on_disk
         return other
 
@@ -160,11 +159,6 @@ class Project:
         """Before a fork, since a connection cannot be shared."""
         vars(self).pop("source", None)
         self.trajectories = Trajectories(self.home, self._say)
-
-    def provenance(self, revisions: Iterable[str] = ()) -> Provenance:
-        """For an output folder whose shards came from these revisions."""
-        revision = ", ".join(sorted(set(revisions))) or self.release.revision
-        return Provenance(revision, self.settings.shaping, self.manifest.synthetic)
 
     def licences(self) -> dict[str, bytes]:
         names = (name for name in self.release.receipt.outputs if name.startswith("release/LICENSE"))

@@ -3,8 +3,7 @@
 import os
 from functools import cached_property
 
-from pointworld_assets.clips.legacy import with_contract_version
-from pointworld_assets.clips.removal import needs_pruning
+from pointworld_assets.clips.retired import needs_pruning
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES, stated_trajectory
@@ -162,7 +161,7 @@ class Shard(StoredShard):
     def mend_receipts(self) -> None:
         """Upkeep that redoes no work: backup copies, and what spares the next command a second look."""
         for name, receipt in self.receipts.items():
-            updated = self._with_new_times(receipt) if name == GATE else with_contract_version(name, receipt)
+            updated = self._with_new_times(receipt) if name == GATE else receipt
             if updated != receipt and not self.why_outdated(name):
                 with self.home.lock_if_free(self.id) as free:
                     if free and self.home.receipt(self.id, name) == receipt:

@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pointworld_assets.clips.known_folders import CHECKOUT, KINDS, Folder, known_folders, packages_in
+from pointworld_assets.clips.folder import KINDS, Folder, clips_in
+from pointworld_assets.clips.known_folders import follow_folder, known_folders, lost_folders
+from pointworld_assets.clips.marks import update_mark
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.failures import Attempt, attempts_at, failed_attempt
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.outputs import Destination, peek_at_folder
+from pointworld_assets.training.index import MIXTURE
+from pointworld_assets.training.opening import REFUSED_MARK
 from pointworld_assets.workspace.text import for_shell
 
 State = Literal["missing", "running", "done", "stale", "blocked", "failed", "evicted"]
@@ -68,7 +73,7 @@ class Status:
             return "running"
         if shard.held_by_gate and not self.failure:
             return "blocked"
-        if shard.verdict.blocked and GATE not in shard.receipts:  # A subset of an earlier release found it.
+        if shard.verdict.blocked and GATE not in shard.receipts:  # Only its misfits are on record.
             return "blocked"
         if self.failure:
             return "failed"
@@ -94,7 +99,7 @@ class Status:
         elif self.state == "stale":
             step, reason = min(shard.todo.items(), key=lambda todo: todo[1] == shard.eviction_notice)
         elif self.state == "blocked":
-            return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that a subset fetched")
+            return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that were judged")
         else:
             return shard.eviction_notice if self.state == "evicted" else None
         return f"{shard.project.steps.asset_of(step)}: {reason}"
@@ -128,10 +133,17 @@ def describe_search(project: Project) -> str:
 
 
 def describe_refused(project: Project, shards: Iterable[Shard]) -> list[str]:
-    """A sentence for each folder that still holds clips which the gate has refused since it was written."""
-    doubtful = doubtful_shards(shards)
-    folders = known_folders(project.home, *KINDS) if doubtful else []
-    return list(filter(None, (why_refused(folder, doubtful) for folder in folders)))
+    """A sentence for each folder that holds clips which the gate has refused since it was written, or held them."""
+    if not (doubtful := doubtful_shards(shards)):
+        return []
+    sentences = list(filter(None, (why_refused(folder, doubtful) for folder in known_folders(project.home, *KINDS))))
+    for note, folder, held in lost_folders(project.home):
+        if count := sum(len(shard.verdict.refused(held)) for shard in doubtful):
+            sentences.append(
+                f"{folder.address} held {count} clips that the gate has refused since, and is no longer there. "
+                f"If it was moved, run `pointworld-assets lineage` on it, which marks it. If not, delete {note}."
+            )
+    return sentences
 
 
 def doubtful_shards(shards: Iterable[Shard]) -> list[Shard]:
@@ -145,23 +157,32 @@ def why_refused(folder: Folder, shards: Iterable[Shard]) -> str | None:
     return f"{folder.address} holds {count} clips that the gate has refused since. To mend it, run {command} again."
 
 
-def refused_at(project: Project, place: Destination | None, kind: str) -> list[str]:
-    """The clips in an output folder that the gate has refused since."""
-    with peek_at_folder(project.home, place, kind) as folder:
-        parts = set(folder.scopes())
-        return refused_in(folder, (Shard(project, one) for one in project.entries if folder.part_of(one) in parts))
-
-
 def refused_in(folder: Folder, shards: Iterable[Shard]) -> list[str]:
     return [clip_id for shard, held in held_in(folder, shards) for clip_id in shard.verdict.refused(held)]
 
 
-def held_in(folder: Folder, shards: Iterable[Shard]) -> Iterator[tuple[Shard, list[str]]]:
-    """Those of the shards that the folder has clips of, with these clips."""
-    receipt_of = cache(lambda part: folder.receipt(part, folder.kind))
+def held_in(folder: Folder, shards: Iterable[Shard]) -> Iterator[tuple[Shard, dict[str, str | None]]]:
+    """Those of the shards that the folder has clips of, with these clips and their digests."""
+    clips_of = cache(lambda part: clips_in(folder.part(part)))
     for shard in shards:
-        receipt, uuids = receipt_of(folder.part_of(shard.id)), set(shard.entry.episodes)
-        # A checkout stays with its snapshot's package, of which a later one's verdict says nothing.
-        if receipt and (folder.kind != CHECKOUT or shard.entry.digest in "".join(packages_in(receipt))):
-            held = [one for one in receipt.facts["clips"] if episode_of(one) in uuids]
-            yield from [(shard, held)] if held else []
+        uuids, clips = set(shard.entry.episodes), clips_of(folder.part_of(shard.id))
+        if held := {clip_id: digest for clip_id, digest in clips.items() if episode_of(clip_id) in uuids}:
+            yield shard, held
+
+
+def mark_if_refused(project: Project, folder: Folder) -> None:
+    """Bring the gate's marks on a folder up to date."""
+    parts = folder.parts()
+    shard_ids = project.entries.keys() & parts.keys()
+    if MIXTURE in parts:
+        shard_ids = {project.shard_ids.get(episode_of(one), "") for one in clips_in(parts[MIXTURE])} - {""}
+    marked = {path.name.removeprefix(REFUSED_MARK) for path in folder.root.glob(f"{REFUSED_MARK}*")}
+    for shard_id in shard_ids | (marked & project.entries.keys()):
+        update_mark(folder, Shard(project, shard_id).verdict)
+
+
+def follow(project: Project, root: Path) -> None:
+    """For a folder that a command reads: the home learns where it is, and marks it if need be."""
+    if folder := follow_folder(project.home, root):
+        with suppress(OSError):  # It may be somebody else's.
+            mark_if_refused(project, folder)

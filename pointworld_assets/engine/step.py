@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.schemas import Row, Table
-from pointworld_assets.workspace.files import Meter, Staging
+from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.home import Inputs, Receipt, table_name
 from pointworld_assets.workspace.records import Model
 
@@ -75,7 +75,8 @@ class FetchOrder(NamedTuple):
     """None keeps all episodes in the home, as `run` does."""
     owner: str
     """Marks the files that wait for this command."""
-    meter: Meter
+    admit: Callable[[int], None] = lambda size: None
+    """Takes the size of an episode that is kept, and raises unless there is room for it."""
 
 
 @dataclass
@@ -145,6 +146,10 @@ class Step(ABC, Generic[F]):
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         """Why the result is outdated although its inputs are the same."""
         return shard.home.why_lost(receipt)
+
+    def bytes_to_write(self, shard: Shard) -> int:
+        """What the disk budget must have room for. Small results are only counted, once they are written."""
+        return 0
 
     def needs_download(self, shard: Shard) -> bool:
         """Whether building it needs flows files that are not on disk."""

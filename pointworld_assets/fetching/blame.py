@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.workspace.errors import (
+    BlockedError,
     DamagedError,
     MeasurementError,
     NotFoundError,
     OfflineError,
+    ReadOnlyHomeError,
     RecordingError,
     RepeatingError,
     explain,
@@ -24,18 +26,18 @@ class ShardFailure(NamedTuple):
     would_repeat: bool = False
     """Other shards would be downloaded only to fail in the same way."""
     is_absent: bool = False
-    """The source lacks the package. That costs nothing to find out, and people copy only some shards."""
+    """The package cannot be had. That costs nothing to find out, and people copy only some shards."""
 
 
 def blame(error: Exception, was_downloaded: bool) -> ShardFailure:
     message = explain(error)
     hits_every_shard = is_disk_full(error) or isinstance(error, RepeatingError | OfflineError)
-    is_about_its_data = isinstance(error, DamagedError | MeasurementError | RecordingError)
+    is_about_its_data = isinstance(error, DamagedError | MeasurementError | RecordingError | BlockedError)
     if hits_every_shard or (was_downloaded and not is_about_its_data):
         return ShardFailure(message, would_repeat=True)
-    if isinstance(error, OverBudgetError | MeasurementError):
+    if isinstance(error, OverBudgetError | MeasurementError | BlockedError):
         return ShardFailure(message)
-    return ShardFailure(message, is_own=True, is_absent=isinstance(error, NotFoundError))
+    return ShardFailure(message, is_own=True, is_absent=isinstance(error, NotFoundError | ReadOnlyHomeError))
 
 
 class Streak:

@@ -1,15 +1,13 @@
 """What a command will download and keep. `--dry-run` prints this plan, and `plan` lists it by shard."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pointworld_assets.clips.stored import RESTORE, StoredShard
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.droid.ids import lab_of
 from pointworld_assets.droid.manifest import CONFIDENCE, PASSED_OVER
 from pointworld_assets.engine.budget import Budget, bytes_to_add
@@ -19,7 +17,6 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.steps.confidence import CONFIDENCE_STEP, confidence_inputs
 from pointworld_assets.steps.release import package_parts
-from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import free_space
 from pointworld_assets.workspace.home import Store
@@ -27,9 +24,6 @@ from pointworld_assets.workspace.text import counted, format_bytes
 
 _TO_SPARE = 1.05
 """For the tables, the scans and the estimate's error."""
-_BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
-_BYTES_PER_VIEW = 2 * HEIGHT * WIDTH + 30_000
-"""A view's depth image, and about what its JPEG and the tar's headers take."""
 
 
 class Price(NamedTuple):
@@ -66,6 +60,8 @@ class Plan:
     """If a quota's downloads are only expected: all the shards that it might need."""
     matches: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
     """The commonest `instructions` and `words` among the episodes that match."""
+    leaving: int = 0
+    """How many clips the output folder would retire."""
 
     @property
     def worst_bytes(self) -> int:
@@ -105,7 +101,7 @@ class Plan:
             disk = sum(passing[-self.at_once :]) + self.recording_bytes, free_space(home), "is free on the home's disk"
         return [
             f"`{self.command}` does not fit: it needs about {format_bytes(needed)}, and {format_bytes(room)} {what}."
-            for needed, room, what in (disk, (peak, Budget(self.project, self.output).room(), "is left of DISK_BUDGET"))
+            for needed, room, what in (disk, (peak, Budget(self.project, self.output).left(), "is left of DISK_BUDGET"))
             if room is not None and needed > room
         ]
 
@@ -140,6 +136,7 @@ class Plan:
             "recording_bytes": self.recording_bytes,
             "keep_is_estimate": True,
             "peak_bytes": self.peak_bytes,
+            "leaving": self.leaving,
             "fits": not self.shortfalls,
             "notes": [*self.notes, *self.shortfalls],
             **{f"commonest_{name}": dict(counts) for name, counts in self.matches.items()},
@@ -175,23 +172,6 @@ def price_confidence(project: Project, subset: Store | None = None) -> Price:
 
     keeps = lacks(subset or project.home)
     return Price(CONFIDENCE_STEP, 0, size * (keeps and lacks(project.home)), size * keeps)
-
-
-def tar_bytes(shard: StoredShard, labels: Mapping[str, str]) -> int:
-    """About what these scanned clips take as tars. `labels` gives the split of each."""
-    sizes: Counter[str] = Counter()
-    for clip_id, size in clip_sizes(shard, labels).items():
-        sizes[labels[clip_id]] += size
-    return sum(max(size, LEAST_TAR_BYTES) for size in sizes.values())
-
-
-def clip_sizes(shard: StoredShard, clip_ids: Collection[str]) -> dict[str, int]:
-    """About what each of these scanned clips takes in a tar."""
-    clips = (clip for clip in shard.scanned_clips.values() if clip.id in clip_ids)
-    return {
-        clip.id: sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
-        for clip in clips
-    }
 
 
 class Rank(StrEnum):

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pointworld_assets.engine.budget import Budget, OverBudgetError
+from pointworld_assets.engine.budget import Budget, OverBudgetError, bytes_to_add
 from pointworld_assets.engine.failures import download_hold, is_untried_measurement
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.workspace.files import free_space
 from pointworld_assets.workspace.text import Listener, for_terminal
 from pointworld_assets.workspace.workers import R, in_workers
 
@@ -87,8 +88,12 @@ class RunQueue(ShardQueue):
         return self._project.settings.keep == "tables" and super()._goes_one_by_one()
 
     def _why_no_room(self, shard_id: str, running: Collection[str]) -> str:
+        shard, *others = (Shard(self._project, one) for one in (shard_id, *running))
+        # Alone, a shard starts in any case: its steps say what the disk lacks.
+        if others and sum(map(bytes_to_add, (shard, *others))) > free_space(self._project.home.root):
+            return f"{shard_id} waits for disk."
         try:
-            self._budget.admit(Shard(self._project, shard_id), [Shard(self._project, other) for other in running])
+            self._budget.admit(shard, others)
         except OverBudgetError as error:
             return str(error)
         return ""

@@ -12,29 +12,21 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pointworld_assets.clips.known_folders import (
-    CHECKOUT,
-    KINDS,
-    MIXTURE,
-    SUBSET,
-    Folder,
-    clips_in,
-    known_folders,
-    noted_folders,
-)
-from pointworld_assets.clips.places import Tars
+from pointworld_assets.clips.folder import CHECKOUT, KINDS, SUBSET, Folder, clips_in
+from pointworld_assets.clips.known_folders import known_folders, noted_folders
+from pointworld_assets.clips.places import Digests, TarFile
 from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
 from pointworld_assets.defined import read_folder, show_subset
 from pointworld_assets.droid.ids import clip_id_in, episode_of
+from pointworld_assets.engine.history import FolderVersion, folder_versions, remember_as_it_is, remember_export
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import Status
-from pointworld_assets.mixtures.mixture_writer import MixtureFacts
-from pointworld_assets.outputs.history import FolderVersion, folder_versions, remember_as_it_is, remember_export
+from pointworld_assets.engine.status import Status, follow
 from pointworld_assets.snapshots.checkout import CheckoutFacts
 from pointworld_assets.training.clip_dataset import choose_samples, unpack_numbers
-from pointworld_assets.training.index import SPLITS
+from pointworld_assets.training.index import MIXTURE, SPLITS
 from pointworld_assets.training.opening import folder_id
+from pointworld_assets.upgrade import about_part
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import WDS, Store
@@ -160,23 +152,28 @@ def _by_shard(project: Project, clip_ids: Iterable[str]) -> list[tuple[Shard, li
     return [(Shard(project, shard_id), held) for shard_id, held in sorted(found.items()) if shard_id]
 
 
-def _refused(project: Project, clip_ids: Iterable[str]) -> dict[str, list[str]]:
+def _refused(project: Project, clip_ids: Iterable[str], digests: Digests | None = None) -> dict[str, list[str]]:
     """Those that misfit themselves, and all that the gate now refuses, as it does a blocked shard's other clips."""
-    verdicts = [(shard.current_verdict, held) for shard, held in _by_shard(project, clip_ids)]
-    return {
-        "misfits_since": [clip_id for verdict, held in verdicts for clip_id in held if clip_id in verdict.off_stride],
-        "refused_since": [clip_id for verdict, held in verdicts for clip_id in verdict.refused(held)],
-    }
+    misfits, refused = [], []
+    for shard, held in _by_shard(project, clip_ids):
+        verdict = shard.current_verdict
+        found = verdict.refused({clip_id: (digests or {}).get(clip_id) for clip_id in held})
+        misfits += [clip_id for clip_id in found if clip_id in verdict.off_stride or clip_id in verdict.known.digests]
+        refused += found
+    return {"misfits_since": misfits, "refused_since": refused}
 
 
 def trace_folder(project: Project, place: str) -> dict[str, Any]:
     folder, home = place.rstrip("/") if scheme_of(place) else str(Path(place).resolve()), project.home
     candidates = noted_folders(home, *KINDS) if scheme_of(folder) else (Folder(Path(folder), kind) for kind in KINDS)
     if store := next((one for one in candidates if one.address == folder and one.bookkeeping.is_dir()), None):
-        clip_ids = {clip_id for receipt in store.parts().values() for clip_id in clips_in(receipt)}
+        if not store.uploads:
+            follow(project, store.root)
+        clip_ids = {one: digest for receipt in store.parts().values() for one, digest in clips_in(receipt).items()}
         origin = _how_made(store, store.kind)
     elif Path(folder) == (home.root / WDS).resolve():
-        clip_ids, origin = set(Tars(sorted(Path(folder).glob("*/*.tar"))).samples), {}
+        tars = map(TarFile, sorted(Path(folder).glob("*/*.tar")))
+        clip_ids, origin = {clip_id: None for tar in tars for clip_id in tar.clip_ids()}, {}
     else:
         raise UsageError(f"{folder} is not the home's wds/, nor the folder of a subset, a mixture or a checkout.")
     dataset_id = read_folder(store).report.get("id") if store else None
@@ -190,7 +187,7 @@ def trace_folder(project: Project, place: str) -> dict[str, Any]:
         "clips": len(clip_ids),
         **origin,
         "shards": [{"shard_id": shard.id, "state": Status(shard).state, "clips": len(held)} for shard, held in shards],
-        **_refused(project, sorted(clip_ids)),
+        **_refused(project, sorted(clip_ids), clip_ids),
         "snapshots": _snapshots(project, dataset_id),
         "mixtures": [one.address for one in known_folders(home, MIXTURE) if _reads(one, folder)],
     }
@@ -207,9 +204,9 @@ def _how_made(store: Store, kind: str) -> dict[str, Any]:
         return {}
     if kind == CHECKOUT:
         return {"snapshot": receipt.facts_as(CheckoutFacts).name}
-    facts = receipt.facts_as(MixtureFacts)
-    sources = [source["source"] for source in facts.report["sources"]]
-    return {"sources": sources, "made_from": facts.folders, **_tables_read(facts.tables)}
+    about = about_part(receipt)
+    sources = [source["source"] for source in about["report"]["sources"]]
+    return {"sources": sources, "made_from": about.get("folders", []), **_tables_read(about.get("tables", {}))}
 
 
 def _tables_read(versions: dict[str, str]) -> dict[str, Any]:
@@ -219,5 +216,5 @@ def _tables_read(versions: dict[str, str]) -> dict[str, Any]:
 def _reads(mixture: Store, folder: str) -> bool:
     receipt = mixture.receipt(MIXTURE, MIXTURE)
     return bool(
-        receipt and any(source.rpartition("/")[0] == folder for source in receipt.facts_as(MixtureFacts).folders)
+        receipt and any(source.rpartition("/")[0] == folder for source in about_part(receipt).get("folders", ()))
     )

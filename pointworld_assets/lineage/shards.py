@@ -1,16 +1,12 @@
 """The lineage of a clip, an episode and a shard."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-from pointworld_assets.clips.known_folders import (
-    CHECKOUT,
-    MIXTURE,
-    SUBSET,
-    known_folders,
-)
-from pointworld_assets.clips.retired import clips_in_file, retired_files
+from pointworld_assets.clips.folder import CHECKOUT, KINDS, SUBSET
+from pointworld_assets.clips.known_folders import known_folders
+from pointworld_assets.clips.places import ClipFile, TarFile
+from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import Snapshot, list_versions
 from pointworld_assets.clips.stored import GATE, RESTORE, RestoreFacts
 from pointworld_assets.droid.ids import episode_of
@@ -19,10 +15,9 @@ from pointworld_assets.droid.trajectories import trajectory_name
 from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
-from pointworld_assets.subsets.part import SubsetFacts
 from pointworld_assets.tables.parquet import read_rows
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.training.index import part_tars
+from pointworld_assets.training.index import MIXTURE, part_tars
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.home import WDS, Home
 
@@ -39,9 +34,9 @@ def trace_clip(shard: Shard, clip_id: str) -> dict[str, Any]:
         cause = "has no such clip" if uuid in shard.scanned_episodes else "has not been run yet"
         raise PointWorldError(f"{clip_id} is not in the tables: {shard.id} {cause}.")
     judged, listed = (next((r for r in rows if r["clip_id"] == clip_id), {}) for rows in _episode_rows(shard, uuid))
-    # A subset of format 1 kept its verdict to itself, and held only usable clips.
-    held = (store.receipt(shard.id, SUBSET) for store in known_folders(shard.home, SUBSET) if not judged)
-    split = next(filter(None, (r.facts_as(SubsetFacts).clips.get(clip_id) for r in held if r)), None)
+    # A home may lack the shard's tables. A subset holds only usable clips.
+    held = (store.receipt(shard.id, SUBSET) for store in known_folders(shard.home, SUBSET) if not listed)
+    split = next(filter(None, (r.facts["clips"].get(clip_id) for r in held if r)), None)
     return {
         "clip_id": clip_id,
         **_episode_origin(shard, uuid),
@@ -112,14 +107,17 @@ def _made_from(shard: Shard, uuids: set[str], clip_id: str | None = None) -> dic
     def folders(kind: str) -> list[str]:
         return [folder.address for folder in known_folders(shard.home, kind) if holds(folder.clips(shard.id))]
 
-    def files(paths: Iterable[Path]) -> list[str]:
-        return [str(path) for path in paths if holds(clips_in_file(path))]
+    def files(found: Iterable[ClipFile]) -> list[str]:
+        return [str(file.path) for file in found if holds(file.clip_ids())]
+
+    on_disk = (folder for folder in known_folders(shard.home, *KINDS) if not folder.uploads)
+    in_folders = [file for folder in on_disk for file in folder.retired_files(folder.part_of(shard.id))]
 
     measured = [name for name, step in shard.project.steps.items() if step.is_measurement]
     return {
         "tables": [t for t in (GATE, "clips", "views", *measured) if holds(row["clip_id"] for row in _rows(shard, t))],
-        "tars": files(part_tars(shard.home.root / WDS, shard.id)),
-        "retired": files(retired_files(shard.home, shard.id, "*")),
+        "tars": files(map(TarFile, part_tars(shard.home.root / WDS, shard.id))),
+        "retired": files([*retired_files(shard.home, shard.id), *in_folders]),
         "subsets": folders(SUBSET),
         "mixtures": folders(MIXTURE),
         "snapshots": _snapshots_holding(shard.home, uuids, holds),

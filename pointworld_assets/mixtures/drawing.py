@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.droid.fields import by_camera
+from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.ids import clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -20,16 +22,14 @@ from pointworld_assets.mixtures.spec import SourceSpec, read_spec
 from pointworld_assets.mixtures.streams import (
     ClipStream,
     Found,
-    RemoteStream,
     SampleRef,
     StandIn,
     Stream,
-    TarStream,
     find_streams,
 )
-from pointworld_assets.training.decode import IMAGE_FORMATS, extension
+from pointworld_assets.training.decode import IMAGE_FORMATS, extension, stem
 from pointworld_assets.training.index import TarIndex
-from pointworld_assets.training.tars import Payload
+from pointworld_assets.training.tars import Payload, Sample, digest_payloads, joints_in
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
 from pointworld_assets.workspace.files import Bytes, digest_value
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
@@ -38,11 +38,10 @@ T = TypeVar("T")
 
 
 class Drawn(NamedTuple):
-    split: str
-    key: str
-    payloads: list[Payload]
-    is_original: bool
-    """It is a clip of the catalog, unchanged."""
+    sample: Sample
+    clip_id: str | None
+    digest: str | None
+    """Of a clip from a named tar, if that has all of a clip's fields. It is from before any change."""
 
 
 class _Source:
@@ -97,7 +96,7 @@ class Mixture:
     @property
     def tars(self) -> list[str]:
         """Where they are."""
-        return [stream.address for stream in self.streams if isinstance(stream, TarStream | RemoteStream)]
+        return [stream.address for stream in self.streams if stream.address]
 
     @property
     def named_indexes(self) -> list[TarIndex]:
@@ -107,11 +106,7 @@ class Mixture:
 
     @cached_property
     def identity(self) -> str:
-        return digest_value([stream.identity() for stream in self.streams])
-
-    @property
-    def content(self) -> str:
-        """Evicting a shard, or bringing it back, leaves this digest as it is."""
+        """Of all that it draws from. Evicting a shard, or bringing it back, leaves this as it is."""
         return digest_value([s.content or [stream.identity() for stream in s.streams] for s in self._sources])
 
     def rehearse(self, skip: int) -> Iterator[SampleRef]:
@@ -123,27 +118,23 @@ class Mixture:
         self._stopped = "no source had more to give"
         for source, sample, key in self._drawn(self._sources, skip):
             payloads = read_clip(sample.shard_id, sample.key) if sample.shard_id else sample.read()
-            joints = next((payload.content for payload in payloads if payload.field == "joint_positions.npy"), b"")
-            self._require_unrefused(sample.key, joints)
+            clip_id = clip_id_in(sample.key)
+            digest = digest_payloads(payloads) if clip_id and not sample.shard_id and _is_whole_clip(payloads) else None
+            if clip_id:
+                self._require_unrefused(clip_id, digest, joints_in(payloads))
             source.written += 1
-            is_original = bool(source.spec.where) and not (source.spec.rename or source.spec.convert)
-            yield Drawn(sample.split, key, _changed(sample.key, payloads, source.spec), is_original)
+            yield Drawn(Sample(sample.split, key, _changed(sample.key, payloads, source.spec)), clip_id, digest)
         if sum(source.written for source in self._sources) == self.spec.count:
             self._stopped = "the count was reached"
 
-    def ask_verdicts_again(self, clip_ids: Iterable[str]) -> None:
-        self._verdicts.clear()
-        for clip_id in clip_ids:
-            self._require_unrefused(clip_id)
-
-    def _require_unrefused(self, key: str, joints: Bytes = b"") -> None:
+    def _require_unrefused(self, key: str, digest: str | None, joints: Bytes) -> None:
         """Tars named by path may have been written before the gate refused a clip."""
-        clip_id = self._project.tables.spelled(clip_id_in(key) or "")
+        clip_id = self._project.tables.spelled(key)
         if not (shard_id := self._project.shard_ids.get(episode_of(clip_id))):
             return
         if shard_id not in self._verdicts:
             self._verdicts[shard_id] = Shard(self._project, shard_id).current_verdict
-        if refusal := self._verdicts[shard_id].refusal(clip_id, joints):
+        if refusal := self._verdicts[shard_id].refusal(clip_id, digest, joints):
             raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
 
     def _open(self, rehearsal: bool = False) -> list[_Source]:
@@ -194,6 +185,11 @@ class Mixture:
                 for source, chance in zip(self._sources, chances, strict=True)
             ],
         }
+
+
+def _is_whole_clip(payloads: list[Payload]) -> bool:
+    serials = [group.split("_")[1] for group in by_camera({stem(payload.field): None for payload in payloads})]
+    return bool(serials) and {payload.field for payload in payloads} == set(field_names(serials))
 
 
 def _shuffled(items: Iterable[T], size: int, rng: Random) -> Iterator[T]:

@@ -5,7 +5,7 @@ import glob
 import io
 import os
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby, repeat
 from pathlib import Path
@@ -16,12 +16,12 @@ from braceexpand import braceexpand
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import Status, describe_search
+from pointworld_assets.engine.status import Status, describe_search, follow
 from pointworld_assets.mixtures.foreign_tars import foreign_samples
 from pointworld_assets.mixtures.spec import SourceSpec
 from pointworld_assets.tables.sql import clips_where, count_gaps, describe_gaps
 from pointworld_assets.training.index import SPLITS, TarIndex, index_name
-from pointworld_assets.training.opening import BucketIndex, require_finished
+from pointworld_assets.training.opening import REPORT_FILE, BucketIndex, require_finished, require_no_other_tars
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.transfer.remote import RemoteReader, Stat
@@ -36,27 +36,21 @@ class SampleRef(NamedTuple):
     split: str
     read: Callable[[], list[Payload]] = list
     shard_id: str | None = None
-    """Given instead of `read` for a clip that is not in `wds/`."""
+    """Given instead of `read` for a clip of the catalog."""
     size: int = 0
     """Known only in a rehearsal."""
 
 
 @dataclass(frozen=True)
 class TarStream:
-    """One tar's samples, or the chosen ones of them."""
-
     tar: Path
-    chosen: frozenset[str] | None = None
 
     def count(self) -> int | None:
         """None if only reading it would tell."""
-        if self.chosen is not None:
-            return len(self.chosen)
         return len(index) if (index := self.index) else None
 
     def identity(self) -> object:
-        content = index.digest if (index := self.index) else stamp(self.tar)
-        return [self.tar.name, content, sorted(self.chosen or ())]
+        return [self.tar.name, index.digest if (index := self.index) else stamp(self.tar)]
 
     @property
     def address(self) -> str:
@@ -71,8 +65,7 @@ class TarStream:
         if not (index := self.index):
             yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
             return
-        samples = _indexed_samples(index, self.tar.stat().st_size)
-        yield from (sample for sample in samples if self.chosen is None or sample.key in self.chosen)
+        yield from _indexed_samples(index, self.tar.stat().st_size)
 
 
 @dataclass(frozen=True)
@@ -88,7 +81,7 @@ class RemoteStream:
         return len(self.index) if self.index else None
 
     def identity(self) -> object:
-        return [self.address.rpartition("/")[2], self.index.digest if self.index else self.stat, []]
+        return [self.address.rpartition("/")[2], self.index.digest if self.index else self.stat]
 
     def __iter__(self) -> Iterator[SampleRef]:
         if self.index:
@@ -99,11 +92,13 @@ class RemoteStream:
 
 @dataclass(frozen=True)
 class ClipStream:
-    """Clips of a shard that has no tars in `wds/`. The shard is fetched if one of them is read and is not on disk."""
+    """Clips of the catalog: those of one tar in `wds/`, or of one split of an evicted shard."""
 
     shard_id: str
     split: str
     chosen: tuple[str, ...]
+    address: str = ""
+    """Of its tar."""
 
     def count(self) -> int:
         return len(self.chosen)
@@ -129,9 +124,9 @@ class StandIn:
     @classmethod
     def of(cls, stream: TarStream | RemoteStream) -> "StandIn":
         """A tar with no index counts as one sample."""
-        in_tar = replace(stream, chosen=None).count() if isinstance(stream, TarStream) else stream.count()
+        count = stream.count()
         size = stream.tar.stat().st_size if isinstance(stream, TarStream) else stream.stat.size
-        return cls(1 if (count := stream.count()) is None else count, size // (in_tar or 1))
+        return cls(1 if count is None else count, size // (count or 1))
 
     def __iter__(self) -> Iterator[SampleRef]:
         return repeat(SampleRef("", "", size=self.size), self.samples)
@@ -195,7 +190,11 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
             else:
                 raise PointWorldError(f"{base / name} does not exist. Fix shards, or set allow_missing: true.")
     for folder in {stream.tar.parent.parent for stream in streams if isinstance(stream, TarStream)}:
-        require_finished(folder, [path.name for path in folder.glob(".pointworld-*")])
+        follow(project, folder)
+        names = [path.name for pattern in (".pointworld-*", REPORT_FILE) for path in folder.glob(pattern)]
+        require_finished(folder, names)
+        if any(name.startswith(".") for name in names):
+            require_no_other_tars(folder, names)
     return Found(streams, absent, [])
 
 
@@ -220,8 +219,8 @@ def _catalog_streams(project: Project, source: SourceSpec) -> Found:
                 f"{shard_id} is not current ({Status(shard).detail}). Run {shard.command_to_renew} first."
             )
         for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
-            if chosen := labels.keys() & {sample.key for sample in TarIndex(tar).samples()}:
-                streams.append(TarStream(tar, frozenset(chosen)))
+            if chosen := tuple(filter(labels.__contains__, TarIndex(tar).keys())):
+                streams.append(ClipStream(shard_id, _split_of(str(tar)), chosen, str(tar.resolve())))
     if not streams and not source.allow_missing:
         hint = "" if "test" in splits else " Test clips need `split: test`."
         raise PointWorldError(f"No usable {' or '.join(splits)} clip meets {source.where!r}.{hint}")

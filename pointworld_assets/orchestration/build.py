@@ -4,7 +4,7 @@ import warnings
 
 import dagster as dg
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.assets import home_asset, shard_asset, snapshots_asset, table_asset
 from pointworld_assets.orchestration.automation import Automation, sensor, skip
@@ -15,12 +15,12 @@ from pointworld_assets.orchestration.want_shards import want_shards_job
 from pointworld_assets.steps import graph_with
 from pointworld_assets.steps.measurement import load_steps
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.workspace.home import Home
+from pointworld_assets.upgrade import open_home
 
 
 def standalone_definitions() -> dg.Definitions:
     """For a code location that holds nothing else."""
-    home = Home.open()
+    home = open_home()
     return definitions_of(Mount(home.settings, graph_with(load_steps(home).values())))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import dagster as dg
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.defined import (
     COMPLETE,
@@ -118,12 +118,12 @@ def folder_tick(mount: Mount, kind: str) -> Tick:
             last = launched[key] = _Launch(*before.get(key, (None, None, 0)))
             if definition.is_built:
                 continue
-            again, at_once = definition.goal == last.goal, definition.was_cut_short and not last.again
+            again, at_once = definition.launch_key == last.key, definition.was_cut_short and not last.again
             retry_in = 0 if at_once else last.time + _RETRY_SECONDS - time.time()
             if wait := "is being built" if key in under_way else _why_wait(definition, last, busy, retry_in):
                 notes.append(f"{definition.path.name} {wait}.")
             else:
-                launched[key] = _Launch(definition.digest, definition.goal, time.time(), again)
+                launched[key] = _Launch(definition.digest, definition.launch_key, time.time(), again)
                 keys.append(key)
         if not keys:
             return skip(" ".join(notes) or f"Nothing in {kind}/ is new or changed.")
@@ -142,7 +142,7 @@ def folder_tick(mount: Mount, kind: str) -> Tick:
 
 class _Launch(NamedTuple):
     digest: str | None
-    goal: str | None
+    key: str | None
     time: float
     again: bool = False
 
@@ -150,7 +150,7 @@ class _Launch(NamedTuple):
 def _why_wait(definition: Definition, last: _Launch, busy: list[str], retry_in: float) -> str | None:
     if not has_settled(definition.path):
         return "is still being written"
-    if definition.goal == last.goal and retry_in > 0:
+    if definition.launch_key == last.key and retry_in > 0:
         return (
             "is not whole: its build failed or was cancelled, or its folder was deleted. It is tried again in "
             f"{math.ceil(retry_in / 60)} minutes, or when the file changes; or materialize it now"

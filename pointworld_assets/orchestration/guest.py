@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from pointworld_assets.steps import graph_with
 from pointworld_assets.steps.measurement import load_steps
+from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.home import Home
 
 if TYPE_CHECKING:
     import dagster as dg
@@ -33,6 +33,6 @@ def build_definitions(
     prefix = tuple(key_prefix.split("/") if isinstance(key_prefix, str) and key_prefix else key_prefix or ())
     if not all(re.fullmatch(r"[A-Za-z0-9_]+", part) for part in prefix):
         raise UsageError(f"key_prefix cannot be {key_prefix!r}. Use letters, digits and _.")
-    opened = Home.open(home, **settings)
+    opened = open_home(home, **settings)
     steps = graph_with(load_steps(opened).values())
     return definitions_of(Mount(opened.settings, steps, prefix=prefix, flags=settings, guest=True), sensors)

@@ -19,7 +19,8 @@ import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.storage.partition_status_cache import get_and_update_asset_status_cache_value
 
-from pointworld_assets.clips.known_folders import MIXTURES, SUBSETS
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS
+from pointworld_assets.clips.snapshot_store import SNAPSHOTS
 from pointworld_assets.defined import COMPLETE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import survey
@@ -35,7 +36,6 @@ from pointworld_assets.orchestration.on_disk import (
     of_user_tables,
 )
 from pointworld_assets.overview import survey_folders
-from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value

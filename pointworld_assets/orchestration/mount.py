@@ -21,6 +21,7 @@ from pointworld_assets.steps import open_project
 from pointworld_assets.steps.measurement import load_steps
 from pointworld_assets.tables.schemas import Table
 from pointworld_assets.tables.user_table import UserTable, user_tables
+from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import Settings
@@ -76,11 +77,11 @@ class Mount:
 
     def open(self, home: Path | str | None = None) -> Project:
         """With the settings and the measurements as they are now. A new measurement waits for a reload."""
-        return open_project(Home.open(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
+        return open_project(open_home(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
 
     def open_to_look(self) -> Project:
         """Also if the user's code cannot be loaded. It tells `status` of that, and of what waits for a reload."""
-        home, reload = Home.open(self.settings.home, **self.flags), "Deployment, then Reload"
+        home, reload = open_home(self.settings.home, **self.flags), "Deployment, then Reload"
         try:
             new = [name for name in load_steps(home) if name not in self.steps.assets]
             problems = [f"The measurement {name} waits until the UI reloads its definitions: {reload}." for name in new]

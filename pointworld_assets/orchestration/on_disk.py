@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from pointworld_assets.clips.snapshot_store import VERSIONS
+from pointworld_assets.clips.snapshot_store import SNAPSHOTS, VERSIONS
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import AssetState, Status
@@ -23,7 +23,6 @@ from pointworld_assets.orchestration.metadata import (
 from pointworld_assets.orchestration.mount import Mount
 from pointworld_assets.overview import FolderStatus
 from pointworld_assets.snapshots.contents import show_snapshots, snapshots_version
-from pointworld_assets.snapshots.upkeep import SNAPSHOTS
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.text import some_of

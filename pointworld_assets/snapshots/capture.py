@@ -1,31 +1,33 @@
 """Turns what a home holds now into blobs, and describes it as a version."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.clip_source import ClipSource, Copies, snapshot_places
+from pointworld_assets.clips.places import Digests
 from pointworld_assets.clips.snapshot_store import (
     BLOBS,
     OWN_BLOB_BYTES,
     BlobWriter,
-    Chunk,
     ClipListing,
     EpisodeListing,
     ShardListing,
     StoredActions,
+    StoredChunk,
     Version,
 )
+from pointworld_assets.clips.stored import clip_sizes
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.droid.scan import JOINT_ARRAYS, ClipScan
-from pointworld_assets.engine.action_files import ShardActions
+from pointworld_assets.engine.action_files import ShardActions, judged_by
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
-from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
+from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
@@ -36,17 +38,22 @@ from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.identity import Labelled, id_of_samples
 from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
-from pointworld_assets.workspace.files import Bytes, digest_bytes
+from pointworld_assets.workspace.files import Bytes, digest_bytes, digest_value
 from pointworld_assets.workspace.home import table_name
 from pointworld_assets.workspace.records import Record
 
-_DIGESTS = "members.sha256"
+_DIGESTS, _ACTIONS_DIGESTS = "members.sha256", "actions.digests"
 
 
 class _Digests(Record):
     """What earlier snapshots computed, by each member's size and XXH3, so that unchanged clips are not read again."""
 
     sha256: dict[str, str]
+
+
+class _ActionsDigests(Record):
+    recordings: str
+    clips: dict[str, str | None]
 
 
 class Piece(NamedTuple):
@@ -84,8 +91,8 @@ def new_version(
     return version
 
 
-def capture(project: Project, writer: BlobWriter, version: Version, by_parts: bool = False) -> Version:
-    """Without data it downloads nothing: a shard that is not all on disk, or any with `by_parts`, gets no SHA-256s."""
+def capture(project: Project, writer: BlobWriter, version: Version) -> Version:
+    """Without data it reads no clip and downloads nothing: the scans have the digests."""
     home, name, where, contents = project.home, version.name, version.where, []
     chosen: dict[str, set[str]] | None = None
     if where is not None:
@@ -94,14 +101,13 @@ def capture(project: Project, writer: BlobWriter, version: Version, by_parts: bo
             chosen.setdefault(shard_id, set()).add(clip_id)
     shard_ids = sorted(project.manifest.entries.keys() & (home.scopes() if chosen is None else chosen))
     route, wanted = Route(project, home.root / BLOBS), {one: (chosen or {}).get(one) for one in shard_ids}
-    if version.with_data:
-        prices = [_price(route, Shard(project, shard_id), wanted[shard_id]) for shard_id in shard_ids]
-        route.announce(Plan(project, "snapshot create", prices))
-        # Half a snapshot is thrown away, so one that cannot fit must cost no download.
-        with route.reserving(f"Snapshot {name}", sum(price.keep_bytes for price in prices if price.fetch_bytes)):
+    prices = {one: [_price(route, Shard(project, one), wanted[one])] for one in shard_ids if version.with_data}
+    route.announce(plan := Plan(project, "snapshot create", [price for [price] in prices.values()]))
+    if plan.downloads:  # Half a snapshot is thrown away, so one that cannot fit must cost no download.
+        with route.admitting(f"Snapshot {name}", plan.prices):
             pass
     for done, shard_id in enumerate(shard_ids, 1):
-        with route.reserving(f"Snapshot {name}") as meter, home.lock(shard_id), writer.metered(meter):
+        with route.admitting(f"Snapshot {name}", prices.get(shard_id, ())), home.lock(shard_id):
             shard = Shard(project, shard_id)
             if shard.has_table("clips") and shard.why_outdated("clips"):
                 raise PointWorldError(
@@ -110,7 +116,7 @@ def capture(project: Project, writer: BlobWriter, version: Version, by_parts: bo
                 )
             capture_tables(shard, writer, version, wanted[shard_id])
             if shard.has_table("clips"):
-                contents += _capture_clips(route, shard, writer, version, wanted[shard_id], by_parts)
+                contents += _capture_clips(route, shard, writer, version, wanted[shard_id])
             writer.publish()
             route.release(shard_id)
         sizes = [project.manifest.entries[name].raw_member_bytes for name in shard_ids]
@@ -130,7 +136,14 @@ def _rows(shard: Shard, chosen: set[str] | None) -> list[Row]:
 def _price(route: Route, shard: Shard, chosen: set[str] | None) -> Price:
     labels = export_labels(_rows(shard, chosen))
     absent = [] if shard.why_outdated("clips") else ClipSource(shard).missing(labels)
-    return route.price(shard, set(map(episode_of, labels)), bool(absent), sum(clip_sizes(shard, labels).values()))
+    size = bytes_to_store(shard, {clip_id: shard.digests.get(clip_id) for clip_id in labels}, clip_sizes(shard, labels))
+    return route.price(shard, set(map(episode_of, labels)), bool(absent), size)
+
+
+def bytes_to_store(shard: Shard, digests: Digests, sizes: Mapping[str, int]) -> int:
+    """At most. A clip that another snapshot has stored costs nothing."""
+    new = Copies(digests, snapshot_places(shard.home, shard.id)).missing(digests)
+    return sum(sizes.get(clip_id, 0) for clip_id in new)
 
 
 def capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
@@ -160,42 +173,61 @@ def capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: s
 
 
 def _capture_clips(
-    route: Route, shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None, by_parts: bool
+    route: Route, shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None
 ) -> list[Labelled]:
     rows, source, listed = _rows(shard, chosen), ClipSource(shard), {}
     labels, uuids = export_labels(rows), {row["episode_uuid"] for row in rows}
-    if version.with_data:
-        route.supply(source, labels)
-    by_parts = by_parts or bool(source.missing(labels))
-    samples = source.exported_samples().values()
-    if by_parts or not samples or not all(sample.members[0].sha256 for sample in samples):
-        version.plain_indexes.append(shard.id)
+    digests = {clip_id: shard.digests[clip_id] for clip_id in labels}
     known = (_Digests.load_if_sound(shard.home.receipt_path(shard.id, _DIGESTS)) or _Digests(sha256={})).sha256
     before = len(known)
+    if version.with_data:
+        route.supply(source, labels)
+        digests = {clip_id: digest or digest_payloads(source.read(clip_id)) for clip_id, digest in digests.items()}
+        first = source.exported(next(iter(labels), ""))
+        if not (first and first.members[0].sha256):
+            version.plain_indexes.append(shard.id)
 
     def listing(clip: ClipScan) -> ClipListing:
-        if by_parts:
-            return ClipListing.by_parts(labels[clip.id], (view.serial for view in clip.views), extras_of(clip))
-        pieces = _pieces(source, clip.id, known)
-        return capture_clip(writer, labels[clip.id], extras_of(clip), pieces, version.with_data)
+        if not version.with_data:
+            return ClipListing(split=labels[clip.id], extras=extras_of(clip))
+        return store_clip(writer, labels[clip.id], extras_of(clip), _pieces(source, clip.id, known))
 
     for episode in (episode for episode in shard.scan if chosen is None or episode.uuid in uuids):
         clips = {clip.id: listing(clip) for clip in episode.clips if clip.id in labels}
         listed[episode.uuid] = writer.put(EpisodeListing(attributes=episode.attributes, clips=clips).to_bytes())
     if len(known) > before:
         shard.home.save_record(shard.id, _DIGESTS, _Digests(sha256=known))
-    stored = ShardListing(entry=shard.entry, episodes=listed, by_parts=by_parts)
+    stored = ShardListing(entry=shard.entry, episodes=listed)
     if version.with_data:
         stored.actions = store_actions(writer, labels, ShardActions(shard))
     version.shards[shard.id] = writer.put(stored.to_bytes())
-    sizes = clip_sizes(shard, labels)
+    sizes, of_actions = clip_sizes(shard, labels), _actions_digests(shard)
     contents = [
-        {"clip_id": clip.id, "split": labels[clip.id], "clip_digest": clip.digest or _digest(source, clip.id)}
-        | {"size": sizes[clip.id], "cameras": [view.serial for view in clip.views]}
+        {
+            "clip_id": clip.id,
+            "split": labels[clip.id],
+            "clip_digest": digests[clip.id],
+            "size": sizes[clip.id],
+            "cameras": [view.serial for view in clip.views],
+            "actions_digest": of_actions.get(clip.id),
+        }
         for clip in shard.scanned_clips.values()
         if clip.id in labels
     ]
     return store_contents(writer, version, shard.id, contents)
+
+
+def _actions_digests(shard: Shard) -> dict[str, str | None]:
+    """Reading every recording takes long, so they are kept for the next snapshot."""
+    recordings = digest_value(judged_by(shard.verdict))
+    known = _ActionsDigests.load_if_sound(shard.home.receipt_path(shard.id, _ACTIONS_DIGESTS))
+    if known and known.recordings == recordings:
+        return known.clips
+    actions_of = ShardActions(shard)
+    actions = {clip_id: actions_of(clip_id) for clip_id in shard.scanned_clips}
+    found = _ActionsDigests(recordings=recordings, clips={clip_id: one.digest for clip_id, one in actions.items()})
+    shard.home.save_record(shard.id, _ACTIONS_DIGESTS, found)
+    return found.clips
 
 
 def store_actions(writer: BlobWriter, clip_ids: Iterable[str], actions_of: Callable[[str], ClipActions]) -> str:
@@ -209,28 +241,17 @@ def store_contents(writer: BlobWriter, version: Version, shard_id: str, rows: li
     return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
 
 
-def _digest(source: ClipSource, clip_id: str) -> str | None:
-    if sample := source.exported_samples().get(clip_id):
-        return sample.digest
-    return None if source.missing([clip_id]) else digest_payloads(source.read(clip_id))
-
-
 def extras_of(clip: ClipScan) -> dict[str, bytes]:
     return {name: clip.joints[name] for name in JOINT_ARRAYS if name != "joint_positions"}
 
 
-def capture_clip(
-    writer: BlobWriter, split: str, extras: dict[str, bytes], pieces: list[Piece], with_data: bool
-) -> ClipListing:
-    chunks = [Chunk(piece.field, piece.size, piece.sha256, piece.size < OWN_BLOB_BYTES) for piece in pieces]
-    bundle = b"".join(piece.load() for piece, chunk in zip(pieces, chunks, strict=True) if chunk.bundled)
-    digest = hashlib.sha256(bundle).hexdigest()
-    if with_data:
-        writer.put_known(digest, lambda: bundle)
-        for piece, chunk in zip(pieces, chunks, strict=True):
-            if not chunk.bundled:
-                writer.put_known(piece.sha256, piece.load)
-    return ClipListing(split=split, chunks=chunks, bundle=digest, extras=extras)
+def store_clip(writer: BlobWriter, split: str, extras: dict[str, bytes], pieces: list[Piece]) -> ClipListing:
+    chunks = [StoredChunk(piece.field, piece.size, piece.sha256, piece.size < OWN_BLOB_BYTES) for piece in pieces]
+    bundle = writer.put(b"".join(piece.load() for piece, chunk in zip(pieces, chunks, strict=True) if chunk.bundled))
+    for piece, chunk in zip(pieces, chunks, strict=True):
+        if not chunk.bundled:
+            writer.put_known(piece.sha256, piece.load)
+    return ClipListing(split=split, chunks=chunks, bundle=bundle, extras=extras)
 
 
 def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[Piece]:
@@ -239,7 +260,7 @@ def _pieces(source: ClipSource, clip_id: str, known: dict[str, str]) -> list[Pie
     def load(field: str) -> Bytes:
         return source.read(clip_id, [field])[0].content
 
-    sample = source.exported_samples().get(clip_id)
+    sample = source.exported(clip_id)
     members = {f"{m.size}:{m.xxh3}": m for m in sample.members} if sample else {}
     if sample and all(member.sha256 or name in known for name, member in members.items()):
         digests = ((m, m.sha256 or known[f"{m.size}:{m.xxh3}"]) for m in sample.members)

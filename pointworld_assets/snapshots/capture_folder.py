@@ -9,19 +9,20 @@ from pointworld_assets.clips.snapshot_store import (
     ShardListing,
     Version,
 )
+from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
+from pointworld_assets.fetching.prices import Price
 from pointworld_assets.fetching.route import Route
-from pointworld_assets.outputs.description import origin_in
-from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.snapshots.capture import (
-    capture_clip,
+    bytes_to_store,
     capture_tables,
     extras_of,
     loose_piece,
     store_actions,
+    store_clip,
     store_contents,
 )
 from pointworld_assets.tables.parquet import encode_table
@@ -39,39 +40,44 @@ def capture_folder(project: Project, writer: BlobWriter, version: Version, folde
             f"{folder.address} is empty, or has samples that are repeated or are no clips, which a snapshot cannot "
             "hold. Make snapshots of the mixture's sources, and hand on its spec."
         )
+    for position, key in enumerate(folder.keys() if folder.is_mixture else ()):
+        contents[key]["position"] = position
     by_shard: dict[str, dict[str, Row]] = {}
     for clip_id, row in contents.items():
+        row["actions_digest"] = folder.actions(clip_id).digest
         by_shard.setdefault(project.release.shard_of(episode_of(clip_id)), {})[clip_id] = row
     for shard_id, held in by_shard.items():
         _require_as_released(Shard(project, shard_id), folder, held)
-    version.origin, version.clips = origin_in(folder.report) or {"folder": "of an earlier release"}, len(contents)
+    version.origin, version.clips = folder.report["origin"] or {"folder": "of unknown origin"}, len(contents)
     version.settings |= folder.provenance.settings
     if instructed := [{"uuid": uuid, "texts": texts} for uuid, texts in sorted(folder.instructions.items()) if texts]:
         version.tables[ANNOTATIONS.name] = {RELEASE: writer.put(encode_table(ANNOTATIONS, instructed), compress=False)}
     route = Route(project, project.home.root / BLOBS)
     done, total = 0, sum(row["size"] for row in contents.values())
     for shard_id in sorted(by_shard):
-        with route.reserving(f"Snapshot {version.name}") as meter, project.home.lock(shard_id), writer.metered(meter):
-            _capture_shard(Shard(project, shard_id), writer, version, folder, by_shard[shard_id])
+        held, size = by_shard[shard_id], 0
+        if version.with_data:
+            digests, sizes = ({one: row[name] for one, row in held.items()} for name in ("clip_digest", "size"))
+            size = bytes_to_store(Shard(project, shard_id), digests, sizes)
+        with route.admitting(f"Snapshot {version.name}", [Price(shard_id, 0, 0, size)]), project.home.lock(shard_id):
+            _capture_shard(Shard(project, shard_id), writer, version, folder, held)
             writer.publish()
-        done += sum(row["size"] for row in by_shard[shard_id].values())
+        done += sum(row["size"] for row in held.values())
         project.progress("snapshot")(done, total)
     return version
 
 
 def _require_as_released(shard: Shard, folder: FolderReader, held: dict[str, Row]) -> None:
     """The snapshot says that the shard's package gives these bytes, so that must be so."""
-    if refused := shard.current_verdict.refused(held):
+    digests = {clip_id: row["clip_digest"] for clip_id, row in held.items()}
+    if refused := shard.current_verdict.refused(digests):
         raise BlockedError(
             f"{folder.address} holds clips that the gate has refused since: {some_of(refused)}. Run its command again."
         )
-    scanned = {clip_id: clip.digest for clip_id, clip in shard.scanned_clips.items()}
-    if all(scanned.get(clip_id) and row["clip_digest"] for clip_id, row in held.items()):
-        is_same = all(scanned[clip_id] == row["clip_digest"] for clip_id, row in held.items())
-    elif package := folder.package_of(shard.id).get("manifest entry"):
-        is_same = package.startswith(shard.entry.digest)
+    if all(map(shard.digests.get, held)):
+        is_same = digests.items() <= shard.digests.items()
     else:
-        is_same = folder.provenance.revision == shard.project.release.revision and "sources" not in folder.report
+        is_same = folder.provenance.revision == shard.project.release.revision and not folder.is_mixture
     if not is_same:
         raise PointWorldError(
             f"The clips of {shard.id} in {folder.address} are not known to be those of the home's release. "
@@ -92,7 +98,7 @@ def _capture_shard(
     for table in ("clips", "alignment"):
         version.tables[table][shard.id] = writer.put(encode_table(table, rows), compress=False)
     store_contents(writer, version, shard.id, list(held.values()))
-    listing = ShardListing(entry=shard.entry, episodes=dict.fromkeys(episodes, ""), by_parts=not version.with_data)
+    listing = ShardListing(entry=shard.entry, episodes=dict.fromkeys(episodes, ""))
     if version.with_data:
         listing.episodes = {
             uuid: writer.put(_store_episode(shard, writer, folder, list(clip_ids)).to_bytes())
@@ -109,5 +115,5 @@ def _store_episode(shard: Shard, writer: BlobWriter, folder: FolderReader, clip_
     extras = {clip.id: extras_of(clip) for clip in (scan.clips if scan else ()) if clip.id in clip_ids}
     for clip_id in clip_ids:
         pieces = [loose_piece(payload.field, payload.content) for payload in folder.read(clip_id)]
-        clips[clip_id] = capture_clip(writer, folder.rows[clip_id]["split"], extras.get(clip_id, {}), pieces, True)
+        clips[clip_id] = store_clip(writer, folder.rows[clip_id]["split"], extras.get(clip_id, {}), pieces)
     return EpisodeListing(attributes=scan.attributes if scan else folder.episode(uuid).attributes, clips=clips)

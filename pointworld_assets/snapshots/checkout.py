@@ -1,41 +1,46 @@
-"""Writes a snapshot out as a training folder, or as flows files."""
+"""Writes a snapshot out: its table gives the writer its rows.
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+A snapshot that came as a file says only which clips. The source, the verdict and the other columns are the home's.
+"""
+
+from collections.abc import Collection, Mapping
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 
 import h5py
 
-from pointworld_assets.clips.clip_source import ClipSource, SnapshotSource, rebuilt_package
-from pointworld_assets.clips.known_folders import CHECKOUT, Layout, PartFacts, clips_in, packages_in
-from pointworld_assets.clips.places import SnapshotBlobs, decode_joints, decode_payloads
-from pointworld_assets.clips.snapshot_store import ClipListing, Snapshot, StoredActions
+from pointworld_assets.clips.clip_source import Copies
+from pointworld_assets.clips.folder import CHECKOUT, Layout
+from pointworld_assets.clips.places import Digests, SnapshotBlobs
+from pointworld_assets.clips.snapshot_store import Snapshot, StoredActions
 from pointworld_assets.clips.stored import StoredShard
+from pointworld_assets.clips.stored_episode import decode_joints, decode_payloads
+from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.datasets.description import Description, Provenance
+from pointworld_assets.datasets.destination import Destination, peek_at_folder
+from pointworld_assets.datasets.supply import Supply
+from pointworld_assets.datasets.writer import Actions, Part, Writer
 from pointworld_assets.droid.fields import ROBOT_FIELDS, by_camera
 from pointworld_assets.droid.flows import write_clip
 from pointworld_assets.droid.ids import episode_of, key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.restoring import open_source
-from pointworld_assets.engine.action_files import Recordings, write_action_files
+from pointworld_assets.engine.access import bare_row, folder_rows
+from pointworld_assets.engine.action_files import Recordings
 from pointworld_assets.engine.project import Project
-from pointworld_assets.fetching.blame import Streak
-from pointworld_assets.fetching.prices import Plan, Price, clip_sizes
-from pointworld_assets.fetching.route import Route
-from pointworld_assets.outputs import Destination, output_folder, peek_at_folder
-from pointworld_assets.outputs.description import Description, Provenance, Report
-from pointworld_assets.outputs.folder import OutputFolder
+from pointworld_assets.fetching.prices import Plan, Price
+from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.snapshots.capture import extras_of
-from pointworld_assets.snapshots.contents import chosen_by, provenance_of, refused_since
+from pointworld_assets.snapshots.contents import chosen_by, digests_of, provenance_of, snapshot_source, verdict_on
+from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.schemas import ANNOTATIONS, Row
 from pointworld_assets.tables.table_sets import Tables
-from pointworld_assets.training.actions import ClipActions
-from pointworld_assets.training.tars import stage_tars
+from pointworld_assets.training.actions import ClipActions, Gap
+from pointworld_assets.training.index import MIXTURE
 from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
-from pointworld_assets.workspace.files import Meter, Staging, digest_bytes
-from pointworld_assets.workspace.home import Inputs, Receipt
+from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.records import FORMAT, Model
 from pointworld_assets.workspace.text import repeated_flag, some_of
 
@@ -44,245 +49,267 @@ class CheckoutFacts(Model):
     name: str
 
 
-@dataclass
-class Checkout:
-    project: Project
-    snapshot: Snapshot
-    layout: Layout = "wds"
-    with_misfits: bool = False
-    excluded: Collection[str] = ()
-    """Shards to leave out."""
+class Checkout(Writer):
+    """`excluded` are shards to leave out."""
 
-    def __post_init__(self) -> None:
-        if unknown := sorted(set(self.excluded) - set(self.snapshot.version.shards)):
-            raise UsageError(f"Snapshot {self.snapshot.version.name} has no {some_of(unknown)} to exclude.")
-        if self.excluded and not self._shard_ids:
-            raise UsageError(f"--exclude leaves nothing of snapshot {self.snapshot.version.name}.")
+    kind = CHECKOUT
+    command_name = "snapshot checkout"
+    copies_flows = False
 
-    @property
-    def _shard_ids(self) -> list[str]:
-        return [shard_id for shard_id in self.snapshot.version.shards if shard_id not in self.excluded]
+    def __init__(
+        self,
+        project: Project,
+        snapshot: Snapshot,
+        layout: Layout = "wds",
+        with_misfits: bool = False,
+        excluded: Collection[str] = (),
+    ) -> None:
+        super().__init__(project, layout)
+        self._snapshot, self._version, self._excluded = snapshot, snapshot.version, sorted(excluded)
+        self._shard_ids = [shard_id for shard_id in self._version.shards if shard_id not in excluded]
+        self.with_misfits = with_misfits
+        self.tar_size = self._version.settings["tar_size"]
+        self.origin = project.pinned_origin if self._version.imported else self._recorded_origin
+        if unknown := sorted(set(excluded) - set(self._version.shards)):
+            raise UsageError(f"Snapshot {self._version.name} has no {some_of(unknown)} to exclude.")
+        if excluded and not self._shard_ids:
+            raise UsageError(f"--exclude leaves nothing of snapshot {self._version.name}.")
 
-    def plan(self, place: Destination | None) -> Plan:
-        """The plan that `write` would announce and carry out."""
-        with peek_at_folder(self.project.home, place, CHECKOUT) as out:
-            self._refuse_another_checkout(out)
-            return self._plan(out)
+    def part_names(self) -> list[str]:
+        return [MIXTURE] if self._has_own_order else self._shard_ids
 
-    def write(self, place: Destination) -> Report:
-        """A rerun skips finished shards. One that fails by its own fault does not hold up the others."""
-        out, receipts, failures = self._claim(place), {}, {}
-        plan, streak = self._plan(out), Streak()
-        self._route.announce(plan)
-        for done, price in enumerate(plan.prices, 1):
-            try:
-                receipts[price.shard_id] = receipt = self._fill(out, price)
-                self.project.progress(CHECKOUT)(receipt.size * done, receipt.size * len(plan.prices))
-                streak.note_success()
-            except UsageError:
-                raise
-            except (PointWorldError, OSError) as error:
-                failures[price.shard_id] = failure = self._route.blame(price.shard_id, error)
-                if not failure.is_own:
-                    raise
-                if cause := streak.why_stop(failure):
-                    raise ShardsFailedError(cause, failures) from error
-                self.project.listener.say(f"{price.shard_id} failed: {failure.message}")
-        if failures:
-            raise ShardsFailedError(f"{out.address} lacks {some_of(list(failures))}. The rest is written.", failures)
-        for shard_id in out.parts().keys() & self.excluded:
-            out.remove_part(shard_id)
-        return out.finish(self._describe(receipts))
+    def command(self) -> list[str]:
+        excluding = repeated_flag("--exclude", self._excluded)
+        return ["snapshot", "checkout", self._version.name, *excluding, "--format", self.layout, "--out"]
 
-    def _fill(self, out: OutputFolder, price: Price) -> Receipt:
-        blobs = SnapshotBlobs(self.snapshot, price.shard_id)
-        with self._route.reserving(price.shard_id, price.room_bytes) as meter:
-            receipt = self._finished(out, blobs) or self._write_shard(out, blobs, meter)
-            self._route.release(price.shard_id, but=set(map(episode_of, receipt.inputs.get("misfits", ()))))
-            if not packages_in(receipt):  # Earlier releases did not record it, so the folder could serve nothing.
-                out.save_record(price.shard_id, CHECKOUT, receipt.with_facts(self._facts(blobs)))
-            self._add_actions(out, blobs)
-        return receipt
+    def identity(self) -> object:
+        return [self.command(), self.with_misfits]
 
-    def _claim(self, place: Destination) -> OutputFolder:
-        out, name = output_folder(self.project.home, place, CHECKOUT), self.snapshot.version.name
-        with peek_at_folder(self.project.home, place, CHECKOUT) as found:
-            self._refuse_another_checkout(found)
-        excluding = repeated_flag("--exclude", self.excluded)
-        out.claim(
-            ["snapshot", "checkout", name, *excluding, "--format", self.layout, "--out", out.address], self.layout
-        )
-        with out.staging(CHECKOUT) as staging:
-            out.publish(CHECKOUT, CHECKOUT, staging, self._inputs([]), CheckoutFacts(name=name))
-        return out
+    def prepare(self, place: Destination | None) -> None:
+        with peek_at_folder(self.project, place, CHECKOUT) as out:
+            earlier = out.receipt(CHECKOUT, CHECKOUT)
+            if earlier and out.parts() and (earlier.facts["name"], earlier.inputs["format"]) != self._name_and_layout:
+                raise UsageError(
+                    f"{out.address} holds another checkout, of {earlier.facts['name']}. Choose a new or empty folder."
+                )
+        if self._version.imported:
+            self._require_its_release()
 
-    def _refuse_another_checkout(self, out: OutputFolder) -> None:
-        earlier = out.receipt(CHECKOUT, CHECKOUT)
-        if earlier and earlier.inputs != self._inputs([]) and out.parts():
-            raise UsageError(
-                f"{out.address} holds another checkout, of {earlier.facts['name']}. Choose a new or empty folder."
+    def expect(self, name: str) -> Part:
+        return self._part(name, judge=False)
+
+    def choose(self, name: str) -> Part:
+        """A home that lacks a shard's tables trusts a finished part."""
+        part = self._part(name, judge=False)
+        if part.certain or (self.out.is_current(name, self.inputs(part)) and not self._any_is_scanned(name)):
+            return part
+        return self._part(name, judge=True)
+
+    def fill_all(self, plan: Plan) -> None:
+        with self.out.staging(CHECKOUT) as staging:
+            self.out.publish(
+                CHECKOUT, CHECKOUT, staging, {"format": self.layout}, CheckoutFacts(name=self._version.name)
             )
+        super().fill_all(plan)
 
-    def _describe(self, receipts: dict[str, Receipt]) -> Description:
-        version, held = self.snapshot.version, {one for receipt in receipts.values() for one in clips_in(receipt)}
-        left_out = [clip_id for receipt in receipts.values() for clip_id in receipt.inputs.get("misfits", ())]
-        parts, notes = partial(SnapshotBlobs, self.snapshot), []
-        if left_out:
-            first = next(part for part, receipt in receipts.items() if "misfits" in receipt.inputs)
-            notes.append(f"Left out {len(left_out)} that {self._why_left_out(parts(first))}")
-            notes.append(f"They are {some_of(left_out)}. --with-misfits writes them too.")
-        elif self.with_misfits and (refused := [one for part in receipts for one in self._refused(parts(part))]):
-            notes.append(f"Warning: it holds {len(refused)} clips that the gate has since refused: {some_of(refused)}.")
-        if self.excluded:
-            notes.append(f"Left out {some_of(sorted(self.excluded))}, so this is not the whole snapshot.")
-        report = {"format": FORMAT, "snapshot": version.name, "revision": version.revision, "output": self.layout}
-        return Description(
-            "A checkout of PointWorld-DROID",
-            chosen_by(version)
-            | {
-                "snapshot": version.name,
-                "clips": len(held),
-                "left out": len(left_out) or None,
-                "excluded shards": ", ".join(sorted(self.excluded)) or None,
-            },
-            *self._terms(),
-            (row for part in receipts for row in self._rows(parts(part)) if row["clip_id"] in held),
-            self._language.instructions,
-            report | {"snapshot_id": version.id, "clips": len(held), "misfits": left_out, "notes": notes},
-        )
+    def copies(self, shard_id: str, digests: Digests) -> Copies:
+        return snapshot_source(self._snapshot, SnapshotBlobs(self._snapshot, shard_id), digests, self.out)
 
-    @cached_property
-    def _language(self) -> Tables:
-        """The snapshot's instructions, or the home's if it has none."""
-        if self.snapshot.version.tables.get(ANNOTATIONS.name):
-            return self.snapshot
-        for note in self.project.fetch_instructions():
-            self.project.listener.say(note)
-        return self.project.tables
+    def verdict(self, shard_id: str) -> Verdict | None:
+        if shard_id not in self._version.shards:
+            return super().verdict(shard_id)
+        return verdict_on(self.project, self._snapshot.shard(shard_id).entry)
+
+    def write_prices(self, part: Part, supply: Supply) -> list[Price]:
+        prices = supply.prices()
+        for number, price in enumerate(prices if self._version.imported else ()):
+            if not self.route.predict(price.shard_id):
+                uuids = {row["episode_uuid"] for row in part.rows if row["shard_id"] == price.shard_id}
+                prices[number] = self.route.price_to_judge(price.shard_id, uuids, price.keep_bytes)
+        return prices
+
+    def stage_flows(self, part: Part, supply: Supply, staging: Staging) -> None:
+        """From the clips' arrays. What the snapshot has only in its tables is completed from the home's scan."""
+        blobs = SnapshotBlobs(self._snapshot, part.name)
+        scans = StoredShard(self.project.home, blobs.listing.entry).scanned_episodes
+        for uuid, clip_ids in groupby((row["clip_id"] for row in part.rows), episode_of):
+            listing, scan = blobs.episode(uuid), None if blobs.listing.episodes[uuid] else scans.get(uuid)
+            extras = {clip_id: clip.extras for clip_id, clip in listing.clips.items()}
+            extras |= {clip.id: extras_of(clip) for clip in (scan.clips if scan else ()) if not clip.problem}
+            with staging.path(f"{uuid}{FLOWS_SUFFIX}") as path, h5py.File(path, "w", locking=False) as file:
+                file.attrs.update({name: v for name, v in (scan or listing).attributes.items() if v is not None})
+                for clip_id in clip_ids:
+                    fields = decode_payloads(supply.read(part.name, clip_id))
+                    robot = {name: fields[name] for name in ROBOT_FIELDS}
+                    robot |= {name: decode_joints(content) for name, content in extras.get(clip_id, {}).items()}
+                    write_clip(file, key_of(clip_id), robot, by_camera(fields))
 
     @cached_property
-    def _recordings(self) -> Recordings:
+    def recordings(self) -> Recordings:
         return Recordings(self.project.trajectories, self._language)
 
-    def _plan(self, out: OutputFolder) -> Plan:
-        self._route = Route(self.project, out)
-        prices = []
-        for shard_id in self._shard_ids:
-            blobs = SnapshotBlobs(self.snapshot, shard_id)
-            prices.append(
-                Price(shard_id, len(blobs.listing.episodes)) if self._finished(out, blobs) else self._price(out, blobs)
-            )
-        return Plan(self.project, "snapshot checkout", prices, out.disk_path, uploads=out.uploads)
+    def instructions(self) -> Mapping[str, list[str]]:
+        return self._language.instructions
 
-    def _size(self, source: ClipSource, blobs: SnapshotBlobs, clips: dict[str, ClipListing]) -> int:
-        size = sum(chunk.size for clip in clips.values() for chunk in clip.chunks)
-        size = size or sum(row["size"] for clip_id, row in blobs.contents.items() if clip_id in clips)
-        size = size or sum(clip_sizes(source.shard, clips).values())
-        return size or source.shard.entry.bytes_of(len(set(map(episode_of, clips))))
+    def actions(self, part: Part) -> Actions:
+        """The snapshot's own, or a recording's if its commands are those that the snapshot knew."""
+        inputs, from_recording = super().actions(part)
+        rows = {row["clip_id"]: row for row in part.rows}
 
-    def _misfits(self, blobs: SnapshotBlobs) -> list[str]:
-        return [] if self.with_misfits else sorted(self._refused(blobs))
+        @cache
+        def stored(shard_id: str) -> dict[str, ClipActions]:
+            blob = self._snapshot.shard(shard_id).actions
+            return StoredActions.from_bytes(self._snapshot.blobs.read(blob), blob).clips if blob else {}
 
-    def _clips(self, blobs: SnapshotBlobs) -> dict[str, ClipListing]:
-        misfits, episodes = set(self._misfits(blobs)), map(blobs.episode, blobs.listing.episodes)
-        return {name: clip for episode in episodes for name, clip in episode.clips.items() if name not in misfits}
+        def look_up(clip_id: str) -> ClipActions:
+            row = rows[clip_id]
+            if (found := stored(row["shard_id"]).get(clip_id)) and found.commands:
+                return found._replace(instructions=self.recordings.instructions_of(clip_id))
+            found = from_recording(clip_id)
+            if found.digest and row.get("actions_digest") not in (None, found.digest):
+                return ClipActions(found.instructions, why_none=Gap.OTHER_COMMANDS)
+            return found
 
-    @cached_property
-    def _digest(self) -> str:
-        return digest_bytes(self.snapshot.version.to_bytes())
+        return [inputs, [row.get("actions_digest") for row in part.rows]], look_up
 
-    def _inputs(self, misfits: list[str]) -> Inputs:
-        return {"snapshot": self._digest, "format": self.layout, **({"misfits": misfits} if misfits else {})}
+    def describe(self, pending: list[str]) -> Description:
+        if failures := {name: outcome.failure for name, outcome in self.outcomes.items() if outcome.failure}:
+            causes = " ".join(dict.fromkeys(failure.message for failure in list(failures.values())[:3]))
+            lack = f"{self.out.address} lacks {some_of(list(failures))}. The rest is written. {causes}"
+            raise ShardsFailedError(lack, (name for name, failure in failures.items() if failure.is_own))
+        version, abouts = self._version, [outcome.facts.about for outcome in self.outcomes.values()]
+        held = sum(len(outcome.facts.clips) for outcome in self.outcomes.values())
+        refused, notes = [clip_id for about in abouts for clip_id in about["refused"]], []
+        left_out = [] if self.with_misfits else refused
+        if left_out:
+            notes.append(f"Left out {len(left_out)} that {next(about['why'] for about in abouts if about['refused'])}")
+            notes.append(f"They are {some_of(left_out)}. --with-misfits writes them too.")
+        elif refused:
+            notes.append(f"Warning: it holds {len(refused)} clips that the gate has since refused: {some_of(refused)}.")
+        if self._excluded:
+            notes.append(f"Left out {some_of(self._excluded)}, so this is not the whole snapshot.")
+        added = (receipt.added for receipt in self.out.parts().values() if receipt and receipt.added)
+        report = {
+            "format": FORMAT,
+            "snapshot": version.name,
+            "revision": version.revision,
+            "output": self.layout,
+            "snapshot_id": version.id,
+            "clips": held,
+            "misfits": left_out,
+            "with_other_commands": sum(one.gaps.get(Gap.OTHER_COMMANDS.value, 0) for one in added),
+            "notes": notes,
+        }
+        facts = {
+            "snapshot": version.name,
+            "clips": held,
+            "left out": len(left_out) or None,
+            "excluded shards": ", ".join(self._excluded) or None,
+        }
+        return Description("A checkout of PointWorld-DROID", chosen_by(version) | facts, *self._terms(), report)
 
-    def _finished(self, out: OutputFolder, blobs: SnapshotBlobs) -> Receipt | None:
-        receipt = out.receipt(blobs.listing.entry.shard_id, CHECKOUT)
-        return None if not receipt or out.why_outdated(receipt, self._inputs(self._misfits(blobs))) else receipt
-
-    def _write_shard(self, out: OutputFolder, blobs: SnapshotBlobs, meter: Meter) -> Receipt:
-        source, shard_id = self._supplied(out, blobs), blobs.listing.entry.shard_id
-        clips, inputs = self._clips(blobs), self._inputs(self._misfits(blobs))  # The download may have found misfits.
-        with out.staging(shard_id, meter=meter) as staging:
-            if self.layout == "wds":
-                labels = {clip_id: clip.split for clip_id, clip in clips.items()}
-                stage_tars(staging, shard_id, labels, source.read, self.snapshot.version.settings["tar_size"])
+    def _part(self, name: str, judge: bool) -> Part:
+        part = Part(name, [], {"refused": [], "why": ""})
+        for shard_id in self._shard_ids if name == MIXTURE else [name]:
+            blobs = SnapshotBlobs(self._snapshot, shard_id)
+            rows = self._stored_rows(blobs)
+            if not self._version.imported:
+                verdict = verdict_on(self.project, blobs.listing.entry)
+                refused = verdict.refused({clip_id: row["clip_digest"] for clip_id, row in rows.items()})
+                why = "misfit, or whose shard the gate has since refused."
+            elif not rows:
+                continue
             else:
-                _stage_flows(source, clips, staging, blobs)
-            return out.publish_part(shard_id, staging, inputs, self._facts(blobs))
+                uuids = set(map(episode_of, rows))
+                judged = self.route.judge(shard_id, uuids) if judge else self.route.predict(shard_id)
+                part.certain &= bool(judged and judged.certain)
+                rows, refused, why = _as_judged(rows, judged) if judged else (rows, [], "")
+            part.about = {"refused": part.about["refused"] + refused, "why": part.about["why"] or (refused and why)}
+            part.rows += [row for clip_id, row in rows.items() if self.with_misfits or clip_id not in refused]
+        if name == MIXTURE:
+            part.rows.sort(key=lambda row: row["position"] or 0)
+        part.waiting = [] if self.with_misfits else set(map(episode_of, part.about["refused"]))
+        return part
 
-    def _facts(self, blobs: SnapshotBlobs) -> PartFacts:
-        entry = blobs.listing.entry
-        package = entry.digest if self.layout == "wds" else rebuilt_package(entry)
-        return PartFacts(clips=list(self._clips(blobs)), packages=[package])
+    def _stored_rows(self, blobs: SnapshotBlobs) -> dict[str, Row]:
+        shard_id, rows = blobs.listing.entry.shard_id, {}
+        judged, clips = (
+            {row["clip_id"]: row for row in self._snapshot.rows(t, shard_id)} for t in ("alignment", "clips")
+        )
+        scenes = {row["episode_uuid"]: row["scene_path"] for row in self._snapshot.rows("episodes", shard_id)}
+        # What neither the snapshot nor the home knows of a clip, the folder learned when it was written.
+        digests, written = digests_of(self._snapshot, blobs), self.out.clips(shard_id)
+        for clip_id, listed in blobs.contents.items():
+            row = bare_row(shard_id, clip_id) | judged.get(clip_id, {}) | clips.get(clip_id, {}) | listed
+            named = {
+                "shard_id": shard_id,
+                "episode_uuid": episode_of(clip_id),
+                "scene_path": scenes.get(episode_of(clip_id)),
+            }
+            rows[clip_id] = row | named | {"clip_digest": digests[clip_id] or written.get(clip_id)}
+        return rows
 
-    # An imported snapshot does the rest in its own way.
+    def _any_is_scanned(self, name: str) -> bool:
+        return any(map(self.route.predict, self._shard_ids if name == MIXTURE else [name]))
 
-    def _terms(self) -> tuple[Provenance, dict[str, bytes]]:
-        version = self.snapshot.version
-        return provenance_of(version), {name: self.snapshot.blobs.read(blob) for name, blob in version.licences.items()}
+    def _require_its_release(self) -> None:
+        project, version = self.project, self._version
+        project.trajectories.validate()
+        pin_unless_pinned(project, project.listener.say)
+        split, present = project.fetch_split(), {shard_id: entry.digest for shard_id, entry in project.entries.items()}
+        if changed := [one for one in self._shard_ids if self._snapshot.shard(one).entry.digest != present.get(one)]:
+            raise ShardsFailedError(
+                f"The package of {some_of(changed)} at this home's SOURCE is not the one that {version.name} was made "
+                f"from. Give a new home a SOURCE with the revision {version.revision}; on the Hub, add @REVISION.",
+                changed if changed != self._shard_ids else (),
+            )
+        contents = {} if version.id else self._snapshot.contents()
+        if moved := [clip_id for clip_id, row in contents.items() if split.label(clip_id) != row["split"]]:
+            raise PointWorldError(
+                f"{version.name} has no id, so only this home's SPLIT can prove its splits, and that differs for "
+                f"{some_of(moved)}. Set the SPLIT that `snapshot show` gives, or ask for the file again."
+            )
 
-    def _refused(self, blobs: SnapshotBlobs) -> list[str]:
-        return refused_since(self.project, blobs)
-
-    def _why_left_out(self, blobs: SnapshotBlobs) -> str:
-        return "misfit, or whose shard the gate has since refused."
-
-    def _price(self, out: OutputFolder, blobs: SnapshotBlobs) -> Price:
-        source, clips = SnapshotSource(self.snapshot, blobs, out), self._clips(blobs)
-        uuids = set(map(episode_of, clips))
-        return self._route.price(source.shard, uuids, bool(source.missing(clips)), self._size(source, blobs, clips))
-
-    def _supplied(self, out: OutputFolder, blobs: SnapshotBlobs) -> ClipSource:
-        source = SnapshotSource(self.snapshot, blobs, out)
-        self._route.supply(source, self._clips(blobs), origin=self._origin)
-        return source
-
-    def _origin(self) -> tuple[Source, str]:
+    def _recorded_origin(self) -> tuple[Source, str]:
         # A folder may have moved to where SOURCE points now; the checksums will tell.
-        version, settings = self.snapshot.version, self.project.settings
+        version, settings = self._version, self.project.settings
         is_gone = abilities_of(version.source).on_disk and not Path(version.source).is_dir()
         address = settings.source if is_gone and abilities_of(settings.source).own_copy else version.source
         return open_source(address, settings, self.project.listener.say), version.revision
 
-    def _rows(self, blobs: SnapshotBlobs) -> list[Row]:
-        names = ("episodes", "alignment", "clips")
-        episodes, judged, rows = (self.snapshot.rows(name, blobs.listing.entry.shard_id) for name in names)
-        scenes = {row["episode_uuid"]: {"scene_path": row["scene_path"]} for row in episodes}
-        by_id = {row["clip_id"]: row | blobs.contents.get(row["clip_id"], {}) for row in judged}
-        return [by_id[row["clip_id"]] | scenes[row["episode_uuid"]] | row for row in rows]
+    def _terms(self) -> tuple[Provenance, dict[str, bytes]]:
+        version, provenance = self._version, provenance_of(self._version)
+        if version.imported:
+            return provenance._replace(synthetic=self.project.manifest.synthetic), self.project.licences()
+        return provenance, {name: self._snapshot.blobs.read(blob) for name, blob in version.licences.items()}
 
-    def _add_actions(self, out: OutputFolder, blobs: SnapshotBlobs) -> None:
-        source = SnapshotSource(self.snapshot, blobs, out)
+    @property
+    def _name_and_layout(self) -> tuple[str, str]:
+        return self._version.name, self.layout
 
-        @cache
-        def stored() -> dict[str, ClipActions]:
-            blob = blobs.listing.actions
-            return StoredActions.from_bytes(self.snapshot.blobs.read(blob), blob).clips if blob else {}
+    @cached_property
+    def _has_own_order(self) -> bool:
+        """Whether it was made of a mixture, whose tars a checkout gives again."""
+        rows = self._snapshot.contents(self._shard_ids[0]).values()
+        return self.layout == "wds" and any(row.get("position") is not None for row in rows)
 
-        @cache
-        def rows() -> dict[str, Row]:
-            self._recordings.begin_fetching(found := self._rows(blobs))
-            return {row["clip_id"]: row for row in found}
-
-        def look_up(clip_id: str) -> ClipActions:
-            if (found := stored().get(clip_id)) and found.commands:
-                return found._replace(instructions=self._recordings.instructions_of(clip_id))
-            joints = decode_payloads(source.read(clip_id, ["joint_positions.npy"]))["joint_positions"]
-            return self._recordings.actions_of(rows()[clip_id], joints)
-
-        write_action_files(out, source.shard.id, CHECKOUT, self._recordings.instructions_digest, look_up)
+    @cached_property
+    def _language(self) -> Tables:
+        """The snapshot's instructions, or the home's if it has none."""
+        if self._version.tables.get(ANNOTATIONS.name):
+            return self._snapshot
+        for note in self.project.fetch_instructions():
+            self.project.listener.say(note)
+        return self.project.tables
 
 
-def _stage_flows(source: ClipSource, clips: dict[str, ClipListing], staging: Staging, blobs: SnapshotBlobs) -> None:
-    """What a snapshot has only from its tables is completed from the home's scan."""
-    scans = StoredShard(source.shard.home, source.shard.entry).scanned_episodes
-    for uuid, clip_ids in groupby(clips, episode_of):
-        scan = None if blobs.listing.episodes[uuid] else scans.get(uuid)
-        attributes = (scan or blobs.episode(uuid)).attributes
-        extras = {clip.id: extras_of(clip) for clip in (scan.clips if scan else ()) if clip.id in clips}
-        with staging.path(f"{uuid}{FLOWS_SUFFIX}") as path, h5py.File(path, "w", locking=False) as file:
-            file.attrs.update({name: value for name, value in attributes.items() if value is not None})
-            for clip_id in clip_ids:
-                fields, joints = source.fields(clip_id), extras.get(clip_id, clips[clip_id].extras)
-                robot = {name: fields[name] for name in ROBOT_FIELDS}
-                robot |= {name: decode_joints(content) for name, content in joints.items()}
-                write_clip(file, key_of(clip_id), robot, by_camera(fields))
+def _as_judged(rows: dict[str, Row], judged: JudgedShard) -> tuple[dict[str, Row], list[str], str]:
+    """A stranger's rows with the home's own columns, the clips that its gate does not pass, and why."""
+    labels, own = {clip_id: row["split"] for clip_id, row in rows.items()}, {}
+    for row in folder_rows(judged.shard, labels, judged.alignment):
+        stated = {name: rows[row["clip_id"]].get(name) for name in ("actions_digest", "position")}
+        own[row["clip_id"]] = row | stated | {"clip_digest": rows[row["clip_id"]]["clip_digest"] or row["clip_digest"]}
+    usable = set(judged.usable(set(map(episode_of, rows))))
+    refused = [clip_id for clip_id in rows if clip_id not in usable]
+    cause = judged.refusal or (refused and own[refused[0]].get("reason")) or "there is no such clip"
+    return own, refused, f"this home's gate does not pass: {cause}"

@@ -1,21 +1,23 @@
 """What a snapshot holds: its episodes for programs, and a description for people."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from pointworld_assets.clips.clip_source import SnapshotSource
-from pointworld_assets.clips.places import SnapshotBlobs
+from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.folder import Folder
+from pointworld_assets.clips.places import Digests, SnapshotBlobs
 from pointworld_assets.clips.snapshot_store import VERSIONS, Snapshot, Version, list_versions
 from pointworld_assets.clips.stored import StoredShard
+from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.datasets.description import Provenance, describe_data
 from pointworld_assets.droid.calibration import Calibration
-from pointworld_assets.droid.flows import Episode
+from pointworld_assets.droid.flows import Episode, field_names
+from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.engine.access import HomeRecords
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Rows, Shown
-from pointworld_assets.outputs.description import Provenance, describe_data
 from pointworld_assets.tables.schemas import CONTENTS
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value, stamp
@@ -25,23 +27,53 @@ _COUNTS = ("clips", "missing", "samples", "left out")
 
 
 def open_stored_episode(project: Project, snapshot: Snapshot, shard_id: str, uuid: str) -> Episode:
+    """Without the clips that the gate has refused since."""
     blobs = SnapshotBlobs(snapshot, shard_id) if shard_id in snapshot.version.shards else None
     if not blobs or uuid not in blobs.listing.episodes:
         raise PointWorldError(f"Snapshot {snapshot.version.name} does not hold {uuid}.")
-    episode = SnapshotSource(snapshot, blobs).episode(uuid, hidden=refused_since(project, blobs, [uuid]))
+    digests = {
+        clip_id: digest for clip_id, digest in digests_of(snapshot, blobs).items() if episode_of(clip_id) == uuid
+    }
+    hidden, listing = verdict_on(project, blobs.listing.entry).refused(digests), blobs.episode(uuid)
+    extras = {clip_id: clip.extras for clip_id, clip in listing.clips.items()}
+    clips = {
+        clip_id: StoredFields(field_names(blobs.contents[clip_id]["cameras"]), extras.get(clip_id, {}))
+        for clip_id in digests
+        if clip_id not in hidden
+    }
+    source = snapshot_source(snapshot, blobs, digests)
+    if snapshot.version.with_data:
+        source.cost = "`pointworld-assets verify` looks for damage."
+    else:
+        source.cost += " `snapshot checkout` fetches it."
+    episode = StoredEpisode(uuid, listing.attributes, clips, source.read, hidden)
     episode.records = HomeRecords(project, snapshot, lambda: snapshot.rows("alignment", shard_id))
     return episode
 
 
-def refused_since(project: Project, blobs: SnapshotBlobs, uuids: Iterable[str] | None = None) -> list[str]:
-    """Those of a snapshot's clips that the gate now refuses, in the very package that their shard came from."""
-    entry = blobs.listing.entry
-    present = project.entries.get(entry.shard_id)
-    if present and present.digest != entry.digest:
-        return []
-    clip_ids = (clip_id for uuid in uuids or blobs.listing.episodes for clip_id in blobs.episode(uuid).clips)
-    verdict = Shard(project, entry.shard_id).current_verdict if present else Verdict(StoredShard(project.home, entry))
-    return verdict.refused(clip_ids)
+def digests_of(snapshot: Snapshot, blobs: SnapshotBlobs) -> Digests:
+    """Of one shard's clips. Where the snapshot lacks one, the home's scan of the same package may have it."""
+    digests = {clip_id: row["clip_digest"] for clip_id, row in blobs.contents.items()}
+    if all(digests.values()):
+        return digests
+    scanned = StoredShard(snapshot.home, blobs.listing.entry).digests
+    return {clip_id: digest or scanned.get(clip_id) for clip_id, digest in digests.items()}
+
+
+def snapshot_source(
+    snapshot: Snapshot, blobs: SnapshotBlobs, digests: Digests, folder: Folder | None = None
+) -> ClipSource:
+    """The snapshot's own blobs come first. A download is of the package that it recorded."""
+    source = ClipSource(StoredShard(snapshot.home, blobs.listing.entry), digests, folder=folder)
+    source.add([blobs])
+    return source
+
+
+def verdict_on(project: Project, entry: ShardEntry) -> Verdict:
+    """The shard may have another package by now, or have left the release."""
+    if entry.shard_id in project.entries:
+        return Shard(project, entry.shard_id).current_verdict
+    return Verdict(StoredShard(project.home, entry))
 
 
 def provenance_of(version: Version) -> Provenance:
@@ -106,6 +138,6 @@ def describe_snapshot(version: Version) -> str:
         "source": version.source,
     }
     if not version.id:
-        facts["id"] = "not recorded, since an earlier release made it or scanned its clips; its checkout has one"
+        facts["id"] = "not recorded, since the digests of some clips were not known; its checkout has one"
     described = describe_data(version.id, facts, provenance_of(version), list(version.licences))
     return f"# Snapshot {version.name} of PointWorld-DROID\n\n{described}"

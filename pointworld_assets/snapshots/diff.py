@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pointworld_assets.clips.places import SnapshotBlobs
-from pointworld_assets.clips.snapshot_store import ShardListing, Snapshot
+from pointworld_assets.clips.snapshot_store import Snapshot
 from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.droid.manifest import RELEASE
+from pointworld_assets.snapshots.contents import snapshot_source
+from pointworld_assets.tables.schemas import ANNOTATIONS, Row
 from pointworld_assets.training.decode import stem
+from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.files import digest_bytes
 
 Facts = dict[str, dict[str, Any]]
-"""By clip: a value for each column, and a digest for each array."""
+"""By clip: a value for each column."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Diff:
 def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
     def blobs(snapshot: Snapshot, shard_id: str) -> list[str | None]:
         version = snapshot.version
-        whole = (version.tables[name].get(RELEASE) for name in version.own)
+        whole = (version.tables.get(name, {}).get(RELEASE) for name in (*version.own, ANNOTATIONS.name))
         return [
             version.shards.get(shard_id),
             *(parts.get(shard_id) for parts in version.tables.values()),
@@ -35,15 +39,14 @@ def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
 
     shard_ids = [s for s in {*old.version.shards, *new.version.shards} if blobs(old, s) != blobs(new, s)]
     before, after = _columns(old, shard_ids), _columns(new, shard_ids)
-    old_episodes, new_episodes = _episodes(old, shard_ids), _episodes(new, shard_ids)
     changed = {clip: _differing(before[clip], after[clip]) for clip in before.keys() & after.keys()}
-    for uuid in old_episodes.keys() & new_episodes.keys():
-        was, now = old_episodes[uuid], new_episodes[uuid]
-        by_parts = was.by_parts or now.by_parts
-        if was.entry.digest != now.entry.digest if by_parts else was.episodes[uuid] != now.episodes[uuid]:
-            old_arrays, new_arrays = _arrays(old, was, uuid, by_parts), _arrays(new, now, uuid, by_parts)
-            for clip in old_arrays.keys() & new_arrays.keys():
-                changed[clip] += _differing(old_arrays[clip], new_arrays[clip])
+    old_clips, new_clips = _clips(old, shard_ids), _clips(new, shard_ids)
+    for clip in old_clips.keys() & new_clips.keys():
+        changed.setdefault(clip, []).extend(_differing_contents(old_clips[clip], new_clips[clip]))
+    if old.instructions and new.instructions:
+        for clip, names in changed.items():
+            if old.instructions.get(uuid := episode_of(clip).lower()) != new.instructions.get(uuid):
+                names.append("instructions")
     return Diff(
         added=sorted(after.keys() - before.keys(), key=clip_order),
         removed=sorted(before.keys() - after.keys(), key=clip_order),
@@ -70,14 +73,38 @@ def _columns(snapshot: Snapshot, shard_ids: Iterable[str]) -> Facts:
     return facts
 
 
-def _episodes(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, ShardListing]:
-    listings = (snapshot.shard(shard_id) for shard_id in shard_ids if shard_id in snapshot.version.shards)
-    return {uuid: listing for listing in listings for uuid in listing.episodes}
+class _Clip(NamedTuple):
+    snapshot: Snapshot
+    blobs: SnapshotBlobs
+    row: Row
+
+    def members(self) -> dict[str, str]:
+        """A digest of each array. It raises unless some place holds the clip."""
+        digests = {self.row["clip_id"]: self.row["clip_digest"]}
+        payloads = snapshot_source(self.snapshot, self.blobs, digests).read(self.row["clip_id"])
+        return {stem(payload.field): digest_bytes(payload.content) for payload in payloads}
 
 
-def _arrays(snapshot: Snapshot, listing: ShardListing, uuid: str, by_parts: bool) -> Facts:
-    """Where one side has no digests, only the packages can be compared."""
-    clips = SnapshotBlobs(snapshot, listing.entry.shard_id).episode(uuid).clips.items()
-    if by_parts:
-        return {name: {"package": listing.entry.digest} for name, _ in clips}
-    return {name: {**{stem(chunk.field): chunk.sha256 for chunk in clip.chunks}, **clip.extras} for name, clip in clips}
+def _clips(snapshot: Snapshot, shard_ids: Iterable[str]) -> dict[str, _Clip]:
+    shards = (SnapshotBlobs(snapshot, shard_id) for shard_id in shard_ids if shard_id in snapshot.version.shards)
+    return {clip_id: _Clip(snapshot, blobs, row) for blobs in shards for clip_id, row in blobs.contents.items()}
+
+
+def _differing_contents(was: _Clip, now: _Clip) -> list[str]:
+    """What only one side knows is not compared."""
+
+    def differs(column: str) -> bool:
+        return None not in (was.row.get(column), now.row.get(column)) and was.row[column] != now.row[column]
+
+    names = ["actions"] if differs("actions_digest") else []
+    names += ["position"] if was.row.get("position") != now.row.get("position") else []
+    if differs("clip_digest"):
+        try:
+            names += _differing(was.members(), now.members())
+        except PointWorldError:
+            names.append("arrays")
+    if was.blobs.listing.entry.digest != now.blobs.listing.entry.digest:
+        names += [] if was.row["clip_digest"] and now.row["clip_digest"] else ["package"]
+        before, after = was.blobs.clip(was.row["clip_id"]), now.blobs.clip(now.row["clip_id"])
+        names += _differing(before.extras, after.extras) if before and after else []
+    return names

@@ -5,10 +5,12 @@ A file that is read is a stranger's. Each value is checked against its declared 
 
 import gzip
 import hashlib
+import os
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -18,13 +20,12 @@ import pyarrow as pa
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 from pydantic_core import from_json, to_json
 
-from pointworld_assets.clips.places import SnapshotBlobs
 from pointworld_assets.clips.snapshot_store import BlobWriter, ShardListing, Snapshot, Version, list_versions
+from pointworld_assets.datasets.description import public_settings
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, SHARD, clip_order, episode_of
 from pointworld_assets.droid.manifest import RELEASE, ShardEntry
-from pointworld_assets.outputs.description import public_settings
 from pointworld_assets.snapshots.upkeep import add_snapshot
-from pointworld_assets.tables.parquet import TYPE, Columns, encode_batches, read_columns, typed_batch
+from pointworld_assets.tables.parquet import TYPE, encode_batches, read_columns, typed_batch
 from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, STORED_INVENTORY, TABLES, Row, Table
 from pointworld_assets.tables.user_table import TABLE_NAME, UserTable
 from pointworld_assets.training.identity import Labelled, id_of_samples
@@ -33,7 +34,7 @@ from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.errors import UsageError, explain
 from pointworld_assets.workspace.files import staging_beside
 from pointworld_assets.workspace.home import Home
-from pointworld_assets.workspace.records import require_known_format
+from pointworld_assets.workspace.records import FORMAT, require_known_format
 from pointworld_assets.workspace.text import format_bytes
 
 MOST_FILE_BYTES = 500_000_000
@@ -75,6 +76,9 @@ class _Header(BaseModel):
 
 def export_snapshot(snapshot: Snapshot, path: Path) -> int:
     """Returns the file's size. Equal snapshots give equal bytes."""
+    if os.path.lexists(path) and not _is_snapshot_file(path):
+        raise UsageError(f"{path} exists, and is not a snapshot's file. Choose another name.")
+    snapshot.contents(next(iter(snapshot.version.shards)))  # It raises if the snapshot lacks that table.
     with staging_beside(path.absolute()) as staging:
         with staging.open(path.name) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:  # type: ignore[call-overload]
             for line in _lines_of(snapshot):
@@ -83,21 +87,31 @@ def export_snapshot(snapshot: Snapshot, path: Path) -> int:
     return path.stat().st_size
 
 
+def _is_snapshot_file(path: Path) -> bool:
+    with suppress(OSError, EOFError, ValueError, AttributeError, zlib.error):
+        return bool(from_json(next(_read_lines(path), b"")).get("kind") == _KIND)
+    return False
+
+
 def _lines_of(snapshot: Snapshot) -> Iterator[object]:
     version = snapshot.version
     own = {name: table.model_dump() | {"origin": Path(table.origin).name} for name, table in version.own.items()}
     public = {
         name: text if name in ("find", "where") else _PLACE.sub("", text) for name, text in version.origin.items()
     }
-    stated = {"kind": _KIND, "settings": public_settings(version.settings), "origin": public, "own": own}
+    stated = {
+        "kind": _KIND,
+        "format": FORMAT,
+        "settings": public_settings(version.settings),
+        "origin": public,
+        "own": own,
+    }
     yield _Header.model_validate(dict(version) | stated)
     episodes = set[str]()
     for shard_id in version.shards:
-        blobs = SnapshotBlobs(snapshot, shard_id)
-        episodes.update(blobs.listing.episodes)
-        yield {"shard": blobs.listing.entry.model_dump(exclude={"remote_prefix"})}
-        if shard_id not in version.tables.get(CONTENTS.name, {}):
-            yield {"table": CONTENTS.name, "part": shard_id, "columns": _contents_from_listings(blobs)}
+        listing = snapshot.shard(shard_id)
+        episodes.update(listing.episodes)
+        yield {"shard": listing.entry.model_dump(exclude={"remote_prefix"})}
     # A snapshot of chosen clips stores some tables whole. Its file holds only their rows about those clips.
     is_choice = version.where is not None or bool(version.origin)
     clip_ids = [row["clip_id"] for one in version.shards for row in snapshot.rows("clips", one)] if is_choice else []
@@ -107,14 +121,6 @@ def _lines_of(snapshot: Snapshot) -> Iterator[object]:
             key = next(column for column in table.names if column in among) if is_choice and part == RELEASE else ""
             for columns in read_columns(snapshot.blobs.checked_path(blob), table, key, among.get(key, ())):
                 yield {"table": name, "part": part, "columns": columns}
-
-
-def _contents_from_listings(blobs: SnapshotBlobs) -> Columns:
-    """For a snapshot of an earlier release."""
-    clips = {name: clip for uuid in blobs.listing.episodes for name, clip in blobs.episode(uuid).clips.items()}
-    serials = ([c.field.split("_")[1] for c in clip.chunks if c.field.endswith(".jpg")] for clip in clips.values())
-    sizes = [sum(chunk.size for chunk in clip.chunks) for clip in clips.values()]
-    return {"clip_id": list(clips), "split": [c.split for c in clips.values()], "size": sizes, "cameras": list(serials)}
 
 
 def _declared(own: dict[str, UserTable]) -> dict[str, Table]:
@@ -200,7 +206,7 @@ def _store(path: Path, writer: BlobWriter, version: Version) -> Version:
             if shard_id not in version.tables[table]:
                 version.tables[table][shard_id] = writer.put(encode_batches(TABLES[table], []), compress=False)
         uuids = (episodes[shard_id] & set(entry.episodes)).union(episode_of(one) for _, one, _ in held[shard_id])
-        listing = ShardListing(entry=entry, episodes=dict.fromkeys(sorted(uuids), ""), by_parts=True)
+        listing = ShardListing(entry=entry, episodes=dict.fromkeys(sorted(uuids), ""))
         version.shards[shard_id] = writer.put(listing.to_bytes())
     if (
         not entries

@@ -6,17 +6,24 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from pointworld_assets.clips.snapshot_store import Blobs, BlobWriter, Snapshot, Version, list_versions, version_name
+from pointworld_assets.clips.snapshot_store import (
+    SNAPSHOTS,
+    Blobs,
+    BlobWriter,
+    Snapshot,
+    Version,
+    list_versions,
+    version_name,
+)
+from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.engine.integrity import Damage
 from pointworld_assets.engine.project import Project
-from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.snapshots.capture import capture, new_version
 from pointworld_assets.snapshots.capture_folder import capture_folder
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import remove_durably
 from pointworld_assets.workspace.home import Home
 
-SNAPSHOTS = "snapshots"
 _UNSWEPT = "snapshots/unswept"
 """While it exists, there may be blobs that no version needs."""
 _TO_REPAIR = "snapshots/to-repair"
@@ -119,10 +126,9 @@ def repair_store(project: Project) -> list[str]:
         while (lost := _lost_blobs(home, versions)) != tried:  # A mended listing may show more that is lost.
             tried, damaged_names = lost, {name for names in lost.values() for name in names}
             for where, with_data in {(v.where, v.with_data) for v in versions if v.name in damaged_names}:
-                for by_parts in (False,) if with_data else (False, True):
-                    with suppress(PointWorldError):
-                        writer = BlobWriter(staging, only=lost)
-                        capture(project, writer, new_version(project, writer, "repair", "", where, with_data), by_parts)
+                with suppress(PointWorldError):
+                    writer = BlobWriter(staging, only=lost)
+                    capture(project, writer, new_version(project, writer, "repair", "", where, with_data))
         for path in home.root.glob(f"{_QUARANTINE}/*"):
             if path.name not in lost:
                 path.unlink()

@@ -8,6 +8,7 @@ from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.status import shard_state
 from pointworld_assets.engine.step import Step
 from pointworld_assets.steps.measurement import MeasurementStep, declare, declared_steps, load_steps
+from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import Listener
 
@@ -47,7 +48,7 @@ def open_project(
     only: Collection[str] | None = None,
 ) -> Project:
     """`load` runs the user's measurement files, as is needed to take their steps: all, or `only` these."""
-    home = home or Home.open()
+    home = home or open_home()
     loaded = {name: step for name, step in load_steps(home).items() if only is None or name in only} if load else {}
     declare(home, loaded.values())
     steps = graph_with((declared_steps(home, active=not load) | loaded).values())

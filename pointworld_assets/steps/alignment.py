@@ -1,9 +1,9 @@
 """The `alignment` step: the gate."""
 
-from pointworld_assets.clips.legacy import PARTIAL
 from pointworld_assets.clips.stored import GATE, SCAN
 from pointworld_assets.clips.verdict import off_stride_among
 from pointworld_assets.droid.judging import Alignment, GateFacts, align, allows_export, trajectory_names
+from pointworld_assets.engine.budget import bytes_to_add
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Check, Finding, Job, Rows, Shown, Step, StepResult, warning
 from pointworld_assets.tables.schemas import TABLES
@@ -35,11 +35,11 @@ class AlignmentStep(Step[GateFacts]):
 
     def inputs(self, shard: Shard) -> Inputs:
         return {
-            "scan": shard.all_receipts[SCAN].version,
+            "scan": shard.receipts[SCAN].version,
             "TRAJECTORIES": shard.project.trajectories.identity,
             "MAX_STRIDE": shard.settings.max_stride,
             "MISFIT_SHARE": shard.settings.misfit_share,
-        } | ({} if SCAN in shard.receipts else {PARTIAL: shard.entry.digest})
+        }
 
     def build(self, job: Job) -> StepResult[GateFacts]:
         shard, trajectories = job.shard, job.shard.project.trajectories
@@ -48,7 +48,7 @@ class AlignmentStep(Step[GateFacts]):
             shard.home.void(shard.id, self.name, "its recheck did not finish")
         trajectories.fetch(shard.id, sorted(set(trajectory_names(trajectories, shard.scan).values())), job.afresh)
         rows, facts = judge(shard)
-        shard.verdict.remember(rows, facts.blocked)
+        shard.verdict.remember(rows, facts)
         job.stage_table("alignment", rows)
         version = digest_value([job.staging.outputs, facts.blocked])
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
@@ -60,6 +60,10 @@ class AlignmentStep(Step[GateFacts]):
         # Recordings stay cached, or a return to the earlier setting would fetch them anew.
         cached = shard.verdict.receipt.outputs if shard.verdict.receipt else ()
         return StepResult(facts, version, refused, blocks=bool(facts.blocked), kept_outputs=cached)
+
+    def bytes_to_write(self, shard: Shard) -> int:
+        """Only recordings that it must download make a verdict wait for room."""
+        return bytes_to_add(shard) if shard.recording_bytes else 0
 
     def count_new_misfits(self, shard: Shard) -> int:
         """By the recordings that are on disk now."""
@@ -106,29 +110,12 @@ class AlignmentStep(Step[GateFacts]):
     def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
         assert shard.verdict.facts
         replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)
-        changed = shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
-        if not changed and _took_drops_for_misfits(shard):
-            return "some of its misfits are dropped frames, which now have a verdict of their own"
-        return changed
-
-
-def _took_drops_for_misfits(shard: Shard) -> bool:
-    """Earlier releases did. Their other verdicts stand."""
-    verdict = shard.verdict
-    if not verdict.facts or "dropped_frames" in verdict.facts.verdicts or not verdict.facts.verdicts["misfit"]:
-        return False
-    return verdict.has_rows and bool(judge(shard).facts.verdicts["dropped_frames"])
+        return shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
 
 
 def judge(shard: Shard) -> Alignment:
     """What the gate says of the scanned episodes now. It records and fetches nothing."""
-    rows, facts = align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.off_stride)
-    found, read = shard.verdict.found_by_subset, facts.trajectories.keys() - set(facts.unread)
-    unconfirmed = found and any(seen and name not in read for name, seen in found.trajectories.items())
-    if found and unconfirmed and not facts.doubts_all:
-        facts.blocked = found.reason
-        facts.blocked_by = "misfit"
-    return Alignment(rows, facts)
+    return align(shard.project.trajectories, shard.id, shard.scan, shard.settings, shard.verdict.off_stride)
 
 
 def predict(shard: Shard) -> Alignment:

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from pointworld_assets.clips.stored import EXPORT, GATE
+from pointworld_assets.engine.history import remember_export
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.selection import spell_ranges
 from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
 from pointworld_assets.engine.step import Picture, Rows, Shown
-from pointworld_assets.outputs.history import remember_export
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
 from pointworld_assets.workspace.files import digest_value

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Self
 
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
-from pointworld_assets.clips.legacy import CONTRACT_VERSION, why_contract_changed
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
@@ -18,7 +17,7 @@ from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.home import Inputs, Receipt, table_name
+from pointworld_assets.workspace.home import Inputs, table_name
 from pointworld_assets.workspace.records import Model
 
 _CONTRACT = Check(
@@ -47,7 +46,6 @@ class ClipsFacts(Model):
     """A digest of which clips are to be exported, in which split."""
     contract: Problems
     calibration: Problems
-    contract_version: int = 1
     excluded: int = 0
 
 
@@ -80,7 +78,6 @@ class ClipsStep(Step[ClipsFacts]):
             usable=len(usable),
             selection=digest_value(export_labels(tables["clips"])),
             contract=Problems.of(list(_contract_problems(shard.scan))),
-            contract_version=CONTRACT_VERSION,
             excluded=sum(row["usable"] and row["split"] == "excluded" for row in tables["clips"]),
             calibration=Problems.of(calibration_problems(tables["views"])),
         )
@@ -110,9 +107,6 @@ class ClipsStep(Step[ClipsFacts]):
             "clips are excluded by SPLIT": facts.excluded,
             "cameras disagree with their calibration (see the table `views`)": facts.calibration.count,
         }
-
-    def why_changed(self, shard: Shard, receipt: Receipt) -> str | None:
-        return shard.home.why_lost(receipt) or why_contract_changed(receipt, lambda: shard.table("views"))
 
 
 def lacks_clips(

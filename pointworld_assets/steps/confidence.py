@@ -2,7 +2,6 @@
 
 import shutil
 
-from pointworld_assets.clips.known_folders import writable_home
 from pointworld_assets.droid.manifest import CONFIDENCE
 from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.project import Outcome, Project
@@ -37,13 +36,13 @@ def confidence_inputs(project: Project) -> Inputs:
 def restore_confidence(project: Project, subset: Store | None = None) -> Outcome:
     """Into the home's `wds/`, or into a subset's folder."""
     home, store, name = project.home, subset or project.home, f"test/{_FILE}" if subset else CONFIDENCE_COPY
-    budget = Budget(project, subset.root, writable_home(home, subset)) if subset else Budget(project)
+    parts, inputs = package_parts(project, project.release.facts.files, CONFIDENCE), confidence_inputs(project)
+    is_current = not store.why_outdated(store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP), inputs)
+    budget, what = Budget(project, subset.root if subset else None), "The confidence file"
     with (
-        budget.reserve("The confidence file") as claim,
-        store.staging(CONFIDENCE_STEP, meter=claim.in_output) as staging,
+        budget.writing(what, in_output=0 if is_current else sum(part.size for part in parts)) as granted,
+        store.staging(CONFIDENCE_STEP) as staging,
     ):
-        parts = package_parts(project, project.release.facts.files, CONFIDENCE)
-        inputs = confidence_inputs(project)
         receipt = store.receipt(CONFIDENCE_STEP, CONFIDENCE_STEP)
         if receipt and not store.why_outdated(receipt, inputs):
             return Outcome(receipt, reused=True)
@@ -56,6 +55,7 @@ def restore_confidence(project: Project, subset: Store | None = None) -> Outcome
         else:
             with (home.root / CONFIDENCE_COPY).open("rb") as held, staging.open(name) as copy:
                 shutil.copyfileobj(held, copy)
+        budget.extend(what, in_output=max(0, staging.outputs[name][0] - granted))  # Only its packed size is stated.
         facts = ConfidenceFacts(revision=project.release.revision, path=name)
         receipt = store.publish(CONFIDENCE_STEP, CONFIDENCE_STEP, staging, inputs, facts, run_id=project.run_id)
         return Outcome(receipt, reused=False)

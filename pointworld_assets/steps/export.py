@@ -1,9 +1,10 @@
 """The `training_shards` step: a shard's usable clips as tars in `wds/`."""
 
 import time
+from collections.abc import Iterator
 
 from pointworld_assets.clips.clip_source import ClipSource
-from pointworld_assets.clips.stored import EXPORT
+from pointworld_assets.clips.stored import EXPORT, clip_sizes, tar_bytes
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.failures import was_attempted
 from pointworld_assets.engine.shard import Shard
@@ -13,7 +14,7 @@ from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
 from pointworld_assets.training.actions import NO_ACTIONS
 from pointworld_assets.training.index import SPLITS, metadata_name, part_globs
-from pointworld_assets.training.tars import TrainingWriter
+from pointworld_assets.training.tars import Sample, digest_payloads, stage_tars
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import require_free_space
 from pointworld_assets.workspace.home import WDS, Inputs
@@ -46,18 +47,25 @@ class ExportStep(Step[ExportFacts]):
         shard, began = job.shard, time.monotonic()
         labels, source, total = export_labels(shard.table("clips")), self._source(shard), shard.entry.raw_member_bytes
         _refuse_foreign_metadata(shard)
-        require_free_space(job.staging.folder, int(total * shard.entry.tar_growth), f"the tars of {shard.id}")
+        require_free_space(job.staging.folder, self.bytes_to_write(shard), f"the tars of {shard.id}")
         progress = job.progress("export")
-        with TrainingWriter(job.staging, WDS, shard.id, shard_number(shard.id), shard.settings.tar_size) as tars:
+        digests = {}
+
+        def samples() -> Iterator[Sample]:
             for done, (clip_id, split) in enumerate(labels.items(), 1):
-                tars.add(split, clip_id, source.read(clip_id))
+                payloads = source.read(clip_id)
+                digests[clip_id] = source.digests[clip_id] or digest_payloads(payloads)
+                yield Sample(split, clip_id, payloads)
                 progress(total * done // len(labels), total)
-        counts = {split: tars.counts[split] for split in SPLITS}
+
+        written = stage_tars(job.staging, WDS, shard.id, samples(), shard.settings.tar_size)
+        shard.add_digests(digests)
+        counts = {split: written[split] for split in SPLITS}
         overlapping = overlapping_test_clips(labels)
         return StepResult(ExportFacts(counts=counts, overlapping=overlapping, seconds=time.monotonic() - began))
 
     def files(self, shard_id: str) -> list[str]:
-        return part_globs(WDS, shard_id, shard_number(shard_id))
+        return part_globs(WDS, shard_id)
 
     def show(self, shard: Shard) -> Shown:
         facts, receipt = self.facts_of(shard), shard.receipts[self.name]
@@ -79,6 +87,10 @@ class ExportStep(Step[ExportFacts]):
     def is_due(self, shard: Shard) -> bool:
         """KEEP=tables makes no tars. Those that exist are kept current until they are evicted."""
         return shard.settings.keep != "tables" or (self.name in shard.receipts and not shard.evicted)
+
+    def bytes_to_write(self, shard: Shard) -> int:
+        labels = export_labels(shard.table("clips"))
+        return tar_bytes((labels[clip_id], size) for clip_id, size in clip_sizes(shard, labels).items())
 
     def needs_download(self, shard: Shard) -> bool:
         return lacks_clips(shard, self.name, self._source(shard))

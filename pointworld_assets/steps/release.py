@@ -26,6 +26,7 @@ from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.cameras import CAMERA_FILES
 from pointworld_assets.transfer.packages import Contents, Unpacked, unpack, verified_blocks
 from pointworld_assets.transfer.sources import AbsentFolderError, RemoteFile
+from pointworld_assets.upgrade import note_format
 from pointworld_assets.workspace.errors import (
     DamagedError,
     NotFoundError,
@@ -152,6 +153,7 @@ def _fetch_release(project: Project, inputs: Inputs) -> None:
         facts = ReleaseFacts(files=files, cameras=_by_shard(project, manifest, cameras))
         facts.passed_over = cameras.facts_as(_CameraFilesFacts).passed_over
         project.publish(RELEASE, RELEASE, staging, inputs, facts)
+        note_format(project.home)
 
 
 def _fetch_cameras(project: Project, revision: str, parts: list[RemoteFile]) -> Receipt:

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from pointworld_assets.clips.removal import retire_flows
-from pointworld_assets.clips.retired import UNMEASURED, fetched_name, retired_origin
+from pointworld_assets.clips.retired import UNMEASURED, fetched_name, retire_flows, retired_origin
 from pointworld_assets.clips.stored import (
     EXPORT,
     RESTORE,
@@ -24,6 +23,7 @@ from pointworld_assets.droid.manifest import PASSED_OVER, ShardEntry, episode_of
 from pointworld_assets.droid.restoring import find_restored, restore_shard
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode
 from pointworld_assets.engine.access import HomeRecords
+from pointworld_assets.engine.budget import bytes_to_add
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, FetchOrder, Job, Shown, Step, StepResult
 from pointworld_assets.steps.manifest_entry import show_entry
@@ -100,6 +100,9 @@ class RestoreStep(Step[RestoreFacts]):
         adopted = () if receipt.outputs else receipt.facts_as(RestoreFacts).adopted.values()
         return next((f"{file.path} changed or is gone" for file in adopted if not file.unchanged), None)
 
+    def bytes_to_write(self, shard: Shard) -> int:
+        return bytes_to_add(shard)
+
     def needs_download(self, shard: Shard) -> bool:
         return bool(shard.why_build(self.name)) and not _earlier_restore(shard)
 
@@ -148,7 +151,10 @@ def stage_episodes(
         uuid, digest = episode_of_file(name), staging.outputs[name][1]
         done = not study or study(uuid, staging.staged(name))
         if uuid in wanted or not done:
-            staging.rename(name, fetched_name(entry, order.owner if uuid in wanted else UNMEASURED, digest, uuid))
+            order.admit(staging.outputs[name][0])
+            staging.rename(
+                name, fetched_name(entry.shard_id, order.owner if uuid in wanted else UNMEASURED, digest, uuid)
+            )
         else:
             staging.discard(name)
 
@@ -164,7 +170,7 @@ def pass_through(job: Job) -> list[str]:
     passed_over = stage_episodes(
         shard.project.pinned_origin(), shard.entry, job.staging, job.order, job.progress("fetch"), study.episode
     )
-    with shard.home.staging(shard.id, "what-was-learned", job.order.meter) as staging:
+    with shard.home.staging(shard.id, "what-was-learned") as staging:
         study.stage(staging)
         staging.publish()
     return passed_over

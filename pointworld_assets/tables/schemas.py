@@ -182,6 +182,8 @@ CONTENTS = Table(
         _DIGEST,
         Column("size", "BIGINT", "About what it takes in a tar.", "bytes"),
         Column("cameras", "VARCHAR[]", "Their serial numbers."),
+        Column("actions_digest", "VARCHAR", "XXH3 over its commands, if its recording was at hand."),
+        Column("position", "BIGINT", "Its place in a mixture. Without one, clips are in order of their ids."),
     ),
 )
 INSTRUCTION_SEPARATOR = "; "

@@ -3,20 +3,22 @@
 import glob
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import duckdb
 
-from pointworld_assets.droid.ids import episode_in
+from pointworld_assets.droid.ids import SHARD, episode_in
 from pointworld_assets.tables.schemas import (
     ANNOTATIONS,
     INSTRUCTION_SEPARATOR,
     INVENTORY,
     STORED_INVENTORY,
     TABLES,
+    Row,
     Table,
 )
 from pointworld_assets.tables.table_sets import (
@@ -43,6 +45,8 @@ _ALL_COLUMNS = re.compile(
     r"(\bselect|\bdistinct|[,.])\s*\*|\bcolumns\s*\(|^\s*(from|summarize|table)\b(?!.*\bselect\b)", re.DOTALL
 )
 _CLIPS = TABLES["clips"]
+Candidates = Mapping[str, Path]
+"""By shard, a file with rows of `clips`. A condition that is tried on them sees no other clip in any table."""
 
 
 def query(tables: Tables, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
@@ -65,9 +69,9 @@ def is_select(sql: str) -> bool:
     )
 
 
-def selected_ids(tables: Tables, sql: str) -> list[str]:
+def selected_ids(tables: Tables, sql: str, among: Candidates | None = None) -> list[str]:
     """The ids that a whole SELECT gives. It may read the tables and nothing else."""
-    with connect(tables, sql, confined=True) as connection:
+    with connect(tables, sql, confined=True, among=among) as connection:
         result = _select(connection, sql)
         names = [column[0].lower() for column in result.description]
         column = next(
@@ -88,6 +92,12 @@ def declared_tables(tables: Tables) -> dict[str, Table]:
     return {**TABLES, INVENTORY.name: INVENTORY, **{name: own.table for name, own in tables.queryable.items()}}
 
 
+def tables_read(tables: Tables, sql: str) -> list[str]:
+    """The tables that the SQL names, or that have a column of the user's which it names."""
+    words = names_in(sql)
+    return [*(name for name in TABLES if name in words), *(own.name for own in tables_named(tables.queryable, words))]
+
+
 def why_empty(tables: Tables, sql: str) -> str | None:
     """A sentence on the tables that the SQL names and that have no file."""
     empty = [name for name in declared_tables(tables) if name in names_in(sql) - {REVIEWS} and not tables.files(name)]
@@ -96,7 +106,7 @@ def why_empty(tables: Tables, sql: str) -> str | None:
 
 @contextmanager
 def connect(
-    tables: Tables, sql: str, also: Collection[str] = (), confined: bool = False, extra_files: Collection[Path] = ()
+    tables: Tables, sql: str, also: Collection[str] = (), confined: bool = False, among: Candidates | None = None
 ) -> Iterator[Connection]:
     """With a view for each table that the SQL names, and those in `also`. If `confined`, no other file can be read."""
     declared, failures = declared_tables(tables), list[PointWorldError]()
@@ -109,6 +119,9 @@ def connect(
     if INVENTORY.name in named:
         tables.prepare(names_in(sql) if INVENTORY.name in {*names_in(sql), *also} else ())
     paths = {name: tables.files(name) for name in (*named, *([ANNOTATIONS.name] if INVENTORY.name in named else []))}
+    if among is not None:
+        paths = {name: [p for p in files if p.stem in among or not _is_by_shard(p)] for name, files in paths.items()}
+        paths[_CLIPS.name] = list(among.values())
     # Installing an extension would contact another host.
     with duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""}) as connection:
         try:
@@ -120,15 +133,35 @@ def connect(
                     if is_inventory
                     else rows_of(declared[name], paths[name])
                 )
+                if among is not None and name != _CLIPS.name and any(map(_is_by_shard, paths[name])):
+                    key = declared[name].key
+                    view = f"FROM ({view}) WHERE {key} IN (SELECT {key} FROM ({rows_of(_CLIPS, paths[_CLIPS.name])}))"
                 connection.execute(f'CREATE VIEW "{name}" AS {view}')
             if confined:
-                folders = {f"{path.parent}/" for found in (*paths.values(), extra_files) for path in found}
+                folders = {f"{path.parent}/" for found in paths.values() for path in found}
                 folders |= set(map(glob.escape, folders))
                 connection.execute(f"SET allowed_directories = [{', '.join(map(literal, folders))}]")
                 connection.execute("SET enable_external_access = false")
             yield connection
         except duckdb.Error as error:
             raise (failures[0] if failures else _explained(error, sql, declared)) from None
+
+
+def _is_by_shard(path: Path) -> bool:
+    return bool(re.fullmatch(SHARD, path.stem))
+
+
+@contextmanager
+def as_candidates(rows: Iterable[tuple[str, list[Row]]]) -> Iterator[dict[str, Path]]:
+    """From each shard's rows of `clips`."""
+    from pointworld_assets.tables.parquet import encode_table
+
+    with tempfile.TemporaryDirectory() as scratch:
+        files = {}
+        for shard_id, clips in rows:
+            files[shard_id] = Path(scratch, f"{shard_id}.parquet")
+            files[shard_id].write_bytes(encode_table(_CLIPS, clips))
+        yield files
 
 
 def rows_of(table: Table, paths: list[Path]) -> str:
@@ -199,14 +232,14 @@ def _explained(error: duckdb.Error, sql: str, declared: Collection[str]) -> Poin
 
 
 def clips_where(
-    tables: Tables, condition: str, *columns: str, as_split: str | None = None, among: list[Path] | None = None
+    tables: Tables, condition: str, *columns: str, as_split: str | None = None, among: Candidates | None = None
 ) -> list[tuple[Any, ...]]:
     """Columns of the clips that meet a condition.
 
-    With `as_split`, every clip is taken to be in that split. With `among`, only the clips in those files are tried.
+    With `as_split`, every clip is taken to be in that split.
     """
     named, order = " ".join(columns), ("shard_id", "episode_uuid", "start_frame", "end_frame")
-    selected = set(selected_ids(tables, condition)) if is_select(condition) else None
+    selected = set(selected_ids(tables, condition, among)) if is_select(condition) else None
     with _widened(tables, _CLIPS, f"{named} {condition if selected is None else ''}", as_split, among) as clips:
         meeting = clips.filter(_expression(condition)) if selected is None else clips
         chosen = [*map(_column, (*columns, "clip_id", "episode_uuid"))]
@@ -270,16 +303,15 @@ def _looks_up_own_rows(subquery: dict[str, Any]) -> bool:
     return plain and not picks_one and keys in ({"clip_id"}, {"episode_uuid"})
 
 
-def count_gaps(tables: Tables, sql: str, among: list[Path] | None = None) -> dict[str, int]:
+def count_gaps(tables: Tables, sql: str, among: Candidates | None = None) -> dict[str, int]:
     """For each of the user's tables that the SQL reads, how many usable clips have no value in it."""
     gaps, words = {}, names_in(sql)
     for own in tables_named(tables.queryable, words):
         filled = "".join(f' AND "{column}" IS NOT NULL' for column in own.columns if column in words)
-        with connect(tables, "", [own.name, "clips"]) as connection:
-            clips = "clips" if among is None else f"({rows_of(_CLIPS, among)})"
+        with connect(tables, "", [own.name, "clips"], among=among) as connection:
             valued = f'SELECT {own.key} FROM "{own.name}" WHERE true{filled}'
             [(gaps[own.name],)] = connection.sql(
-                f"SELECT count(*) FROM {clips} ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
+                f"SELECT count(*) FROM clips ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
             ).fetchall()
     return {name: count for name, count in gaps.items() if count}
 
@@ -319,20 +351,19 @@ def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[s
 
 @contextmanager
 def _widened(
-    tables: Tables, base: Table, condition: str, as_split: str | None = None, among: list[Path] | None = None
+    tables: Tables, base: Table, condition: str, as_split: str | None = None, among: Candidates | None = None
 ) -> Iterator[duckdb.DuckDBPyRelation]:
     """The base table, with the other tables' columns that the condition names."""
     joined = _joinable(tables, base, condition)
-    needed = [table.name for table in (*joined, *([base] if among is None else []))]
+    needed = [table.name for table in (*joined, base)]
     try:
-        with connect(tables, condition, needed, confined=True, extra_files=among or ()) as connection:
+        with connect(tables, condition, needed, confined=True, among=among) as connection:
             if as_split:
                 stored = rows_of(base, tables.files(base.name))
                 connection.execute(
                     f"CREATE OR REPLACE VIEW clips AS SELECT * REPLACE ({literal(as_split)} AS split) FROM ({stored})"
                 )
-            rows = base.name if among is None else f"({rows_of(base, among)})"
-            widened = connection.sql(f"FROM {rows}").set_alias(base.name)
+            widened = connection.sql(f"FROM {base.name}").set_alias(base.name)
             for table, names in joined.items():
                 columns = connection.view(f'"{table.name}"').select(", ".join(f'"{n}"' for n in (table.key, *names)))
                 widened = widened.join(columns.set_alias(table.name), table.key, how="left")

@@ -32,7 +32,6 @@ from pointworld_assets.workspace.home import Home, Inputs, Receipt, Store, table
 from pointworld_assets.workspace.records import Model
 
 ANNOTATIONS_STEP = "annotations"
-COVERAGE = "episodes have an instruction."
 ANNOTATIONS_COPY = "release/annotations.parquet"
 CODE_VERSION = 1
 _STEP, _RELEASE = "inventory", "release"
@@ -41,6 +40,10 @@ _CODE_VERSION = 1
 EVERY_COLUMN = "*"
 ALL_OF_THEM = -1
 """As a number of test clips: the split takes whole episodes, so only the flows file tells how many."""
+
+
+class Coverage(str):
+    """The note on how many episodes have an instruction. It matters only to a search that finds too few."""
 
 
 class AnnotationsFacts(Model):
@@ -52,7 +55,7 @@ class AnnotationsFacts(Model):
 
     @property
     def coverage(self) -> str:
-        return f"{self.instructed:,} of {self.episodes:,} {COVERAGE}"
+        return Coverage(f"{self.instructed:,} of {self.episodes:,} episodes have an instruction.")
 
 
 def current_annotations(home: Home, store: Store) -> Receipt | None:

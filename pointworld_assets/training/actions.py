@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Collection, Mapping
+from enum import Enum
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,11 +14,26 @@ from pointworld_assets.droid.fields import COMMANDS, FRAMES, encode_field
 from pointworld_assets.training.decode import decode_array
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.files import digest_value
 
 NO_ACTIONS = "clips have no actions. For each, {}"
 _PREFIX, _MASK = "action_", "has_actions"
 _LANGUAGE = ("instructions", "has_instructions")
 _WRITE_AGAIN = "Run the command that wrote the folder again, which downloads no shard for that."
+
+
+class Gap(str, Enum):
+    """Why a sample has no commands. Action files hold the value."""
+
+    NO_CLIP = "it is no clip of PointWorld-DROID"
+    UNVERIFIED = "it is unverified, so its rows in the recording are not known"
+    NO_COMMANDS = "its recording holds no commands"
+    OUT_OF_REACH = "its recording or its verdict was out of reach; check TRAJECTORIES, and write the folder again"
+    OTHER_COMMANDS = "its recording has other commands than the snapshot's; check TRAJECTORIES, and check it out again"
+    NOT_IN_SOURCE = "the folder that it was read from lacks them: it holds flows files, or must be written again"
+
+    def __str__(self) -> str:
+        return str(self.value)
 
 
 class ClipActions(NamedTuple):
@@ -40,6 +56,11 @@ class ClipActions(NamedTuple):
         if entry.get("key") != key:
             raise DamagedError(f"The action file of {action_file.tar} is of other samples. {_WRITE_AGAIN}")
         return cls(*(entry[name] for name in cls._fields))
+
+    @property
+    def digest(self) -> str | None:
+        """Of the commands, which the clip's own digest leaves out."""
+        return digest_value([self.rows, dict(self.commands)])[:16] if self.commands else None
 
     def completed_by(self, other: "ClipActions") -> "ClipActions":
         instructions = other.instructions if self.instructions is None else self.instructions

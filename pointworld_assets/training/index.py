@@ -21,12 +21,15 @@ from pydantic import Field
 from xxhash import xxh3_64_hexdigest
 
 from pointworld_assets.droid.fields import clip_digest
+from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Record
 
 SPLITS = ("train", "test")
 INDEX, ACTIONS = "index", "actions"
+MIXTURE = "mixture"
+"""The name of a part that has clips of any shards, in an order of its own."""
 METADATA_GLOB = "metadata_rank*.json"
 Entry = dict[str, Any]
 """One sample's line."""
@@ -46,17 +49,22 @@ def metadata_name(folder: str, rank: int) -> str:
     return str(Path(folder, f"metadata_rank{rank}.json"))
 
 
-def part_globs(folder: str, part: str, rank: int) -> list[str]:
+def rank_of(part: str) -> int:
+    """The number of its metadata file."""
+    return 0 if part == MIXTURE else shard_number(part)
+
+
+def part_globs(folder: str, part: str) -> list[str]:
     """All the files that a part may have."""
-    tars = _tar_globs(folder, part)
-    return [*tars, *(index_name(tar, kind) for kind in (INDEX, ACTIONS) for tar in tars), metadata_name(folder, rank)]
+    tars, metadata = tar_globs(folder, part), metadata_name(folder, rank_of(part))
+    return [*tars, *(index_name(tar, kind) for kind in (INDEX, ACTIONS) for tar in tars), metadata]
 
 
 def part_tars(folder: Path, part: str) -> list[Path]:
-    return sorted(tar for pattern in _tar_globs("", part) for tar in folder.glob(pattern))
+    return sorted(tar for pattern in tar_globs("", part) for tar in folder.glob(pattern))
 
 
-def _tar_globs(folder: str, part: str) -> list[str]:
+def tar_globs(folder: str, part: str) -> list[str]:
     return [str(Path(folder, split, f"{part}-{split}-{'[0-9]' * 5}.tar")) for split in SPLITS]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ from pointworld_assets.training.index import (
     stated_count,
 )
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
+from pointworld_assets.workspace.errors import BlockedError, DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.text import some_of
@@ -48,6 +47,21 @@ UNFINISHED_MARK = ".pointworld-unfinished-"
 """With a chunk's number: that chunk has changed the folder, and has not ended."""
 CHUNK_MARK = ".pointworld-chunk-"
 """With `NUMBER-of-COUNT-CHOICE`: that chunk is written, and the folder still lacks others."""
+REFUSED_MARK = ".pointworld-refused-"
+"""With a shard's id: the gate has refused some of its clips in the folder."""
+REPORT_FILE = "report.json"
+
+
+class RefusedMark(Record):
+    clips: dict[str, str | None]
+    """With their digests, as far as those are known."""
+    command: str | None
+    """It writes the folder again, without them."""
+
+
+class ChunkMark(Record):
+    tars: dict[str, str]
+    """The digest of each index, by the name of its tar."""
 
 
 class IndexSummary(Model):
@@ -149,13 +163,15 @@ class CompletionMarker(Record):
     id: str | None = None
 
 
-def open_split(folder: Path | BucketPath, split: str) -> list[TarIndex]:
+def open_split(folder: Path | BucketPath, split: str, leaves_out_refused: bool = False) -> list[TarIndex]:
+    """A caller that `leaves_out_refused` reads the gate's marks itself."""
     if isinstance(folder, BucketPath):
-        return _in_bucket(folder, split)
+        return _in_bucket(folder, split, leaves_out_refused)
     if not (folder / split).is_dir():
         raise _no_training_folder(folder, f"{split}/")
-    require_finished(folder, os.listdir(folder))
+    require_finished(folder, names := os.listdir(folder), leaves_out_refused)
     indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
+    _require_as_listed(folder, names, split, indexes)
     return _counted(folder, split, indexes, {path: path.read_bytes() for path in folder.glob(METADATA_GLOB)})
 
 
@@ -171,23 +187,90 @@ def folder_id(folder: Path | BucketPath, opened: Mapping[str, list[TarIndex]]) -
     return id_of_sums(side_by_side(sum_of_tar, indexes, threads=1 if isinstance(folder, Path) else MOST_THREADS))
 
 
-def require_finished(folder: Path | BucketPath, names: Collection[str]) -> None:
+def require_finished(folder: Path | BucketPath, names: Collection[str], leaves_out_refused: bool = False) -> None:
     """`names` are those at the top of the folder. Chunks that were copied together bring all their marks."""
+    marks = refused_marks(folder, names)
+    if marks and not leaves_out_refused:
+        command = f"`{marks[0].command}`" if marks[0].command else "its command"
+        raise BlockedError(
+            f"{folder} holds {sum(len(mark.clips) for mark in marks)} clips that the gate has refused since. "
+            f"To mend it, run {command} again. Or copy its other clips, with `pointworld-assets subset --from`."
+        )
     unfinished = [name for name in names if name.startswith(UNFINISHED_MARK)]
-    if unfinished or (CLAIM in names and WHOLE not in names):
-        anyway = f" To use it as it is, delete {some_of(unfinished)} there." * (CLAIM not in names)
+    if unfinished or (CLAIM in names and WHOLE not in names and not marks):
+        anyway = "" if CLAIM in names else f" To use it as it is, delete {some_of(unfinished)} there."
         raise DamagedError(
             f"{folder} is not whole: it is being written, or that failed or was interrupted. "
             f"Run its command again.{anyway}"
         )
-    chunks = [found.groups() for name in names if (found := re.fullmatch(rf"{CHUNK_MARK}\d+-of-(\d+)-(\w+)", name))]
-    if len(set(chunks)) > 1:
+    chunks = [found for name in names if (found := re.fullmatch(rf"{CHUNK_MARK}\d+-of-(\d+)-(\w+)", name))]
+    if not chunks or _tars_in_report(folder, names) is not None:  # A whole version may lie over older chunks.
+        return
+    if len({found.groups() for found in chunks}) > 1:
         raise DamagedError(f"{folder} is not whole: its chunks chose from different clips. Run them again.")
-    if chunks and len(chunks) < int(chunks[0][0]):
-        warnings.warn(f"{folder} holds only {len(chunks)} of a subset's {chunks[0][0]} chunks.", stacklevel=2)
+    if len(chunks) < int(chunks[0][1]):
+        raise DamagedError(
+            f"{folder} is not whole: it holds only {len(chunks)} of a subset's {chunks[0][1]} chunks. Run the others, "
+            f"or copy them here. To use it as it is, delete {some_of([found[0] for found in chunks])} there."
+        )
 
 
-def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
+def refused_marks(folder: Path | BucketPath, names: Iterable[str]) -> list[RefusedMark]:
+    marked = sorted(name for name in names if name.startswith(REFUSED_MARK))
+    return [RefusedMark.from_bytes(_read(folder, name), str(folder / name)) for name in marked]
+
+
+def require_no_other_tars(folder: Path, names: Collection[str]) -> None:
+    """For a reader of some tars, to which it does not matter whether others are gone."""
+    listed = _listed_tars(folder, names)
+    found = {f"{tar.parent.name}/{tar.name}" for split in SPLITS for tar in (folder / split).glob("[!.]*.tar")}
+    if listed is not None and found - listed.keys():
+        raise _not_as_listed(folder, found - listed.keys())
+
+
+def _require_as_listed(folder: Path | BucketPath, names: Collection[str], split: str, indexes: list[TarIndex]) -> None:
+    """Copying a new version over an old one leaves the tars that only the old one had."""
+    if (listed := _listed_tars(folder, names)) is None:
+        return
+    expected = {(name, digest) for name, digest in listed.items() if name.startswith(f"{split}/")}
+    found = {(f"{split}/{Path(index.tar).name}", index.digest) for index in indexes}
+    if expected != found:
+        raise _not_as_listed(folder, {name for name, _ in expected ^ found})
+
+
+def _not_as_listed(folder: object, tars: Collection[str]) -> DamagedError:
+    return DamagedError(
+        f"{folder} is not what its report lists: {some_of(sorted(tars))} is missing or is of another version. "
+        "Run its command again, or copy it anew, as with `rsync --delete`."
+    )
+
+
+def _listed_tars(folder: Path | BucketPath, names: Collection[str]) -> dict[str, str] | None:
+    """The digest of each tar's index, by the report or else by the chunks' marks. None if they do not say."""
+    if (listed := _tars_in_report(folder, names)) is not None:
+        return listed
+    marks = [_read(folder, name) for name in names if name.startswith(CHUNK_MARK)]
+    if not marks or not all(marks):
+        return None
+    return {name: digest for mark in marks for name, digest in ChunkMark.from_bytes(mark, str(folder)).tars.items()}
+
+
+def _tars_in_report(folder: Path | BucketPath, names: Collection[str]) -> dict[str, str] | None:
+    """Only the report of a whole folder lists them."""
+    if REPORT_FILE not in names:
+        return None
+    try:
+        tars = json.loads(_read(folder, REPORT_FILE)).get("tars")
+    except (ValueError, AttributeError):
+        raise DamagedError(f"{folder / REPORT_FILE} is damaged. Run the command that wrote it again.") from None
+    return tars if isinstance(tars, dict) else None
+
+
+def _read(folder: Path | BucketPath, name: str) -> bytes:
+    return (folder / name).read_bytes() if isinstance(folder, Path) else (folder / name).read()
+
+
+def _in_bucket(folder: BucketPath, split: str, leaves_out_refused: bool) -> list[TarIndex]:
     with suppress(NotFoundError):
         tars = (folder / WHOLE).read(check=partial(_read_whole, folder)).tars
         if not tars:
@@ -195,12 +278,13 @@ def _in_bucket(folder: BucketPath, split: str) -> list[TarIndex]:
         return [BucketIndex(folder / name, tars[name]) for name in sorted(tars) if name.startswith(f"{split}/")]
     # Another program copied it there.
     names = folder.listing()
-    require_finished(folder, names.keys() - {WHOLE})
+    require_finished(folder, names.keys() - {WHOLE}, leaves_out_refused)
     places = [folder / name for name in names if re.fullmatch(rf"{split}/[^./][^/]*\.tar", name)]
     metadata = [folder / name for name in names if fnmatchcase(name, METADATA_GLOB)]
     if not places and not metadata:
         raise _no_training_folder(folder, f"{split}/")
     indexes = list[TarIndex](side_by_side(BucketIndex, places))
+    _require_as_listed(folder, names, split, indexes)
     return _counted(folder, split, indexes, dict(zip(metadata, side_by_side(BucketPath.read, metadata), strict=True)))
 
 

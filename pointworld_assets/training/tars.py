@@ -3,14 +3,15 @@
 import json
 import tarfile
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import groupby
 from typing import NamedTuple, Self
 
 from xxhash import xxh3_64
 
 from pointworld_assets.droid.fields import digest_members
-from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.droid.ids import clip_id_in
 from pointworld_assets.training.index import (
     SPLITS,
     Member,
@@ -18,6 +19,7 @@ from pointworld_assets.training.index import (
     encode_index,
     index_name,
     metadata_name,
+    rank_of,
     tar_name,
 )
 from pointworld_assets.workspace.errors import UsageError
@@ -26,6 +28,7 @@ from pointworld_assets.workspace.records import FORMAT
 
 # NVIDIA's trainer skips a smaller tar without a word.
 LEAST_TAR_BYTES = 1 << 20
+JOINTS_MEMBER = "joint_positions.npy"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -46,7 +49,10 @@ class Payload(NamedTuple):
         return self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
 
 
-ClipReader = Callable[[str], list[Payload]]
+class Sample(NamedTuple):
+    split: str
+    key: str
+    payloads: list[Payload]
 
 
 def digest_payloads(payloads: Sequence[Payload]) -> str:
@@ -54,10 +60,26 @@ def digest_payloads(payloads: Sequence[Payload]) -> str:
     return digest_members((payload.field, payload.pieces) for payload in payloads)
 
 
+def joints_in(payloads: Iterable[Payload]) -> bytes:
+    """The joint positions in `.npy` form, or nothing."""
+    return next((bytes(payload.content) for payload in payloads if payload.field == JOINTS_MEMBER), b"")
+
+
 def stored_payloads(sample: StoredSample, fields: Collection[str] | None = None) -> list[Payload]:
     members = [member for member in sample.members if fields is None or member.field in fields]
     contents = sample.read(members)
     return [Payload(member.field, [contents[member.field].data], member.sha256) for member in members]
+
+
+def index_by_reading(archive: tarfile.TarFile) -> list[tuple[str, list[Member]]]:
+    """The keys and members of the clips in a tar that we wrote."""
+    members = []
+    while info := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+        key, _, field = info.name.partition(".")
+        if clip_id_in(key) and info.isreg() and (content := archive.extractfile(info)):
+            members.append((key, Member(field, info.offset_data, info.size, None, xxh3_64(content.read()).hexdigest())))
+    return [(key, [member for _, member in group]) for key, group in groupby(members, lambda pair: pair[0])]
 
 
 class TarWriter:
@@ -128,11 +150,12 @@ class TrainingWriter:
         self.counts[split] += 1
 
 
-def stage_tars(staging: Staging, shard_id: str, labels: Mapping[str, str], read: ClipReader, tar_size: int) -> None:
-    """Write one shard's tars for an output folder. `labels` gives the split of each clip."""
-    with TrainingWriter(staging, "", shard_id, shard_number(shard_id), tar_size) as tars:
-        for clip_id, split in labels.items():
-            tars.add(split, clip_id, read(clip_id))
+def stage_tars(staging: Staging, folder: str, part: str, samples: Iterable[Sample], tar_size: int) -> Counter[str]:
+    """Write one part's tars. Returns how many samples each split has."""
+    with TrainingWriter(staging, folder, part, rank_of(part), tar_size) as tars:
+        for sample in samples:
+            tars.add(*sample)
+    return tars.counts
 
 
 class IndexedTar:

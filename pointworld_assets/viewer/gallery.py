@@ -1,6 +1,6 @@
 """Which clips a person wants to see, and all that can be shown of each. Nothing here fetches."""
 
-import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
-from pointworld_assets.clips.known_folders import SUBSET, known_folders
+from pointworld_assets.clips.folder import SUBSET
+from pointworld_assets.clips.known_folders import known_folders
 from pointworld_assets.clips.stored import GATE
+from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.droid.annotations import local_file
 from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.flows import read_fields
@@ -27,11 +29,9 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection, names_a_shard
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.outputs.reader import FolderReader
-from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.tables.sql import clips_where, is_select, literal, query, selected_ids
+from pointworld_assets.tables.sql import as_candidates, clips_where, is_select, literal, query, selected_ids
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
@@ -180,7 +180,7 @@ def open_gallery(project: Project, what: str | None, where: str | None) -> tuple
     elif parsed:
         chosen = _named(gallery, parsed)
     elif FolderReader.is_at(Path(what)):
-        folder = FolderReader(Path(what))
+        folder = FolderReader(Path(what), project)
         gallery, chosen = Gallery(project, folder), list(folder.rows)
     elif names_a_shard(what):
         [shard_id] = Selection([what]).shard_ids(project)
@@ -213,12 +213,16 @@ def _meeting(project: Project, sql: str, folder: FolderReader | None = None) -> 
     tables = project.tables
     if is_select(sql):
         return list(filter(parse_id, selected_ids(tables, sql)))
-    stored = [] if folder else tables.files("clips")
-    rows = list(folder.rows.values()) if folder else []
-    for shard_id in () if folder else {path.stem for path in tables.files(GATE)} - {path.stem for path in stored}:
-        if shard_id in project.entries and (shard := Shard(project, shard_id)).verdict.covers_scan:
-            clips = clip_rows(shard, shard.entry.episodes, shard.table(GATE), project.split_on_disk or EpisodeSplit(0))
-            rows += [row | {"usable": False} for row in clips]
-    with tempfile.TemporaryDirectory() as scratch:
-        (others := Path(scratch, "clips.parquet")).write_bytes(encode_table("clips", rows))
-        return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id", among=[*stored, others])]
+    if folder:
+        stored, rows = {}, defaultdict(list)
+        for row in folder.rows.values():
+            rows[row["shard_id"] or "unknown"].append(row)
+    else:
+        stored, rows = {path.stem: path for path in tables.files("clips")}, defaultdict(list)
+        for shard_id in ({path.stem for path in tables.files(GATE)} - stored.keys()) & project.entries.keys():
+            if (shard := Shard(project, shard_id)).verdict.covers_scan:
+                split = project.split_on_disk or EpisodeSplit(0)
+                clips = clip_rows(shard, shard.entry.episodes, shard.table(GATE), split)
+                rows[shard_id] = [row | {"usable": False} for row in clips]
+    with as_candidates(rows.items()) as others:
+        return [clip_id for (clip_id,) in clips_where(tables, sql, "clip_id", among=stored | others)]

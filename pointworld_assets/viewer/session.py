@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from pointworld_assets.datasets.fetched import fetch_episode
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in
-from pointworld_assets.subsets.fetched import fetch_episode
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.user_tables.reviews import read_reviews, save_review
 from pointworld_assets.viewer import panel

@@ -70,6 +70,10 @@ class NotFoundError(PointWorldError):
     """A source has no such file."""
 
 
+class ReadOnlyHomeError(PointWorldError):
+    """The work would have to change a home that this user may only read."""
+
+
 class NewerFormatError(PointWorldError):
     """A stored file comes from a later release of this package."""
 

@@ -11,7 +11,7 @@ import mmap
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -143,28 +143,16 @@ def _aligned_buffer() -> memoryview:
     return memoryview(memory)
 
 
-class Meter:
-    """Hears how much disk the work takes. This base class has no limit."""
-
-    def count(self, size: int) -> None:
-        """Staged bytes are about to be written, or if negative are gone. It raises when there is no room."""
-
-    def keep(self, size: int) -> None:
-        """Staged bytes were published, or if negative, published ones are about to be deleted."""
-
-
 class StagedFile:
     """A file being written, hashed as it goes."""
 
-    def __init__(self, path: Path, target: Path, cached: bool, count: Callable[[int], None]) -> None:
+    def __init__(self, path: Path, target: Path, cached: bool) -> None:
         self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
-        self._count = count
         self.digest = xxh3_128()
         self.size = 0
 
     def write(self, content: Bytes) -> None:
-        self._count(len(content))
         self.digest.update(content)
         try:
             self.size += self._file.write(content)
@@ -190,8 +178,6 @@ class Staging:
         self.outputs: Outputs = {}
         self.durable = True
         """If false, files are published unsynced, and a crash of the machine may leave them wrong."""
-        self.meter = Meter()
-        self._counted = 0
         self._staged: dict[str, Path] = {}
         self._syncs: deque[Future[None]] = deque()
         # Each file is synced while the next is produced.
@@ -208,11 +194,10 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self._syncer.shutdown(cancel_futures=True)
         clear_staging(self.folder)
-        self._count(-self._counted)
 
     @contextmanager
     def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
-        file = StagedFile(self._reserve(name), self.root / name, cached, self._count)
+        file = StagedFile(self._reserve(name), self.root / name, cached)
         try:
             yield file
         finally:
@@ -228,7 +213,6 @@ class Staging:
         """A path to fill, for libraries that open their own files."""
         path = self._reserve(name)
         yield path
-        self._count(path.stat().st_size)
         self._finish(name, path.stat().st_size, digest_file(path))
 
     def staged(self, name: str) -> Path:
@@ -240,7 +224,6 @@ class Staging:
     def discard(self, name: str) -> None:
         """Delete a staged file. Its size and digest stay in `outputs`."""
         self._staged.pop(name).unlink()
-        self._count(-self.outputs[name][0])
 
     def sync(self) -> None:
         while self._syncs:
@@ -255,14 +238,8 @@ class Staging:
         for name, path in self._staged.items():
             move_file(path, self.root / name)
         self._staged.clear()
-        self.meter.keep(self._counted)
-        self._counted = 0
         for folder in folders:
             _sync(folder)
-
-    def _count(self, size: int) -> None:
-        self._counted += size
-        self.meter.count(size)
 
     def _reserve(self, name: str) -> Path:
         # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.
@@ -314,7 +291,15 @@ def boot_id() -> str | None:
 
 def free_space(folder: Path) -> int:
     """On the disk that the folder is on, or would be made on."""
-    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.absolute().parents)))).free
+    return shutil.disk_usage(_nearest(folder)).free
+
+
+def disk_of(folder: Path) -> int:
+    return _nearest(folder).stat().st_dev
+
+
+def _nearest(folder: Path) -> Path:
+    return next(filter(Path.exists, (folder, *folder.absolute().parents)))
 
 
 def require_free_space(folder: Path, needed: int, purpose: str) -> None:

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.files import Meter, Outputs, Staging, clear_staging, digest_value, names_in
-from pointworld_assets.workspace.records import Model, Record
+from pointworld_assets.workspace.files import Outputs, Staging, clear_staging, digest_value, names_in
+from pointworld_assets.workspace.records import HOME_FORMAT, Model, Record
 from pointworld_assets.workspace.settings import Settings, load_settings
 
 Inputs = dict[str, Any]
@@ -43,6 +43,7 @@ class Addition(Model):
 
 
 class Receipt(Record):
+    format: int = HOME_FORMAT
     inputs: Inputs
     outputs: Outputs
     version: str
@@ -134,9 +135,8 @@ class Store:
         self.lock_path(_RUN + run_id).unlink(missing_ok=True)
 
     @contextmanager
-    def staging(self, scope: str, purpose: str = "outputs", meter: Meter | None = None) -> Iterator[Staging]:
+    def staging(self, scope: str, purpose: str = "outputs") -> Iterator[Staging]:
         with self.lock(scope), self._staging(self.bookkeeping / "staging" / f"{scope}.{purpose}") as staging:
-            staging.meter = meter or staging.meter
             yield staging
 
     def write(self, scope: str, name: str, content: bytes) -> None:
@@ -304,6 +304,11 @@ class Home(Store):
         for name in _OWN_FOLDERS:
             if path.resolve().is_relative_to((self.root / name).resolve()):
                 raise UsageError(f"{path} is in {name}/, which the home manages itself. Write to another place.")
+
+    @property
+    def takes_notes(self) -> bool:
+        """Whether it exists and may be written. A command that only copies between folders makes no home."""
+        return self.receipts.is_dir() and self.writable
 
     def table_files(self, table: str) -> list[Path]:
         return sorted(self.root.glob(table_name(table, "[!.]*")), key=str)

@@ -11,6 +11,9 @@ from pointworld_assets.workspace.errors import DamagedError, NewerFormatError
 from pointworld_assets.workspace.files import digest_bytes, write_atomic
 
 FORMAT = 1
+"""What a file states while every release can read it, as with tars' indexes and loaders' states."""
+HOME_FORMAT = 2
+"""What receipts and snapshots state. It is the newest that this release reads."""
 _OPENING = b'{"checksum":"%s",'
 _OPENING_LENGTH = len(_OPENING % digest_bytes(b"").encode())
 
@@ -65,9 +68,9 @@ class Record(Model):
 
 
 def require_known_format(version: object, origin: Path | str) -> None:
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > HOME_FORMAT:
         raise NewerFormatError(
-            f"{origin} has format version {version}, which is newer than this release reads ({FORMAT}). "
+            f"{origin} has format version {version}, which is newer than this release reads ({HOME_FORMAT}). "
             "Upgrade pointworld-assets."
         )
 

@@ -3,18 +3,22 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
+from pointworld_assets.datasets.recipe import Request
 from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.fetching.route import JudgedShard
-from pointworld_assets.subsets.request import Request
 from pointworld_assets.training.index import SPLITS
+from pointworld_assets.workspace.records import Model
 
 WITHHELD, FAILED, BROKEN = "withheld by the gate", "shard failed", "breaks the contract"
-NOT_IN_SPLIT = "excluded by the split"
+NOT_IN_SPLIT, UNKNOWN, NO_SUCH_CLIP = "excluded by the split", "unknown episode", "no such clip"
+MOST_LISTED_MISSING = 600_000
+"""More than the release has clips."""
 
 
 class Missing(TypedDict):
@@ -39,6 +43,22 @@ class MissingIds:
             self.listed.append(Missing(id=entry, reason=reason, detail=detail))
         else:
             self.unlisted[reason] += 1
+
+
+class Account(Model):
+    """What a subset's report says of one shard, besides its clips."""
+
+    missing: list[Missing] = Field(default_factory=list)
+    unlisted: dict[str, int] = Field(default_factory=dict)
+    passed_over: int = 0
+    """How many clips of its episodes do not meet the condition."""
+    over_quota: int = 0
+    no_value: dict[str, int] = Field(default_factory=dict)
+    revision: str | None = None
+    share_to_pass: float | None = None
+    """The MISFIT_SHARE that would lift the shard's block."""
+    recipe: dict[str, Any] | None = None
+    """All that chose its clips. A machine that lacks the shard's tables trusts a part with the same."""
 
 
 class Choice(NamedTuple):
@@ -76,7 +96,7 @@ def choose(
         elif not row:
             problem = problems.get(episode_in(name))
             if problem or "find" not in request.chosen_by:  # Nobody asked for a clip of an episode that has none.
-                absent.add(name, BROKEN if problem else "no such clip", problem)
+                absent.add(name, BROKEN if problem else NO_SUCH_CLIP, problem)
         elif not row["usable"]:
             absent.add(name, BROKEN if allows_export(row["verdict"], shard.settings) else WITHHELD, row["reason"])
         elif row["split"] not in SPLITS:

@@ -1,17 +1,17 @@
 """The home's memory of each version of a training folder: its keys and how they were chosen, but not its bytes."""
 
-import warnings
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.clips.known_folders import Folder
-from pointworld_assets.outputs.description import REPORT_FILE, origin_in, read_report
+from pointworld_assets.clips.folder import Folder
 from pointworld_assets.training.identity import id_of_sums, sum_of_tar
 from pointworld_assets.training.index import SPLITS, TarIndex
-from pointworld_assets.training.opening import open_split
+from pointworld_assets.training.opening import REPORT_FILE, open_split
+from pointworld_assets.upgrade import upgraded_report
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import WDS, Home
@@ -45,6 +45,13 @@ class FolderVersion(Record):
         return [key for tar in tars if tar for key in tar.keys]
 
 
+def read_report(path: Path, origin: str = "") -> dict[str, Any]:
+    try:
+        return upgraded_report(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, AttributeError):
+        raise DamagedError(f"{origin or path} is damaged. Run the command that wrote it again.") from None
+
+
 def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mapping[str, Any]) -> None:
     """A command that has no home, or may only read it, leaves no record."""
     if not (indexes and home.root.is_dir() and home.writable):
@@ -55,7 +62,7 @@ def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mappin
         folder=folder.address,
         kind=folder.kind,
         command=folder.command,
-        origin=origin_in(report),
+        origin=report.get("origin", {}),
         revision=(report.get("provenance") or report).get("revision"),
         tars=tars,
         time=datetime.now(UTC),
@@ -70,8 +77,8 @@ def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mappin
 
 
 def remember_as_it_is(home: Home, folder: Folder) -> None:
-    """For a finished folder on disk that an earlier release, or another home, wrote."""
-    with suppress(PointWorldError, OSError), warnings.catch_warnings(action="ignore"):
+    """For a finished folder on disk that this home may not have written."""
+    with suppress(PointWorldError, OSError):
         report = read_report(folder.root / REPORT_FILE)
         remember(home, folder, _indexes(folder.root), report)
 
@@ -91,4 +98,4 @@ def folder_versions(home: Home) -> Iterator[FolderVersion]:
 
 
 def _indexes(folder: Path) -> list[TarIndex]:
-    return [index for split in SPLITS for index in open_split(folder, split)]
+    return [index for split in SPLITS for index in open_split(folder, split, leaves_out_refused=True)]

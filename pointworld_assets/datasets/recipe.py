@@ -1,7 +1,8 @@
-"""What a subset is asked to hold: from the command line, from Python or from a file."""
+"""A subset's recipe, which is what it is asked to hold: from the command line, from Python or from a file."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,15 +10,19 @@ from typing import Any
 
 from pydantic import Field, ValidationError, model_validator
 
+from pointworld_assets.clips.stored import GATE
+from pointworld_assets.datasets.condition import Condition
+from pointworld_assets.datasets.lists import read_list
+from pointworld_assets.datasets.quota import ANY_VALUE, Quota, as_value
+from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.droid.ids import SHARD, episode_in, parse_id, scene_in
+from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
-from pointworld_assets.outputs.reader import FolderReader
 from pointworld_assets.steps.release import pin_unless_pinned
-from pointworld_assets.subsets.condition import Condition
-from pointworld_assets.subsets.lists import read_list
-from pointworld_assets.subsets.quota import ANY_VALUE, Quota, as_value
 from pointworld_assets.tables import sql
+from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.workspace.errors import UsageError, explain
 from pointworld_assets.workspace.files import digest_value
@@ -105,8 +110,6 @@ class Request:
     values: dict[str, str] | None = None
     """By entry or episode, the value in the balanced column, if that is known before any download."""
     condition: Condition | None = None
-    matching: dict[str, str] | None = None
-    """The clips that meet a condition which compares clips, once that is decided."""
     excluded: set[str] = field(default_factory=set)
     excluded_shards: set[str] = field(default_factory=set)
     """Their entries stay in `entries`, so that a quota ranks the other shards as it did."""
@@ -120,12 +123,6 @@ class Request:
     def _names(self) -> set[str]:
         return set(self.entries)
 
-    @cached_property
-    def wording(self) -> str:
-        """While this stays the same, a clip that leaves the folder was not dropped by the request."""
-        listed = self.entries if "list" in self.chosen_by else None
-        return self.sql + (digest_value([self.quota.given, listed, sorted(self.excluded)]) if self.quota.given else "")
-
     def excludes(self, name: str) -> bool:
         return name in self.excluded or episode_in(name) in self.excluded
 
@@ -135,13 +132,13 @@ class Request:
     def value_of(self, name: str) -> str:
         return self.values.get(name) or self.values.get(episode_in(name), ANY_VALUE) if self.values else ANY_VALUE
 
-    def command(self, layout: str, folder: object) -> list[str] | None:
-        """The arguments that ask for it again. None if it has ids that were given in Python."""
+    def command(self, layout: str) -> list[str] | None:
+        """The arguments that ask for it again, up to its folder. None if it has ids that were given in Python."""
         words = []
         for name, given in (self.chosen_by | ({} if layout == "wds" else {"format": layout})).items():
             for value in given if isinstance(given, list) else [given]:
                 words += [str(value)] if name == "list" else [f"--{name.replace('_', '-')}", str(value)]
-        return None if IN_PYTHON in words else ["subset", *words, "--out", str(folder)]
+        return None if IN_PYTHON in words else ["subset", *words, "--out"]
 
     def described(self) -> dict[str, object]:
         """For a README, which must not name local paths."""
@@ -161,10 +158,11 @@ def make_request(project: Project, arguments: Arguments) -> Request:
     # A wrong list or condition is told before anything is fetched.
     lists = _read_lists(arguments)
     if arguments.where is not None:
-        sql.clips_where(project.tables, arguments.where, "clip_id", among=[])
+        sql.clips_where(project.tables, arguments.where, "clip_id", among={})
     pin_unless_pinned(project, project.listener.say)
     by_catalog = arguments.listed is None and arguments.find is None
-    request = search(project.tables, arguments, lists)
+    with _current_clips(project) if by_catalog else nullcontext() as among:
+        request = search(project.tables, arguments, lists, among)
     if by_catalog:
         request.notes.insert(0, describe_search(project))
         request.why_empty += f" {request.notes[0]}"
@@ -176,7 +174,23 @@ def make_request(project: Project, arguments: Arguments) -> Request:
     return request
 
 
-def search(tables: Tables, arguments: Arguments, lists: list[Request] | None = None) -> Request:
+@contextmanager
+def _current_clips(project: Project) -> Iterator[sql.Candidates | None]:
+    """The catalog's clips under the present SPLIT and ALLOW_UNVERIFIED. None if its tables have just those."""
+    stored = {path.stem: path for path in project.home.table_files("clips")}
+    shards = (Shard(project, shard_id) for shard_id in stored if shard_id in project.entries)
+    stale = [shard.id for shard in shards if shard.verdict.has_rows and shard.own_reason("clips")]
+
+    def rows_of(shard: Shard) -> list[Row]:
+        return clip_rows(shard, shard.entry.episodes, shard.table(GATE), project.fetch_split())
+
+    with sql.as_candidates((shard_id, rows_of(Shard(project, shard_id))) for shard_id in stale) as renewed:
+        yield stored | renewed if renewed else None
+
+
+def search(
+    tables: Tables, arguments: Arguments, lists: list[Request] | None = None, among: sql.Candidates | None = None
+) -> Request:
     """The entries that a list, `find`, or `where` alone gives. `lists` are its list and exclusions, if read."""
     find, where, balance = arguments.find, arguments.where, arguments.quota.balance
     lists = lists or _read_lists(arguments)
@@ -185,7 +199,7 @@ def search(tables: Tables, arguments: Arguments, lists: list[Request] | None = N
     if arguments.listed is not None:
         request = lists.pop(0)
     elif find is None:
-        request = _in_catalog(tables, where or "")
+        request = _in_catalog(tables, where or "", among)
     else:
         entries = [uuid for uuids in sql.episodes_where(tables, find).values() for uuid in uuids]
         request = Request(entries, {"find": find} | ({} if where is None else {"where": where}))
@@ -199,7 +213,9 @@ def search(tables: Tables, arguments: Arguments, lists: list[Request] | None = N
     if balance and (values := sql.values_by_episode(tables, balance)) is not None:
         request.values = {uuid: as_value(value) for uuid, value in values.items()}
     elif balance and arguments.listed is None and find is None:
-        request.values = {one: as_value(value) for one, value in sql.clips_where(tables, "true", "clip_id", balance)}
+        request.values = {
+            one: as_value(value) for one, value in sql.clips_where(tables, "true", "clip_id", balance, among=among)
+        }
     return request
 
 
@@ -229,13 +245,14 @@ def _read(listed: Listed) -> Request:
     return Request(entries, {"list": IN_PYTHON})
 
 
-def _in_catalog(tables: Tables, condition: str) -> Request:
-    request = Request([], {"where": condition}, gaps=sql.count_gaps(tables, condition))
-    request.why_empty = f"No usable clip in the catalog meets {condition!r}."
+def _in_catalog(tables: Tables, condition: str, among: sql.Candidates | None) -> Request:
+    request = Request([], {"where": condition}, gaps=sql.count_gaps(tables, condition, among))
+    place = tables.address if isinstance(tables, FolderReader) else "the catalog"
+    request.why_empty = f"No usable clip in {place} meets {condition!r}."
     if sql.is_select(condition):
-        request.entries = sql.selected_ids(tables, condition)
+        request.entries = sql.selected_ids(tables, condition, among)
         return request
-    rows = sql.clips_where(tables, condition, "clip_id", "usable", "split")
+    rows = sql.clips_where(tables, condition, "clip_id", "usable", "split", among=among)
     request.entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
     unusable = sum(not usable for _, usable, _ in rows)
     request.taken_out = {"gate": unusable, "split": len(rows) - len(request.entries) - unusable}

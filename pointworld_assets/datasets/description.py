@@ -1,23 +1,22 @@
 """The files with which every output folder explains itself: `clips.parquet`, a README, a report and the licence."""
 
-import json
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
 from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.engine.project import Project
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, INSTRUCTION_SEPARATOR, Row
-from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.training.opening import REPORT_FILE
 from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import for_terminal
 
-CLIPS_FILE, README, REPORT_FILE = "clips.parquet", "README.md", "report.json"
+CLIPS_FILE, README = "clips.parquet", "README.md"
 Report = dict[str, Any]
 
 
@@ -25,6 +24,12 @@ class Provenance(NamedTuple):
     revision: str
     settings: Mapping[str, object]
     synthetic: bool
+
+    @classmethod
+    def of(cls, project: Project, revisions: Iterable[str] = ()) -> "Provenance":
+        """For a folder whose shards came from these revisions of the home's release."""
+        revision = ", ".join(sorted(set(revisions))) or project.release.revision
+        return cls(revision, project.settings.shaping, project.manifest.synthetic)
 
 
 @dataclass
@@ -35,14 +40,11 @@ class Description:
     provenance: Provenance | None
     """None for a mixture of other data."""
     licences: Mapping[str, bytes]
-    rows: Iterable[Row]
-    instructions: Mapping[str, list[str]]
-    """By uuid in lower case."""
     report: Report
     summary: Sequence[str] = ()
 
-    def files(self, dataset_id: str | None, files_digest: str) -> dict[str, bytes]:
-        """Also adds the id and the origin to the report. `content_digest` is the id's earlier name."""
+    def files(self, rows: list[Row], dataset_id: str | None, files_digest: str) -> dict[str, bytes]:
+        """Also adds the id and the origin to the report. Without an id, `content_digest` is that of its files."""
         provenance = self.provenance and self.provenance._replace(settings=public_settings(self.provenance.settings))
         origin = {name: str(value) for name, value in self.facts.items() if value is not None}
         self.report |= {"id": dataset_id, "content_digest": dataset_id or files_digest, "origin": origin}
@@ -52,29 +54,17 @@ class Description:
             "".join(f"    {for_terminal(line)}\n" for line in self.summary) + "\n" * bool(self.summary) + described
         )
         return {
-            CLIPS_FILE: encode_table(FOLDER_CLIPS, map(self._with_instructions, self.rows)),
+            CLIPS_FILE: encode_table(FOLDER_CLIPS, rows),
             README: f"# {self.title}\n\n{CLIPS_FILE} has a row for each of its clips.\n\n{described}".encode(),
             **self.licences,
             REPORT_FILE: to_json(self.report, indent=1),
         }
 
-    def _with_instructions(self, row: Row) -> Row:
-        texts = self.instructions.get(episode_of(row["clip_id"]).lower(), [])
-        return row | {"instructions": INSTRUCTION_SEPARATOR.join(texts) or None, "instruction_list": texts}
 
-
-def read_report(path: Path, origin: str = "") -> Report:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise DamagedError(f"{origin or path} is damaged. Run the command that wrote it again.") from None
-
-
-def origin_in(report: Mapping[str, Any]) -> dict[str, str]:
-    """How a folder's clips were chosen. Earlier releases reported that in other keys."""
-    sources = {f"source {n}": source["source"] for n, source in enumerate(report.get("sources", ()), 1)}
-    earlier = report.get("chosen_by") or sources or {name: report[name] for name in report.keys() & {"snapshot"}}
-    return {name: str(value) for name, value in report.get("origin", earlier).items()}
+def with_instructions(row: Row, instructions: Mapping[str, list[str]]) -> Row:
+    """`instructions` are by uuid in lower case. A row keeps those that it has."""
+    texts = instructions.get(episode_of(row["clip_id"]).lower()) or row.get("instruction_list") or []
+    return row | {"instructions": INSTRUCTION_SEPARATOR.join(texts) or None, "instruction_list": texts}
 
 
 def public_settings(settings: Mapping[str, object]) -> dict[str, object]:

@@ -7,7 +7,7 @@ nothing and a second try uploads nothing twice. Retired clips stay in the bucket
 
 import fnmatch
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse
@@ -15,25 +15,27 @@ from pathlib import Path
 
 import zstandard
 
-from pointworld_assets.clips.known_folders import (
-    BUCKET_ADDRESS,
-    REPORT,
-    BucketAddress,
-    clips_in,
-    note_folder,
-    packages_in,
+from pointworld_assets.clips.folder import REPORT
+from pointworld_assets.clips.known_folders import BUCKET_ADDRESS, BucketAddress
+from pointworld_assets.clips.places import Digests, FlowsFile, TarFile
+from pointworld_assets.datasets.chunks import Chunk
+from pointworld_assets.datasets.description import Description
+from pointworld_assets.datasets.folder import ROWS, OutputFolder
+from pointworld_assets.engine.project import Project
+from pointworld_assets.training.index import ACTIONS, METADATA_GLOB, Member, StoredSample, TarIndex, index_name
+from pointworld_assets.training.opening import (
+    CLAIM,
+    REFUSED_MARK,
+    REPORT_FILE,
+    WHOLE,
+    BucketSample,
+    CompletionMarker,
+    IndexSummary,
 )
-from pointworld_assets.clips.places import FlowsFiles, Place, Tars
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file
-from pointworld_assets.outputs.description import REPORT_FILE, Description
-from pointworld_assets.outputs.folder import Chunk, OutputFolder, globs_of
-from pointworld_assets.outputs.replaced import ClipTest, PartVersion
-from pointworld_assets.training.index import ACTIONS, METADATA_GLOB, StoredSample, TarIndex, index_name
-from pointworld_assets.training.opening import CLAIM, WHOLE, BucketSample, CompletionMarker, IndexSummary
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import DamagedError, NotFoundError, UsageError
-from pointworld_assets.workspace.files import Staging, digest_file, is_litter
-from pointworld_assets.workspace.home import Home, Receipt
+from pointworld_assets.workspace.files import Staging, digest_file, digest_value, is_litter
+from pointworld_assets.workspace.home import Receipt
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import some_of
 from pointworld_assets.workspace.workers import side_by_side
@@ -54,11 +56,12 @@ class _Claim(Record):
 class BucketFolder(OutputFolder):
     uploads = True
 
-    def __init__(self, home: Home, mirror: Path, kind: str, chunk: Chunk, bucket: BucketPath) -> None:
-        super().__init__(home, mirror, kind, chunk)
+    def __init__(self, project: Project, mirror: Path, kind: str, chunk: Chunk, bucket: BucketPath) -> None:
+        super().__init__(project, mirror, kind, chunk)
         self.bucket = bucket
         self._sizes: dict[str, int] = {}
         self._sealed = False
+        self.scratch = tempfile.TemporaryDirectory()
 
     @property
     def address(self) -> str:
@@ -68,29 +71,28 @@ class BucketFolder(OutputFolder):
         """The bucket is the truth: another machine may have written to it."""
         self._sizes = {name: stat.size for name, stat in self.bucket.listing().items()}
         self._sealed = True
-        kept = tuple(f"{self.bookkeeping.name}/{folder}/" for folder in ("receipts", "rows"))
+        kept = tuple(f"{self.bookkeeping.name}/{folder}/" for folder in ("receipts", ROWS))
         for path in [path for folder in kept for path in (self.root / folder).rglob("*") if path.is_file()]:
+            path.unlink()
+        for path in self.root.glob(f"{REFUSED_MARK}*"):
             path.unlink()
 
         def copy(name: str) -> None:
             with suppress(NotFoundError):
                 self.download(name)
 
-        side_by_side(copy, [name for name in self._sizes if name.startswith(kept) and ".." not in name.split("/")])
+        side_by_side(copy, [n for n in self._sizes if n.startswith((*kept, REFUSED_MARK)) and ".." not in n.split("/")])
 
-    def _describe(self, description: Description, whole: bool) -> None:
+    def _describe(self, description: Description, clip_ids: Collection[str], whole: bool) -> None:
         """No lock reaches across machines here, so only the command that completes the folder describes it."""
         if whole:
-            super()._describe(description, whole)
-            self._seal(description.report["id"])
-        note_folder(self._home, self)
+            super()._describe(description, clip_ids, whole)
+            self._mark_whole(description.report["id"])
 
-    def places(self, shard_id: str, packages: Collection[str], thorough: bool = False) -> Iterator[Place]:
-        part = self.part_of(shard_id)
-        for receipt in (self.receipt(part, self.kind), *self.set_aside(part).values()):
-            if receipt and set(packages) & set(packages_in(receipt)) and not self.why_unsound(receipt):
-                as_flows = any(name.endswith(FLOWS_SUFFIX) for name in receipt.outputs)
-                yield (_FlowsInBucket if as_flows else _TarsInBucket)(self, receipt)
+    def ask_the_gate(self) -> None:
+        super().ask_the_gate()
+        self._sizes = {name: size for name, size in self._sizes.items() if not name.startswith(REFUSED_MARK)}
+        self._sizes |= {path.name: path.stat().st_size for path in self.root.glob(f"{REFUSED_MARK}*")}
 
     def holds(self, name: str) -> bool:
         return self._object(name) in self._sizes
@@ -143,7 +145,6 @@ class BucketFolder(OutputFolder):
         if not names:
             (self.bucket / CLAIM).write(claim)
         BucketAddress(address=self.address).save(self.bookkeeping / BUCKET_ADDRESS)
-        self.refresh()
 
     def _indexes(self, tars: list[str]) -> list[TarIndex]:
         self._mirror_small_files()
@@ -160,7 +161,7 @@ class BucketFolder(OutputFolder):
         side_by_side(lambda name: self._download_checked(name, files[name]), filterfalse(_leaves_the_disk, files))
         return sorted(files)
 
-    def _seal(self, dataset_id: str) -> None:
+    def _mark_whole(self, dataset_id: str) -> None:
         files = [*self._mirror_small_files(), REPORT_FILE]
         tars = {name: IndexSummary.of(self.root / name) for name in files if name.endswith(".tar")}
         side_by_side(self._delete_object, self._matching(self._staged_name("*")))
@@ -170,21 +171,22 @@ class BucketFolder(OutputFolder):
             )
         (self.bucket / WHOLE).write(zstandard.compress(CompletionMarker(tars=tars, id=dataset_id).to_bytes()))
 
-    def _mark_unfinished(self) -> None:
+    def _begin_change(self) -> None:
         if self._sealed:
             self._delete_object(WHOLE)
             side_by_side(self._delete_object, [name for pattern in _HELD_BACK for name in self._matching(pattern)])
-            super()._mark_unfinished()
+            super()._begin_change()
             self._sealed = False
 
-    def _mark(self, name: str) -> None:
-        (self.bucket / name).write(b"")
-        self._sizes[name] = 0
+    def _mark(self, name: str, content: bytes = b"") -> None:
+        (self.bucket / name).write(content)
+        self._sizes[name] = len(content)
 
-    def _data_files(self, part: str) -> list[str]:
-        outputs = receipt.outputs if (receipt := self.receipt(part, self.kind)) else {}
-        names = {*outputs, *(name for pattern in globs_of(part) for name in self._matching(pattern))}
-        return [name for name in sorted(names) if name.endswith(_LARGE) and self.holds(name)]
+    def _tar(self, name: str, thorough: bool) -> TarFile:
+        return _TarInBucket(self, name, self._sizes[name])
+
+    def _flows(self, name: str, digests: Digests | None, checksum: str | None) -> FlowsFile:
+        return _FlowsInBucket(self, name, digests, checksum)
 
     def _move(self, targets: dict[str, str]) -> None:
         """The store copies them by itself. The old names go when the part is published or withdrawn."""
@@ -195,10 +197,6 @@ class BucketFolder(OutputFolder):
 
         targets |= {index_name(name): index_name(target) for name, target in targets.items() if name.endswith(".tar")}
         side_by_side(copy, filter(self.holds, targets))
-
-    def _retire(self, earlier: PartVersion, needless: ClipTest) -> bool:
-        is_known = bool(earlier.receipt.version)  # A lost receipt does not tell which clips its files hold.
-        return (is_known and all(map(needless, earlier.clips))) or not any(map(self.holds, earlier.receipt.outputs))
 
     def _staging(self, folder: Path) -> Staging:
         return _Upload(self, folder)
@@ -250,41 +248,46 @@ class _Upload(Staging):
             self._target.delete_staged(self._sent.values())
 
 
-class _TarsInBucket(Tars):
-    def __init__(self, folder: BucketFolder, receipt: Receipt) -> None:
+class _TarInBucket(TarFile):
+    def __init__(self, folder: BucketFolder, name: str, size: int) -> None:
+        super().__init__(folder.root / name)
         self._folder = folder
-        self._names = [name for name in receipt.outputs if name.endswith(".tar")]
-        self._clips = clips_in(receipt)
-
-    def holds(self, clip_id: str) -> bool:
-        return clip_id in self._clips
+        self._name = name
+        self.size = size
 
     @cached_property
-    def samples(self) -> dict[str, StoredSample]:
-        found: dict[str, StoredSample] = {}
-        for name in self._names:
-            self._folder.download(index_name(name))
-            tar, stored = self._folder.bucket / name, TarIndex(self._folder.root / name).samples()
-            found |= {sample.key: BucketSample(str(tar), sample.key, sample.members, tar) for sample in stored}
-        return found
+    def index(self) -> TarIndex:
+        self._folder.download(index_name(self._name))
+        return _MirroredIndex(self.path, self._folder.bucket / self._name)
 
 
-class _FlowsInBucket(FlowsFiles):
-    """One file is on disk at a time."""
+class _MirroredIndex(TarIndex):
+    """It lies in the mirror, and its samples are read from the bucket."""
 
-    def __init__(self, folder: BucketFolder, receipt: Receipt) -> None:
-        super().__init__({})
+    def __init__(self, path: Path, tar: BucketPath) -> None:
+        super().__init__(path)
+        self._place = tar
+
+    def _sample(self, key: str, members: list[Member]) -> StoredSample:
+        return BucketSample(str(self._place), key, members, self._place)
+
+
+class _FlowsInBucket(FlowsFile):
+    """One such file is on disk at a time."""
+
+    def __init__(self, folder: BucketFolder, name: str, digests: Digests | None, checksum: str | None) -> None:
+        super().__init__(folder.root / name, digests)
         self._folder = folder
-        self._files = {episode_of_file(name): (name, digest) for name, (_, digest) in receipt.outputs.items()}
-        self._scratch = tempfile.TemporaryDirectory()
-        self._clips = clips_in(receipt)
+        self._name = name
+        self._expected = checksum
 
-    def holds(self, clip_id: str) -> bool:
-        return clip_id in self._clips
-
-    def checked_path(self, uuid: str) -> Path:
-        (name, digest), path = self._files[uuid], Path(self._scratch.name, "flows.h5")
-        path.unlink(missing_ok=True)  # A reader may still have the last one open.
-        if digest_file(self._folder.download(name, path)) != digest:
-            raise DamagedError(f"{self._folder.bucket / name} has changed since it was written.")
+    def checked_path(self) -> Path:
+        scratch = Path(self._folder.scratch.name)
+        path = scratch / digest_value([self._name, self._expected])
+        if not path.exists():
+            for earlier in scratch.iterdir():
+                earlier.unlink()
+            if digest_file(self._folder.download(self._name, path)) != (self._expected or digest_file(path)):
+                path.unlink()
+                raise DamagedError(f"{self._folder.bucket / self._name} has changed since it was written.")
         return path

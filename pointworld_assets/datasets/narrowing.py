@@ -1,0 +1,136 @@
+"""`subset --from FOLDER`: its rows come from another folder. It needs no home, and downloads no shard."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from pointworld_assets.clips.clip_source import Copies
+from pointworld_assets.clips.folder import SUBSET, Layout
+from pointworld_assets.clips.places import Digests
+from pointworld_assets.datasets.choice import MOST_LISTED_MISSING, NO_SUCH_CLIP, UNKNOWN, WITHHELD, Account, MissingIds
+from pointworld_assets.datasets.description import Description
+from pointworld_assets.datasets.destination import Destination, real_address
+from pointworld_assets.datasets.quota import ANY_VALUE, Draw, Offer, as_value
+from pointworld_assets.datasets.reader import FolderReader
+from pointworld_assets.datasets.recipe import Arguments, search
+from pointworld_assets.datasets.report import build_report, commonest_instructions, describe_balance, describe_subset
+from pointworld_assets.datasets.writer import Actions, Part, Writer
+from pointworld_assets.droid.ids import clip_order, episode_in, episode_of
+from pointworld_assets.engine.project import Project
+from pointworld_assets.fetching.prices import Plan
+from pointworld_assets.tables.sql import clips_where, count_gaps
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Inputs
+
+_NO_SHARD = "shard-000000"
+"""For clips that a mixture drew from other tars, with no home to tell their shard."""
+
+
+class FolderSubset(Writer):
+    """If there is a home, its gate is asked too, and a condition sees its tables."""
+
+    kind = SUBSET
+    command_name = "subset"
+
+    def __init__(self, project: Project, source: FolderReader, arguments: Arguments, layout: Layout) -> None:
+        if layout == "h5" and not source.as_flows:
+            raise UsageError(f"{source.address} holds tars, from which no flows files can be made. Leave out --format.")
+        super().__init__(project, layout)
+        source.join_home(project, arguments.sql)
+        self._source = source
+        self.request = request = search(source, arguments)
+        request.chosen_by["from"] = source.address
+        if not request.entries:
+            raise PointWorldError(request.why_empty)
+        self._unknown = MissingIds(MOST_LISTED_MISSING)
+        held = {*source.rows, *map(episode_of, source.rows)}
+        for entry in (entry for entry in request.entries if entry not in held):
+            reason = NO_SUCH_CLIP if episode_in(entry) in held else UNKNOWN
+            self._unknown.add(entry, reason, f"{source.address} does not hold it")
+        self._parts = self._choose(arguments.where if arguments.find else None)
+
+    def part_names(self) -> list[str]:
+        return list(self._parts)
+
+    def expect(self, name: str) -> Part:
+        return self._parts[name]
+
+    def command(self) -> list[str] | None:
+        return self.request.command(self.layout)
+
+    def identity(self) -> object:
+        return [self.inputs(part) for part in self._parts.values()]
+
+    def prepare(self, place: Destination | None) -> None:
+        if place and real_address(place) == real_address(self._source.place):
+            raise UsageError(f"--out is the folder that --from reads. Write to another place than {place}.")
+
+    def copies(self, shard_id: str, digests: Digests) -> Copies:
+        return Copies(digests, self._source.places(digests))
+
+    def inputs(self, part: Part) -> Inputs:
+        """A mixture's table has the digests that its clips had before it changed their fields."""
+        inputs = super().inputs(part)
+        if self._source.is_mixture:
+            inputs["rows"] = digest_value([inputs["rows"], self._source.report.get("content_digest")])
+        return inputs
+
+    def instructions(self) -> Mapping[str, list[str]]:
+        return self._source.instructions
+
+    def actions(self, part: Part) -> Actions:
+        actions = {row["clip_id"]: self._source.actions(row["clip_id"]) for row in part.rows}
+        return actions, actions.__getitem__
+
+    def plan(self, place: Destination | None) -> Plan:
+        plan = super().plan(place)
+        plan.notes[:0] = self.request.notes
+        plan.matches = commonest_instructions(self.request, self._source.instructions)
+        return plan
+
+    def describe(self, pending: list[str]) -> Description:
+        source = self._source
+        if failure := next((outcome.failure for outcome in self.outcomes.values() if outcome.failure), None):
+            raise PointWorldError(failure.message)
+        stated = {"revision": source.provenance.revision, "output": self.layout, "tables": {}}
+        report = build_report(self.request, self.outcomes, self._unknown, whole=True, **stated)
+        return describe_subset(self.request, report, source.provenance, source.licences())
+
+    def _choose(self, where: str | None) -> dict[str, Part]:
+        request, source, column = self.request, self._source, self.request.quota.balance
+        found = clips_where(source, where or "true", "clip_id", column or "lab")
+        matching = {clip_id: as_value(value) if column else ANY_VALUE for clip_id, value in found}
+        request.gaps |= count_gaps(source, where or "")
+        listed = defaultdict(list)
+        for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
+            if (shard_id := source.rows[clip_id]["shard_id"]) not in request.excluded_shards:
+                listed[shard_id or _NO_SHARD].append(clip_id)
+        accounts, offered = {}, {}
+        for shard_id, clip_ids in sorted(listed.items()):
+            refusals = self._refusals_of(shard_id, [one for one in clip_ids if one in matching])
+            accounts[shard_id] = Account(passed_over=sum(one not in matching for one in clip_ids))
+            accounts[shard_id].missing = [
+                {"id": one, "reason": WITHHELD, "detail": why} for one, why in refusals.items()
+            ]
+            offered[shard_id] = {one: matching[one] for one in clip_ids if one in matching and one not in refusals}
+        draw = Draw(request.quota, {one: Offer.of(request.quota, clips, 1) for one, clips in offered.items() if clips})
+        for shard_id in draw.shards_to_open():
+            draw.open(shard_id, offered[shard_id])
+        request.notes += describe_balance(column, draw.counts) if column else []
+        parts = {}
+        for shard_id, account in accounts.items():
+            chosen = sorted(draw.chosen.get(shard_id, ()), key=clip_order)
+            account.over_quota = len(offered[shard_id]) - len(chosen)
+            rows = [source.row_with_size(clip_id) | {"shard_id": shard_id} for clip_id in chosen]
+            parts[shard_id] = Part(shard_id, rows, account.stored())
+        return parts
+
+    def _refusals_of(self, shard_id: str, clip_ids: list[str]) -> dict[str, str]:
+        """By this home's gate, or by one that has marked the folder."""
+        verdict, refusals = self.verdict(shard_id), {}
+        for clip_id in clip_ids:
+            if verdict and (refusal := verdict.refusal(clip_id, self._source.digest_of(clip_id))):
+                refusals[clip_id] = refusal
+            elif clip_id in self._source.marked:
+                refusals[clip_id] = "the gate has refused it since its folder was written"
+        return refusals
