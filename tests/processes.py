@@ -52,6 +52,16 @@ def killed(point, *arguments):
         return os.path.getsize(counter.name)
 
 
+def killed_if_it_gets_to(point, *arguments):
+    """Returns the exit status."""
+    with (
+        tempfile.NamedTemporaryFile() as counter,
+        Command(*arguments, prepare=partial(_kill_at, point, counter.name)) as command,
+    ):
+        assert "Traceback" not in command.stderr
+        return command.wait()
+
+
 def _run(environment, stderr, prepare, arguments):
     os.setsid(), os.environ.clear(), os.environ.update(environment)
     os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)

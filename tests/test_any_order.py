@@ -371,7 +371,7 @@ def test_each_command_downloads_what_it_said_and_stays_within_the_budget(world, 
 
 def limits(examples, steps=30):
     """`ANY_ORDER_EXAMPLES=200 pytest tests/test_any_order.py -m slow` runs long, with fresh seeds."""
+    phases = [Phase.generate]  # Shrinking would take hours.
     if longer := os.environ.get("ANY_ORDER_EXAMPLES"):
-        phases = [Phase.generate]  # Shrinking would take hours.
         return settings(max_examples=int(longer), stateful_step_count=steps, derandomize=False, phases=phases)
-    return settings(max_examples=examples, stateful_step_count=steps)
+    return settings(max_examples=examples, stateful_step_count=steps, phases=phases)
