@@ -55,15 +55,17 @@ def test_subset_mix_and_preview_fetch_only_the_shards_that_they_need(built, hub)
     for name, command in commands.items():
         built.cli(*command, f"kept-{name}")
     for name in ("kept-subset", "kept-mix"):
-        shutil.copytree(name, f"copy-{name}"), shutil.rmtree(f"{name}/index")  # So that it is no source of clips.
+        shutil.copytree(name, f"copy-{name}"), shutil.move(name, f"away-{name}")  # So the home finds no clips there.
     built.cli("evict", "--all")
     for name in ("p.png", "mix", "subset"):
         hub.requests.clear()
         built.cli(*commands[name], name)
         assert parts(hub) == [S1] and len(hub.asked_for(S1)) <= 3 and not clip_files(built)
-        shutil.rmtree(f"{name}/index", ignore_errors=True)
-    assert Path("p.png").read_bytes() == Path("kept-p.png").read_bytes()
-    assert all(folder_samples(name) == folder_samples(f"kept-{name}") != [] for name in ("mix", "subset"))
+        shutil.move(name, f"away-{name}")
+    assert Path("away-p.png").read_bytes() == Path("kept-p.png").read_bytes()
+    assert all(
+        folder_samples(f"away-{name}") == folder_samples(f"away-kept-{name}") != [] for name in ("mix", "subset")
+    )
     hub.requests.clear()
     built.cli(*commands["mix"], "copy-kept-mix")
     assert not parts(hub) and not list(built.home.glob("staging/*"))

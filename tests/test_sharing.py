@@ -55,7 +55,7 @@ def test_a_user_who_may_only_read_writes_subsets_and_checkouts_to_their_own_fold
     Path("list.txt").write_text("\n".join([PLAIN.uuid, JITTERY.uuid, SHIFTED.uuid]))
     as_user(54323, 54323, "subset", "list.txt", "--out", "theirs/subset", status=1)
     as_user(54323, 54323, "snapshot", "checkout", "v1", "--out", "theirs/v1")
-    assert sorted(tar_keys("theirs/subset")) == sorted(PLAIN.clip_ids + JITTERY.clip_ids)
+    assert sorted(tar_keys("theirs/subset")) == sorted(PLAIN.clip_ids)  # The others would take a download.
     assert (sorted(tar_keys("theirs/v1")), tree(world.home)) == (world.exported(), before)
 
 

@@ -236,6 +236,7 @@ def test_kills_at_20_points_of_create_and_delete_leave_earlier_snapshots_whole(b
     built.build()
     alone = tree(built.home / "snapshots")
     create, delete = ("snapshot", "create", "victim", "--with-data"), ("snapshot", "delete", "victim")
+    built.cli(*create), built.cli(*delete)  # The first one also notes the commands' digests.
     changes = {create: killed(0, *create), delete: killed(0, *delete)}
     rng = random.Random(0)
     for command in (create, delete):

@@ -19,6 +19,7 @@ from pointworld_assets.cli.options import (
 )
 from pointworld_assets.cli.output import discard, print_json, print_plan, say, say_id
 from pointworld_assets.cli.way_past import naming_the_way_past
+from pointworld_assets.droid.ids import episode_in
 from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.text import format_bytes
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
@@ -88,7 +89,7 @@ def subset(
         report = work.write(folder)
     if as_json:
         print_json(report)
-    unopened = any(":" not in item["id"] and item["reason"] == FAILED for item in report["missing"])
+    unopened = any(item["id"] == episode_in(item["id"]) and item["reason"] == FAILED for item in report["missing"])
     asked = arguments.quota.limit or f"{report['expected']}{' or more' if unopened else ''}"
     say(f"Found {report['found']} of {asked} clips: {format_bytes(report['bytes'])} in {out}.")
     say_id(report.get("id"))

@@ -10,10 +10,11 @@ from typing import TypeVar
 from pointworld_assets.clips.folder import KINDS, Folder
 from pointworld_assets.clips.known_folders import known_folders
 from pointworld_assets.clips.places import Digests, FlowsFile, Place, SnapshotBlobs, TarFile
-from pointworld_assets.clips.retired import LONE_TARS, retired_files, waiting_originals
+from pointworld_assets.clips.retired import LONE_TARS, retired_files
 from pointworld_assets.clips.snapshot_store import Snapshot, list_versions
 from pointworld_assets.clips.stored import EXPORT, StoredShard
 from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, decode_payloads
+from pointworld_assets.clips.waiting import waiting_originals
 from pointworld_assets.droid.fields import Fields
 from pointworld_assets.droid.flows import Episode, field_names
 from pointworld_assets.droid.ids import episode_of

@@ -3,6 +3,7 @@
 `datasets/` writes such folders.
 """
 
+import glob
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -93,12 +94,22 @@ class Folder(Store):
         return clips_in(self.part(self.part_of(shard_id)))
 
     def live_files(self, part: str, thorough: bool = False) -> list[ClipFile]:
-        return self._files([self.part(part)], tar_globs("", part), thorough)
+        return self._files(
+            [self.part(part)], [*tar_globs("", part), *map(glob.escape, self._unlisted_flows(part))], thorough
+        )
 
     def retired_files(self, part: str, thorough: bool = False) -> list[ClipFile]:
         """Oldest first."""
         patterns = [*tar_globs(f"{self._retired(part)}/*", part), f"{self._retired(part)}/*/*{FLOWS_SUFFIX}"]
         return self._files(self._retired_receipts(part).values(), patterns, thorough)
+
+    def unlisted_flows(self, part: str, uuids: Iterable[str]) -> list[str]:
+        """The files of these episodes that the part's receipt does not list, or all if that is damaged."""
+        receipt = self.receipt(part, self.kind)
+        if self.kind not in self.steps(part) or (receipt and receipt.inputs.get("format") == "wds"):
+            return []
+        names = (uuid + FLOWS_SUFFIX for uuid in uuids)
+        return [name for name in names if not (receipt and name in receipt.outputs) and self.holds(name)]
 
     def files_in(self, receipt: Receipt) -> list[ClipFile]:
         return self._files([receipt], [], thorough=False)
@@ -125,7 +136,7 @@ class Folder(Store):
         with self.lock(part):
             self._begin_change()
             self._set_aside(part)
-            self.withdraw(part, self.kind, part_globs("", part))
+            self.withdraw(part, self.kind, self._owns(part))
 
     def prune(self, part: str) -> None:
         """Delete the part's retired files whose clips are in use again. The part must be current."""
@@ -152,9 +163,14 @@ class Folder(Store):
             self.forget(part, self.kind)
         return freed + sum(self.empty_retired([part]).values())
 
-    def _set_aside(self, part: str) -> None:
-        """Rename its tars or flows files. A copy of its receipt goes with them, and gives a flows file's digests."""
-        if not (names := [self._name_of(file) for file in self.live_files(part)]):
+    def _set_aside(self, part: str, incoming: Collection[str] = ()) -> None:
+        """Rename its tars or flows files, and any other flows file that has an `incoming` name.
+
+        A copy of its receipt goes with them, and gives a flows file's digests.
+        """
+        names = [self._name_of(file) for file in self.live_files(part)]
+        names += [name for name in incoming if name.endswith(FLOWS_SUFFIX) and self.holds(name)]
+        if not names:
             return
         mark = new_mark()
         targets = {name: f"{self._retired(part)}/{mark}/{name}" for name in names}
@@ -193,6 +209,13 @@ class Folder(Store):
             else:
                 files.append(self._flows(name, None, None))
         return files
+
+    def _owns(self, part: str) -> list[str]:
+        return [*part_globs("", part), *map(glob.escape, self._unlisted_flows(part))]
+
+    def _unlisted_flows(self, part: str) -> list[str]:
+        """A writer knows the part's episodes from the release's manifest."""
+        return []
 
     def _part_scopes(self) -> list[str]:
         return [scope for scope in self.scopes() if re.fullmatch(f"{SHARD}|{MIXTURE}", scope)]

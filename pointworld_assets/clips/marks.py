@@ -5,7 +5,9 @@ from pathlib import Path
 
 from pointworld_assets.clips.folder import KINDS, Folder, clips_in
 from pointworld_assets.clips.known_folders import known_folders
+from pointworld_assets.clips.places import FlowsFile
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.training.opening import REFUSED_MARK, WHOLE, RefusedMark
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import PointWorldError
@@ -27,7 +29,7 @@ def update_mark(folder: Folder, verdict: Verdict) -> None:
     if not folder.receipts.is_dir() or not (verdict.refuses_some or path.exists()):
         return
     with folder.lock(folder.part_of(verdict.shard.id)):
-        held, earlier = judged_clips(folder, verdict.shard.id), RefusedMark.load_if_sound(path)
+        held, earlier = _judged_clips(folder, verdict.shard.entry), RefusedMark.load_if_sound(path)
         marked = earlier.clips.items() & held.items() if earlier else set()
         clips = {clip_id: digest for clip_id, digest in sorted(marked) if not verdict.clears(clip_id, digest)}
         clips |= {clip_id: held[clip_id] for clip_id in verdict.refused(held)}
@@ -37,12 +39,13 @@ def update_mark(folder: Folder, verdict: Verdict) -> None:
             _save(folder, path, mark, verdict)
 
 
-def judged_clips(folder: Folder, shard_id: str) -> dict[str, str | None]:
+def _judged_clips(folder: Folder, entry: ShardEntry) -> dict[str, str | None]:
     """The clips that the gate has a say on, in the part that holds this shard's."""
-    receipt = folder.part(folder.part_of(shard_id))
-    if receipt:
+    part = folder.part_of(entry.shard_id)
+    if receipt := folder.part(part):
         return {} if receipt.facts.get("with_misfits") else clips_in(receipt)
-    return {clip_id: None for file in folder.live_files(folder.part_of(shard_id)) for clip_id in file.clip_ids()}
+    flows = [FlowsFile(folder.root / name) for name in folder.unlisted_flows(part, entry.episodes)]
+    return {clip_id: None for file in (*folder.live_files(part), *flows) for clip_id in file.clip_ids()}
 
 
 def _save(folder: Folder, path: Path, mark: RefusedMark | None, verdict: Verdict) -> None:

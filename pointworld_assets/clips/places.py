@@ -44,8 +44,17 @@ def contents_of(samples: Iterable[tuple[str, list[Member]]]) -> Contents:
     return {(clip_id, clip_digest((m.field, m.xxh3) for m in members)) for clip_id, members in clips if clip_id}
 
 
+@lru_cache(_MOST_CACHED_TARS)
+def _read_tar(path: Path, version: object) -> list[StoredSample]:
+    try:
+        with tarfile.open(path, "r:") as archive:
+            return [StoredSample(path, key, members) for key, members in index_by_reading(archive)]
+    except tarfile.TarError as error:
+        raise DamagedError(f"{path} cannot be read: {error}.") from error
+
+
 class TarFile:
-    """An indexed tar. With `thorough`, it reads a sample before it claims to hold it."""
+    """It is read whole if its index is lost. With `thorough`, a sample is read before it counts as held."""
 
     def __init__(self, path: Path, thorough: bool = False) -> None:
         self.path = path
@@ -66,11 +75,7 @@ class TarFile:
         """If its index is damaged, the tar is read."""
         with suppress(DamagedError):
             return {(clip_id, digest) for key, digest in self.index.clip_digests() if (clip_id := clip_id_in(key))}
-        try:
-            with tarfile.open(self.path, "r:") as archive:
-                return contents_of(index_by_reading(archive))
-        except tarfile.TarError as error:
-            raise DamagedError(f"{self.path} cannot be read: {error}.") from error
+        return {(clip_id, one.digest) for one in self._by_reading() if (clip_id := clip_id_in(one.key))}
 
     def holds(self, clip_id: str, digest: str | None) -> bool:
         return self.sample(clip_id, digest) is not None
@@ -89,7 +94,21 @@ class TarFile:
                     if self._thorough:
                         sample.read()
                     return sample
+        if not self._numbers and not self._has_index:
+            with suppress(DamagedError, OSError):
+                return next(
+                    (s for s in self._by_reading() if clip_id_in(s.key) == clip_id and s.digest == digest), None
+                )
         return None
+
+    def _by_reading(self) -> list[StoredSample]:
+        return _read_tar(self.path, stamp(self.path))
+
+    @cached_property
+    def _has_index(self) -> bool:
+        with suppress(DamagedError, OSError):
+            return self.index.keys() is not None
+        return False
 
     @cached_property
     def _numbers(self) -> dict[str, list[int]]:

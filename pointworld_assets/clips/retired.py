@@ -6,14 +6,15 @@ What a write takes out of use is renamed aside. A retired file goes once all its
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pointworld_assets.clips.places import ClipFile, FlowsFile, TarFile
 from pointworld_assets.clips.stored import RESTORE, SCAN, StoredShard, load_scan
-from pointworld_assets.droid.manifest import FLOWS_SUFFIX, episode_of_file, flows_name
+from pointworld_assets.clips.waiting import checksum_in_name
+from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.training.index import index_name, part_tars
 from pointworld_assets.workspace.errors import DamagedError
@@ -23,11 +24,8 @@ from pointworld_assets.workspace.records import Record
 
 LONE_TARS = "mixture"
 """In `retired/`, the folder for mixtures that were written as one tar."""
-UNMEASURED = "unmeasured"
-"""The owner of the episodes that wait because a measurement failed on them."""
 _ORIGIN = "origin.json"
 _UNPRUNED = ".unpruned"
-_FETCHED = "fetched-"
 
 
 def new_mark() -> str:
@@ -80,7 +78,10 @@ def _reads(file: ClipFile, clip_id: str, digest: str) -> bool:
 def retired_files(home: Home, shard_id: str, thorough: bool = False) -> list[ClipFile]:
     folder = home.root / RETIRED / shard_id
     tars = [TarFile(path, thorough) for path in sorted(folder.glob("*/*/*.tar"))]
-    return [*tars, *(FlowsFile(path, checksum=_checksum(path)) for path in sorted(folder.glob(f"*/*/*{FLOWS_SUFFIX}")))]
+    return [
+        *tars,
+        *(FlowsFile(path, checksum=checksum_in_name(path)) for path in sorted(folder.glob(f"*/*/*{FLOWS_SUFFIX}"))),
+    ]
 
 
 def retire_export(home: Home, shard_id: str, replaced: bool) -> None:
@@ -131,7 +132,7 @@ def empty_retired(home: Home, shard_id: str) -> int:
 # The flows files of a package that another has replaced.
 
 
-class Origin(Record):
+class EarlierPackage(Record):
     """What was known of a package when a changed manifest replaced it. It serves again if the change is undone."""
 
     restored: Receipt
@@ -146,7 +147,7 @@ def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, lis
     folder = home.root / RETIRED / shard_id
     if scan and scan.inputs.get("flows files") == restored.version:
         with suppress(DamagedError, FileNotFoundError):
-            Origin(restored=restored, scan=load_scan(home, shard_id)).save(folder / restored.version / _ORIGIN)
+            EarlierPackage(restored=restored, scan=load_scan(home, shard_id)).save(folder / restored.version / _ORIGIN)
     target = folder / new_mark() / "flows"
     for name, old in restored.outputs.items():
         is_replaced = incoming[name] != old if name in incoming else name not in listed
@@ -154,44 +155,12 @@ def retire_flows(home: Home, shard_id: str, incoming: Outputs, version: str, lis
             move_aside(path, target / path.name)
 
 
-def retired_origin(shard: StoredShard) -> Origin | None:
+def earlier_package(shard: StoredShard) -> EarlierPackage | None:
     for path in sorted((shard.home.root / RETIRED / shard.id).glob(f"*/{_ORIGIN}")):
-        origin = Origin.load_if_sound(path)
+        origin = EarlierPackage.load_if_sound(path)
         if origin and origin.restored.inputs["manifest entry"] == shard.entry.digest:
             return origin
     return None
-
-
-# Episodes that a command has fetched, and that wait until it has used them.
-
-
-def fetched_name(shard_id: str, owner: str, checksum: str, uuid: str) -> str:
-    """`owner` stands for the command."""
-    return f"{RETIRED}/{shard_id}/waiting/{_FETCHED}{owner}-{checksum}/{uuid}{FLOWS_SUFFIX}"
-
-
-def fetched_files(home: Home, shard_id: str, owner: str = "*") -> list[Path]:
-    return sorted(home.root.glob(f"{RETIRED}/{shard_id}/*/{_FETCHED}{owner}-*/*{FLOWS_SUFFIX}"))
-
-
-def waiting_originals(shard: StoredShard) -> Iterator[FlowsFile]:
-    """The fetched files that the shard's receipt lists, so that its scan gives their digests."""
-    restored = shard.receipts[RESTORE].outputs if shard.flows_version else {}
-    for path in fetched_files(shard.home, shard.id):
-        if restored.get(flows_name(episode_of_file(path.name)), (0, ""))[1] == _checksum(path):
-            yield FlowsFile(path, shard.digests, _checksum(path))
-
-
-def drop_fetched(files: Iterable[Path]) -> None:
-    for path in files:
-        path.unlink()
-        with suppress(OSError):
-            for folder in path.parents[:3]:
-                folder.rmdir()
-
-
-def _checksum(path: Path) -> str | None:
-    return path.parent.name.rpartition("-")[2] if path.parent.name.startswith(_FETCHED) else None
 
 
 class Retired(NamedTuple):

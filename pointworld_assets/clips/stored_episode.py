@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.fields import FRAMES, Fields, by_camera
-from pointworld_assets.droid.flows import Camera, Clip, Episode
+from pointworld_assets.droid.flows import Camera, Clip, Episode, field_names
 from pointworld_assets.droid.ids import frame_range, key_of, lab_of
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.tars import Payload
@@ -101,3 +101,9 @@ class StoredEpisode(Episode):
 
     def _open_clip(self, key: str) -> Clip:
         return _StoredClip(self, key, self._clips[f"{self.uuid}-{key}"], self._read)
+
+
+def is_whole_clip(fields: Collection[str]) -> bool:
+    """Whether these are a clip's tar members, with none renamed or dropped."""
+    serials = [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, fields)))]
+    return bool(serials) and set(fields) == set(field_names(serials))

@@ -13,7 +13,7 @@ from pointworld_assets.droid.gate import OFF_STRIDE, Grade, Judgement
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.judging import GateFacts
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.workspace.errors import DamagedError
+from pointworld_assets.workspace.errors import BlockedError, DamagedError
 from pointworld_assets.workspace.files import Bytes, digest_bytes
 from pointworld_assets.workspace.records import Record
 
@@ -35,6 +35,8 @@ class KnownMisfits(Record):
     """The same, by a digest of the id and the joints. That also knows a copy whose other fields were changed."""
     blocked: str | None = None
     """Why misfits cast doubt on the whole shard."""
+    has_gaps: bool = False
+    """The record was once damaged, so any copy but the one that was judged last may be a misfit."""
 
 
 class Verdict:
@@ -54,10 +56,25 @@ class Verdict:
             return "this copy misfits, though a later package has corrected the clip"
         if _joints_digest(clip_id, joints) in self.known.joints:
             return "this copy has joints that misfit"
+        if clip_id and self.known.has_gaps and (not self.covers_scan or self._is_another_copy(clip_id, digest)):
+            return f"the record of {self.shard.id}'s misfits was damaged, and this copy has not been judged since"
         if not (cause := self._why_all_refused or self._why_off_stride(clip_id)):
             return None
         was_refused = digest in self.known.digests.get(clip_id, ())
         return cause if was_refused or not self._is_another_copy(clip_id, digest) else None
+
+    def refusal_of_copy(self, clip_id: str, digest: str | None, joints: Bytes = b"") -> str | None:
+        """The same for a copy outside the home, which is not taken for the one that was judged last."""
+        is_unknown = not digest and not joints and clip_id in self.known.digests
+        doubt = "an earlier package's copy misfits, and this one has too few fields to be told from that"
+        return self.refusal(clip_id, digest, joints) or (doubt if is_unknown else None)
+
+    def require_unrefused(self, clip_id: str, digest: str | None, joints: Bytes = b"") -> None:
+        """For a clip that is about to be copied."""
+        if refusal := self.refusal_of_copy(clip_id, digest, joints):
+            raise BlockedError(
+                f"A source holds {clip_id}, which the gate has refused: {refusal}. Make that source again."
+            )
 
     def refused(self, clips: Mapping[str, str | None]) -> list[str]:
         """Those of these clips, given with their digests, that are of this shard and must not be used."""
@@ -65,7 +82,7 @@ class Verdict:
             return []
         uuids = set(self.shard.entry.episodes)
         own = (one for one in clips if episode_of(one) in uuids or one in self.known.digests)
-        return [clip_id for clip_id in own if self.refusal(clip_id, clips[clip_id])]
+        return [clip_id for clip_id in own if self.refusal_of_copy(clip_id, clips[clip_id])]
 
     def clears(self, clip_id: str, digest: str | None) -> bool:
         """Whether a recording has shown that this very clip fits."""
@@ -75,7 +92,7 @@ class Verdict:
 
     @property
     def refuses_some(self) -> bool:
-        return bool(self._why_all_refused or self.off_stride or self.known.digests)
+        return bool(self._why_all_refused or self.off_stride or self.known.digests or self.known.has_gaps)
 
     @cached_property
     def blocked(self) -> str | None:
@@ -86,7 +103,8 @@ class Verdict:
 
     @cached_property
     def known(self) -> KnownMisfits:
-        return KnownMisfits.load_if_sound(self.shard.home.receipt_path(self.shard.id, MISFITS)) or KnownMisfits()
+        path = Path(self.shard.home.receipt_path(self.shard.id, MISFITS))
+        return KnownMisfits.load_if_sound(path) or KnownMisfits(has_gaps=path.exists())
 
     @cached_property
     def _why_all_refused(self) -> str | None:
@@ -204,6 +222,7 @@ class Verdict:
             digests={clip_id: sorted(listed) for clip_id, listed in digests.items() if listed},
             joints=sorted(set(earlier.joints).difference(judged.values()).union(map(judged.__getitem__, found))),
             blocked=facts.blocked if facts.doubts_all else None,
+            has_gaps=earlier.has_gaps,
         )
         if record != KnownMisfits():
             shard.home.save_record(shard.id, MISFITS, record)

@@ -6,6 +6,7 @@ nothing and a second try uploads nothing twice. Retired clips stay in the bucket
 """
 
 import fnmatch
+import os
 import tempfile
 from collections.abc import Collection
 from contextlib import suppress
@@ -60,7 +61,7 @@ class BucketFolder(OutputFolder):
         super().__init__(project, mirror, kind, chunk)
         self.bucket = bucket
         self._sizes: dict[str, int] = {}
-        self._sealed = False
+        self._sealed = self._is_claimed = False
         self.scratch = tempfile.TemporaryDirectory()
 
     @property
@@ -134,7 +135,7 @@ class BucketFolder(OutputFolder):
     def delete_staged(self, digests: Collection[str]) -> None:
         side_by_side(self._delete_object, set(map(self._staged_name, digests)) & self._sizes.keys())
 
-    def _check_and_create(self) -> None:
+    def require_usable(self) -> None:
         claim = _Claim(kind=self.kind).to_bytes()
         names = [name for name in self.bucket.listing() if not is_litter(Path(name).name)]
         if names and (CLAIM not in names or (self.bucket / CLAIM).read() != claim):
@@ -142,8 +143,11 @@ class BucketFolder(OutputFolder):
                 f"{self.bucket} holds other objects ({some_of(names)}) and is not a {self.kind}'s folder. "
                 "Choose a new or empty prefix."
             )
-        if not names:
-            (self.bucket / CLAIM).write(claim)
+        self._is_claimed = bool(names)
+
+    def _create(self) -> None:
+        if not self._is_claimed:
+            (self.bucket / CLAIM).write(_Claim(kind=self.kind).to_bytes())
         BucketAddress(address=self.address).save(self.bookkeeping / BUCKET_ADDRESS)
 
     def _indexes(self, tars: list[str]) -> list[TarIndex]:
@@ -273,7 +277,7 @@ class _MirroredIndex(TarIndex):
 
 
 class _FlowsInBucket(FlowsFile):
-    """One such file is on disk at a time."""
+    """Each worker has one such file on disk at a time."""
 
     def __init__(self, folder: BucketFolder, name: str, digests: Digests | None, checksum: str | None) -> None:
         super().__init__(folder.root / name, digests)
@@ -282,7 +286,8 @@ class _FlowsInBucket(FlowsFile):
         self._expected = checksum
 
     def checked_path(self) -> Path:
-        scratch = Path(self._folder.scratch.name)
+        scratch = Path(self._folder.scratch.name, str(os.getpid()))
+        scratch.mkdir(exist_ok=True)
         path = scratch / digest_value([self._name, self._expected])
         if not path.exists():
             for earlier in scratch.iterdir():

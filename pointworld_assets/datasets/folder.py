@@ -19,11 +19,11 @@ from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.training.actions import NO_ACTIONS
 from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_of_tar
-from pointworld_assets.training.index import ACTIONS, MIXTURE, SPLITS, TarIndex, part_globs, tar_name
-from pointworld_assets.training.opening import CHUNK_MARK, REFUSED_MARK, UNFINISHED_MARK, ChunkMark
+from pointworld_assets.training.index import ACTIONS, MIXTURE, SPLITS, TarIndex, tar_name
+from pointworld_assets.training.opening import CHUNK_MARK, REFUSED_MARK, REPORT_FILE, UNFINISHED_MARK, ChunkMark
 from pointworld_assets.upgrade import upgraded_part, upgraded_row
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
-from pointworld_assets.workspace.files import Staging, digest_value, names_in, write_atomic
+from pointworld_assets.workspace.files import Outputs, Staging, digest_file, digest_value, names_in, write_atomic
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import HOME_FORMAT
 from pointworld_assets.workspace.text import some_of
@@ -78,7 +78,8 @@ class OutputFolder(Folder):
         `command` writes the folder again. `defined` says that a file beside it in the home defines it.
         """
         self.command, self._defined = command, defined
-        self._check_and_create()
+        self.require_usable()
+        self._create()
         own = f"{_WRITER}{digest_value(request)[:16]}-"
         with ExitStack() as writing:
             with self.lock("claim"):
@@ -128,13 +129,13 @@ class OutputFolder(Folder):
             data = {
                 name: file for name, file in (old.outputs if old else {}).items() if not name.startswith(f"{ACTIONS}/")
             }
-            if old and data == staging.outputs and self._is_whole(part, old):
+            if old and data == staging.outputs and self._is_whole(part, old) and self._is_undamaged(data):
                 self.keep_part(part, inputs, facts)
                 return
             staging.sync()
             self._begin_change()
-            self._set_aside(part)
-            self.publish(part, self.kind, staging, inputs, facts, owns=part_globs("", part))
+            self._set_aside(part, staging.outputs)
+            self.publish(part, self.kind, staging, inputs, facts, owns=self._owns(part))
 
     def keep_rows(self, part: str, rows: list[Row]) -> None:
         name, content = self._rows_name(part), encode_table(FOLDER_CLIPS, rows)
@@ -154,10 +155,17 @@ class OutputFolder(Folder):
         return sorted(rows, key=lambda row: (row["shard_id"] or "", row["episode_uuid"], row["start_frame"]))
 
     def _is_whole(self, part: str, receipt: Receipt) -> bool:
-        """A copy over an older version leaves that one's last tars."""
+        """A copy over an older version leaves that one's last tars, or its other episodes."""
         counts = Counter(name.partition("/")[0] for name in receipt.outputs)
         has_more = any(self.holds(tar_name("", split, part, counts[split])) for split in SPLITS)
-        return not (has_more or self.why_unsound(receipt))
+        return not (has_more or self._unlisted_flows(part) or self.why_unsound(receipt))
+
+    def _is_undamaged(self, files: Outputs) -> bool:
+        return not self.uploads and all(digest_file(self.root / name) == digest for name, (_, digest) in files.items())
+
+    def _unlisted_flows(self, part: str) -> list[str]:
+        entry = self._project.entries.get(part)
+        return self.unlisted_flows(part, entry.episodes) if entry else []
 
     def _rows_name(self, part: str) -> str:
         return f"{self.bookkeeping.name}/{ROWS}/{part}.parquet"
@@ -191,6 +199,9 @@ class OutputFolder(Folder):
             )
         gaps = sum((Counter(part.added.gaps) for part in self.parts().values() if part and part.added), Counter())
         description.report["notes"] += [f"{count} {NO_ACTIONS.format(cause)}." for cause, count in gaps.items()]
+        for split in SPLITS if description.report.get("output") == "h5" else ():
+            with suppress(OSError):  # The loader would take an empty one for a split with no samples.
+                (self.root / split).rmdir()
         self._describe(description, clip_ids, whole)
 
     def _describe(self, description: Description, clip_ids: Collection[str], whole: bool) -> None:
@@ -207,16 +218,23 @@ class OutputFolder(Folder):
                 of_flows = ((row["split"], row["clip_id"], row["clip_digest"]) for row in rows)
                 dataset_id = id_of_sums(map(sum_of_tar, indexes)) if indexes else id_of_samples(of_flows)
                 description.report["tars"] = {name: index.digest for name, index in zip(tars, indexes, strict=True)}
-            ours = earlier.outputs if (earlier := self.receipt(REPORT, REPORT)) else {}
+            ours = self._description_files()
             theirs = [name for name in (CLIPS_FILE, README) if name not in ours and self.holds(name)]
             description.report["notes"] += [f"{name} is somebody else's file, and is left as it is." for name in theirs]
             for name, content in description.files(rows, dataset_id, digest_value(files)).items():
                 if name not in theirs:
                     staging.write(name, content)
             self.publish(REPORT, REPORT, staging, {})
-        remember(self._project.home, self, indexes, description.report)
-        for name in (*self._matching(f"{CHUNK_MARK}*"), *self._matching(f"{UNFINISHED_MARK}*")) if whole else ():
-            self.delete(name)
+            remember(self._project.home, self, indexes, description.report)
+            if whole:
+                for name in (*self._matching(f"{CHUNK_MARK}*"), *self._matching(f"{UNFINISHED_MARK}*")):
+                    self.delete(name)
+
+    def _description_files(self) -> Collection[str]:
+        """Those that an earlier write made. A lost receipt is taken to have listed the usual ones."""
+        if receipt := self.receipt(REPORT, REPORT):
+            return receipt.outputs
+        return (CLIPS_FILE, README, REPORT_FILE) if self.holds(REPORT_FILE) else ()
 
     def _changed_meanwhile(self, count: int) -> PointWorldError:
         return PointWorldError(
@@ -226,7 +244,7 @@ class OutputFolder(Folder):
 
     # A bucket does the rest in its own way.
 
-    def _check_and_create(self) -> None:
+    def require_usable(self) -> None:
         folder = self.root
         # One listing, since another machine's chunk may be claiming the folder at this moment.
         names = names_in(folder) if folder.is_dir() else []
@@ -235,11 +253,14 @@ class OutputFolder(Folder):
         if names and self.bookkeeping.name not in names:
             raise UsageError(f"{folder} is not empty and is not a {self.kind}'s folder. Choose a new or empty folder.")
         self._project.home.refuse_as_output(folder)
+
+    def _create(self) -> None:
         self.bookkeeping.mkdir(parents=True, exist_ok=True)
 
     def _begin_change(self) -> None:
-        self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
-        super()._begin_change()
+        with self.lock(REPORT):
+            self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
+            self.withdraw(REPORT, REPORT, self._description_files())
 
     def _indexes(self, tars: list[str]) -> list[TarIndex]:
         return [TarIndex(self.root / name) for name in tars]

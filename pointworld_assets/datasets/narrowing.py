@@ -19,7 +19,6 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.tables.sql import clips_where, count_gaps
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Inputs
 
 _NO_SHARD = "shard-000000"
@@ -69,11 +68,9 @@ class FolderSubset(Writer):
         return Copies(digests, self._source.places(digests))
 
     def inputs(self, part: Part) -> Inputs:
-        """A mixture's table has the digests that its clips had before it changed their fields."""
-        inputs = super().inputs(part)
-        if self._source.is_mixture:
-            inputs["rows"] = digest_value([inputs["rows"], self._source.report.get("content_digest")])
-        return inputs
+        """By the bytes that are copied. The table has the digests from before a mixture changed any fields."""
+        rows = [row | {"clip_digest": self._source.held_digest(row["clip_id"])} for row in part.rows]
+        return super().inputs(Part(part.name, rows))
 
     def instructions(self) -> Mapping[str, list[str]]:
         return self._source.instructions
@@ -129,7 +126,7 @@ class FolderSubset(Writer):
         """By this home's gate, or by one that has marked the folder."""
         verdict, refusals = self.verdict(shard_id), {}
         for clip_id in clip_ids:
-            if verdict and (refusal := verdict.refusal(clip_id, self._source.digest_of(clip_id))):
+            if verdict and (refusal := verdict.refusal_of_copy(clip_id, self._source.digest_of(clip_id))):
                 refusals[clip_id] = refusal
             elif clip_id in self._source.marked:
                 refusals[clip_id] = "the gate has refused it since its folder was written"

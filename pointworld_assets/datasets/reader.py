@@ -11,7 +11,7 @@ from typing import Any
 
 from pointworld_assets.clips.folder import KINDS, SUBSET, Folder
 from pointworld_assets.clips.places import Digests, FlowsFile, Place
-from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields
+from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, is_whole_clip
 from pointworld_assets.datasets.description import CLIPS_FILE, Provenance, Report
 from pointworld_assets.datasets.folder import ROWS
 from pointworld_assets.droid.fields import by_camera
@@ -20,6 +20,7 @@ from pointworld_assets.droid.ids import date_of, episode_of, episode_path
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.engine.history import read_report
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import follow
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import ANNOTATIONS, FOLDER_CLIPS, STORED_INVENTORY, TABLES, Row
@@ -40,7 +41,9 @@ from pointworld_assets.training.opening import (
 )
 from pointworld_assets.training.tars import Payload, digest_payloads, stored_payloads
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
+from pointworld_assets.workspace.files import Outputs, digest_file
+from pointworld_assets.workspace.text import some_of
 
 _FROM_ITS_ROWS = {
     "manifest": TABLES["manifest"],
@@ -76,7 +79,7 @@ class FolderReader(Tables):
         self.marked = {clip_id for mark in refused_marks(folder, self._names) for clip_id in mark.clips}
         if CLIPS_FILE not in self._names or REPORT_FILE not in self._names:
             raise UsageError(f"{folder} has no {CLIPS_FILE}. Run the command that wrote it again, which adds that.")
-        self.as_flows = any(name.endswith(FLOWS_SUFFIX) for name in self._names)
+        self.as_flows = self.report.get("output") == "h5"
         self._clips_file = self._join_chunks() or self._on_disk(CLIPS_FILE)
         self.rows = {row["clip_id"]: row for row in read_rows(self._clips_file)}
         self._by_episode: dict[str, list[Row]] = defaultdict(list)
@@ -85,7 +88,10 @@ class FolderReader(Tables):
             self._by_episode[row["episode_uuid"]].append(row)
         self._samples = lru_cache(64)(self._samples_of)
         self._flows_path = lru_cache(1)(lambda uuid: self._on_disk(uuid + FLOWS_SUFFIX, "flows.h5"))
+        self._checked: set[str] = set()
         self._require_its_rows()
+        if isinstance(folder, Path) and project and project.pinned:
+            self._ask_the_gate(project, folder, leaves_out_refused)
 
     @staticmethod
     def is_at(folder: Path) -> bool:
@@ -151,7 +157,7 @@ class FolderReader(Tables):
     def episode(self, uuid: str) -> Episode:
         rows = self._by_episode[uuid]
         if self.as_flows:
-            episode = Episode(self._flows_path(uuid), uuid=uuid)
+            episode = Episode(self._checked_flows(uuid), uuid=uuid)
         else:
             clips = {
                 r["clip_id"]: StoredFields([m.field for m in self._sample(r["clip_id"]).members], {}) for r in rows
@@ -163,7 +169,9 @@ class FolderReader(Tables):
 
     def read(self, clip_id: str, fields: Collection[str] | None = None) -> list[Payload]:
         if self.as_flows:
-            return _FlowsInFolder(self, episode_of(clip_id)).read(clip_id, None, fields)
+            return _FlowsInFolder(self, episode_of(clip_id)).read(
+                clip_id, self.rows[clip_id].get("clip_digest"), fields
+            )
         return stored_payloads(self._sample(clip_id), fields)
 
     @property
@@ -176,7 +184,14 @@ class FolderReader(Tables):
         """As the gate knows it. A mixture that has changed a clip's fields may not know it."""
         if self.rows[clip_id].get("clip_digest") or self.is_mixture:
             return self.rows[clip_id].get("clip_digest")
-        return self.contents_of(clip_id)["clip_digest"]  # type: ignore[no-any-return]
+        if self.as_flows:
+            return digest_payloads(self.read(clip_id))
+        sample = self._sample(clip_id)
+        return sample.digest if is_whole_clip([member.field for member in sample.members]) else None
+
+    def held_digest(self, clip_id: str) -> str | None:
+        """Of the bytes that the folder holds."""
+        return self.digest_of(clip_id) if self.as_flows else self._sample(clip_id).digest
 
     def row_with_size(self, clip_id: str) -> Row:
         if self.as_flows:
@@ -262,15 +277,67 @@ class FolderReader(Tables):
         return path
 
     def _require_its_rows(self) -> None:
-        """Its tars must hold the clips of its table, and no others. A mixture may repeat clips, and hold other data."""
-        if self.as_flows or not self.rows:
+        """Its files must hold the clips of its table, and no others. A mixture may also hold other data."""
+        if self.as_flows:
+            uuids = {name.removesuffix(FLOWS_SUFFIX) for name in self._names if name.endswith(FLOWS_SUFFIX)}
+            if odd := sorted(uuid + FLOWS_SUFFIX for uuid in uuids ^ self._by_episode.keys()):
+                raise DamagedError(
+                    f"{self._folder} is not what its {CLIPS_FILE} lists: {some_of(odd)} is missing or is of another "
+                    "version. Run its command again, or copy it anew, as with `rsync --delete`."
+                )
+        if self.as_flows or self.is_mixture or not self.rows:
             return
         held = sum(map(len, self._indexes))
-        if held != len(self.rows) and not self.is_mixture:
+        # In a bucket, the keys would cost a request for each tar.
+        if held != len(self.rows) or (isinstance(self._folder, Path) and set(self.keys()) != self.rows.keys()):
             raise DamagedError(
-                f"{self._folder} holds {held} clips, but its {CLIPS_FILE} lists {len(self.rows)}. If it was copied "
-                "together from chunks, copy their hidden files too. Else run the command that wrote it again."
+                f"{self._folder} holds {held} clips, but its {CLIPS_FILE} lists {len(self.rows)}, not the same. "
+                "If it was copied together from chunks, copy their hidden files too. "
+                "Else run the command that wrote it again."
             )
+
+    def _ask_the_gate(self, project: Project, root: Path, leaves_out_refused: bool) -> None:
+        """In place of a mark, for a folder that is somebody else's or was copied without its hidden files."""
+        folders = [folder for kind in KINDS if (folder := Folder(root, kind)).receipts.is_dir()]
+        if leaves_out_refused or any(folder.writable for folder in folders):
+            return
+        if any(part and part.facts.get("with_misfits") for folder in folders for part in folder.parts().values()):
+            return
+        by_shard: dict[str, dict[str, str | None]] = defaultdict(dict)
+        for clip_id, row in self.rows.items():
+            if shard_id := project.shard_ids.get(row["episode_uuid"]):
+                by_shard[shard_id][clip_id] = row.get("clip_digest")
+        if count := sum(len(Shard(project, one).verdict.refused(clips)) for one, clips in by_shard.items()):
+            raise BlockedError(
+                f"{root} holds {count} clips that the gate has refused since. "
+                "Copy its other clips, with `pointworld-assets subset --from`."
+            )
+
+    def _checked_flows(self, uuid: str) -> Path:
+        """It must hold the episode's clips as the table has them, and no others. A receipt spares decoding them."""
+        path, listed = (
+            self._flows_path(uuid),
+            {row["clip_id"]: row.get("clip_digest") for row in self._by_episode[uuid]},
+        )
+        if uuid not in self._checked:
+            file = _FlowsInFolder(self, uuid)
+            unproved = {} if self._is_as_written(path) else {one: digest for one, digest in listed.items() if digest}
+            if set(file.clip_ids()) != listed.keys() or not all(map(file.holds, unproved, unproved.values())):
+                raise DamagedError(
+                    f"{self._folder}/{uuid}{FLOWS_SUFFIX} does not hold the clips that {CLIPS_FILE} lists. "
+                    "Delete it, and run the command that wrote it again."
+                )
+            self._checked.add(uuid)
+        return path
+
+    def _is_as_written(self, path: Path) -> bool:
+        return path.name in self._written and path.exists() and digest_file(path) == self._written[path.name][1]
+
+    @cached_property
+    def _written(self) -> Outputs:
+        folders = [Folder(self._folder, kind) for kind in KINDS] if isinstance(self._folder, Path) else []
+        receipts = (receipt for folder in folders for receipt in folder.parts().values() if receipt)
+        return {name: file for receipt in receipts for name, file in receipt.outputs.items()}
 
     def _on_disk(self, name: str, copy: str = "") -> Path:
         """An object is fetched to a temporary file of its name, or of the name `copy`."""

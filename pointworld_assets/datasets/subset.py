@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -22,14 +21,13 @@ from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.condition import Matches
 from pointworld_assets.datasets.description import Description, Provenance
 from pointworld_assets.datasets.destination import Destination, peek_at_folder
-from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Draw, Offer
+from pointworld_assets.datasets.limit import Limit, Offered
+from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE
 from pointworld_assets.datasets.recipe import Request
 from pointworld_assets.datasets.report import (
     build_report,
     commonest_instructions,
-    describe_balance,
     describe_subset,
-    failed_shards,
 )
 from pointworld_assets.datasets.writer import Outcome, Part, Writer
 from pointworld_assets.droid.ids import episode_in, parse_id
@@ -38,7 +36,7 @@ from pointworld_assets.droid.manifest import CONFIDENCE, PASSED_OVER
 from pointworld_assets.engine.access import folder_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.fetching.blame import ShardFailure, Streak
+from pointworld_assets.fetching.blame import ShardFailure
 from pointworld_assets.fetching.prices import Plan, Price, price_confidence
 from pointworld_assets.fetching.queue import ShardQueue
 from pointworld_assets.fetching.route import JudgedShard
@@ -141,7 +139,7 @@ class Subset(Writer):
         """The condition may keep none of what was counted."""
         return 0 if self.request.condition and planned and not (planned.certain and not planned.fetch_bytes) else None
 
-    def failed(self, name: str, failure: ShardFailure) -> Outcome:
+    def outcome_of_failure(self, name: str, failure: ShardFailure) -> Outcome:
         """What the folder holds of the shard still counts, as far as it is asked for."""
         facts, receipt, request = self.out.facts(name), self.out.part(name), self.request
         is_there = receipt and not self.out.why_lost(receipt)
@@ -201,8 +199,12 @@ class Subset(Writer):
         recipe = Account(**facts.about).recipe
         if not recipe or recipe != self._recipe(shard_id) or verdict.refused(facts.digests):
             return None
-        part = Part(shard_id, self.out.rows(shard_id), facts.about)
-        return part if self.out.is_current(shard_id, self.inputs(part)) else None
+        size = self.out.size_of(shard_id) // max(len(facts.clips), 1)
+        part = Part(shard_id, [row | {"size": size} for row in self.out.rows(shard_id)], facts.about)
+        # Another TAR_SIZE only moves its clips to other tars.
+        receipt = self.out.part(shard_id)
+        inputs = self.inputs(part) | {"TAR_SIZE": receipt and receipt.inputs.get("TAR_SIZE")}
+        return part if self.out.is_current(shard_id, inputs) else None
 
     def _recipe(self, shard_id: str) -> dict[str, Any] | None:
         """None where other shards have a say in this one's clips."""
@@ -230,11 +232,9 @@ class Subset(Writer):
         for name in self._wanted[shard_id]:
             clips[episode_in(name)] += CLIPS_PER_EPISODE if name == episode_in(name) else 1
         share = sum(min(count, quota.per_episode or CLIPS_PER_EPISODE, CLIPS_PER_EPISODE) for count in clips.values())
-        share = (
-            len(self._drawn[shard_id])
-            if self._drawn and shard_id in self._drawn
-            else min(share, quota.per_shard or share)
-        )
+        share = min(share, quota.per_shard or share)
+        if self._drawn and shard_id in self._drawn:
+            share = len(self._drawn[shard_id])
         size = int(entry.bytes_of(1) * entry.tar_growth * share / CLIPS_PER_EPISODE)
         return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
 
@@ -383,80 +383,26 @@ class Subset(Writer):
 
     # A limit
 
-    def _new_draw(self) -> Draw:
-        request, entries = self.request, self.project.manifest.entries
-        offers = {
-            shard_id: Offer.of(
-                request.quota, {one: request.value_of(one) for one in names}, entries[shard_id].packed_bytes
-            )
-            for shard_id, names in self._wanted.items()
-        }
-        draw = Draw(request.quota, offers)
-        for shard_id in request.excluded_shards:
-            draw.leave_out(shard_id)
-        return draw
+    def _rehearse_limit(self, plan: Plan) -> bool:
+        """Returns whether it had to guess at some shard's clips."""
 
-    def _offer(self, judged: JudgedShard) -> dict[str, str]:
-        """The clips that a limit may take, each with its value in the balanced column."""
+        def known(shard_id: str) -> Offered | None:
+            judged = self.route.predict(shard_id)
+            return self._offer(judged) if judged and self._is_measured(judged) else None
+
+        limit = Limit(self, self.request, self._wanted)
+        if (guessed := limit.rehearse(plan, known)) and self.chunk.of > 1:
+            raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
+        self._drawn = limit.chosen
+        return guessed
+
+    def _draw_limit(self) -> None:
+        limit = Limit(self, self.request, self._wanted)
+        self._drawn = limit.chosen
+        limit.draw(self._price_to_open, lambda shard_id: self._offer(self._judge(shard_id)))
+
+    def _offer(self, judged: JudgedShard) -> Offered:
         judged, matches = self._matches(judged)
         values = matches.values if matches else {}
         labels = choose(judged, self._wanted[judged.shard.id], self.request, matches and matches.values).labels
         return {clip_id: self.request.value_of(clip_id) or values.get(clip_id, "") for clip_id in labels}
-
-    def _rehearse_limit(self, plan: Plan) -> bool:
-        """Draw with what is known. Returns whether it had to guess at some shard's clips."""
-        draw, guessed = self._new_draw(), False
-        for shard_id in draw.shards_to_open():
-            if (judged := self.route.predict(shard_id)) and self._is_measured(judged):
-                draw.open(shard_id, self._offer(judged))
-            else:
-                guessed = True
-                draw.open(shard_id, {one: self.request.value_of(one) for one in _usual_clips(self._wanted[shard_id])})
-            plan.at_once = max(plan.at_once, sum(not draw.is_settled(one) for one in draw.chosen))
-        if guessed and self.chunk.of > 1:
-            raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
-        self._drawn = draw.chosen
-        return guessed
-
-    def _draw_limit(self) -> None:
-        """Open shards one by one until the limit is met. Those that will give no more are written on the way."""
-        draw, unsettled, streak = self._new_draw(), list[str](), Streak()
-        self._drawn = draw.chosen
-
-        def end(shard_id: str, outcome: Outcome) -> None:
-            self.outcomes[shard_id] = outcome
-            if cause := streak.why_stop(outcome.failure):
-                raise ShardsFailedError(cause, failed_shards(self.outcomes))
-
-        for shard_id in draw.shards_to_open():
-            prices = self._price_to_open(shard_id)
-            # Their fetched episodes must make room for the next download.
-            for settled in list(filter(draw.is_settled, unsettled)) if prices[0].fetch_bytes else ():
-                unsettled.remove(settled)
-                end(settled, self.fill(settled))
-            try:
-                with self.route.admitting(shard_id, prices, least=0):
-                    draw.open(shard_id, self._offer(self._judge(shard_id)))
-                unsettled.append(shard_id)
-                streak.note_success()
-            except UsageError:
-                raise
-            except (PointWorldError, OSError) as error:
-                if not (failure := self.route.blame(shard_id, error)).is_own:
-                    raise
-                self.project.listener.say(f"{shard_id} failed, so others take its place: {failure.message}")
-                draw.leave_out(shard_id)
-                end(shard_id, self.fail(shard_id, failure))
-        for shard_id in self._wanted.keys() - draw.chosen.keys() - self.outcomes.keys():
-            self.route.release(shard_id)
-        if self.request.quota.balance:
-            self.request.notes += describe_balance(self.request.quota.balance, draw.counts)
-
-
-def _usual_clips(entries: Iterable[str]) -> list[str]:
-    """With made-up ids for the clips of each episode."""
-    return [
-        clip_id
-        for entry in entries
-        for clip_id in ([f"{entry}-{n}:0" for n in range(CLIPS_PER_EPISODE)] if entry == episode_in(entry) else [entry])
-    ]

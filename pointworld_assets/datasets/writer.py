@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pointworld_assets.clips.clip_source import ClipSource, Copies
-from pointworld_assets.clips.folder import REPORT, Layout, PartFacts, clips_in, part_inputs
+from pointworld_assets.clips.folder import Layout, PartFacts, clips_in, part_inputs
 from pointworld_assets.clips.places import Digests
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import decode_payloads
@@ -38,8 +38,8 @@ from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.index import MIXTURE
 from pointworld_assets.training.tars import JOINTS_MEMBER, Sample, joints_in, stage_tars
-from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
-from pointworld_assets.workspace.files import Bytes, Staging
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.files import Staging, digest_value
 from pointworld_assets.workspace.home import Inputs
 from pointworld_assets.workspace.text import Listener, some_of
 from pointworld_assets.workspace.workers import R
@@ -163,7 +163,10 @@ class Writer(ABC):
 
     def inputs(self, part: Part) -> Inputs:
         rows = ((row["split"], row["clip_id"], row["clip_digest"]) for row in part.rows)
-        return part_inputs(rows, self.layout, self.tar_size)
+        inputs = part_inputs(rows, self.layout, self.tar_size)
+        if self.layout == "h5" and self.copies_flows:  # A flows file also says what its episode is.
+            inputs["episodes"] = digest_value([(row["task"], row["success"]) for row in part.rows])
+        return inputs
 
     def facts(self, part: Part) -> PartFacts:
         """Of a part that is current, or has just been staged."""
@@ -193,10 +196,11 @@ class Writer(ABC):
             stage_tars(staging, "", part.name, samples, self.tar_size)
 
     def stage_flows(self, part: Part, supply: Supply, staging: Staging) -> None:
-        for (shard_id, uuid), rows in groupby(part.rows, lambda row: (row["shard_id"], row["episode_uuid"])):
+        for (shard_id, uuid), group in groupby(part.rows, lambda row: (row["shard_id"], row["episode_uuid"])):
+            rows = list(group)
             path = supply.flows_file(shard_id, clip_ids := [row["clip_id"] for row in rows])
             with Episode(path, uuid=uuid) as episode, staging.path(f"{uuid}{FLOWS_SUFFIX}") as target:
-                copy_clips(episode, target, set(map(key_of, clip_ids)))
+                copy_clips(episode, target, set(map(key_of, clip_ids)), rows[0]["task"], rows[0]["success"])
 
     @cached_property
     def recordings(self) -> Recordings:
@@ -236,9 +240,9 @@ class Writer(ABC):
 
     def write_prices(self, part: Part, supply: Supply) -> list[Price]:
         """By shard, what writing the part downloads and keeps."""
-        return supply.prices()
+        return [price._replace(certain=part.certain) for price in supply.prices()]
 
-    def failed(self, name: str, failure: ShardFailure) -> Outcome:
+    def outcome_of_failure(self, name: str, failure: ShardFailure) -> Outcome:
         return Outcome(self.out.facts(name), self.out.size_of(name), failure=failure)
 
     # The same for all.
@@ -247,6 +251,8 @@ class Writer(ABC):
         """The plan that `write` would announce and carry out."""
         self.prepare(place)
         with peek_at_folder(self.project, place, self.kind) as self.out:
+            if place:
+                self.out.require_usable()
             self.route = Route(self.project, self.out.root, self.out.disk_path)
             return self._plan_with_leaving()
 
@@ -263,7 +269,7 @@ class Writer(ABC):
                 self.fill_all(plan)
             finally:
                 out.ask_the_gate()
-            with out.lock(REPORT):
+            with out.lock("finish"):
                 return self._finish(before)
 
     def new_plan(self) -> Plan:
@@ -280,7 +286,7 @@ class Writer(ABC):
             plan.prices += self._prices_of_current(expected)
             return
         supply = self.supply(expected)
-        plan.prices += [price._replace(certain=expected.certain) for price in self._prices(expected, supply)]
+        plan.prices += self._prices(expected, supply)
         plan.at_once = max(plan.at_once, supply.at_once)
         plan.leaving += len(held)
 
@@ -306,9 +312,9 @@ class Writer(ABC):
 
     def fail(self, name: str, failure: ShardFailure) -> Outcome:
         """A failure removes nothing, unless the gate has refused it."""
-        if not self.with_misfits and self._refusals(self.out.facts(name).digests):
+        if any(self._refused(self.out.facts(name).digests)):
             self.out.retire_part(name)
-        return self.failed(name, failure)
+        return self.outcome_of_failure(name, failure)
 
     def in_workers(self, queue: ShardQueue, plan: Plan, work: Callable[[str], R]) -> Iterator[tuple[str, R]]:
         def in_worker(name: str, listener: Listener) -> R:
@@ -317,10 +323,6 @@ class Writer(ABC):
 
         workers = min(self.workers, sum(bool(price.fetch_bytes or price.room_bytes) for price in plan.prices))
         return queue.run_all(in_worker, workers if workers > 1 else 0)
-
-    def require_unrefused(self, verdict: Verdict | None, clip_id: str, digest: str | None, joints: Bytes = b"") -> None:
-        if verdict and not self.with_misfits and (refusal := verdict.refusal(clip_id, digest, joints)):
-            raise BlockedError(f"A source holds {clip_id}, which the gate has refused: {refusal}.")
 
     def _fill(self, name: str, planned: Price | None) -> Outcome:
         route, out, began = self.route, self.out, time.monotonic()
@@ -359,22 +361,24 @@ class Writer(ABC):
                 self.out.publish_part(part.name, staging, self.inputs(part), self.facts(part))
 
     def _require_unrefused(self, part: Part) -> None:
-        if not self.with_misfits and (refusals := self._refusals(self.facts(part).digests)):
-            clip_id, refusal = next(iter(refusals.items()))
-            raise BlockedError(f"A source holds {clip_id}, which the gate has refused: {refusal}.")
+        digests = self.facts(part).digests
+        for verdict, clip_id in self._refused(digests):
+            verdict.require_unrefused(clip_id, digests[clip_id])
 
     def _require_fitting_joints(self, part: Part, supply: Supply) -> None:
         """Of some misfits, only the joints are on record."""
         for shard_id in supply.shard_ids:
-            if (verdict := self.verdict(shard_id)) and verdict.known.joints:
+            if not self.with_misfits and (verdict := self.verdict(shard_id)) and verdict.known.joints:
                 for row in (row for row in part.rows if row["shard_id"] == shard_id):
                     joints = joints_in(supply.peek(shard_id, row["clip_id"], [JOINTS_MEMBER]))
-                    self.require_unrefused(verdict, row["clip_id"], row["clip_digest"], joints)
+                    verdict.require_unrefused(row["clip_id"], row["clip_digest"], joints)
 
-    def _refusals(self, clips: Digests) -> dict[str, str | None]:
+    def _refused(self, clips: Digests) -> Iterator[tuple[Verdict, str]]:
+        """The clips that the folder may not hold, each after the verdict that says so."""
         shard_ids = {self.project.shard_ids.get(episode_of(clip_id), "") for clip_id in clips}
-        verdicts = filter(None, map(self.verdict, sorted(shard_ids - {""})))
-        return {one: verdict.refusal(one, clips[one]) for verdict in verdicts for one in verdict.refused(clips)}
+        for shard_id in sorted(shard_ids - {""}):
+            if not self.with_misfits and (verdict := self.verdict(shard_id)):
+                yield from ((verdict, clip_id) for clip_id in verdict.refused(clips))
 
     def _prices_of_current(self, part: Part) -> list[Price]:
         """Judging its shard again may still take recordings."""
@@ -398,11 +402,15 @@ class Writer(ABC):
         return plan
 
     def _other_parts(self) -> list[str]:
-        """Those that the dataset lacks. If this chunk alone has written here, also those that others now own."""
-        parts, chunk = self.out.parts(), self.chunk
-        writers = {Chunk(*self.out.facts(name).chunk) for name in parts if parts[name] and name not in self.outcomes}
-        is_shared = any(w == ALL_CHUNKS or (w.of == chunk.of and w != chunk) for w in writers) or len(writers) > 1
-        return sorted(parts.keys() - set(self.part_names() if is_shared else self.own_parts()))
+        """The folder's parts that are no longer wanted.
+
+        A chunk leaves the other chunks' parts in a folder that they share. Elsewhere, it keeps only its own.
+        """
+        parts, chunk, own = self.out.parts(), self.chunk, set(self.own_parts())
+        writers = {Chunk(*self.out.facts(name).chunk) for name in parts if parts[name] and name not in own}
+        has_sibling = any(other.of == chunk.of and other != chunk for other in writers)
+        is_shared = has_sibling or ALL_CHUNKS in writers or len(writers) > 1
+        return sorted(parts.keys() - (set(self.part_names()) if is_shared else own))
 
     def _finish(self, retired_before: set[Path]) -> Report:
         out, failed, all_have_run = self.out, any(one.failure for one in self.outcomes.values()), False

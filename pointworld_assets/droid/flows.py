@@ -359,12 +359,19 @@ def _write(group: Any, name: str, value: Any, gzip: bool = False) -> None:
     dataset.attrs["write_complete"] = True
 
 
-def copy_clips(episode: Episode, target: Path, keys: set[str]) -> None:
-    """Whatever else the file holds is copied too, as far as it can be read."""
+def copy_clips(episode: Episode, target: Path, keys: set[str], task: str | None, success: bool | None) -> None:
+    """Whatever else the file holds is copied too, as far as it can be read.
+
+    The file may be of an older package, which had the same clips but another `task` or `success`.
+    """
     with h5py.File(target, "w", locking=False) as copy:
         for name in episode._h5.attrs:
             with suppress(*_UNREADABLE):
                 copy.attrs[name] = episode._h5.attrs[name]
+        if task not in (None, episode.task):
+            copy.attrs["current_task"] = task
+        if success not in (None, episode.success):
+            copy.attrs["success"] = success
         for name in episode._h5:
             if name in keys:
                 episode._h5.copy(name, copy)

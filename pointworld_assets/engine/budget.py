@@ -148,6 +148,11 @@ class Budget:
             self.extend(self._what, max(0, size - self._for_downloads))
             self._for_downloads = max(0, self._for_downloads - size)
 
+    def take_back(self, size: int) -> None:
+        """For fetched episodes that were deleted, whose room the write's next download may use."""
+        with self._spending:
+            self._for_downloads += size
+
     @contextmanager
     def _writing(self, what: str, for_downloads: int) -> Iterator[None]:
         self._what, self._for_downloads = what, for_downloads

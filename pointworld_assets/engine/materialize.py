@@ -8,8 +8,9 @@ from pointworld_assets.clips.folder import SUBSET, clips_in
 from pointworld_assets.clips.known_folders import folders_in_home
 from pointworld_assets.clips.marks import mark_folders
 from pointworld_assets.clips.removal import drop_flows
-from pointworld_assets.clips.retired import UNMEASURED, drop_fetched, fetched_files, prune_retired, retire_export
+from pointworld_assets.clips.retired import prune_retired, retire_export
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, forget_learned, note_eviction
+from pointworld_assets.clips.waiting import UNMEASURED, drop_fetched, fetched_files
 from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.failures import (

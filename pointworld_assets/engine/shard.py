@@ -75,12 +75,15 @@ class Shard(StoredShard):
     def why_build(self, name: str) -> str | None:
         return self.why_outdated(name) or (self._why_restore_again() if name == RESTORE else None)
 
+    def is_evicted(self, name: str) -> bool:
+        return self.evicted and (name == EXPORT or (name == RESTORE and not self.has_all_flows))
+
     def why_absent(self, name: str) -> str | None:
         """None if the step's result is on disk, even if it is stale."""
         receipt = self.receipts.get(name)
         if self.verdict.blocked and name in (GATE, *self.project.steps.behind_gate):
             return self.verdict.explanation
-        if self.evicted and (name == EXPORT or (name == RESTORE and not self.has_all_flows)):
+        if self.is_evicted(name):
             return self.eviction_notice
         if not receipt:
             return "its results were removed, and no run has made them again"

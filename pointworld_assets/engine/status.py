@@ -60,7 +60,7 @@ class Status:
         if absent := shard.why_absent(asset):
             if blocked:
                 return AssetState("blocked", absent)
-            if absent == shard.eviction_notice:
+            if shard.is_evicted(asset):
                 return AssetState("evicted", absent)
             return AssetState("lost" if asset in shard.receipts else "missing", absent)
         outdated = shard.why_outdated(asset)
@@ -97,7 +97,8 @@ class Status:
         if self.state == "failed" and self.failure:
             step, reason = self.failure.step, self.failure.attempt.error or "it was interrupted"
         elif self.state == "stale":
-            step, reason = min(shard.todo.items(), key=lambda todo: todo[1] == shard.eviction_notice)
+            only_evicted = shard.is_evicted(RESTORE) and not shard.why_outdated(RESTORE)
+            step, reason = min(shard.todo.items(), key=lambda todo: only_evicted and todo[0] == RESTORE)
         elif self.state == "blocked":
             return f"{shard.verdict.blocked}" + ("" if shard.held_by_gate else ", among those that were judged")
         else:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.engine.budget import Budget, OverBudgetError, bytes_to_add
-from pointworld_assets.engine.failures import download_hold, is_untried_measurement
+from pointworld_assets.engine.failures import download_hold, failed_attempt, is_untried_measurement
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.workspace.files import free_space
@@ -80,9 +81,14 @@ class RunQueue(ShardQueue):
         """`work` returns a shard's error, if it has one."""
         for shard_id, error in self.run_all(work, workers):
             self._budget = Budget(self._project)  # The shard may have given room back.
-            hold = download_hold(self._project)
-            yield ShardOutcome(shard_id, error, waiting=bool(hold and not hold.measurement and error == self.cause))
+            yield ShardOutcome(shard_id, error, waiting=bool(error) and self._was_refused(shard_id))
         yield from self.held_back
+
+    def _was_refused(self, shard_id: str) -> bool:
+        """Whether the source refuses all downloads, and this shard's has no failure of its own."""
+        hold, shard = download_hold(self._project), Shard(self._project, shard_id)
+        is_held = hold and not hold.measurement and hold.time >= self._began
+        return bool(is_held and shard.needs_download and not failed_attempt(shard, RESTORE))
 
     def _goes_one_by_one(self) -> bool:
         return self._project.settings.keep == "tables" and super()._goes_one_by_one()

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.places import FlowsFile
-from pointworld_assets.clips.retired import drop_fetched, fetched_files
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
+from pointworld_assets.clips.waiting import drop_fetched, fetched_files
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
 from pointworld_assets.engine.access import clip_rows
@@ -171,6 +171,7 @@ class Route:
         waiting = fetched_files(self._home, shard_id, self._owner) if self._home.writable else []
         if files := [path for path in waiting if episode_of_file(path.name) not in but]:
             with self._home.lock(shard_id):
+                self.budget.take_back(sum(path.stat().st_size for path in files))
                 drop_fetched(files)
         self.fetched.pop(shard_id, None)
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pointworld_assets.clips.stored_episode import is_whole_clip
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.droid.fields import by_camera
-from pointworld_assets.droid.flows import field_names
 from pointworld_assets.droid.ids import clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -27,10 +26,10 @@ from pointworld_assets.mixtures.streams import (
     Stream,
     find_streams,
 )
-from pointworld_assets.training.decode import IMAGE_FORMATS, extension, stem
+from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload, Sample, digest_payloads, joints_in
-from pointworld_assets.workspace.errors import BlockedError, DamagedError, UsageError
+from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import Bytes, digest_value
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
@@ -119,7 +118,8 @@ class Mixture:
         for source, sample, key in self._drawn(self._sources, skip):
             payloads = read_clip(sample.shard_id, sample.key) if sample.shard_id else sample.read()
             clip_id = clip_id_in(sample.key)
-            digest = digest_payloads(payloads) if clip_id and not sample.shard_id and _is_whole_clip(payloads) else None
+            fields = [payload.field for payload in payloads]
+            digest = digest_payloads(payloads) if clip_id and not sample.shard_id and is_whole_clip(fields) else None
             if clip_id:
                 self._require_unrefused(clip_id, digest, joints_in(payloads))
             source.written += 1
@@ -134,8 +134,7 @@ class Mixture:
             return
         if shard_id not in self._verdicts:
             self._verdicts[shard_id] = Shard(self._project, shard_id).current_verdict
-        if refusal := self._verdicts[shard_id].refusal(clip_id, digest, joints):
-            raise BlockedError(f"A source holds {key}, which the gate has refused: {refusal}. Make that source again.")
+        self._verdicts[shard_id].require_unrefused(clip_id, digest, joints)
 
     def _open(self, rehearsal: bool = False) -> list[_Source]:
         return [
@@ -185,11 +184,6 @@ class Mixture:
                 for source, chance in zip(self._sources, chances, strict=True)
             ],
         }
-
-
-def _is_whole_clip(payloads: list[Payload]) -> bool:
-    serials = [group.split("_")[1] for group in by_camera({stem(payload.field): None for payload in payloads})]
-    return bool(serials) and {payload.field for payload in payloads} == set(field_names(serials))
 
 
 def _shuffled(items: Iterable[T], size: int, rng: Random) -> Iterator[T]:

@@ -121,7 +121,7 @@ class Checkout(Writer):
         return verdict_on(self.project, self._snapshot.shard(shard_id).entry)
 
     def write_prices(self, part: Part, supply: Supply) -> list[Price]:
-        prices = supply.prices()
+        prices = super().write_prices(part, supply)
         for number, price in enumerate(prices if self._version.imported else ()):
             if not self.route.predict(price.shard_id):
                 uuids = {row["episode_uuid"] for row in part.rows if row["shard_id"] == price.shard_id}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from pointworld_assets.clips.retired import UNMEASURED, fetched_name, retire_flows, retired_origin
+from pointworld_assets.clips.retired import earlier_package, retire_flows
 from pointworld_assets.clips.stored import (
     EXPORT,
     RESTORE,
@@ -16,6 +16,7 @@ from pointworld_assets.clips.stored import (
     note_flows,
 )
 from pointworld_assets.clips.verdict import off_stride_among
+from pointworld_assets.clips.waiting import UNMEASURED, fetched_name
 from pointworld_assets.droid.flows import Episode
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.judging import align, allows_export, trajectory_names
@@ -119,7 +120,7 @@ def _earlier_restore(shard: Shard) -> Receipt | None:
     if shard.insists_on_flows or RESTORE not in shard.receipts:
         return None
     if not shard.flows_version:  # The manifest may have gone back to an entry whose clips are in `retired/`.
-        origin = retired_origin(shard)
+        origin = earlier_package(shard)
         return origin.restored if origin and origin.restored.outputs else None
     if not shard.evicted or shard.why_outdated(RESTORE):
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from pointworld_assets.clips.retired import retired_origin
+from pointworld_assets.clips.retired import earlier_package
 from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_name
 from pointworld_assets.droid.manifest import flows_name
 from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode, unreadable_episode
@@ -55,7 +55,7 @@ def _known_scan(shard: Shard) -> list[EpisodeScan] | None:
     """A scan that was made as the episodes passed through, or that waits in `retired/`."""
     if learned := ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard)):
         return learned.episodes
-    return origin.scan if (origin := retired_origin(shard)) else None
+    return origin.scan if (origin := earlier_package(shard)) else None
 
 
 def _require_as_restored(shard: Shard, uuid: str) -> None:

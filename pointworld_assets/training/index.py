@@ -33,7 +33,7 @@ MIXTURE = "mixture"
 METADATA_GLOB = "metadata_rank*.json"
 Entry = dict[str, Any]
 """One sample's line."""
-_WAY_OUT = "Make it again; in a home, run `pointworld-assets verify` and then `run`."
+_WAY_OUT = "Run `pointworld-assets verify`, and then the command that made it: in a home, `run`."
 
 
 def tar_name(folder: str, split: str, part: str, number: int) -> str:
