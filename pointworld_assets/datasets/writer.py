@@ -326,6 +326,7 @@ class Writer(ABC):
 
     def _fill(self, name: str, planned: Price | None) -> Outcome:
         route, out, began = self.route, self.out, time.monotonic()
+        self._release_if_published(name)
         with ExitStack() as room:
             # The room for what is kept is held from the start, so that no download begins in vain.
             prices = self._on_disk_at_once([planned] if planned else [])
@@ -351,6 +352,13 @@ class Writer(ABC):
                 write_action_files(out, name, self.kind, *self.actions(part))
         seconds = 0 if is_current else time.monotonic() - began
         return Outcome(self.facts(part), out.size_of(name), is_current, fetched, seconds)
+
+    def _release_if_published(self, name: str) -> None:
+        """After a kill between a part's files and its receipt, its fetched episodes would take the rewrite's room."""
+        if (receipt := self.out.part(name)) and receipt.void and self.layout == "wds":
+            digests = self.out.facts(name).digests
+            if digests and not Copies(digests, self.out.live_files(name, thorough=True)).missing(digests):
+                self.route.release(name)
 
     def _write_part(self, part: Part, supply: Supply) -> None:
         # The gate takes a part's lock while it holds a shard's, so that lock is not held during downloads.

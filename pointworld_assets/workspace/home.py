@@ -190,8 +190,11 @@ class Store:
         return Path(self.receipt_path(scope, f"{BACKUP}/{step}"))
 
     def save_record(self, scope: str, name: str, record: Record) -> None:
+        backup = self._backup_path(scope, name)
+        if backup.exists() and Receipt.load_if_sound(self.receipt_path(scope, name)):
+            backup.unlink()  # First, so that a kill leaves no backup of an older receipt.
         self._write_record(scope, name, record)
-        self._backup_path(scope, name).unlink(missing_ok=True)
+        backup.unlink(missing_ok=True)
 
     def _write_record(self, scope: str, name: str, record: Record) -> None:
         self.write(scope, os.path.relpath(self.receipt_path(scope, name), self.root), record.to_bytes())
