@@ -102,7 +102,9 @@ def test_when_ranges_keep_being_refused_one_connection_goes_on_from_the_same_byt
     world.set(connections=2)
     cdn.allows = allows
     assert world.cli("run", "0").stderr.count("over one connection") == 1 and restored(world, template)
-    last = cdn.asked_for(PART)[-1].headers.get("range")
+    # A refused connection's last range may reach the server after the request that takes over.
+    ranges = [request.headers.get("range") for request in cdn.asked_for(PART)]
+    last = [asked for asked in ranges if asked is None or asked.endswith("-")][-1]
     assert last is None if still_served == "no range" else half * 0.8 < int(last[6:-1]) < half * 1.1
     assert len(hub.asked_for(PART)) <= 7 and not any(
         "range" in request.headers for request in hub.asked_for("/resolve/")
