@@ -93,6 +93,9 @@ class Folder(Store):
     def clips(self, shard_id: str) -> dict[str, str | None]:
         return clips_in(self.part(self.part_of(shard_id)))
 
+    def all_clips(self) -> dict[str, str | None]:
+        return {clip_id: digest for receipt in self.parts().values() for clip_id, digest in clips_in(receipt).items()}
+
     def live_files(self, part: str, thorough: bool = False) -> list[ClipFile]:
         return self._files(
             [self.part(part)], [*tar_globs("", part), *map(glob.escape, self._unlisted_flows(part))], thorough

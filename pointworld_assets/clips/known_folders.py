@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS, Folder, clips_in
+from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.retired import Retired, survey_retired
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import UPLOADS, Home, Receipt
@@ -57,7 +57,7 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
             root = str(folder.root.resolve()).removeprefix(f"{home.root.resolve()}/")
             path = home.root / _NOTES / f"{digest_value(_identity(folder))}.json"
             _Note(folder=root, kind=folder.kind, command=folder.command).save(path)
-            _Held(clips=_all_clips(folder)).save(_held_path(path))
+            _Held(clips=folder.all_clips()).save(_held_path(path))
             earlier.discard(path)
         for path in earlier:
             _forget(path)
@@ -70,7 +70,7 @@ def follow_folder(home: Home, root: Path) -> Folder | None:
         return None
     if known := next((one for one in known_folders(home, folder.kind) if _identity(one) == _identity(folder)), None):
         return known
-    clips = _all_clips(folder)
+    clips = folder.all_clips()
     for path, lost, held in lost_folders(home):
         if held == clips and lost.kind == folder.kind:
             folder.command = lost.command and [*lost.command[:-1], folder.address]
@@ -135,10 +135,6 @@ def _notes(home: Home) -> Iterator[tuple[Path, Folder]]:
 def _identity(folder: Folder) -> str:
     """The chunks of a folder in a bucket each have a mirror, and share its address."""
     return folder.address if folder.uploads else str(folder.root.resolve())
-
-
-def _all_clips(folder: Folder) -> dict[str, str | None]:
-    return {clip_id: digest for receipt in folder.parts().values() for clip_id, digest in clips_in(receipt).items()}
 
 
 def _held_path(note: Path) -> Path:

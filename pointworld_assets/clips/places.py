@@ -69,7 +69,7 @@ class TarFile:
         return self.path.stat().st_size
 
     def clip_ids(self) -> Collection[str]:
-        return self._numbers.keys()
+        return (self._numbers or {}).keys()
 
     def contents(self) -> Contents:
         """If its index is damaged, the tar is read."""
@@ -86,6 +86,12 @@ class TarFile:
         return stored_payloads(sample, fields)
 
     def sample(self, clip_id: str, digest: str | None) -> StoredSample | None:
+        if self._numbers is None:
+            with suppress(DamagedError, OSError):
+                for sample in self._by_reading():
+                    if clip_id_in(sample.key) == clip_id and sample.digest == digest:
+                        return sample
+            return None
         for number in self._numbers.get(clip_id, ()):
             with suppress(DamagedError, OSError):  # `verify` tells; other places may still serve.
                 sample = self.index[number]
@@ -94,25 +100,14 @@ class TarFile:
                     if self._thorough:
                         sample.read()
                     return sample
-        if not self._numbers and not self._has_index:
-            with suppress(DamagedError, OSError):
-                return next(
-                    (s for s in self._by_reading() if clip_id_in(s.key) == clip_id and s.digest == digest), None
-                )
         return None
 
     def _by_reading(self) -> list[StoredSample]:
         return _read_tar(self.path, stamp(self.path))
 
     @cached_property
-    def _has_index(self) -> bool:
-        with suppress(DamagedError, OSError):
-            return self.index.keys() is not None
-        return False
-
-    @cached_property
-    def _numbers(self) -> dict[str, list[int]]:
-        """Each clip's samples. A mixture may have several."""
+    def _numbers(self) -> dict[str, list[int]] | None:
+        """Each clip's samples, of which a mixture may have several. None if the index is lost."""
         try:
             if self.index.digest not in _numbers_by_index:
                 numbers = defaultdict(list)
@@ -124,7 +119,7 @@ class TarFile:
                 _numbers_by_index[self.index.digest] = dict(numbers)
             return _numbers_by_index[self.index.digest]
         except (DamagedError, OSError):
-            return {}
+            return None
 
 
 class FlowsFile:

@@ -103,7 +103,12 @@ class StoredEpisode(Episode):
         return _StoredClip(self, key, self._clips[f"{self.uuid}-{key}"], self._read)
 
 
+def serials_in(fields: Collection[str]) -> list[str]:
+    """Of the cameras that have some of these tar members."""
+    return [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, fields)))]
+
+
 def is_whole_clip(fields: Collection[str]) -> bool:
     """Whether these are a clip's tar members, with none renamed or dropped."""
-    serials = [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, fields)))]
+    serials = serials_in(fields)
     return bool(serials) and set(fields) == set(field_names(serials))

@@ -11,10 +11,9 @@ from typing import Any
 
 from pointworld_assets.clips.folder import KINDS, SUBSET, Folder
 from pointworld_assets.clips.places import Digests, FlowsFile, Place
-from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, is_whole_clip
+from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields, is_whole_clip, serials_in
 from pointworld_assets.datasets.description import CLIPS_FILE, Provenance, Report
 from pointworld_assets.datasets.folder import ROWS
-from pointworld_assets.droid.fields import by_camera
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import date_of, episode_of, episode_path
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -28,7 +27,6 @@ from pointworld_assets.tables.sql import tables_read
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import UserTable
 from pointworld_assets.training.actions import ClipActions, Gap
-from pointworld_assets.training.decode import stem
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import MIXTURE, SPLITS, StoredSample, TarIndex
 from pointworld_assets.training.opening import (
@@ -66,7 +64,7 @@ class FolderReader(Tables):
         self, folder: Path | BucketPath, project: Project | None = None, leaves_out_refused: bool = False
     ) -> None:
         super().__init__()
-        self.place = self._folder = folder
+        self.place = folder
         self._scratch = tempfile.TemporaryDirectory()
         self._home_tables: Tables | None = None
         self.address = str(folder.absolute() if isinstance(folder, Path) else folder)
@@ -141,7 +139,7 @@ class FolderReader(Tables):
 
     @cached_property
     def report(self) -> Report:
-        return read_report(self._on_disk(REPORT_FILE), f"{self._folder}/{REPORT_FILE}")
+        return read_report(self._on_disk(REPORT_FILE), f"{self.place}/{REPORT_FILE}")
 
     @property
     def provenance(self) -> Provenance:
@@ -178,7 +176,7 @@ class FolderReader(Tables):
     def id(self) -> str | None:
         if self.as_flows:
             return id_of_samples((row["split"], clip_id, self.digest_of(clip_id)) for clip_id, row in self.rows.items())
-        return folder_id(self._folder, {})
+        return folder_id(self.place, {})
 
     def digest_of(self, clip_id: str) -> str | None:
         """As the gate knows it. A mixture that has changed a clip's fields may not know it."""
@@ -216,9 +214,8 @@ class FolderReader(Tables):
         else:
             sample = self._sample(clip_id)
             sizes, digest = {m.field: m.size for m in sample.members}, sample.digest
-        serials = [group.split("_")[1] for group in by_camera(dict.fromkeys(map(stem, sizes)))]
         row = {"clip_id": clip_id, "split": self.rows[clip_id]["split"], "clip_digest": digest}
-        return row | {"size": sum(sizes.values()), "cameras": serials}
+        return row | {"size": sum(sizes.values()), "cameras": serials_in(sizes)}
 
     def keys(self) -> list[str]:
         """Of its samples, as they lie in its tars: one split after the other."""
@@ -239,12 +236,12 @@ class FolderReader(Tables):
     def _locate(self, clip_id: str) -> tuple[TarIndex, int]:
         part = MIXTURE if MIXTURE in self._indexes_by_part else self.rows[clip_id]["shard_id"]
         if not (found := self._samples(part).get(clip_id)):
-            raise DamagedError(f"{self._folder} lacks {clip_id}. Run the command that wrote it again.")
+            raise DamagedError(f"{self.place} lacks {clip_id}. Run the command that wrote it again.")
         return found
 
     @cached_property
     def _indexes(self) -> list[TarIndex]:
-        return [index for split in SPLITS for index in open_split(self._folder, split, leaves_out_refused=True)]
+        return [index for split in SPLITS for index in open_split(self.place, split, leaves_out_refused=True)]
 
     @cached_property
     def _indexes_by_part(self) -> dict[str, list[TarIndex]]:
@@ -259,17 +256,17 @@ class FolderReader(Tables):
 
     @cached_property
     def _file_sizes(self) -> dict[str, int]:
-        if isinstance(self._folder, Path):
-            return {name: (self._folder / name).stat().st_size for name in self._names}
-        return {name: stat.size for name, stat in self._folder.listing(deep=False).items()}
+        if isinstance(self.place, Path):
+            return {name: (self.place / name).stat().st_size for name in self._names}
+        return {name: stat.size for name, stat in self.place.listing(deep=False).items()}
 
     def _join_chunks(self) -> Path | None:
         """Chunks that were copied together have the table of only one. Each has brought its parts' rows."""
         if not any(name.startswith(CHUNK_MARK) for name in self._names) or "tars" in self.report:
             return None
-        if not isinstance(self._folder, Path):
+        if not isinstance(self.place, Path):
             return None
-        folder, rows = Folder(self._folder, SUBSET), []
+        folder, rows = Folder(self.place, SUBSET), []
         for part in folder.parts():
             if self.as_flows or folder.live_files(part):
                 rows += read_rows(folder.bookkeeping / ROWS / f"{part}.parquet")
@@ -282,16 +279,16 @@ class FolderReader(Tables):
             uuids = {name.removesuffix(FLOWS_SUFFIX) for name in self._names if name.endswith(FLOWS_SUFFIX)}
             if odd := sorted(uuid + FLOWS_SUFFIX for uuid in uuids ^ self._by_episode.keys()):
                 raise DamagedError(
-                    f"{self._folder} is not what its {CLIPS_FILE} lists: {some_of(odd)} is missing or is of another "
+                    f"{self.place} is not what its {CLIPS_FILE} lists: {some_of(odd)} is missing or is of another "
                     "version. Run its command again, or copy it anew, as with `rsync --delete`."
                 )
         if self.as_flows or self.is_mixture or not self.rows:
             return
         held = sum(map(len, self._indexes))
         # In a bucket, the keys would cost a request for each tar.
-        if held != len(self.rows) or (isinstance(self._folder, Path) and set(self.keys()) != self.rows.keys()):
+        if held != len(self.rows) or (isinstance(self.place, Path) and set(self.keys()) != self.rows.keys()):
             raise DamagedError(
-                f"{self._folder} holds {held} clips, but its {CLIPS_FILE} lists {len(self.rows)}, not the same. "
+                f"{self.place} holds {held} clips, but its {CLIPS_FILE} lists {len(self.rows)}, not the same. "
                 "If it was copied together from chunks, copy their hidden files too. "
                 "Else run the command that wrote it again."
             )
@@ -324,7 +321,7 @@ class FolderReader(Tables):
             unproved = {} if self._is_as_written(path) else {one: digest for one, digest in listed.items() if digest}
             if set(file.clip_ids()) != listed.keys() or not all(map(file.holds, unproved, unproved.values())):
                 raise DamagedError(
-                    f"{self._folder}/{uuid}{FLOWS_SUFFIX} does not hold the clips that {CLIPS_FILE} lists. "
+                    f"{self.place}/{uuid}{FLOWS_SUFFIX} does not hold the clips that {CLIPS_FILE} lists. "
                     "Delete it, and run the command that wrote it again."
                 )
             self._checked.add(uuid)
@@ -335,16 +332,16 @@ class FolderReader(Tables):
 
     @cached_property
     def _written(self) -> Outputs:
-        folders = [Folder(self._folder, kind) for kind in KINDS] if isinstance(self._folder, Path) else []
+        folders = [Folder(self.place, kind) for kind in KINDS] if isinstance(self.place, Path) else []
         receipts = (receipt for folder in folders for receipt in folder.parts().values() if receipt)
         return {name: file for receipt in receipts for name, file in receipt.outputs.items()}
 
     def _on_disk(self, name: str, copy: str = "") -> Path:
         """An object is fetched to a temporary file of its name, or of the name `copy`."""
-        if isinstance(self._folder, Path):
-            return self._folder / name
+        if isinstance(self.place, Path):
+            return self.place / name
         (path := Path(self._scratch.name, copy or name)).unlink(missing_ok=True)
-        path.write_bytes((self._folder / name).read())
+        path.write_bytes((self.place / name).read())
         return path
 
 

@@ -126,7 +126,7 @@ class Subset(Writer):
             return self._part(judged)
         labels = choose(judged, self._wanted[name], self.request, None).labels
         size = tar_bytes((labels[one], size) for one, size in clip_sizes(judged.shard, labels).items())
-        must_measure = any(self.project.steps[one].needs_download(judged.shard) for one in self._measurements)
+        must_measure = self._downloads_to_measure(judged)
         may_lack = bool(self.copies(name, judged.shard.digests).missing(labels, self.layout == "h5"))
         price = self.route.price(judged.shard, uuids, must_measure or may_lack, size)
         return price._replace(certain=judged.certain and must_measure)
@@ -192,6 +192,9 @@ class Subset(Writer):
     def _is_measured(self, judged: JudgedShard) -> bool:
         shard = judged.shard
         return bool(judged.refusal) or shard.held_by_gate or not any(map(shard.why_outdated, self._measurements))
+
+    def _downloads_to_measure(self, judged: JudgedShard) -> bool:
+        return any(self.project.steps[one].needs_download(judged.shard) for one in self._measurements)
 
     def _trusted(self, shard_id: str) -> Part | None:
         """The folder's finished part, if the same recipe chose it and the home cannot choose again."""
@@ -378,8 +381,7 @@ class Subset(Writer):
         judged, uuids = self.route.predict(shard_id), self._episodes(shard_id)
         if not judged:
             return [self.route.price_to_judge(shard_id, uuids, self._guess_size(shard_id))]
-        downloads = any(self.project.steps[one].needs_download(judged.shard) for one in self._measurements)
-        return [self.route.price(judged.shard, uuids, downloads)]
+        return [self.route.price(judged.shard, uuids, self._downloads_to_measure(judged))]
 
     # A limit
 

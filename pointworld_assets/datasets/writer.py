@@ -25,7 +25,7 @@ from pointworld_assets.datasets.destination import Destination, output_folder, p
 from pointworld_assets.datasets.folder import OutputFolder
 from pointworld_assets.datasets.supply import Supply
 from pointworld_assets.droid.flows import Episode, copy_clips
-from pointworld_assets.droid.ids import episode_of, key_of
+from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.engine.action_files import Recordings, judged_by, write_action_files
 from pointworld_assets.engine.project import Project
@@ -140,7 +140,8 @@ class Writer(ABC):
 
     def fill_all(self, plan: Plan) -> None:
         """Write the chunk's parts that have no outcome yet. One that fails by its own fault holds up no other."""
-        names = [name for name in self.own_parts() if name not in self.outcomes]
+        own = self.own_parts()
+        names = [name for name in own if name not in self.outcomes]
         prices = {price.shard_id: price for price in plan.prices}
         queue, streak = ShardQueue(self.project, names, plan.downloads), Streak()
         for name, outcome in self.in_workers(queue, plan, lambda name: self.fill(name, prices.get(name))):
@@ -149,7 +150,7 @@ class Writer(ABC):
                 self.project.listener.say(f"No more downloads start. {cause}")
                 queue.stop(cause)
             done = sum(one.size for one in self.outcomes.values())
-            self.project.progress("all shards")(done, done * len(self.own_parts()) // len(self.outcomes))
+            self.project.progress("all shards")(done, done * len(own) // len(self.outcomes))
         for held in queue.held_back:
             self.outcomes[held.shard_id] = self.fail(held.shard_id, ShardFailure(f"{held.error}"))
 
@@ -281,14 +282,13 @@ class Writer(ABC):
         if isinstance(expected, Price):
             plan.prices.append(expected)
             return
-        held = self.out.facts(name).digests.keys() - {row["clip_id"] for row in expected.rows}
         if self.out.is_current(name, self.inputs(expected)):
             plan.prices += self._prices_of_current(expected)
             return
         supply = self.supply(expected)
         plan.prices += self._prices(expected, supply)
         plan.at_once = max(plan.at_once, supply.at_once)
-        plan.leaving += len(held)
+        plan.leaving += len(self.out.facts(name).digests.keys() - {row["clip_id"] for row in expected.rows})
 
     def _prices(self, part: Part, supply: Supply) -> list[Price]:
         """Of a part that is not current. Its old files go if it holds all their clips again."""
@@ -347,11 +347,12 @@ class Writer(ABC):
             for shard_id in {name, *(row["shard_id"] for row in part.rows)}:
                 route.release(shard_id, but=part.waiting)
             out.prune(name)
-            out.keep_rows(name, [with_instructions(row, self.instructions()) for row in self.table(part)])
-            if self.layout == "wds" and self.facts(part).clips:
+            facts, instructions = self.facts(part), self.instructions()
+            out.keep_rows(name, [with_instructions(row, instructions) for row in self.table(part)])
+            if self.layout == "wds" and facts.clips:
                 write_action_files(out, name, self.kind, *self.actions(part))
         seconds = 0 if is_current else time.monotonic() - began
-        return Outcome(self.facts(part), out.size_of(name), is_current, fetched, seconds)
+        return Outcome(facts, out.size_of(name), is_current, fetched, seconds)
 
     def _release_if_published(self, name: str) -> None:
         """After a kill between a part's files and its receipt, its fetched episodes would take the rewrite's room."""
@@ -383,8 +384,7 @@ class Writer(ABC):
 
     def _refused(self, clips: Digests) -> Iterator[tuple[Verdict, str]]:
         """The clips that the folder may not hold, each after the verdict that says so."""
-        shard_ids = {self.project.shard_ids.get(episode_of(clip_id), "") for clip_id in clips}
-        for shard_id in sorted(shard_ids - {""}):
+        for shard_id in self.project.shards_of(clips):
             if not self.with_misfits and (verdict := self.verdict(shard_id)):
                 yield from ((verdict, clip_id) for clip_id in verdict.refused(clips))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pointworld_assets.clips.stored import GATE
+from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import (
     MANIFEST_PATH,
     MOST_MANIFEST_BYTES,
@@ -159,6 +160,10 @@ class Project:
         """Before a fork, since a connection cannot be shared."""
         vars(self).pop("source", None)
         self.trajectories = Trajectories(self.home, self._say)
+
+    def shards_of(self, clip_ids: Iterable[str]) -> list[str]:
+        """In order. A clip of no episode of the release has none."""
+        return sorted({self.shard_ids[uuid] for uuid in map(episode_of, clip_ids) if uuid in self.shard_ids})
 
     def licences(self) -> dict[str, bytes]:
         names = (name for name in self.release.receipt.outputs if name.startswith("release/LICENSE"))

@@ -176,7 +176,7 @@ def mark_if_refused(project: Project, folder: Folder) -> None:
     parts = folder.parts()
     shard_ids = project.entries.keys() & parts.keys()
     if MIXTURE in parts:
-        shard_ids = {project.shard_ids.get(episode_of(one), "") for one in clips_in(parts[MIXTURE])} - {""}
+        shard_ids = set(project.shards_of(clips_in(parts[MIXTURE])))
     marked = {path.name.removeprefix(REFUSED_MARK) for path in folder.root.glob(f"{REFUSED_MARK}*")}
     for shard_id in shard_ids | (marked & project.entries.keys()):
         update_mark(folder, Shard(project, shard_id).verdict)

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pointworld_assets.clips.folder import CHECKOUT, KINDS, SUBSET, Folder, clips_in
+from pointworld_assets.clips.folder import CHECKOUT, KINDS, SUBSET, Folder
 from pointworld_assets.clips.known_folders import known_folders, noted_folders
 from pointworld_assets.clips.places import Digests, TarFile
 from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
@@ -169,7 +169,7 @@ def trace_folder(project: Project, place: str) -> dict[str, Any]:
     if store := next((one for one in candidates if one.address == folder and one.bookkeeping.is_dir()), None):
         if not store.uploads:
             follow(project, store.root)
-        clip_ids = {one: digest for receipt in store.parts().values() for one, digest in clips_in(receipt).items()}
+        clip_ids = store.all_clips()
         origin = _how_made(store, store.kind)
     elif Path(folder) == (home.root / WDS).resolve():
         tars = map(TarFile, sorted(Path(folder).glob("*/*.tar")))

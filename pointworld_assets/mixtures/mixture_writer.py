@@ -116,7 +116,7 @@ class MixtureWriter(Writer):
     def actions(self, part: Part) -> Actions:
         """A clip from a named tar brings the actions that lie beside that tar. The home knows those of the others."""
         project = self.project
-        shard_ids = sorted({project.shard_ids.get(episode_of(one), "") for one in self.facts(part).clips} - {""})
+        shard_ids = project.shards_of(self.facts(part).clips)
         of_home = {shard_id: ShardActions(Shard(project, shard_id), self.recordings) for shard_id in shard_ids}
         beside = {index: found for index in self._mixture.named_indexes if (found := index.action_file()) is not None}
         copied = {clip_id_in(key): (beside[index], n, key) for index in beside for n, key in enumerate(index.keys())}
