@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES as USUAL
+from pointworld_assets.engine.budget import Budget
 from tests.disk import SMALL_FILES, stored_bytes
 from tests.test_route import MANY
 from tests.world import S0, World, flip_byte, tar_keys, wait_until
@@ -65,3 +66,13 @@ def test_a_new_server_for_a_catalogued_home_is_priced_and_held_to_the_budget(wor
     assert world.json(*COMMANDS[0], "--dry-run", "--json")["fetch_bytes"] == 12 * USUAL
     world.cli(*COMMANDS[0], status=1)
     assert 3 * USUAL <= stored_bytes(world) <= 8_000_000 and tar_keys(world.home / "wds") == []
+
+
+def test_a_walk_during_a_write_counts_its_recordings_once(world, bucket):
+    world.cli("plan"), world.set(disk_budget=(limit := 20_000_000))
+    project = world.project()
+    with Budget(project).writing(S0, in_home=2 * USUAL):
+        before = Budget(project).left()
+        project.trajectories.fetch(S0, [f"{MANY[0][0].folder}/trajectory.h5"])
+        assert stored_bytes(world) > USUAL
+        assert Budget(project).left() == before <= limit - 2 * USUAL

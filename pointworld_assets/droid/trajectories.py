@@ -63,6 +63,8 @@ class _Room:
 
     admit: Callable[[int], None] = lambda size: None
     """Takes a new file's size, and raises unless there is room for it."""
+    settle: Callable[[int], None] = lambda size: None
+    """Takes that size again, once the file is in place."""
     downloads: list[Future[None]] = field(default_factory=list)
     is_open: bool = True
 
@@ -150,12 +152,12 @@ class Trajectories:
             return None
 
     @contextmanager
-    def admitted_by(self, admit: Callable[[int], None]) -> Iterator[None]:
+    def admitted_by(self, admit: Callable[[int], None], settle: Callable[[int], None]) -> Iterator[None]:
         """Under a budget, the downloads that begin in this block must be admitted, and write nothing after its end."""
         if not self._home.settings.disk_budget:
             yield
             return
-        outer, self._room = self._room, _Room(admit)
+        outer, self._room = self._room, _Room(admit, settle)
         try:
             yield
             pending = [download for download in self._room.downloads if not download.cancelled()]
@@ -216,10 +218,11 @@ class Trajectories:
         with self._home.staging(f"{scope}-trajectories") as staging:
             if not room.is_open:
                 raise RecordingError(f"The download of {name} was given up.")
-            if not os.path.exists(self.local_path(name)):  # A copy is counted already.
-                room.admit(len(content))
+            added = 0 if os.path.exists(self.local_path(name)) else len(content)  # A copy is counted already.
+            room.admit(added)
             staging.write(self.cache_name(name), content)
             staging.publish()
+            room.settle(added)
 
 
 def _wait_for(downloads: list[Future[None]], wanted: int) -> None:

@@ -153,6 +153,15 @@ class Budget:
         with self._spending:
             self._for_downloads += size
 
+    def _settle(self, size: int) -> None:
+        """A published recording leaves the write's room, or a walk would count it a second time."""
+        with self._spending, self._ledger() as ledger:
+            if write := ledger.writes.get(self._own_write):
+                moved = min(size, write.sizes[_HOME])
+                write.sizes[_HOME] -= moved
+                ledger.sizes[_HOME] += moved
+                ledger.changes += 1
+
     @contextmanager
     def _writing(self, what: str, for_downloads: int) -> Iterator[None]:
         self._what, self._for_downloads = what, for_downloads
@@ -160,7 +169,7 @@ class Budget:
         self._walked_at_change = None
         with self._lock(name):
             try:
-                with self._project.trajectories.admitted_by(self.spend):
+                with self._project.trajectories.admitted_by(self.spend, self._settle):
                     yield
             finally:
                 self._own_write = ""
