@@ -1,6 +1,7 @@
 """The public way to read a home, a snapshot or a subset, and to fill a home."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from pointworld_assets import running
 from pointworld_assets.clips.folder import Layout
-from pointworld_assets.clips.snapshot_store import open_snapshot
+from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
 from pointworld_assets.datasets.fetched import fetch_episode
-from pointworld_assets.datasets.narrowing import FolderSubset
 from pointworld_assets.datasets.reader import FolderReader
-from pointworld_assets.datasets.recipe import Arguments, Listed, make_request
-from pointworld_assets.datasets.report import describe_missing, summary_lines
-from pointworld_assets.datasets.subset import Subset
+from pointworld_assets.datasets.recipe import Listed, Recipe
+from pointworld_assets.datasets.report import describe_missing
 from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import episode_in, parse_clip_id
@@ -22,7 +21,11 @@ from pointworld_assets.engine.access import open_episode
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Names, Selection
 from pointworld_assets.engine.status import describe_notes, describe_refused
+from pointworld_assets.holdings import DATASET_KEYS, list_datasets
+from pointworld_assets.lineage import trace
+from pointworld_assets.making import last_lines, subset_writer, why_not_as_recipe
 from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
+from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.schemas import INVENTORY
@@ -30,6 +33,7 @@ from pointworld_assets.tables.sql import declared_tables, names_in, query_frame,
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.upgrade import open_home
+from pointworld_assets.user_tables.added import add_table
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.text import ProgressLine
 
@@ -144,10 +148,13 @@ class Dataset:
         ids: Listed | None = None,
         *,
         out: Path | str | None = None,
-        find: str | None = None,
-        where: str | None = None,
+        find: str | list[str] | None = None,
+        where: str | list[str] | None = None,
         exclude: Listed | None = None,
-        format: Layout = "wds",
+        test: str | None = None,
+        val: str | None = None,
+        allow_overlap: bool | None = None,
+        format: Layout | None = None,
         confidence: bool = False,
         dry_run: bool = False,
         limit: int | None = None,
@@ -156,30 +163,70 @@ class Dataset:
         balance: str | None = None,
         seed: int | None = None,
     ) -> dict[str, Any]:
-        """As the command `subset`. `ids` and `exclude` are ids, or a list's file. Returns the report."""
-        if format not in ("wds", "h5") or not (out or dry_run):
+        """As the command `subset`. `ids` and `exclude` are ids, a frame of them or a file. Returns the report."""
+        if format not in (None, "wds", "h5") or not (out or dry_run):
             raise UsageError("Give out=, the folder to write, and a format of 'wds' or 'h5'.")
-        quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
-        arguments = Arguments.of(ids, find, where, [] if exclude is None else [exclude], **quota)
+        options = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
+        options |= {"test": test, "val": val, "allow_overlap": allow_overlap, "confidence": confidence or None}
+        options |= {"format": format, "source": self._folder.address if self._folder else None}
+        recipe = Recipe.of(ids, find, where, [] if exclude is None else [exclude], **options)
         place = place_at(out, self._home.settings) if out else None
-        work: FolderSubset | Subset
-        if self._folder:
-            work = FolderSubset(self._own_home() or self._project, self._folder, arguments, format)
-        else:
-            project = self._to_fill(load=arguments.needs_measurements)
-            work = Subset(project, make_request(project, arguments), format, confidence=confidence)
+        home = (self._own_home() or self._project).home if self._folder else self._to_fill().home
+        work = subset_writer(home, self._progress, recipe)
         if dry_run or not place:
             return work.plan(place).as_report()
         report = work.write(place)
         self._progress.say(f"Found {report['found']} of {report['expected']} clips.")
-        for note in (*summary_lines(report), *report["notes"]):
+        for note in last_lines(report):
             self._progress.say(note)
         if report["missing"]:
             message = describe_missing(report)
             if failed := report["failed_shards"]:
                 message += f" To go on without their shards, add {failed} to exclude=."
             warnings.warn(message, stacklevel=2)
+        if difference := why_not_as_recipe(report, ids, str(out)):
+            warnings.warn(difference, stacklevel=2)
         return report
+
+    def add_table(self, name: str, table: "pd.DataFrame | Mapping[str, Any] | Path | str") -> None:
+        """As `table add`, from a frame, a dict of columns or a file. Conditions can then name its columns."""
+        project = self._pinned()
+        for line in add_table(project.home, project.tables, name, table, self._progress.say).describe():
+            self._progress.say(line)
+
+    def snapshot(
+        self,
+        name: str,
+        *,
+        folder: Path | str | None = None,
+        where: str | None = None,
+        message: str = "",
+        with_data: bool = False,
+    ) -> str | None:
+        """As `snapshot create`: of the home, or of an output `folder`. Returns its id."""
+        if folder and where is not None:
+            raise UsageError("A folder is taken as it is. To narrow it, first call Dataset(folder).subset(where=...).")
+        project = self._pinned()
+        source = FolderReader(place_at(folder, project.settings), project) if folder else None
+        version, _ = create_snapshot(project, name, message=message, where=where, with_data=with_data, folder=source)
+        return version.id
+
+    def datasets(self) -> "pd.DataFrame":
+        """As the command `datasets`: a row for each subset, mixture and checkout that the home knows."""
+        import pandas as pd
+
+        return pd.DataFrame(list_datasets(self._to_fill()), columns=DATASET_KEYS)
+
+    def snapshots(self) -> "pd.DataFrame":
+        """As `snapshot list`."""
+        import pandas as pd
+
+        keys = ["name", "id", "time", "clips", "with_data", "parent", "revision", "where", "message"]
+        return pd.DataFrame([dict(version) for version in list_versions(self._home)[0]], columns=keys)
+
+    def lineage(self, what: Path | str) -> dict[str, Any]:
+        """As the command `lineage`: of a clip, an episode, a shard, a folder, a dataset's id or a loader's state."""
+        return trace(self._to_fill(), str(what))
 
     @property
     def _tables(self) -> Tables:
@@ -208,7 +255,7 @@ class Dataset:
 
     def _to_fill(self, load: bool = False) -> Project:
         if self._snapshot or self._folder:
-            raise UsageError("A snapshot or an output folder is only read. To fetch, open the home itself.")
+            raise UsageError("A snapshot or an output folder is only read. For that, open the home itself.")
         self._project = self._open(load)
         vars(self).pop("_shards", None)
         return self._project

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.folder import DEFINITION, MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.datasets.choice import FAILED
-from pointworld_assets.datasets.recipe import Arguments, Request, make_request
+from pointworld_assets.datasets.recipe import Recipe
 from pointworld_assets.datasets.report import count_reasons
+from pointworld_assets.datasets.request import make_request
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.failures import Attempt
@@ -25,10 +26,12 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.mixture_writer import MixtureWriter
+from pointworld_assets.mixtures.sources import find_streams
 from pointworld_assets.mixtures.spec import read_spec
-from pointworld_assets.mixtures.streams import TarStream, find_streams
+from pointworld_assets.mixtures.streams import TarStream
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.tables.sql import versions_read
+from pointworld_assets.training.index import TRAINER_SPLITS
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, is_litter, stamp
 from pointworld_assets.workspace.home import Inputs, Receipt, Store
@@ -73,15 +76,15 @@ def _failure_in(report: dict[str, Any]) -> str | None:
 
 def show_subset(report: dict[str, Any]) -> Shown:
     revisions = {shard.get("revision") or report["revision"] for shard in report["shards"] if shard["found"]}
+    labs = report.get("labs", {})
+    splits = next(iter(labs.values()), TRAINER_SPLITS)
     return {
         "id": report.get("id"),
         "revision": ", ".join(sorted(revisions)),
         "expected": report["expected"],
         "found": report["found"],
         "size": format_bytes(report["bytes"]),
-        "labs": Rows(
-            ["lab", "train", "test"], ([lab, *counts.values()] for lab, counts in report.get("labs", {}).items())
-        ),
+        "labs": Rows(["lab", *splits], ([lab, *counts.values()] for lab, counts in labs.items())),
         "notes": " ".join(report.get("notes", ())) or "none",
         "missing": Rows(["id", "reason", "detail"], (item.values() for item in report["missing"])),
         "shards": Rows(["shard", "clips"], ([shard["shard_id"], shard["found"]] for shard in report["shards"])),
@@ -125,20 +128,20 @@ class Definition:
     @cached_property
     def digest(self) -> str:
         """Of the file, and of the lists that a request in it names."""
-        named = (self._arguments.listed, *self._arguments.exclude) if self._arguments else ()
+        named = (self._recipe.listed, *self._recipe.exclude) if self._recipe else ()
         lists = (path for path in named if isinstance(path, Path) and path != self.path and path.is_file())
         return digest_value(list(map(digest_file, (self.path, *lists))))
 
     @cached_property
-    def _arguments(self) -> Arguments | None:
+    def _recipe(self) -> Recipe | None:
         """None for a mixture, and for a file with a mistake, which its run will report."""
         with suppress(UsageError):
-            return Arguments.of(self.path) if self.kind == SUBSETS else None
+            return Recipe.of(self.path) if self.kind == SUBSETS else None
         return None
 
     @property
     def reads_catalog(self) -> bool:
-        return self.kind == MIXTURES or bool(self._arguments and self._arguments.where and not self._arguments.find)
+        return self.kind == MIXTURES or bool(self._recipe and self._recipe.searches_catalog and not self._recipe.pinned)
 
     @property
     def receipt(self) -> Receipt | None:
@@ -243,7 +246,7 @@ class Definition:
         try:
             if self.kind == MIXTURES:
                 return versions_read(self.project.tables, read_spec(self.path).sql)
-            return versions_read(self.project.tables, self._arguments.sql) if self._arguments else {}
+            return versions_read(self.project.tables, self._recipe.sql) if self._recipe else {}
         except UsageError:  # The run will report it.
             return {}
 
@@ -251,7 +254,8 @@ class Definition:
         """What a build would lack now that running shards may bring."""
         try:
             if self.kind == SUBSETS:
-                return None if (request := self._request()).entries else request.why_empty
+                request, _ = make_request(self.project, self._own_recipe())
+                return None if request.entries else request.why_empty
             self._find_tars(remote=False, with_catalog=True)
         except UsageError:
             return None  # Its run will say what is wrong with the file.
@@ -269,9 +273,9 @@ class Definition:
             try:
                 inputs = self.inputs
                 if self.kind == MIXTURES:
-                    report = MixtureWriter(self.project, Mixture(self.project, self.path)).write(folder, defined=True)
+                    report = MixtureWriter(Mixture(self.project, self.path)).write(folder, defined=True)
                 else:
-                    report = Subset(self.project, self._request()).write(folder, defined=True)
+                    report = Subset(self.project, self._own_recipe()).write(folder, defined=True)
                 if failure := _failure_in(report):
                     raise PointWorldError(failure)
             except Exception as error:
@@ -282,8 +286,11 @@ class Definition:
                 self.store.publish(DEFINITION, DEFINITION, staging, inputs | self._shard_inputs)
             Path(home.receipt_path(RELEASE, name)).unlink()
 
-    def _request(self) -> Request:
-        return make_request(self.project, Arguments.of(self.path))
+    def _own_recipe(self) -> Recipe:
+        recipe = Recipe.of(self.path)
+        if recipe.source and not recipe.pinned:
+            raise UsageError(f"{self.path} has `from`, which only the command `subset` takes.")
+        return recipe
 
     def _source_tars(self) -> object:
         try:
@@ -308,12 +315,12 @@ class Definition:
 
     def _find_tars(self, remote: bool, with_catalog: bool = False) -> list[object]:
         """What tells whether the mixture's local tars, or its remote ones, have changed."""
-        streams = []
-        for source in read_spec(self.path).sources:
+        streams, spec = [], read_spec(self.path)
+        for source in spec.sources:
             names = [name for name in source.shards or () if bool(scheme_of(name)) == remote]
             if names or (source.where and with_catalog):
                 chosen = source.model_copy(update={"shards": names})
-                streams += find_streams(self.project, chosen, self.path.parent).streams
+                streams += find_streams(self.project, spec, chosen).streams
         return [stamp(stream.tar) if isinstance(stream, TarStream) else stream.identity() for stream in streams]
 
 

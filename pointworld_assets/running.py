@@ -23,6 +23,7 @@ from pointworld_assets.steps.confidence import (
     NOT_THE_PAPERS_SPLIT,
     confidence_is_damaged,
 )
+from pointworld_assets.steps.measurement import require_measurable
 from pointworld_assets.steps.release import back_up_release, needs_pinning, pin_release
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.splits import is_paper_split
@@ -113,6 +114,7 @@ def run(
         forget_passed_failures(shard)
         if shard.id not in todo:
             end(Shard(project, shard.id) if add_export_actions(shard) else shard)
+    require_measurable(project, (shard for shard in shards if shard.id in todo))
     plan_run(project, (shard for shard in shards if shard.id in todo), workers, confidence).announce()
     if todo:
         progress, done = project.progress("all shards"), 0

@@ -27,14 +27,15 @@ from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.droid.judging import GateFacts, align
 from pointworld_assets.droid.manifest import RELEASE, ShardEntry, load_release
 from pointworld_assets.droid.trajectories import SeenFile, Trajectories, stated_trajectory
-from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.parquet import encode_table, read_rows
+from pointworld_assets.tables.rows import place_of
 from pointworld_assets.tables.schemas import CONTENTS, Row
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import METADATA_GLOB, MIXTURE, part_tars
 from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.home import RETIRED, WDS, Home, Receipt
+from pointworld_assets.workspace.home import RETIRED, WDS, Home, Receipt, table_name
 from pointworld_assets.workspace.records import HOME_FORMAT, Model, Record
 
 _MARK = "home.format"
@@ -129,6 +130,7 @@ def _upgrade_shard(home: Home, entry: ShardEntry) -> None:
         _record_misfits(_shard(home, entry))
         _tell_dropped_frames(_shard(home, entry))
         _apply_the_contract(_shard(home, entry))
+        _add_places(_shard(home, entry))
     if any(_PARTIAL in receipt.inputs for receipt in shard.receipts.values()):
         _forget_partial_verdict(_shard(home, entry))
 
@@ -192,7 +194,25 @@ def _apply_the_contract(shard: StoredShard) -> None:
     """A camera without tracks once met it. Tables that have one become stale."""
     clips = shard.receipts.get("clips")
     if clips and clips.format < HOME_FORMAT and not all(view["track_count"] for view in shard.table("views")):
-        _save(shard.home, shard.id, "clips", clips, inputs=clips.inputs | {"the contract": 1})
+        stale = clips.model_copy(update={"inputs": clips.inputs | {"the contract": 1}})
+        shard.home.save_record(shard.id, "clips", stale)
+
+
+def _add_places(shard: StoredShard) -> None:
+    """The scan has the columns that `episodes` and `clips` lack. Their version stays, so nothing turns stale."""
+    receipt, home = shard.receipts.get("clips"), shard.home
+    if not receipt or receipt.void or receipt.format == HOME_FORMAT or not shard.scanned:
+        return
+    places = {episode.uuid: place_of(episode.attributes) for episode in shard.scan}
+    with home.staging(shard.id, "clips") as staging:
+        for table in ("episodes", "clips"):
+            name = table_name(table, shard.id)
+            rows = read_rows(home.root / name)
+            if not (rows and "scene_id" in rows[0]):  # Else a kill came between the file and its receipt.
+                rows = shard.table(table)
+            staging.write(name, encode_table(table, (row | places.get(row["episode_uuid"], {}) for row in rows)))
+        staging.publish()
+    _save(home, shard.id, "clips", receipt, outputs=receipt.outputs | staging.outputs)
 
 
 def _forget_partial_verdict(shard: StoredShard) -> None:

@@ -91,7 +91,7 @@ def test_points_come_from_all_cameras_valid_ones_first_and_are_padded(built):
 
 def test_a_draw_depends_on_the_seed_the_epoch_and_the_key_alone(built):
     def draws(epoch=0, **options):
-        options = {"batch_size": 1, "remainder": "uneven", "transform": SamplePoints(8)} | options
+        options = {"batch_size": 1, "remainder": "uneven", "evaluation": False, "transform": SamplePoints(8)} | options
         loader = ClipLoader(built.home / "wds", split="test", **options)
         loader.set_epoch(epoch)
         return {sample["__key__"]: sample["scene_flows"].tobytes() for batch in loader for sample in batch}
@@ -193,14 +193,12 @@ def test_an_evaluation_gives_each_sample_once_with_the_same_draws_at_every_pass(
 
 def test_what_a_split_loses_is_warned_of(built):
     wds = built.home / "wds"
-    with pytest.warns(UserWarning, match="leaves out 1 of the 5 test samples.*evaluation=True"):
-        ClipLoader(wds, split="test", batch_size=2)
     share = next(n / 200 for n in range(1, 200) if keys(wds, split="val", holdout=n / 200))
     [lab] = {key.partition("+")[0] for key in keys(wds, split="val", holdout=share)}
     with pytest.warns(UserWarning, match=f"takes every episode of {lab} out of training"):
         ClipDataset(wds, split="train", holdout=share)
     with warnings.catch_warnings(action="error"):
-        ClipLoader(wds, split="train", batch_size=2), ClipLoader(wds, split="test", batch_size=2, evaluation=True)
+        ClipLoader(wds, split="train", batch_size=2), ClipLoader(wds, split="test", batch_size=2)
 
 
 def test_keys_come_from_a_column_or_an_index(built):

@@ -202,11 +202,11 @@ def test_a_dry_run_gives_the_expected_download_the_worst_case_and_the_words(worl
 
 def test_the_summary_is_in_the_readme_too_and_warns_of_what_is_empty(world, annotated):
     said = world.cli("subset", "--find", GOOD, "--where", "start_frame > 5", "--out", "out").stderr
-    for line in ("4 episodes, with 10 clips", "7 by the condition", "3 clips from 1 lab, 1 day and 2 episodes"):
+    for line in ("4 episodes, with 10 clips", "7 by the condition", "train and test share no frame, episode or scene"):
         assert line in said and line in Path("out/README.md").read_text()
     assert "no clip from Beta" in said and S0 not in said
     said = world.cli("subset", "--find", DRAWER, "--where", "split = 'test'", "--out", "tests").stderr
-    assert "no train clip" in said and "have an instruction" not in said
+    assert "Warning: the set has no t" not in said and "have an instruction" not in said
 
 
 @pytest.mark.dagster

@@ -34,8 +34,15 @@ def unpack(release):
 
 
 def without_snapshots(files):
-    """The upgrade gives each snapshot the table of its clips, and deletes the counts of retired tars."""
-    return {name: digest for name, digest in files.items() if not re.match("snapshots/|retired/.*json$", name)}
+    """The upgrade gives each snapshot the table of its clips, deletes the counts of retired tars, and adds columns."""
+    changed = "snapshots/|retired/.*json$|tables/(clips|episodes)/"
+    return {name: digest for name, digest in files.items() if not re.match(changed, name)}
+
+
+def released_rows(world, table):
+    """Without the columns that were added since."""
+    added = " EXCLUDE (scene_id, building, robot_serial)" if table in ("episodes", "clips") else ""
+    return world.json("query", f"SELECT *{added} FROM {table} ORDER BY ALL", "--format", "json")
 
 
 def opened(name):
@@ -54,7 +61,7 @@ def test_a_home_has_the_same_states_rows_and_bytes_and_nothing_is_redone(expecte
     for found, then in zip(shards[:3], expected[name]["status"]["shards"], strict=False):
         assert {key: found[key] for key in then} == then
     for table, rows in expected[name]["rows"].items():
-        assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows
+        assert released_rows(world, table) == rows
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
     assert (without_snapshots(without_actions(world.outputs())), world.receipt_times()) == (files, times)

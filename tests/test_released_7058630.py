@@ -11,7 +11,7 @@ from pointworld_assets import BlockedError, ClipLoader, Dataset
 from pointworld_assets.workspace.files import digest_value
 from tests.released.make_7058630 import BESIDE, EVICTED, FETCHED, FOUND, IN_BUCKET, SHIFTED, SUBSETS
 from tests.test_actions import samples
-from tests.test_released import opened, unpack
+from tests.test_released import opened, released_rows, unpack
 from tests.world import tar_keys, tree, without_actions
 
 
@@ -46,7 +46,7 @@ def test_the_home_has_the_same_states_and_rows_and_nothing_is_redone(world, expe
         ]
     assert list(world.states().values()) == ["done", "evicted", "missing", "blocked"]
     for table, rows in expected["rows"].items():
-        assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows != []
+        assert released_rows(world, table) == rows != []
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
     assert (without_actions(world.outputs()), world.receipt_times()) == (files, times)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.released.make_b98e6eb import DROPPING, WRITERS
-from tests.test_released import opened, unpack
+from tests.test_released import opened, released_rows, unpack
 from tests.test_released_7058630 import assert_resumes, clip_files
 from tests.world import data_files, tree
 
@@ -25,7 +25,7 @@ def world(expected):
 def test_the_home_has_the_same_states_and_rows(world, expected):
     assert list(world.states().values())[:4] == ["done", "evicted", "blocked", "blocked"]
     for table, rows in expected["rows"].items():
-        assert world.json("query", f"FROM {table} ORDER BY ALL", "--format", "json") == rows != []
+        assert released_rows(world, table) == rows != []
     world.cli("verify")
     assert "Nothing was missing or stale" in world.cli("run", "0").stderr
 

@@ -124,7 +124,7 @@ def test_one_list_and_one_share_give_the_same_clips_in_any_home(world, share):
 def test_a_condition_means_what_it_would_over_the_finished_catalog(world, hub, condition):
     world.republish(MANY[:3])
     command = ["subset", "--find", "true", "--where", condition, "--out", "out"]
-    waiting, local = (world.json(*c, "--dry-run", "--json") for c in (command, [*command, "--where", "true"]))
+    waiting, local = (world.json(*c, "--dry-run", "--json") for c in (command, [*command[:4], "true"]))
     assert "wait on disk" in " ".join(waiting["notes"]) and "wait on disk" not in " ".join(local["notes"])
     assert waiting["peak_bytes"] > sum(entry.raw_member_bytes for entry in world.project().manifest.shards)
     world.cli(*command)

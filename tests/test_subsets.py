@@ -142,7 +142,8 @@ def test_chunks_add_up_to_the_whole_in_their_own_folders_or_in_one(world):
     world.set(misfit_share=0.25)
     whole = subset(world, entries, out="whole", status=1)
     parts = [subset(world, entries, "--chunk", f"{n}/2", out=f"part{n}", status=int(n == 2)) for n in (1, 2)]
-    described = {name: data("whole")[name] for name in ("README.md", "clips.parquet")}  # Each describes its own clips.
+    # Each describes its own clips.
+    described = {name: data("whole")[name] for name in ("README.md", "clips.parquet", "recipe.yaml")}
     assert data("part1") | data("part2") | described == data("whole")
     rows = {name: read_rows(Path(name, "clips.parquet")) for name in ("part1", "part2", "whole")}
     assert sorted(rows["part1"] + rows["part2"], key=lambda row: row["shard_id"]) == rows["whole"]

@@ -193,7 +193,7 @@ def test_run_status_and_subset_say_what_was_left_out_or_not_searched(built):
     for said in (built.cli("run", "1").stderr, built.cli("status").stdout):
         assert "1 clips have no readable trajectory, so are unverified and left out (ALLOW_UNVERIFIED" in said
     said = built.cli("subset", "--where", "true", "--out", "out").stderr
-    assert "Searched 2 of 3 shards; 1 blocked." in said and "1 more clips meet the condition" in said
+    assert "Searched 2 of 3 shards; 1 blocked." in said and "Taken out: 1 not confirmed by" in said
 
 
 def test_reading_after_the_episode_was_closed_says_so(built):

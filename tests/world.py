@@ -42,7 +42,7 @@ DRAWER = "instructions ILIKE '%drawer%'"
 S0, S1, S2 = (f"shard-{number:06d}" for number in range(3))
 EXPORTED = sorted(clip for spec in (PLAIN, HOSTILE, JITTERY, SHORT) for clip in spec.clip_ids)
 SETTLED = {S0: "done", S1: "done", S2: "blocked"}
-DESCRIPTION = ("README.md", "LICENSE", "clips.parquet", "report.json")
+DESCRIPTION = ("README.md", "LICENSE", "clips.parquet", "report.json", "recipe.yaml")
 ASSETS = STEPS.assets
 COMMAND = [sys.executable, "-m", "pointworld_assets"]
 # The test half holds PLAIN and SHORT, and the train half HOSTILE and JITTERY.

@@ -1,6 +1,7 @@
 """The command tree, and what every command shares: a flag per setting, and errors as one line."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -9,7 +10,9 @@ import typer
 from typer.core import TyperGroup
 
 from pointworld_assets.cli import query, run, snapshot, subset, table, ui
+from pointworld_assets.cli.options import SPLIT_VARIABLE, STANDING_SPLIT
 from pointworld_assets.cli.output import say, show
+from pointworld_assets.cli.repeats import StrictCommand, refuse_repeats
 from pointworld_assets.cli.way_past import TYPED
 from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.settings import Settings, export_flags
@@ -19,7 +22,7 @@ _EPILOG = "Every setting is a flag too, such as --home and --source: `pointworld
 _TASKS = {
     "Try it": ("demo",),
     "Search and look": ("query", "view", "preview", "table"),
-    "Make a training set": ("subset", "mix"),
+    "Make a training set": ("subset", "mix", "datasets"),
     "Keep whole shards": ("plan", "run", "status", "evict", "verify"),
     "Hand on and trace": ("snapshot", "lineage"),
     "Run unattended": ("ui", "worker"),
@@ -31,6 +34,8 @@ class _ByTask(TyperGroup):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[TYPED] = list(args)
+        ctx.meta[STANDING_SPLIT] = os.environ.get(SPLIT_VARIABLE)
+        refuse_repeats(self, ctx, args)
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -119,20 +124,22 @@ for function in (
     query.verify,
     subset.subset,
     subset.mix,
+    subset.datasets,
 ):
-    app.command()(command(function))
+    app.command(cls=StrictCommand)(command(function))
 
 snapshots = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
 app.add_typer(snapshots, name="snapshot")
-snapshots.command("list")(command(snapshot.list_snapshots))
-snapshots.command("show")(command(snapshot.show_snapshot))
-snapshots.command("import")(command(snapshot.import_file))
+snapshots.command("list", cls=StrictCommand)(command(snapshot.list_snapshots))
+snapshots.command("show", cls=StrictCommand)(command(snapshot.show_snapshot))
+snapshots.command("import", cls=StrictCommand)(command(snapshot.import_file))
 for action in (snapshot.create, snapshot.diff, snapshot.checkout, snapshot.export, snapshot.delete):
-    snapshots.command()(command(action))
+    snapshots.command(cls=StrictCommand)(command(action))
 
 tables = typer.Typer(help="Your own tables, keyed by clip_id or episode_uuid.", no_args_is_help=True)
 app.add_typer(tables, name="table")
-tables.command()(command(table.add))
-tables.command("list")(command(table.list_tables))
-tables.command()(command(table.drop))
-tables.command()(command(table.restore))
+tables.command(cls=StrictCommand)(command(table.add))
+tables.command("list", cls=StrictCommand)(command(table.list_tables))
+tables.command(cls=StrictCommand)(command(table.drop))
+tables.command(cls=StrictCommand)(command(table.confirm))
+tables.command(cls=StrictCommand)(command(table.restore))

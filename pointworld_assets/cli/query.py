@@ -29,6 +29,7 @@ def status(as_json: Json = False) -> None:
     from pointworld_assets.clips.known_folders import describe_retired, retired_in_folders
     from pointworld_assets.clips.retired import survey_retired
     from pointworld_assets.datasets.fetched import describe_fetched, survey_fetched
+    from pointworld_assets.engine.selection import spell_ranges
     from pointworld_assets.engine.status import describe_notes, describe_refused, survey
     from pointworld_assets.overview import describe_wanted, needs_a_person, survey_folders
     from pointworld_assets.steps import open_project
@@ -59,7 +60,10 @@ def status(as_json: Json = False) -> None:
             }
         )
     elif shards:
-        print_table(["shard_id", "state", "episodes", "exported", "detail"], map(_status_cells, shards))
+        if listed := [shard for shard in shards if shard["state"] != "evicted"]:
+            print_table(["shard_id", "state", "episodes", "exported", "detail"], map(_status_cells, listed))
+        if catalogued := [shard["shard_id"] for shard in shards if shard["state"] == "evicted"]:
+            show(f"Only catalogued (evicted): {spell_ranges(catalogued)}. Queries see them; `run` fetches their clips.")
         show(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
         stale = (
             f"{one.kind}/{one.name} is stale: {one.state.reason}." for one in folders if one.state.state == "stale"

@@ -9,8 +9,9 @@ import typer
 
 from pointworld_assets.cli.options import All, Confidence, DryRun, Episodes, Find, Json, Labs, Shards, Workers
 from pointworld_assets.cli.output import print_json, print_plan, print_table, say, show
+from pointworld_assets.cli.repeats import narrowed
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.text import counted, format_bytes, some_of
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def plan(
     from pointworld_assets.fetching.prices import describe_plan, plan_notes, plan_rows, plan_totals
     from pointworld_assets.steps.release import pin_if_needed
 
-    selection = Selection(shards, lab, episode, everything, find)
+    selection = Selection(shards, lab, episode, everything, narrowed(find))
     if save and forget:
         raise UsageError("Give --save or --forget, not both.")
     if (save or forget) and not (selection or top):
@@ -79,7 +80,7 @@ def run(
     """Materialize all that is missing or stale for the chosen shards, up to the catalog."""
     from pointworld_assets.engine.selection import Selection
 
-    selection = Selection(shards, lab, episode, everything, find)
+    selection = Selection(shards, lab, episode, everything, narrowed(find))
     if not (selection or confidence):
         raise UsageError("Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. See `plan`.")
     if as_json and not dry_run:
@@ -167,7 +168,9 @@ def _report_home(project: "Project", everything: "list[Status]") -> None:
 
 
 def evict(
-    shards: Shards = None,
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="SHARDS|FOLDERS", help="Such as 7 or 0-9, or a dataset's folder.")
+    ] = None,
     lab: Labs = None,
     episode: Episodes = None,
     everything: All = False,
@@ -179,16 +182,23 @@ def evict(
         ),
     ] = False,
 ) -> None:
-    """Delete shards' flows files and tars, and keep their tables. `run` fetches them again."""
+    """Delete a dataset's folder. Or delete shards' flows files and tars, and keep their tables."""
     from pointworld_assets.engine.evicting import FreedSpace, evict_retired, evict_shards, finish_evictions
-    from pointworld_assets.engine.selection import Selection
+    from pointworld_assets.engine.selection import Selection, names_a_folder
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import roll_up
 
-    selection = Selection(shards, lab, episode, everything, find)
+    folders = [target for target in targets or () if names_a_folder(target)]
+    shards = [target for target in targets or () if target not in folders]
+    selection = Selection(shards, lab, episode, everything, narrowed(find))
+    if folders and (selection or retired):
+        raise UsageError("Give folders alone, or shards. --retired takes no folder.")
+    if folders:
+        _evict_folders(folders)
+        return
     if not (selection or retired):
         raise UsageError(
-            "Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. Or give --retired."
+            "Say which shards: ids such as 7 or 0-9, --lab, --episode, --find or --all. Or give a folder or --retired."
         )
 
     def report(what: str, freed: FreedSpace) -> None:
@@ -204,3 +214,19 @@ def evict(
     with suppress(OSError):  # The disk may still be full, and the next command does this too.
         finish_evictions(project)
         roll_up(project)
+
+
+def _evict_folders(folders: list[str]) -> None:
+    from pointworld_assets.holdings import evict_dataset
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.transfer.buckets import place_at
+
+    project = open_project()
+    for folder in folders:
+        freed, lost, left = evict_dataset(project, place_at(folder))
+        say(f"Freed {format_bytes(freed)} from {folder}.")
+        if lost.clips:
+            cost = f" Fetching them again would download {format_bytes(lost.download)}." if lost.download else ""
+            say(f"It held the last copy of {counted(lost.clips, 'clip')}.{cost}")
+        if left:
+            say(f"Left there, since they are yours: {some_of(left)}.")

@@ -7,6 +7,7 @@ import typer
 
 from pointworld_assets.cli.options import OUT_HELP, DryRun, FromFolder, Json, LayoutOption, Where
 from pointworld_assets.cli.output import print_json, print_plan, print_table, say, say_id, show
+from pointworld_assets.cli.repeats import narrowed
 from pointworld_assets.cli.way_past import naming_the_way_past
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.settings import scheme_of
@@ -32,7 +33,8 @@ def create(
     from pointworld_assets.tables.sql import count_gaps, describe_gaps
     from pointworld_assets.transfer.buckets import place_at
 
-    if source_folder and where is not None:
+    condition = narrowed(where, of_clips=True)
+    if source_folder and where:
         raise UsageError(
             "--from takes the folder as it is. To narrow it, first run `subset --from FOLDER --where ...`."
         )
@@ -41,7 +43,7 @@ def create(
         if folder:
             pin_unless_pinned(project, say)
         version, counts = create_snapshot(
-            project, name, message=message, where=where, with_data=with_data, compare=compare, folder=folder
+            project, name, message=message, where=condition, with_data=with_data, compare=compare, folder=folder
         )
     show(
         f"Snapshot {name}: {version.clips} clips; {counts['chunks_written']} chunks written "
@@ -49,7 +51,7 @@ def create(
     )
     say_id(version.id)
     if not folder:
-        say(describe_search(project), *describe_gaps(count_gaps(project.tables, where or "")))
+        say(describe_search(project), *describe_gaps(count_gaps(project.tables, condition or "")))
     for name in version.own:
         project.tables.files(name)  # Reading one notes whether its rows are outdated.
     say(*project.tables.notes)
@@ -132,20 +134,17 @@ def diff(
     new: Annotated[str, typer.Argument(metavar="B")],
     as_json: Json = False,
 ) -> None:
-    """Show the clips added, removed and changed from A to B."""
-    from pointworld_assets.clips.snapshot_store import open_snapshot
-    from pointworld_assets.snapshots.diff import diff_snapshots
-    from pointworld_assets.upgrade import open_home
+    """Compare two snapshots or folders: their recipes, labs, scenes and episodes, and then their clips."""
+    from pointworld_assets.snapshots.comparison import compare, describe_comparison, open_side
+    from pointworld_assets.steps import open_project
 
-    home = open_home()
-    found = diff_snapshots(open_snapshot(home, old), open_snapshot(home, new))
+    project = open_project()
+    before, after = open_side(project, old), open_side(project, new)
+    found = compare(before, after)
     if as_json:
         print_json({"added": found.added, "removed": found.removed, "changed": list(found.changed)})
-        return
-    show(*(f"+ {clip_id}" for clip_id in found.added))
-    show(*(f"- {clip_id}" for clip_id in found.removed))
-    show(*(f"~ {clip_id}: {', '.join(names)}" for clip_id, names in found.changed.items()))
-    show(f"{len(found.added)} added, {len(found.removed)} removed, {len(found.changed)} changed")
+    else:
+        show(*describe_comparison(before, after, found))
 
 
 def checkout(
@@ -165,6 +164,7 @@ def checkout(
     """Write a snapshot's clips out, verified against its digests."""
     from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.clips.snapshot_store import open_snapshot
+    from pointworld_assets.datasets.audit import audit_lines
     from pointworld_assets.engine.selection import shards_named
     from pointworld_assets.snapshots.checkout import Checkout
     from pointworld_assets.transfer.buckets import place_at
@@ -180,7 +180,7 @@ def checkout(
     if as_json:
         print_json(report)
     say(f"Checked out the {report['clips']} usable clips of {snapshot.version.name} to {out}.")
-    say(*report["notes"])
+    say(*audit_lines(report.get("audit")), *report["notes"])
     if count := report["with_other_commands"]:
         raise PointWorldError(f"{out} lacks the actions of {count} clips, so it is not {snapshot.version.name}.")
     found, expected = report["id"], snapshot.version.id

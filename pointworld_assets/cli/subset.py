@@ -1,35 +1,42 @@
-"""`subset` and `mix`."""
+"""`subset`, `mix` and `datasets`."""
 
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from pointworld_assets.cli.options import (
     OUT_HELP,
+    SPLIT_VARIABLE,
+    STANDING_SPLIT,
     Confidence,
     DryRun,
     Find,
     FromFolder,
     Json,
-    LayoutOption,
     Where,
     Workers,
 )
-from pointworld_assets.cli.output import discard, print_json, print_plan, say, say_id
+from pointworld_assets.cli.output import discard, print_json, print_plan, print_table, say, say_id
 from pointworld_assets.cli.way_past import naming_the_way_past
 from pointworld_assets.droid.ids import episode_in
 from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
-from pointworld_assets.workspace.text import format_bytes
+from pointworld_assets.workspace.text import counted, format_bytes
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
+
+if TYPE_CHECKING:
+    from pointworld_assets.workspace.home import Home
+
+_SPEC_HELP = "The test clips: a condition, COLUMN:FRACTION, paper or none."
 
 
 def subset(
     context: typer.Context,
     listed: Annotated[
         Path | None,
-        typer.Argument(metavar="[LIST]", readable=False, help="A file of ids, a .sql condition or a .yaml request."),
+        typer.Argument(metavar="[LIST]", readable=False, help="A file of ids, a .sql condition or a .yaml recipe."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help=OUT_HELP)] = None,
     find: Find = None,
@@ -45,8 +52,15 @@ def subset(
         str | None, typer.Option(metavar="COLUMN", help="Share the limit evenly over its values.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Which clips a quota takes. [default: 0]")] = None,
+    test: Annotated[str | None, typer.Option(metavar="SPEC", help=f"{_SPEC_HELP} [default: by SPLIT]")] = None,
+    val: Annotated[str | None, typer.Option(metavar="SPEC", help="The same for validation clips.")] = None,
+    allow_overlap: Annotated[
+        bool, typer.Option("--allow-overlap", help="Keep train clips that share frames with a test or val clip.")
+    ] = False,
     source_folder: FromFolder = None,
-    layout: LayoutOption = "wds",
+    layout: Annotated[
+        Literal["wds", "h5"] | None, typer.Option("--format", help="A training folder, or flows files. [default: wds]")
+    ] = None,
     chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
     confidence: Confidence = False,
     workers: Workers = DEFAULT_WORKERS,
@@ -54,46 +68,37 @@ def subset(
     as_json: Json = False,
 ) -> None:
     """Write chosen clips as a training folder, fetching only the shards that they need."""
-    from pointworld_assets.cli.bars import project_with_bars
+    from pointworld_assets.cli.bars import Bars
     from pointworld_assets.datasets.choice import FAILED
     from pointworld_assets.datasets.chunks import Chunk
-    from pointworld_assets.datasets.narrowing import FolderSubset
-    from pointworld_assets.datasets.reader import FolderReader
-    from pointworld_assets.datasets.recipe import Arguments, make_request
-    from pointworld_assets.datasets.report import describe_missing, summary_lines
-    from pointworld_assets.datasets.subset import Subset
+    from pointworld_assets.datasets.recipe import Recipe
+    from pointworld_assets.datasets.report import describe_missing
+    from pointworld_assets.making import is_mixture_recipe, last_lines, subset_writer, why_not_as_recipe
     from pointworld_assets.transfer.buckets import place_at
 
     if not (out or dry_run):
         raise UsageError("Give --out, the folder to write, or --dry-run.")
     share, folder = Chunk.parse(chunk), place_at(out) if out else None
-    quota = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
-    if source_folder and listed is None and find is None and where is None:
-        where = "true"
-    if source_folder and (confidence or share.of > 1):
-        raise UsageError("--from goes with neither --confidence nor --chunk.")
-    arguments = Arguments.of(listed, find, where, exclude or (), **quota)
-    with (
-        naming_the_way_past(context),
-        project_with_bars(load=arguments.needs_measurements and not source_folder) as project,
-    ):
-        work = (
-            FolderSubset(
-                project, FolderReader(place_at(source_folder), project, leaves_out_refused=True), arguments, layout
-            )
-            if source_folder
-            else Subset(project, make_request(project, arguments), layout, share, confidence, workers)
-        )
+    options = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
+    options |= {"test": test, "val": val, "allow_overlap": allow_overlap or None, "confidence": confidence or None}
+    options |= {"format": layout, "source": source_folder}
+    if listed and is_mixture_recipe(listed):
+        if find or where or exclude or share.of > 1 or any(value is not None for value in options.values()):
+            raise UsageError(f"{listed} is a mixture's recipe, which takes the options of `mix`.")
+        return mix(listed, out or "-", dry_run=dry_run, as_json=as_json)
+    recipe = Recipe.of(listed, find, where, exclude or (), **options)
+    with naming_the_way_past(context), Bars() as bars:
+        work = subset_writer(_home_for_one_call(context), bars, recipe, share, workers)
         if dry_run or not folder:
             return print_plan(work.plan(folder), as_json)
         report = work.write(folder)
     if as_json:
         print_json(report)
     unopened = any(item["id"] == episode_in(item["id"]) and item["reason"] == FAILED for item in report["missing"])
-    asked = arguments.quota.limit or f"{report['expected']}{' or more' if unopened else ''}"
+    asked = recipe.limit or f"{report['expected']}{' or more' if unopened else ''}"
     say(f"Found {report['found']} of {asked} clips: {format_bytes(report['bytes'])} in {out}.")
     say_id(report.get("id"))
-    say(*summary_lines(report), *report["notes"])
+    say(*last_lines(report))
     if report["missing"]:
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
         for item in list(examples.values())[:-6:-1]:
@@ -102,7 +107,18 @@ def subset(
             raise ShardsFailedError(describe_missing(report), report["failed_shards"])
     if not report["found"] and share.of == 1:
         raise PointWorldError("No clip is left for the subset.")
+    if difference := why_not_as_recipe(report, listed, str(out)):
+        raise PointWorldError(difference)
     return None
+
+
+def _home_for_one_call(context: typer.Context) -> "Home":
+    """`--split` is for this subset alone, so the environment gets back the value that labels the catalog."""
+    from pointworld_assets.upgrade import open_home
+
+    home = open_home()
+    os.environ[SPLIT_VARIABLE] = context.meta[STANDING_SPLIT] or ""
+    return home
 
 
 def mix(
@@ -114,8 +130,9 @@ def mix(
         int | None, typer.Option("--count", "-c", min=0, max=10**15, help="Stop after writing so many samples.")
     ] = None,
     skip: Annotated[
-        int, typer.Option(min=0, max=10**15, help="Leave out the first so many samples, to go on in a new output.")
-    ] = 0,
+        int | None,
+        typer.Option(min=0, max=10**15, help="Leave out the first so many samples, to go on in a new output."),
+    ] = None,
     shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
     seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
@@ -124,6 +141,8 @@ def mix(
 ) -> None:
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
     from pointworld_assets.cli.bars import project_with_bars
+    from pointworld_assets.datasets.audit import audit_lines
+    from pointworld_assets.making import why_not_as_recipe
     from pointworld_assets.mixtures.drawing import Mixture
     from pointworld_assets.mixtures.lone_tar import LoneTar, is_tar
     from pointworld_assets.mixtures.mixture_writer import MixtureWriter, retiring_refused
@@ -135,16 +154,15 @@ def mix(
         raise UsageError("--json goes with --dry-run.")
     if output == "-" and sys.stdout.isatty() and not dry_run:
         raise UsageError("A tar is not written to a terminal. Pipe it, or name a file with -o.")
-    flags = {
-        name: value for name, value in {"count": count, "shuffle": shuffle, "seed": seed}.items() if value is not None
-    }
+    options = {"count": count, "shuffle": shuffle, "seed": seed, "skip": skip}
+    flags = {name: value for name, value in options.items() if value is not None}
     on_sample = say if verbose else lambda key: None
     with project_with_bars() as project:
         place = None if output == "-" else place_at(output)
         folder = place if place and not is_tar(place) else None
         with retiring_refused(project, None if dry_run else folder):
             mixture = Mixture(project, spec_file, **flags)
-        writer = (MixtureWriter if folder else LoneTar)(project, mixture, skip, on_sample)
+        writer = (MixtureWriter if folder else LoneTar)(mixture, on_sample)
         if dry_run:
             print_plan(writer.plan(place), as_json)
             return
@@ -152,7 +170,7 @@ def mix(
             report = writer.write(place)
         else:
             try:
-                report = LoneTar(project, mixture, skip, on_sample).write_stream(sys.stdout.buffer.write)
+                report = LoneTar(mixture, on_sample).write_stream(sys.stdout.buffer.write)
                 sys.stdout.flush()
             except BrokenPipeError:  # The reader has what it wants.
                 discard(sys.stdout)
@@ -166,4 +184,33 @@ def mix(
             f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
             f"({source['written']} written, {unread} left unread{absent})"
         )
-    say(*report.get("notes", ()))
+    say(*audit_lines(report.get("audit")), *report.get("notes", ()))
+    if difference := why_not_as_recipe(report, spec_file, output):
+        raise PointWorldError(difference)
+
+
+def datasets(as_json: Json = False) -> None:
+    """List the subsets, mixtures and checkouts that this home has written or read, oldest first."""
+    from pointworld_assets.holdings import list_datasets
+    from pointworld_assets.steps import open_project
+
+    found = list_datasets(open_project())
+    if as_json:
+        print_json(found)
+        return
+    if not found:
+        say("This home knows of no dataset. `pointworld-assets subset` makes one.")
+        return
+    cells = (
+        [
+            one["id"] or "unfinished",
+            one["path"],
+            one["clips"],
+            format_bytes(one["bytes"]),
+            one["written"][:10],
+            f"the last copy of {counted(one['last_copies'], 'clip')}" if one["last_copies"] else "only copies",
+            "; ".join(f"{key}: {' '.join(value.split())}" for key, value in one["recipe"].items()),
+        ]
+        for one in found
+    )
+    print_table(["id", "path", "clips", "size", "written", "holds", "recipe"], cells)

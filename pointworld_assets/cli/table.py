@@ -8,7 +8,6 @@ import typer
 from pointworld_assets.cli.options import Json
 from pointworld_assets.cli.output import print_json, print_table, say
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.text import some_of
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
@@ -29,15 +28,13 @@ def add(
 
     project = open_project()
     pin_unless_pinned(project, say)
-    table, rows, unknown = add_table(project.home, project.tables, name, file, say)
-    say(f"Added {table.name}: {rows} rows by {table.key}, with {_columns(table.columns)}.")
-    if unknown:
-        say(f"{len(unknown)} ids are unknown, and match no clip: {some_of(unknown, 5)}.")
+    say(*add_table(project.home, project.tables, name, file, say).describe())
 
 
 def list_tables(as_json: Json = False) -> None:
     """List your own tables: added ones, measurements and reviews."""
     from pointworld_assets.steps import measurement, open_project
+    from pointworld_assets.user_tables.added import describe_columns
 
     tables = measurement.list_tables(open_project())
     if as_json:
@@ -45,7 +42,8 @@ def list_tables(as_json: Json = False) -> None:
         return
     names = ["name", "kind", "key", "rows", "version", "origin"]
     print_table(
-        [*names, "columns"], ([*(table[name] for name in names), _columns(table["columns"])] for table in tables)
+        [*names, "columns"],
+        ([*(table[name] for name in names), describe_columns(table["columns"])] for table in tables),
     )
 
 
@@ -58,6 +56,15 @@ def drop(name: Name) -> None:
     say(f"Dropped {name}.")
 
 
+def confirm(name: Name) -> None:
+    """Say that a measurement's stored values stand, although its file was edited. Measuring then goes on."""
+    from pointworld_assets.steps import open_project
+    from pointworld_assets.steps.measurement import confirm_values
+
+    count = confirm_values(open_project(), name.lower())
+    say(f"The {count} stored values of {name} stand." if count else f"{name} has no values from before an edit.")
+
+
 def restore(name: Name) -> None:
     """Go back to the last sound version of damaged reviews."""
     from pointworld_assets.tables.user_table import REVIEWS
@@ -67,7 +74,3 @@ def restore(name: Name) -> None:
     if name.lower() != REVIEWS:
         raise UsageError("Only reviews can be restored. Add any other table again, from its file.")
     say(f"Restored the reviews of {restore_reviews(open_home())} clips.")
-
-
-def _columns(types: dict[str, str]) -> str:
-    return ", ".join(f"{name} {kind}" for name, kind in types.items())

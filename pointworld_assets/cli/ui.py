@@ -10,6 +10,7 @@ import typer
 
 from pointworld_assets.cli.options import Port, Where
 from pointworld_assets.cli.output import say
+from pointworld_assets.cli.repeats import narrowed
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import write_atomic
 from pointworld_assets.workspace.settings import PREFIX, Settings, export_flags, scheme_of
@@ -76,8 +77,8 @@ def view(
 
     if not find_spec("viser"):
         raise UsageError('The viewer needs the view extra. In the checkout: pip install ".[view]"')
-    gallery, chosen = open_gallery(open_project(listener=ProgressLine()), what, where)
-    if where and is_select(where) and "clips" in names_in(where):
+    gallery, chosen = open_gallery(open_project(listener=ProgressLine()), what, narrowed(where, of_clips=True))
+    if any(is_select(condition) and "clips" in names_in(condition) for condition in where or ()):
         say(f"{describe_search(gallery.project)} `clips` has no rows of blocked shards; `alignment` has.")
     say(*gallery.project.tables.notes)
     from pointworld_assets.viewer.server import serve_viewer

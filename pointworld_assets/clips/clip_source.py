@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pointworld_assets.clips.folder import KINDS, Folder
-from pointworld_assets.clips.known_folders import known_folders
+from pointworld_assets.clips.known_folders import is_same_folder, known_folders
 from pointworld_assets.clips.places import Digests, FlowsFile, Place, SnapshotBlobs, TarFile
 from pointworld_assets.clips.retired import LONE_TARS, retired_files
 from pointworld_assets.clips.snapshot_store import Snapshot, list_versions
@@ -113,8 +113,9 @@ class Copies:
 class ClipSource(Copies):
     """A shard's clips, anywhere in the home and in the folders that it knows.
 
-    They are those that its scan found, unless `digests` are given. `folder` is searched too. With `originals`, flows
-    files come first and damage is an error. With `thorough`, a tar's sample is read before it counts as held.
+    They are those that its scan found, unless `digests` are given. `folder` is searched too, and the folder `without`
+    is not. With `originals`, flows files come first and damage is an error. With `thorough`, a tar's sample is read
+    before it counts as held.
     """
 
     def __init__(
@@ -123,12 +124,14 @@ class ClipSource(Copies):
         digests: Digests | None = None,
         *,
         folder: Folder | None = None,
+        without: Folder | None = None,
         originals: bool = False,
         thorough: bool = False,
     ) -> None:
         self.shard = shard
         self.cost = f"Fetching it means downloading {shard.id}, {format_bytes(shard.entry.packed_bytes)}."
         self._folder = folder
+        self._without = without
         self._thorough = thorough
         super().__init__(shard.digests if digests is None else digests, self._search(originals))
         self._gives_up_on_damage = originals
@@ -177,7 +180,8 @@ class ClipSource(Copies):
         yield from (file for file in self._retired if isinstance(file, TarFile))
         yield from waiting_originals(shard)
         for folder in filter(None, [self._folder, *known_folders(home, *KINDS)]):
-            yield from folder.copies_of(shard.id, self.digests.keys(), self._thorough)
+            if not (self._without and is_same_folder(folder, self._without)):
+                yield from folder.copies_of(shard.id, self.digests.keys(), self._thorough)
         yield from snapshot_places(home, shard.id)
         yield from retired_files(home, LONE_TARS, self._thorough)
         yield from (file for file in self._retired if isinstance(file, FlowsFile))

@@ -31,6 +31,7 @@ REPORT, DEFINITION = "report", "definition"
 """Beside those of its parts, a folder has a receipt for its description, and one for the file that defines it."""
 FETCHED = f"{SUBSETS}/fetched-episodes"
 """The subset that holds what `Dataset.fetch` and the viewer fetched."""
+RECIPE_FILE = "recipe.yaml"
 _RETIRED_RECORD = "retired."
 
 
@@ -77,6 +78,17 @@ class Folder(Store):
         self.kind = kind
         self.command = command
         """The arguments that write it again. The last is its address."""
+
+    @property
+    def recipe_mark(self) -> str:
+        """While this exists, `recipe.yaml` is ours."""
+        return f"{self.bookkeeping.name}/wrote-recipe"
+
+    @property
+    def recipe_name(self) -> str:
+        """It lies in the bookkeeping if somebody else's file has its name."""
+        is_taken = self.holds(RECIPE_FILE) and not self.holds(self.recipe_mark)
+        return f"{self.bookkeeping.name}/{RECIPE_FILE}" if is_taken else RECIPE_FILE
 
     def parts(self) -> dict[str, Receipt | None]:
         """A damaged receipt is None."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.retired import Retired, survey_retired
+from pointworld_assets.training.opening import moved_command
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import UPLOADS, Home, Receipt
 from pointworld_assets.workspace.records import Record
@@ -63,6 +64,17 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
             _forget(path)
 
 
+def forget_folder(home: Home, folder: Folder) -> None:
+    """For one that was deleted on request, so that it is not taken for lost."""
+    for path, other in list(_notes(home)) if home.takes_notes else ():
+        if _identity(other) == _identity(folder):
+            _forget(path)
+
+
+def is_same_folder(one: Folder, other: Folder) -> bool:
+    return _identity(one) == _identity(other)
+
+
 def follow_folder(home: Home, root: Path) -> Folder | None:
     """Note a folder that a command reads. If it holds what a lost one held, it takes that one's place."""
     folder = next((one for one in (Folder(root.resolve(), kind) for kind in KINDS) if one.receipts.is_dir()), None)
@@ -73,7 +85,7 @@ def follow_folder(home: Home, root: Path) -> Folder | None:
     clips = folder.all_clips()
     for path, lost, held in lost_folders(home):
         if held == clips and lost.kind == folder.kind:
-            folder.command = lost.command and [*lost.command[:-1], folder.address]
+            folder.command = lost.command and moved_command(lost.command, folder.address)
             _forget(path)
     note_folder(home, folder)
     return folder

@@ -12,7 +12,6 @@ from pointworld_assets.training.opening import REFUSED_MARK, WHOLE, RefusedMark
 from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import write_atomic
-from pointworld_assets.workspace.text import for_shell
 
 
 def mark_folders(verdict: Verdict) -> None:
@@ -33,8 +32,8 @@ def update_mark(folder: Folder, verdict: Verdict) -> None:
         marked = earlier.clips.items() & held.items() if earlier else set()
         clips = {clip_id: digest for clip_id, digest in sorted(marked) if not verdict.clears(clip_id, digest)}
         clips |= {clip_id: held[clip_id] for clip_id in verdict.refused(held)}
-        command = folder.command and f"pointworld-assets {for_shell(folder.command)}"
-        mark = RefusedMark(clips=clips, command=command or (earlier.command if earlier else None)) if clips else None
+        command = folder.command or (earlier.arguments if earlier else None)
+        mark = RefusedMark(clips=clips, arguments=command) if clips else None
         if mark != earlier or (not mark and path.exists()):
             _save(folder, path, mark, verdict)
 

@@ -196,6 +196,8 @@ class Version(Record):
     """That of its checkout, if every clip's digest is known."""
     origin: dict[str, str] = Field(default_factory=dict, exclude_if=lambda origin: not origin)
     """How the clips were chosen, if it was made from a folder."""
+    needs: dict[str, dict[str, float]] = Field(default_factory=dict, exclude_if=lambda needs: not needs)
+    """By shard, the least MISFIT_SHARE and MAX_STRIDE with which the gate passed it."""
     imported: str | None = Field(default=None, exclude_if=lambda digest: not digest)
     """The SHA-256 of the file that it came from. What such a snapshot says is a stranger's word."""
 

@@ -7,6 +7,7 @@ nothing and a second try uploads nothing twice. Retired clips stay in the bucket
 
 import fnmatch
 import os
+import shutil
 import tempfile
 from collections.abc import Collection
 from contextlib import suppress
@@ -144,6 +145,18 @@ class BucketFolder(OutputFolder):
                 "Choose a new or empty prefix."
             )
         self._is_claimed = bool(names)
+
+    def is_ours(self) -> bool:
+        return CLAIM in self._sizes and (self.bucket / CLAIM).read() == _Claim(kind=self.kind).to_bytes()
+
+    def listing(self) -> dict[str, int]:
+        return dict(self._sizes)
+
+    def erase(self, name: str) -> None:
+        self._delete_object(name)
+
+    def remove_bookkeeping(self) -> None:
+        shutil.rmtree(self.root)
 
     def _create(self) -> None:
         if not self._is_claimed:

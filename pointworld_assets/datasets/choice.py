@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from pointworld_assets.datasets.recipe import Request
+from pointworld_assets.datasets.holdouts import Labels
+from pointworld_assets.datasets.quota import ANY_VALUE
+from pointworld_assets.datasets.request import Request
+from pointworld_assets.datasets.rules import ShardClips
 from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.droid.judging import allows_export
-from pointworld_assets.fetching.route import JudgedShard
-from pointworld_assets.training.index import SPLITS
+from pointworld_assets.tables.splits import leaking_clips
 from pointworld_assets.workspace.records import Model
 
 WITHHELD, FAILED, BROKEN = "withheld by the gate", "shard failed", "breaks the contract"
 NOT_IN_SPLIT, UNKNOWN, NO_SUCH_CLIP = "excluded by the split", "unknown episode", "no such clip"
 MOST_LISTED_MISSING = 600_000
 """More than the release has clips."""
+Values = Mapping[str, str | None]
+"""Clips, each with its value in the balanced column. None if it has none."""
 
 
 class Missing(TypedDict):
@@ -53,6 +57,10 @@ class Account(Model):
     passed_over: int = 0
     """How many clips of its episodes do not meet the condition."""
     over_quota: int = 0
+    overlapping: int = 0
+    """How many share frames with a clip that is held out."""
+    lacking_value: int = 0
+    """How many have no value in a column that the splits or the balance go by."""
     no_value: dict[str, int] = Field(default_factory=dict)
     revision: str | None = None
     share_to_pass: float | None = None
@@ -61,52 +69,79 @@ class Account(Model):
     """All that chose its clips. A machine that lacks the shard's tables trusts a part with the same."""
 
 
+class Sifted(NamedTuple):
+    """Clips that may be used, by what the recipe makes of them."""
+
+    offered: dict[str, str]
+    """Those that a quota may take, each with its value in the balanced column."""
+    passed_over: int
+    overlapping: int
+    lacking_value: int
+
+    def account(self, taken: Collection[str], **more: Any) -> Account:
+        counts = {name: getattr(self, name) for name in ("passed_over", "overlapping", "lacking_value")}
+        return Account(over_quota=len(self.offered) - len(taken), **counts, **more)
+
+
+def sift(clip_ids: Collection[str], labels: Labels, request: Request, matching: Values | None) -> Sifted:
+    """`labels` are of all the clips of their episodes, since a held-out clip counts even if it is not chosen.
+
+    `matching` are the clips that meet the request's condition, if it has one.
+    """
+    values = {one: ANY_VALUE if matching is None else matching[one] for one in clip_ids if _meets(one, matching)}
+    valued = {one: value for one, value in values.items() if value is not None and labels[one]}
+    leaking = {one for one in leaking_clips(labels) if one in valued and not request.may_overlap(one)}
+    offered = {one: request.value_of(one) or value for one, value in valued.items() if one not in leaking}
+    return Sifted(offered, len(clip_ids) - len(values), len(leaking), len(values) - len(valued))
+
+
 class Choice(NamedTuple):
     labels: dict[str, str]
     """The split of each clip that is taken."""
     absent: MissingIds
-    passed_over: set[str]
-    """Clips that do not meet the request's condition."""
-    over_quota: set[str]
+    sifted: Sifted
 
 
 def choose(
-    judged: JudgedShard,
+    clips: ShardClips,
     wanted: list[str],
     request: Request,
-    matching: Collection[str] | None,
+    matching: Values | None,
     most_missing: int = 0,
     drawn: Collection[str] | None = None,
 ) -> Choice:
-    """`wanted` are the request's entries for this shard. `matching` are the clips that meet its condition, if any.
-
-    `drawn` are the clips that its limit has taken, once that is known.
-    """
-    shard, refusal = judged.shard, judged.refusal
-    by_id = {row["clip_id"]: row for row in judged.clips(set(map(episode_in, wanted)))}
-    passed_over = set() if matching is None or refusal else {name for name in by_id if name not in matching}
-    problems = {episode.uuid: episode.problem for episode in shard.scan}
-    found, absent = set(), MissingIds(most_missing)
+    """`wanted` are the request's entries for this shard. `drawn` are the clips that its limit has taken, if known."""
+    judged, refusal = clips.judged, clips.judged.refusal
+    by_id = {row["clip_id"]: row for row in clips.rows}
+    problems = {episode.uuid: episode.problem for episode in judged.shard.scan}
+    settings = judged.shard.settings.model_copy(update={"allow_unverified": request.recipe.allow_unverified})
+    found, absent = [], MissingIds(most_missing)
     for name in spelled_out(wanted, {uuid: list(ids) for uuid, ids in groupby(by_id, episode_of)}):
         row = by_id.get(name)
-        if name in passed_over or request.excludes(name):
+        if request.excludes(name):
             continue
         if refusal and (row or episode_in(name) not in problems or not judged.alignment):
             absent.add(name, WITHHELD, refusal)
         elif not row:
             problem = problems.get(episode_in(name))
-            if problem or "find" not in request.chosen_by:  # Nobody asked for a clip of an episode that has none.
+            if problem or not request.recipe.find or name != episode_in(name):  # A match may have no clips.
                 absent.add(name, BROKEN if problem else NO_SUCH_CLIP, problem)
+        elif not _meets(name, matching) or (row["usable"] and row["split"] != "excluded"):
+            found.append(name)
         elif not row["usable"]:
-            absent.add(name, BROKEN if allows_export(row["verdict"], shard.settings) else WITHHELD, row["reason"])
-        elif row["split"] not in SPLITS:
-            absent.add(name, NOT_IN_SPLIT)
+            absent.add(name, BROKEN if allows_export(row["verdict"], settings) else WITHHELD, row["reason"])
         else:
-            found.add(name)
+            absent.add(name, NOT_IN_SPLIT)
+    sifted = sift(found, {name: row["split"] for name, row in by_id.items()}, request, matching)
     if drawn is None:
-        drawn = request.quota.within_caps(found) if request.quota.given and not request.quota.limit else found
-    taken = found.intersection(drawn)
-    return Choice({name: by_id[name]["split"] for name in by_id if name in taken}, absent, passed_over, found - taken)
+        has_caps = request.quota.given and not request.quota.limit
+        drawn = request.quota.within_caps(sifted.offered) if has_caps else sifted.offered
+    taken = sifted.offered.keys() & drawn
+    return Choice({name: by_id[name]["split"] for name in by_id if name in taken}, absent, sifted)
+
+
+def _meets(clip_id: str, matching: Values | None) -> bool:
+    return matching is None or clip_id in matching
 
 
 def spelled_out(entries: list[str], by_episode: Mapping[str, list[str]]) -> list[str]:

@@ -2,12 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from pointworld_assets.clips.folder import RECIPE_FILE
+from pointworld_assets.datasets.audit import audit, audit_lines
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.tables.parquet import encode_table
@@ -18,6 +20,7 @@ from pointworld_assets.workspace.text import for_terminal
 
 CLIPS_FILE, README = "clips.parquet", "README.md"
 Report = dict[str, Any]
+_COUNTS = ("clips", "missing", "samples", "left out")
 
 
 class Provenance(NamedTuple):
@@ -42,6 +45,8 @@ class Description:
     licences: Mapping[str, bytes]
     report: Report
     summary: Sequence[str] = ()
+    excluded: Collection[str] = ()
+    """The clips that the recipe leaves out by their ids."""
 
     def files(self, rows: list[Row], dataset_id: str | None, files_digest: str) -> dict[str, bytes]:
         """Also adds the id and the origin to the report. Without an id, `content_digest` is that of its files."""
@@ -50,15 +55,21 @@ class Description:
         self.report |= {"id": dataset_id, "content_digest": dataset_id or files_digest, "origin": origin}
         self.report["provenance"] = provenance and provenance._asdict()
         described = describe_data(dataset_id, self.facts, provenance, list(self.licences))
-        described = (
-            "".join(f"    {for_terminal(line)}\n" for line in self.summary) + "\n" * bool(self.summary) + described
-        )
+        self.report["audit"] = audit(rows, self.excluded)
+        if summary := [*self.summary, *audit_lines(self.report["audit"])]:
+            described = "".join(f"    {for_terminal(line)}\n" for line in summary) + f"\n{described}"
+        contents = f"{CLIPS_FILE} has a row for each of its clips, and {RECIPE_FILE} makes it again."
         return {
             CLIPS_FILE: encode_table(FOLDER_CLIPS, rows),
-            README: f"# {self.title}\n\n{CLIPS_FILE} has a row for each of its clips.\n\n{described}".encode(),
+            README: f"# {self.title}\n\n{contents}\n\n{described}".encode(),
             **self.licences,
             REPORT_FILE: to_json(self.report, indent=1),
         }
+
+
+def recipe_in_words(origin: Mapping[str, str]) -> dict[str, str]:
+    """From a report's `origin`, which also has some counts."""
+    return {name: text for name, text in origin.items() if name not in _COUNTS}
 
 
 def with_instructions(row: Row, instructions: Mapping[str, list[str]]) -> Row:

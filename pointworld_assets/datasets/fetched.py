@@ -5,7 +5,7 @@ from pointworld_assets.clips.folder import FETCHED, SUBSET, Folder
 from pointworld_assets.clips.places import FlowsFile
 from pointworld_assets.clips.stored import RESTORE
 from pointworld_assets.datasets.choice import WITHHELD
-from pointworld_assets.datasets.recipe import IN_PYTHON, Request
+from pointworld_assets.datasets.recipe import Recipe
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.datasets.writer import Part
 from pointworld_assets.droid.flows import Episode
@@ -26,7 +26,7 @@ class _FetchedEpisodes(Subset):
 
     def __init__(self, project: Project, folder: Folder, uuid: str) -> None:
         held = {file.uuid for file in _files(folder) if file.uuid in project.shard_ids}
-        super().__init__(project, Request(sorted({*held, uuid}), {"list": IN_PYTHON}), "h5")
+        super().__init__(project, Recipe.of(sorted({*held, uuid}), format="h5", allow_overlap=True))
         self._shard_id = project.release.shard_of(uuid)
 
     def expect(self, name: str) -> Part | Price:

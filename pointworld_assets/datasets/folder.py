@@ -1,15 +1,17 @@
 """The output folder on disk, while a command writes it. `bucket.py` changes only where the bytes go."""
 
+import os
+import shutil
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pointworld_assets.clips.folder import REPORT, Folder, PartFacts
+from pointworld_assets.clips.folder import RECIPE_FILE, REPORT, Folder, PartFacts
 from pointworld_assets.clips.known_folders import note_folder
 from pointworld_assets.clips.places import TarFile
 from pointworld_assets.datasets.chunks import Chunk
-from pointworld_assets.datasets.description import CLIPS_FILE, README, Description
+from pointworld_assets.datasets.description import CLIPS_FILE, README, Description, Report
 from pointworld_assets.engine.access import bare_row
 from pointworld_assets.engine.history import remember, remember_as_it_is
 from pointworld_assets.engine.project import Project
@@ -19,7 +21,7 @@ from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.training.actions import NO_ACTIONS
 from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_of_tar
-from pointworld_assets.training.index import ACTIONS, MIXTURE, SPLITS, TarIndex, tar_name
+from pointworld_assets.training.index import ACTIONS, MIXTURE, SPLITS, TRAINER_SPLITS, TarIndex, tar_name
 from pointworld_assets.training.opening import CHUNK_MARK, REFUSED_MARK, REPORT_FILE, UNFINISHED_MARK, ChunkMark
 from pointworld_assets.upgrade import upgraded_part, upgraded_row
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -31,6 +33,7 @@ from pointworld_assets.workspace.text import some_of
 _WRITER = "writer-"
 ROWS = "rows"
 """In the bookkeeping, the folder with each part's rows of `clips.parquet`."""
+RecipeFile = Callable[[Report | None, list[Row]], bytes]
 
 
 class OutputFolder(Folder):
@@ -39,6 +42,8 @@ class OutputFolder(Folder):
         self._project = project
         self._chunk = chunk
         self._defined = False
+        self._recipe_file: RecipeFile | None = None
+        self._has_new_recipe = False
         self._upgraded: dict[bytes, Receipt] = {}
 
     @property
@@ -49,6 +54,10 @@ class OutputFolder(Folder):
     @property
     def is_described(self) -> bool:
         return self.receipt(REPORT, REPORT) is not None
+
+    @property
+    def recipe_address(self) -> str:
+        return f"{self.address}/{self.recipe_name}"
 
     def part(self, name: str) -> Receipt | None:
         receipt = super().part(name)
@@ -72,36 +81,52 @@ class OutputFolder(Folder):
         return refused_in(self, (Shard(project, one) for one in project.entries if self.part_of(one) in parts))
 
     @contextmanager
-    def claimed(self, command: list[str] | None, request: object, layout: str, defined: bool) -> Iterator[None]:
+    def claimed(
+        self, command: Callable[[], list[str]], recipe_file: RecipeFile, request: object, layout: str, defined: bool
+    ) -> Iterator[None]:
         """Around the writing. Only the chunks of one `request` may write at once.
 
-        `command` writes the folder again. `defined` says that a file beside it in the home defines it.
+        `command` writes it again, given its address. `defined` says that a file beside it in the home defines it.
         """
-        self.command, self._defined = command, defined
+        self._recipe_file = recipe_file
+        self._defined = defined
         self.require_usable()
         self._create()
         own = f"{_WRITER}{digest_value(request)[:16]}-"
         with ExitStack() as writing:
             with self.lock("claim"):
-                for path in self.bookkeeping.glob(f"locks/{_WRITER}*"):
-                    if not self.is_locked(path.name):
-                        path.unlink(missing_ok=True)
-                    elif not path.name.startswith(own):
-                        raise PointWorldError(
-                            f"Another command is writing other clips to {self.address}. "
-                            "Wait for it, or choose another folder."
-                        )
+                if not all(name.startswith(own) for name in self._writers()):
+                    raise PointWorldError(
+                        f"Another command is writing other clips to {self.address}. "
+                        "Wait for it, or choose another folder."
+                    )
                 writing.enter_context(self.lock(f"{own}{self._chunk.number}"))
             self.refresh()
+            self.command = [*command(), self.address]
             self.sweep()
             if self.is_described and not self.uploads:
                 remember_as_it_is(self._project.home, Folder(self.root, self.kind))
             if not self.scopes():
                 self._begin_change()
-            for split in SPLITS if layout == "wds" else ():
+            for split in TRAINER_SPLITS if layout == "wds" else ():
                 (self.root / split).mkdir(exist_ok=True)
             note_folder(self._project.home, self, defined)
             yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around work beside which no command may write the folder."""
+        with self.lock("claim"):
+            if self._writers():
+                raise PointWorldError(f"Another command is writing {self.address}. Wait for it, or stop it.")
+            yield
+
+    def _writers(self) -> list[str]:
+        """The locks of the commands that are writing it. Those that killed ones have left are removed."""
+        for path in self.bookkeeping.glob(f"locks/{_WRITER}*"):
+            if not self.is_locked(path.name):
+                path.unlink(missing_ok=True)
+        return [path.name for path in self.bookkeeping.glob(f"locks/{_WRITER}*")]
 
     def refresh(self) -> None:
         """Learn what other processes have written. A disk shows that by itself."""
@@ -199,7 +224,7 @@ class OutputFolder(Folder):
             )
         gaps = sum((Counter(part.added.gaps) for part in self.parts().values() if part and part.added), Counter())
         description.report["notes"] += [f"{count} {NO_ACTIONS.format(cause)}." for cause, count in gaps.items()]
-        for split in SPLITS if description.report.get("output") == "h5" else ():
+        for split in SPLITS if description.report.get("output") == "h5" else ("val",):
             with suppress(OSError):  # The loader would take an empty one for a split with no samples.
                 (self.root / split).rmdir()
         self._describe(description, clip_ids, whole)
@@ -224,11 +249,20 @@ class OutputFolder(Folder):
             for name, content in description.files(rows, dataset_id, digest_value(files)).items():
                 if name not in theirs:
                     staging.write(name, content)
+            self._write_recipe(description.report if whole else None, rows)
             self.publish(REPORT, REPORT, staging, {})
             remember(self._project.home, self, indexes, description.report)
             if whole:
                 for name in (*self._matching(f"{CHUNK_MARK}*"), *self._matching(f"{UNFINISHED_MARK}*")):
                     self.delete(name)
+
+    def _write_recipe(self, report: Report | None, rows: list[Row]) -> None:
+        """No receipt lists it, since people edit it, and the command that finishes the folder needs it."""
+        if self._recipe_file:
+            if (name := self.recipe_name) == RECIPE_FILE and not self.holds(self.recipe_mark):
+                self.write(REPORT, self.recipe_mark, b"")
+            self.write(REPORT, name, self._recipe_file(report, rows))
+            self._has_new_recipe = True
 
     def _description_files(self) -> Collection[str]:
         """Those that an earlier write made. A lost receipt is taken to have listed the usual ones."""
@@ -254,6 +288,23 @@ class OutputFolder(Folder):
             raise UsageError(f"{folder} is not empty and is not a {self.kind}'s folder. Choose a new or empty folder.")
         self._project.home.refuse_as_output(folder)
 
+    def is_ours(self) -> bool:
+        """Whether a command of its kind has written it."""
+        return self.bookkeeping.is_dir()
+
+    def listing(self) -> dict[str, int]:
+        """The size of each file in it, by name. Locks are left out."""
+        paths = (Path(parent, name) for parent, _, names in os.walk(self.root) for name in names)
+        files = (path for path in paths if path.parent != self.bookkeeping / "locks")
+        return {str(path.relative_to(self.root)): path.lstat().st_size for path in files}
+
+    def erase(self, name: str) -> None:
+        """Delete a file of `listing`."""
+        self.delete(name)
+
+    def remove_bookkeeping(self) -> None:
+        shutil.rmtree(self.bookkeeping)
+
     def _create(self) -> None:
         self.bookkeeping.mkdir(parents=True, exist_ok=True)
 
@@ -261,6 +312,8 @@ class OutputFolder(Folder):
         with self.lock(REPORT):
             self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
             self.withdraw(REPORT, REPORT, self._description_files())
+            if not self._has_new_recipe:
+                self._write_recipe(None, [])
 
     def _indexes(self, tars: list[str]) -> list[TarIndex]:
         return [TarIndex(self.root / name) for name in tars]

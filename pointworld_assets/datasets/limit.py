@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Draw, Offer
-from pointworld_assets.datasets.recipe import Request
 from pointworld_assets.datasets.report import describe_balance, failed_shards
+from pointworld_assets.datasets.request import Request
 from pointworld_assets.datasets.writer import Outcome, Writer
 from pointworld_assets.droid.ids import episode_in
 from pointworld_assets.fetching.blame import Streak

@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from pointworld_assets.clips.clip_source import Copies
-from pointworld_assets.clips.folder import SUBSET, Layout
+from pointworld_assets.clips.folder import SUBSET
 from pointworld_assets.clips.places import Digests
-from pointworld_assets.datasets.choice import MOST_LISTED_MISSING, NO_SUCH_CLIP, UNKNOWN, WITHHELD, Account, MissingIds
-from pointworld_assets.datasets.description import Description
+from pointworld_assets.datasets.choice import MOST_LISTED_MISSING, NO_SUCH_CLIP, UNKNOWN, WITHHELD, MissingIds, sift
+from pointworld_assets.datasets.description import Description, Report
 from pointworld_assets.datasets.destination import Destination, real_address
+from pointworld_assets.datasets.holdouts import Labels, Splits, parse_holdout
 from pointworld_assets.datasets.quota import ANY_VALUE, Draw, Offer, as_value
 from pointworld_assets.datasets.reader import FolderReader
-from pointworld_assets.datasets.recipe import Arguments, search
+from pointworld_assets.datasets.recipe import Recipe, SplitListing
 from pointworld_assets.datasets.report import build_report, commonest_instructions, describe_balance, describe_subset
+from pointworld_assets.datasets.request import search, with_lists_read
 from pointworld_assets.datasets.writer import Actions, Part, Writer
 from pointworld_assets.droid.ids import clip_order, episode_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan
+from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import clips_where, count_gaps
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Inputs
@@ -31,14 +34,20 @@ class FolderSubset(Writer):
     kind = SUBSET
     command_name = "subset"
 
-    def __init__(self, project: Project, source: FolderReader, arguments: Arguments, layout: Layout) -> None:
-        if layout == "h5" and not source.as_flows:
+    def __init__(self, project: Project, source: FolderReader, stated: Recipe) -> None:
+        if stated.format == "h5" and not source.as_flows:
             raise UsageError(f"{source.address} holds tars, from which no flows files can be made. Leave out --format.")
-        super().__init__(project, layout)
-        source.join_home(project, arguments.sql)
+        super().__init__(project, stated.format)
+        self.tar_size = int(stated.tar_size or self.tar_size)
+        pinned = stated.pinned
+        recipe, notes = with_lists_read(pinned or stated)
+        recipe = recipe.with_settings({**source.provenance.settings, "tar_size": self.tar_size})
+        source.join_home(project, recipe.sql)
+        source.relabel(_labels(project, source, recipe))
         self._source = source
-        self.request = request = search(source, arguments)
-        request.chosen_by["from"] = source.address
+        self.request = request = search(source, recipe.model_copy(update={"source": source.address}), notes)
+        if pinned:
+            request.replays(stated)
         if not request.entries:
             raise PointWorldError(request.why_empty)
         self._unknown = MissingIds(MOST_LISTED_MISSING)
@@ -46,7 +55,7 @@ class FolderSubset(Writer):
         for entry in (entry for entry in request.entries if entry not in held):
             reason = NO_SUCH_CLIP if episode_in(entry) in held else UNKNOWN
             self._unknown.add(entry, reason, f"{source.address} does not hold it")
-        self._parts = self._choose(arguments.where if arguments.find else None)
+        self._parts = self._choose(None if recipe.searches_catalog else recipe.where_sql)
 
     def part_names(self) -> list[str]:
         return list(self._parts)
@@ -54,8 +63,8 @@ class FolderSubset(Writer):
     def expect(self, name: str) -> Part:
         return self._parts[name]
 
-    def command(self) -> list[str] | None:
-        return self.request.command(self.layout)
+    def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
+        return self.request.recipe_file(report, rows)
 
     def identity(self) -> object:
         return [self.inputs(part) for part in self._parts.values()]
@@ -91,7 +100,10 @@ class FolderSubset(Writer):
             raise PointWorldError(failure.message)
         stated = {"revision": source.provenance.revision, "output": self.layout, "tables": {}}
         report = build_report(self.request, self.outcomes, self._unknown, whole=True, **stated)
-        return describe_subset(self.request, report, source.provenance, source.licences())
+        provenance = source.provenance
+        if self.request.stated.test:
+            provenance = provenance._replace(settings={k: v for k, v in provenance.settings.items() if k != "split"})
+        return describe_subset(self.request, report, provenance, source.licences())
 
     def _choose(self, where: str | None) -> dict[str, Part]:
         request, source, column = self.request, self._source, self.request.quota.balance
@@ -102,24 +114,25 @@ class FolderSubset(Writer):
         for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
             if (shard_id := source.rows[clip_id]["shard_id"]) not in request.excluded_shards:
                 listed[shard_id or _NO_SHARD].append(clip_id)
-        accounts, offered = {}, {}
+        labels: dict[str, Labels] = defaultdict(dict)
+        for clip_id, row in source.rows.items():
+            labels[row["shard_id"] or _NO_SHARD][clip_id] = row["split"]
+        sifted, refusals = {}, {}
         for shard_id, clip_ids in sorted(listed.items()):
-            refusals = self._refusals_of(shard_id, [one for one in clip_ids if one in matching])
-            accounts[shard_id] = Account(passed_over=sum(one not in matching for one in clip_ids))
-            accounts[shard_id].missing = [
-                {"id": one, "reason": WITHHELD, "detail": why} for one, why in refusals.items()
-            ]
-            offered[shard_id] = {one: matching[one] for one in clip_ids if one in matching and one not in refusals}
-        draw = Draw(request.quota, {one: Offer.of(request.quota, clips, 1) for one, clips in offered.items() if clips})
+            refusals[shard_id] = self._refusals_of(shard_id, [one for one in clip_ids if one in matching])
+            passing = [one for one in clip_ids if one not in refusals[shard_id]]
+            sifted[shard_id] = sift(passing, labels[shard_id], request, matching)
+        offers = {one: Offer.of(request.quota, clips.offered, 1) for one, clips in sifted.items() if clips.offered}
+        draw = Draw(request.quota, offers)
         for shard_id in draw.shards_to_open():
-            draw.open(shard_id, offered[shard_id])
+            draw.open(shard_id, sifted[shard_id].offered)
         request.notes += describe_balance(column, draw.counts) if column else []
         parts = {}
-        for shard_id, account in accounts.items():
+        for shard_id, clips in sifted.items():
             chosen = sorted(draw.chosen.get(shard_id, ()), key=clip_order)
-            account.over_quota = len(offered[shard_id]) - len(chosen)
+            missing = [{"id": one, "reason": WITHHELD, "detail": why} for one, why in refusals[shard_id].items()]
             rows = [source.row_with_size(clip_id) | {"shard_id": shard_id} for clip_id in chosen]
-            parts[shard_id] = Part(shard_id, rows, account.stored())
+            parts[shard_id] = Part(shard_id, rows, clips.account(chosen, missing=missing).stored())
         return parts
 
     def _refusals_of(self, shard_id: str, clip_ids: list[str]) -> dict[str, str]:
@@ -131,3 +144,13 @@ class FolderSubset(Writer):
             elif clip_id in self._source.marked:
                 refusals[clip_id] = "the gate has refused it since its folder was written"
         return refusals
+
+
+def _labels(project: Project, source: FolderReader, recipe: Recipe) -> Labels:
+    """The folder's own, unless the recipe has others."""
+    by_shard = defaultdict(list)
+    split = recipe.split.as_split() if isinstance(recipe.split, SplitListing) else None
+    for clip_id, row in source.rows.items():
+        by_shard[row["shard_id"] or _NO_SHARD].append(row | {"split": split.label(clip_id)} if split else row)
+    test, val = (parse_holdout(name, getattr(recipe, name), source, project.home) for name in ("test", "val"))
+    return Splits(source, test, val).labels(by_shard)

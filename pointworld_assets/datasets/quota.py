@@ -73,8 +73,9 @@ class Offer(NamedTuple):
         return cls(clips, packed_bytes)
 
 
-def as_value(cell: object) -> str:
-    return "null" if cell is None else str(cell) or "empty"
+def as_value(cell: object) -> str | None:
+    """None for a cell that is null or empty."""
+    return None if cell is None else str(cell) or None
 
 
 class Draw:

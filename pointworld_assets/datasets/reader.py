@@ -106,6 +106,15 @@ class FolderReader(Tables):
                 "Name yours with --home."
             )
 
+    def relabel(self, labels: Mapping[str, str | None]) -> None:
+        """From now on, its tables have the clips in these splits."""
+        if all(labels[clip_id] == row["split"] for clip_id, row in self.rows.items()):
+            return
+        for clip_id, row in self.rows.items():
+            row["split"] = labels[clip_id]
+        self._clips_file = Path(self._scratch.name, "relabelled.parquet")
+        self._clips_file.write_bytes(encode_table(FOLDER_CLIPS, self.rows.values()))
+
     @property
     def own(self) -> Mapping[str, UserTable]:
         return self._home_tables.own if self._home_tables else {}

@@ -1,4 +1,4 @@
-"""A subset's report, and its summary for people: the way from matches to clips, and the labs by split."""
+"""A subset's report, and its summary for people: the way from the matches to the clips."""
 
 import re
 from collections import Counter
@@ -8,17 +8,29 @@ from typing import Any
 from pointworld_assets.datasets.choice import BROKEN, NOT_IN_SPLIT, UNKNOWN, WITHHELD, Account, MissingIds
 from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.quota import Quota
-from pointworld_assets.datasets.recipe import Request
+from pointworld_assets.datasets.request import Request
 from pointworld_assets.datasets.writer import Outcome
-from pointworld_assets.droid.ids import date_of, episode_in, episode_of, lab_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, date_of, episode_in, episode_of, lab_of, parse_id
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.tables.sql import describe_gaps
+from pointworld_assets.tables.sql import describe_gaps, names_in
 from pointworld_assets.tables.table_sets import Coverage
-from pointworld_assets.training.index import SPLITS
+from pointworld_assets.training.index import SPLITS, TRAINER_SPLITS
 from pointworld_assets.workspace.records import FORMAT
 from pointworld_assets.workspace.text import counted, some_of
 
 _CAUSES = {WITHHELD: "gate", BROKEN: "contract", NOT_IN_SPLIT: "split"}
+_TAKEN_OUT = {
+    "gate": "not confirmed by the robot's recording",
+    "contract": "with faulty data",
+    "split": "left out by the split file",
+    "condition": "by the condition",
+    "no_value": "with no value to split or balance by",
+    "overlap": "sharing frames with a test or val clip (--allow-overlap keeps them)",
+    "quota": "over the limit",
+}
+_ALWAYS_REPORTED = ("gate", "split", "condition", "quota")
+_NOTHING = re.compile(r"none|[\w.]+\s*:\s*0*\.?0*", re.IGNORECASE)
+"""A split that is asked to stay empty."""
 _COMMONEST = 10
 
 
@@ -28,17 +40,18 @@ def build_report(
     """`stated` are further keys. If it is not `whole`, other shards are still to be written."""
     labels = {clip_id: split for part in parts.values() for clip_id, split in part.facts.clips.items()}
     limit = request.quota.limit
-    shards = [
-        _shard_report(shard_id, part, request.quota, len(labels) == limit) for shard_id, part in sorted(parts.items())
-    ]
+    # A replay asks for what its recipe once matched. What the gate has refused since is no match any more.
+    lacks_nothing = len(labels) == limit or request.is_replay
+    shards = [_shard_report(shard_id, part, request.quota, lacks_nothing) for shard_id, part in sorted(parts.items())]
     accounts = [Account(**part.facts.about) for part in parts.values()]
     gaps = sum((Counter(account.no_value) for account in accounts), Counter(request.gaps))
     is_short = bool(whole and limit and len(labels) < limit)
     notes = [note for note in request.notes if is_short or not labels or not isinstance(note, Coverage)]
     notes += describe_gaps(gaps)
     if shares := [share for account in accounts if 0 < (share := account.share_to_pass or 0) < 1]:
+        setting = "In the recipe, misfit_share:" if request.states_the_gate else "--misfit-share"
         notes.append(
-            f"Misfits block {counted(len(shares), 'shard')}. --misfit-share {max(shares):g} lets the clips that fit "
+            f"Misfits block {counted(len(shares), 'shard')}. {setting} {max(shares):g} lets the clips that fit "
             "through, with no download as long as they wait in retired/."
         )
     if is_short:
@@ -50,9 +63,10 @@ def build_report(
     return {
         "format": FORMAT,
         **stated,
-        "chosen_by": request.chosen_by,
+        "chosen_by": request.stated.chosen_by,
+        "recipe_gave": expected.id if (expected := request.stated.expected) else None,
         "no_value": gaps,
-        "notes": notes + (_warnings(labs) if whole and labels else []),
+        "notes": notes + (_warnings(labs, request) if whole and labels else []),
         "expected": sum(shard["expected"] for shard in shards) + len(unknown),
         **{name: round(sum(shard[name] for shard in shards), 3) for name in summed},
         "matched_episodes": len(matched),
@@ -79,27 +93,25 @@ def describe_subset(
     licences: Mapping[str, bytes],
 ) -> Description:
     facts = request.described() | {f"table {name}": edition for name, edition in report["tables"].items()}
-    facts["clips"] = f"{report['found']}, of which {report['test_clips']} are test clips"
-    facts["missing"] = f"{report['expected'] - report['found']} (report.json lists them)"
+    facts["clips"] = report["found"]
+    if missing := report["expected"] - report["found"]:
+        facts["missing"] = f"{missing} (report.json lists them)"
     title = "A subset of PointWorld-DROID"
-    return Description(title, facts, provenance, licences, report, summary_lines(report))
+    excluded = [one for one in request.stated_exclusions if PUBLISHED_CLIP_ID.fullmatch(one)]
+    return Description(title, facts, provenance, licences, report, summary_lines(report), excluded)
 
 
 def summary_lines(report: Report) -> list[str]:
-    taken_out, labs, found = report["taken_out"], report["labs"], report["found"]
-    seen, width = found + sum(taken_out.values()), max(map(len, ["lab", *labs]))
-    filled, shards = sum(any(splits.values()) for splits in labs.values()), counted(len(report["shards"]), "shard")
+    """The audit follows them."""
+    taken_out, found = report["taken_out"], report["found"]
+    seen, shards = found + sum(taken_out.values()), counted(len(report["shards"]), "shard")
+    if not seen:
+        return []
     matched = counted(report["matched_episodes"], "episode")
-    variety = f"{counted(filled, 'lab')}, {counted(report['days'], 'day')} and {counted(report['episodes'], 'episode')}"
-    return [
-        f"Matched: {matched}, with {counted(seen, 'clip')} in the {shards} used.",
-        "Taken out: " + ", ".join(f"{count} by the {cause}" for cause, count in taken_out.items()) + ".",
-        f"That leaves {counted(found, 'clip')} from {variety}.",
-        *(
-            f"  {lab:{width}}  {counts['train']:>7}  {counts['test']:>7}"
-            for lab, counts in [("lab", dict(zip(SPLITS, SPLITS, strict=True))), *labs.items()]
-        ),
-    ]
+    lines = [f"Matched: {matched}, with {counted(seen, 'clip')} in the {shards} used."]
+    if causes := [f"{count} {_TAKEN_OUT[cause]}" for cause, count in taken_out.items() if count]:
+        lines.append(f"Taken out: {', '.join(causes)}.")
+    return lines
 
 
 def count_reasons(report: Report) -> str:
@@ -121,7 +133,7 @@ def describe_balance(column: str, counts: Mapping[str, int]) -> list[str]:
 
 def commonest_instructions(request: Request, instructions: Mapping[str, list[str]]) -> dict[str, list[tuple[str, int]]]:
     """How many matching episodes have each instruction, and each word that a pattern such as `%clos%` finds."""
-    stems = re.findall(r"%([^\W_]+)%", request.sql.lower())
+    stems = re.findall(r"%([^\W_]+)%", request.recipe.sql.lower())
     texts, words = Counter[str](), Counter[str]()
     for uuid in dict.fromkeys(map(episode_in, request.entries)):
         said = dict.fromkeys(text.lower().rstrip(".") for text in instructions.get(uuid.lower(), ()))
@@ -130,10 +142,10 @@ def commonest_instructions(request: Request, instructions: Mapping[str, list[str
     return {"instructions": texts.most_common(_COMMONEST), "words": words.most_common(_COMMONEST)}
 
 
-def _shard_report(shard_id: str, part: Outcome, quota: Quota, limit_is_met: bool) -> Report:
+def _shard_report(shard_id: str, part: Outcome, quota: Quota, lacks_nothing: bool) -> Report:
     """Where a limit or a cap is met, other clips have replaced those that could not be taken, which are not missing."""
     facts, labels = Account(**part.facts.about), part.facts.clips
-    replaced = limit_is_met or len(labels) == quota.per_shard
+    replaced = lacks_nothing or len(labels) == quota.per_shard
     full = {uuid for uuid, count in Counter(map(episode_of, labels)).items() if count == quota.per_episode}
     missing = [
         item
@@ -158,21 +170,34 @@ def _shard_report(shard_id: str, part: Outcome, quota: Quota, limit_is_met: bool
 
 
 def _taken_out(request: Request, accounts: Iterable[Account]) -> dict[str, int]:
-    counts = Counter(dict.fromkeys(("gate", "split", "condition", "quota"), 0))
-    counts.update(request.taken_out)
+    counts = request.taken_out.copy()
     for facts in accounts:
         reasons = Counter(item["reason"] for item in facts.missing) + Counter(facts.unlisted)
         counts.update({_CAUSES[reason]: count for reason, count in reasons.items() if reason in _CAUSES})
         counts.update(condition=facts.passed_over, quota=facts.over_quota)
-    return dict(counts)
+        counts.update(overlap=facts.overlapping, no_value=facts.lacking_value)
+    return {cause: counts[cause] for cause in _TAKEN_OUT if counts[cause] or cause in _ALWAYS_REPORTED}
 
 
 def _by_lab(labels: Mapping[str, str], expected: Iterable[str]) -> dict[str, dict[str, int]]:
     counts = Counter((lab_of(clip_id), split) for clip_id, split in labels.items())
-    return {lab: {split: counts[lab, split] for split in SPLITS} for lab in sorted({*expected, *map(lab_of, labels)})}
+    splits = SPLITS if "val" in labels.values() else TRAINER_SPLITS
+    return {lab: {split: counts[lab, split] for split in splits} for lab in sorted({*expected, *map(lab_of, labels)})}
 
 
-def _warnings(labs: Mapping[str, Mapping[str, int]]) -> list[str]:
+def _warnings(labs: Mapping[str, Mapping[str, int]], request: Request) -> list[str]:
     empty = [lab for lab, counts in labs.items() if not any(counts.values())]
     notes = [f"Warning: the set has no clip from {some_of(empty, 13)}, which had matches."] if empty else []
-    return notes + [f"Warning: the set has no {s} clip." for s in SPLITS if not any(c[s] for c in labs.values())]
+    lacking = (split for split in _splits_asked_for(request) if not any(c.get(split) for c in labs.values()))
+    return notes + [f"Warning: the set has no {split} clip." for split in lacking]
+
+
+def _splits_asked_for(request: Request) -> list[str]:
+    """Empty if the request picks its clips by their split, or one by one."""
+    recipe = request.recipe
+    if "split" in names_in(" ".join(recipe.where)) or request.is_replay:
+        return []
+    by_default = None if recipe.listed and all(map(PUBLISHED_CLIP_ID.fullmatch, request.entries)) else recipe.split
+    specs = {"val": recipe.val, "test": recipe.test or by_default}
+    asked = [split for split, spec in specs.items() if spec and not _NOTHING.fullmatch(str(spec).strip())]
+    return ["train", *asked] if asked else []

@@ -3,9 +3,10 @@
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from pointworld_assets.clips.folder import SUBSET, Layout
+from pointworld_assets.clips.folder import SUBSET
 from pointworld_assets.clips.stored import EXPORT, StoredShard, clip_sizes, tar_bytes
 from pointworld_assets.datasets.choice import (
     FAILED,
@@ -19,16 +20,18 @@ from pointworld_assets.datasets.choice import (
 )
 from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.condition import Matches
-from pointworld_assets.datasets.description import Description, Provenance
+from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.destination import Destination, peek_at_folder
 from pointworld_assets.datasets.limit import Limit, Offered
 from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE
-from pointworld_assets.datasets.recipe import Request
+from pointworld_assets.datasets.recipe import Recipe
 from pointworld_assets.datasets.report import (
     build_report,
     commonest_instructions,
     describe_subset,
 )
+from pointworld_assets.datasets.request import make_request
+from pointworld_assets.datasets.rules import ShardClips
 from pointworld_assets.datasets.writer import Outcome, Part, Writer
 from pointworld_assets.droid.ids import episode_in, parse_id
 from pointworld_assets.droid.judging import allows_export
@@ -43,13 +46,16 @@ from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.steps.confidence import NOT_THE_PAPERS_SPLIT, restore_confidence
 from pointworld_assets.steps.release import package_parts
-from pointworld_assets.tables.splits import PAPER_TEST_CLIPS, is_paper_split
+from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.splits import PAPER_TEST_CLIPS
 from pointworld_assets.tables.sql import describe_gaps, versions_read
-from pointworld_assets.training.index import SPLITS
+from pointworld_assets.training.index import TRAINER_SPLITS
 from pointworld_assets.training.tars import LEAST_TAR_BYTES
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.files import digest_value
 
+_USABLE = {"usable": True, "reason": None}
+"""The recipe may allow clips that the home does not."""
 _CATALOG_FIRST = "Catalog the shards first, with `run --find ... --keep tables`."
 _ALL_WAIT = "The condition compares clips, so all candidates wait on disk until the last is judged."
 
@@ -58,18 +64,12 @@ class Subset(Writer):
     kind = SUBSET
     command_name = "subset"
 
-    def __init__(
-        self,
-        project: Project,
-        request: Request,
-        layout: Layout = "wds",
-        chunk: Chunk = ALL_CHUNKS,
-        confidence: bool = False,
-        workers: int = 1,
-    ) -> None:
-        super().__init__(project, layout, chunk, workers)
+    def __init__(self, project: Project, recipe: Recipe, chunk: Chunk = ALL_CHUNKS, workers: int = 1) -> None:
+        request, self._rules = make_request(project, recipe)
+        super().__init__(self._rules.project, recipe.format, chunk, workers)
         self.request = request
-        self._confidence = confidence
+        self._home_project = project
+        self._confidence = recipe.confidence
         self._unknown = MissingIds(MOST_LISTED_MISSING)
         self._wanted: dict[str, list[str]] = defaultdict(list)
         """The request's entries by shard, also in the shards that it excludes."""
@@ -95,13 +95,16 @@ class Subset(Writer):
         share = self.chunk.shards({one: entries[one].packed_bytes for one in (*self.part_names(), *left_out)})
         return [shard_id for shard_id in share if shard_id not in left_out]
 
-    def command(self) -> list[str] | None:
-        return self.request.command(self.layout)
+    def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
+        return self.request.recipe_file(report, rows)
 
     def identity(self) -> object:
-        request = self.request
+        request, recipe = self.request, self.request.recipe
         excluded = sorted(request.excluded | request.excluded_shards)
-        return digest_value([sorted(request.entries), request.sql, request.quota.given, excluded])
+        splits = [self._rules.split.digest(sorted(set(map(episode_in, request.entries)))), recipe.allow_overlap]
+        return digest_value(
+            [sorted(request.entries), recipe.sql, request.quota.given, excluded, splits, recipe.stated_settings]
+        )
 
     def prepare(self, place: Destination | None) -> None:
         project, request = self.project, self.request
@@ -114,7 +117,7 @@ class Subset(Writer):
         request.notes += project.fetch_instructions()
         if self._confidence:
             package_parts(project, project.release.facts.files, CONFIDENCE)  # An absence is told early.
-            request.notes += [] if is_paper_split(project.home) else [NOT_THE_PAPERS_SPLIT]
+            request.notes += [] if self._rules.is_paper_split else [NOT_THE_PAPERS_SPLIT]
 
     # One shard's rows
 
@@ -124,7 +127,7 @@ class Subset(Writer):
             return self._trusted(name) or self.route.price_to_judge(name, uuids, self._guess_size(name))
         if self._is_decidable(judged):
             return self._part(judged)
-        labels = choose(judged, self._wanted[name], self.request, None).labels
+        labels = choose(self._clips(judged), self._wanted[name], self.request, None).labels
         size = tar_bytes((labels[one], size) for one, size in clip_sizes(judged.shard, labels).items())
         must_measure = self._downloads_to_measure(judged)
         may_lack = bool(self.copies(name, judged.shard.digests).missing(labels, self.layout == "h5"))
@@ -157,14 +160,14 @@ class Subset(Writer):
 
     def _part(self, judged: JudgedShard) -> Part:
         shard, wanted = judged.shard, self._wanted[judged.shard.id]
-        judged, matches = self._matches(judged)
+        clips, matches = self._matches(judged)
+        judged = clips.judged
         drawn = None if self._drawn is None else self._drawn[shard.id]
-        choice = choose(judged, wanted, self.request, matches and matches.values, self._most_missing(shard.id), drawn)
-        account = Account(
+        choice = choose(clips, wanted, self.request, matches and matches.values, self._most_missing(shard.id), drawn)
+        account = choice.sifted.account(
+            choice.labels,
             missing=choice.absent.listed,
             unlisted=choice.absent.unlisted,
-            passed_over=len(choice.passed_over),
-            over_quota=len(choice.over_quota),
             no_value=matches.gaps if matches and not self._compared else {},
             revision=shard.revision,
             share_to_pass=shard.verdict.share_to_pass,
@@ -173,17 +176,19 @@ class Subset(Writer):
         # A clip that is off the stride stays withheld under any setting, unless its whole shard is.
         withheld = {item["id"] for item in account.missing if item["reason"] == WITHHELD}
         waiting = set(map(episode_in, withheld if judged.refusal else withheld - shard.verdict.off_stride.keys()))
-        rows = folder_rows(shard, choice.labels, judged.alignment)
+        rows = [row | _USABLE for row in folder_rows(shard, choice.labels, judged.alignment)]
         return Part(shard.id, rows, account.stored(), judged.certain, waiting)
 
     def _judge(self, shard_id: str) -> JudgedShard:
         return self.route.judge(shard_id, self._episodes(shard_id), self._measurements)
 
-    def _matches(self, judged: JudgedShard) -> tuple[JudgedShard, Matches | None]:
-        if not (condition := self.request.condition):
-            return judged, None
-        judged = condition.on_tables(judged)
-        return judged, self._compared or condition.decide([(judged, self._episodes(judged.shard.id))])
+    def _clips(self, judged: JudgedShard) -> ShardClips:
+        condition = self.request.condition
+        return self._rules.clips(condition.on_tables(judged) if condition else judged, self._episodes(judged.shard.id))
+
+    def _matches(self, judged: JudgedShard) -> tuple[ShardClips, Matches | None]:
+        clips, condition = self._clips(judged), self.request.condition
+        return clips, (self._compared or condition.decide([clips])) if condition else None
 
     def _is_decidable(self, judged: JudgedShard) -> bool:
         """Whether all that the condition reads is at hand."""
@@ -211,7 +216,7 @@ class Subset(Writer):
 
     def _recipe(self, shard_id: str) -> dict[str, Any] | None:
         """None where other shards have a say in this one's clips."""
-        project, settings, request, uuids = self.project, self.project.settings, self.request, self._episodes(shard_id)
+        project, settings, request, uuids = self.project, self._rules.settings, self.request, self._episodes(shard_id)
         condition, excluded = request.condition, sorted(one for one in request.excluded if episode_in(one) in uuids)
         if request.quota.limit or (condition and not condition.is_local):
             return None
@@ -219,15 +224,36 @@ class Subset(Writer):
             "excluded": excluded and digest_value(excluded),
             "quota": request.quota.given,
             "condition": condition and [condition.sql, versions_read(project.tables, condition.sql, with_rows=False)],
+            "held out": self._held_out_by,
+            "leaves out overlap": self._leaves_out_overlap(shard_id),
         }
         return {
             "list": digest_value(sorted(self._wanted[shard_id])),
             "manifest entry": project.manifest.entry(shard_id).digest,
-            "SPLIT": project.fetch_split().digest(sorted(uuids)),
+            "SPLIT": self._rules.split.digest(sorted(uuids)),
             "gate": [project.trajectories.identity, settings.max_stride, settings.misfit_share],
             "ALLOW_UNVERIFIED": allows_export("unverified", settings),
             **{name: value for name, value in narrowing.items() if value},
         }
+
+    @cached_property
+    def _held_out_by(self) -> list[object]:
+        test, val = self.request.recipe.test, self.request.recipe.val
+        return [test, val, versions_read(self.project.tables, f"{test}\n{val}", with_rows=False)] if test or val else []
+
+    def _leaves_out_overlap(self, shard_id: str) -> bool:
+        """False if the shard gives the same clips as it would with `--allow-overlap`."""
+        recipe, split, wanted = self.request.recipe, self._rules.split, self._wanted[shard_id]
+        splits_episodes = self._held_out_by or split.has_val or split.test_clip_count(sorted(self._episodes(shard_id)))
+        is_asked_for = recipe.allow_overlap or (recipe.listed and all(one != episode_in(one) for one in wanted))
+        return bool(splits_episodes and not is_asked_for)
+
+    @property
+    def _is_paper_split(self) -> bool:
+        stated = self.request.stated
+        if not self.request.is_replay:
+            return self._rules.is_paper_split
+        return (stated.test or stated.split) == "paper"
 
     def _guess_size(self, shard_id: str) -> int:
         """An episode that was never scanned is taken to have the usual number of clips."""
@@ -239,7 +265,7 @@ class Subset(Writer):
         if self._drawn and shard_id in self._drawn:
             share = len(self._drawn[shard_id])
         size = int(entry.bytes_of(1) * entry.tar_growth * share / CLIPS_PER_EPISODE)
-        return max(size, LEAST_TAR_BYTES * min(share, len(SPLITS)))
+        return max(size, LEAST_TAR_BYTES * min(share, len(TRAINER_SPLITS)))
 
     def _episodes(self, shard_id: str) -> set[str]:
         return set(map(episode_in, self._wanted[shard_id]))
@@ -285,7 +311,7 @@ class Subset(Writer):
 
     def fill_all(self, plan: Plan) -> None:
         project, request, downloads = self.project, self.request, plan.downloads
-        read = versions_read(project.tables, request.sql, with_rows=False)
+        read = versions_read(project.tables, request.recipe.sql, with_rows=False)
         if not request.condition and any(
             project.tables.outdated_rows(own) for own in project.tables.own.values() if own.name in read
         ):
@@ -304,7 +330,7 @@ class Subset(Writer):
                 self.add_to_plan(plan, name)
         super().fill_all(plan)
         if downloads and project.home.writable:
-            roll_up(project)
+            roll_up(self._home_project.renewed())
         if self._confidence:
             restore_confidence(project, self.out)
 
@@ -313,10 +339,10 @@ class Subset(Writer):
         whole = not pending and not any(outcome.failure for outcome in outcomes.values())
         # One chunk reports the unknown ids, so that reports add up.
         is_partial = self.chunk.number and (pending or len(outcomes) == len(self.own_parts()))
-        stated = {"revision": project.release.revision, "tables": versions_read(project.tables, request.sql)}
+        stated = {"revision": project.release.revision, "tables": versions_read(project.tables, request.recipe.sql)}
         unknown = MissingIds(0) if is_partial else self._unknown
         report = build_report(request, outcomes, unknown, whole, output=self.layout, **stated)
-        if is_paper_split(project.home):
+        if self._is_paper_split:
             share = f"{report['test_clips']:,} of the paper's {PAPER_TEST_CLIPS:,} test clips"
             is_short = report["test_clips"] < PAPER_TEST_CLIPS
             report["notes"].append(
@@ -330,7 +356,8 @@ class Subset(Writer):
                 f"The subset is whole once the other chunks have written their {len(pending)} shards."
             )
         revisions = (shard["revision"] or project.release.revision for shard in report["shards"])
-        return describe_subset(request, report, Provenance.of(project, revisions), project.licences())
+        provenance = Provenance.of(project, revisions)._replace(settings=self._rules.shaping)
+        return describe_subset(request, report, provenance, project.licences())
 
     # A condition that compares clips
 
@@ -340,7 +367,7 @@ class Subset(Writer):
         assert condition
         for shard_id in self.part_names():
             if (judged := self.route.predict(shard_id)) and self._is_measured(judged):
-                candidates.append((condition.on_tables(judged), self._episodes(shard_id)))
+                candidates.append(self._clips(judged))
             elif shard_id not in own:
                 raise UsageError(f"The condition compares clips, so a chunk cannot decide it alone. {_CATALOG_FIRST}")
         if len(candidates) < len(self.part_names()):
@@ -404,7 +431,6 @@ class Subset(Writer):
         limit.draw(self._price_to_open, lambda shard_id: self._offer(self._judge(shard_id)))
 
     def _offer(self, judged: JudgedShard) -> Offered:
-        judged, matches = self._matches(judged)
-        values = matches.values if matches else {}
-        labels = choose(judged, self._wanted[judged.shard.id], self.request, matches and matches.values).labels
-        return {clip_id: self.request.value_of(clip_id) or values.get(clip_id, "") for clip_id in labels}
+        clips, matches = self._matches(judged)
+        choice = choose(clips, self._wanted[judged.shard.id], self.request, matches and matches.values)
+        return choice.sifted.offered

@@ -111,8 +111,12 @@ class Writer(ABC):
         return part
 
     @abstractmethod
-    def command(self) -> list[str] | None:
-        """The arguments that write the folder again, up to its address."""
+    def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
+        """The folder's `recipe.yaml`. It gets a report and rows once the folder is whole."""
+
+    @abstractmethod
+    def identity(self) -> object:
+        """The same for the chunks of one dataset."""
 
     @abstractmethod
     def describe(self, pending: list[str]) -> Description:
@@ -124,9 +128,9 @@ class Writer(ABC):
         """Those that this chunk writes."""
         return self.part_names()
 
-    def identity(self) -> object:
-        """The same for the chunks of one dataset."""
-        return self.command()
+    def command(self) -> list[str]:
+        """The arguments that write the folder again, up to its address."""
+        return ["subset", self.out.recipe_address, "--out"]
 
     def prepare(self, place: Destination | None) -> None:
         """Before the folder is touched. It raises if the command cannot work."""
@@ -261,9 +265,9 @@ class Writer(ABC):
         """`defined` says that a file beside the folder defines it."""
         self.prepare(place)
         out = self.out = output_folder(self.project, place, self.kind, self.chunk)
-        self.route, command = Route(self.project, out.root, out.disk_path), self.command()
+        self.route = Route(self.project, out.root, out.disk_path)
         request = [self.identity(), self.layout, self.project.settings.shaping]
-        with out.claimed(command and [*command, out.address], request, self.layout, defined):
+        with out.claimed(self.command, self.recipe_file, request, self.layout, defined):
             before = {file.path for file in out.all_retired_files()}
             self.route.announce(plan := self.make_plan())
             try:

@@ -164,6 +164,11 @@ class EpisodeSpec:
         return f"{self.lab}+synth000+{self.time:%Y-%m-%d-%Hh-%Mm-%Ss}"
 
     @property
+    def scene_id(self) -> int:
+        """A lab's episodes share a scene if their numbers are close."""
+        return zlib.crc32(f"{self.lab} {self.number // 2}".encode())
+
+    @property
     def folder(self) -> str:
         outcome = "success" if self.success else "failure"
         return f"{self.lab}/{outcome}/{self.time:%Y-%m-%d}/{self.time.ctime().replace(' ', '_')}"
@@ -247,6 +252,9 @@ class SyntheticEpisode:
                 domain="droid",
                 lab=spec.lab,
                 user="synthetic operator",
+                scene_id=spec.scene_id,
+                building=f"{spec.lab} hall",
+                robot_serial=f"synthetic-{spec.lab.lower()}",
                 scene_path=self._scene_path,
                 success=spec.success,
                 current_task=spec.task,

@@ -16,11 +16,12 @@ from pointworld_assets.droid.recording import Commands
 from pointworld_assets.droid.trajectories import Trajectories, trajectory_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.tables.rows import gated_rows
+from pointworld_assets.tables.rows import gated_rows, why_miscalibrated
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
+from pointworld_assets.workspace.settings import Settings
 
 
 def open_episode(project: Project, uuid: str) -> Episode:
@@ -99,10 +100,12 @@ def open_commands(trajectories: Trajectories, scene_path: str) -> Commands:
     return Commands(trajectories.local_path(name))
 
 
-def clip_rows(shard: StoredShard, uuids: Collection[str], alignment: list[Row], split: Split) -> list[Row]:
-    """The rows that the table `clips` would have for those of these episodes that were scanned."""
+def clip_rows(
+    shard: StoredShard, uuids: Collection[str], alignment: list[Row], split: Split, settings: Settings | None = None
+) -> list[Row]:
+    """The rows that `clips` would have for those of these episodes that were scanned, by default in this home."""
     episodes = [episode for episode in shard.scan if episode.uuid in uuids]
-    return gated_rows(shard.id, episodes, alignment, [], split, shard.home.settings)["clips"]
+    return gated_rows(shard.id, episodes, alignment, [], split, settings or shard.home.settings)["clips"]
 
 
 def folder_rows(shard: Shard, labels: Mapping[str, str], alignment: list[Row] | None = None) -> list[Row]:
@@ -115,13 +118,18 @@ def folder_rows(shard: Shard, labels: Mapping[str, str], alignment: list[Row] | 
     known = {row["clip_id"]: row for row in alignment}
     if known and labels:
         sizes = clip_sizes(shard, labels)
-        uuids, any_split = set(map(episode_of, labels)), EpisodeSplit(0)
-        for row in clip_rows(shard, uuids, list(known.values()), any_split):
+        uuids = set(map(episode_of, labels))
+        episodes = [episode for episode in shard.scan if episode.uuid in uuids]
+        cameras = shard.table("cameras") if shard.has_table("cameras") else None
+        tables = gated_rows(shard.id, episodes, alignment, cameras or [], EpisodeSplit(0), shard.settings)
+        miscalibrated = {view["clip_id"] for view in tables["views"] if why_miscalibrated(view)}
+        for row in tables["clips"]:
             clip_id, episode = row["clip_id"], shard.scanned_episodes[row["episode_uuid"]]
             stored = {
                 "clip_digest": shard.digests[clip_id],
                 "size": sizes.get(clip_id),
                 "scene_path": episode.scene_path,
+                "calibration_agrees": None if cameras is None else clip_id not in miscalibrated,
             }
             known[clip_id] = known[clip_id] | row | stored
     return [(known.get(one) or bare_row(shard.id, one)) | {"split": split} for one, split in labels.items()]

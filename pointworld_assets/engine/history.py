@@ -9,7 +9,7 @@ from typing import Any
 
 from pointworld_assets.clips.folder import Folder
 from pointworld_assets.training.identity import id_of_sums, sum_of_tar
-from pointworld_assets.training.index import SPLITS, TarIndex
+from pointworld_assets.training.index import SPLITS, TRAINER_SPLITS, TarIndex
 from pointworld_assets.training.opening import REPORT_FILE, open_split
 from pointworld_assets.upgrade import upgraded_report
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
@@ -39,7 +39,7 @@ class FolderVersion(Record):
     time: datetime
 
     def keys(self, home: Home, split: str) -> list[str]:
-        tars = [_Tar.load(home.receipt_path(_SCOPE, f"tar.{digest}")) for digest in self.tars[split]]
+        tars = [_Tar.load(home.receipt_path(_SCOPE, f"tar.{digest}")) for digest in self.tars.get(split, ())]
         if None in tars:
             raise DamagedError(f"A record of {self.folder} has been deleted from {home.receipts / _SCOPE}.")
         return [key for tar in tars if tar for key in tar.keys]
@@ -57,6 +57,7 @@ def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mappin
     if not (indexes and home.root.is_dir() and home.writable):
         return
     tars = {split: [index.digest for index in indexes if index.split == split] for split in SPLITS}
+    tars = {split: digests for split, digests in tars.items() if digests or split in TRAINER_SPLITS}
     version = FolderVersion(
         id=report.get("id") or id_of_sums(map(sum_of_tar, indexes)),
         folder=folder.address,

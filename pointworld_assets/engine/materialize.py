@@ -27,7 +27,14 @@ from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import FetchOrder, Job, Step, StepResult
 from pointworld_assets.training.index import MIXTURE, TarIndex, part_tars
-from pointworld_assets.workspace.errors import AllowanceError, DamagedError, MeasurementError, RepeatingError, explain
+from pointworld_assets.workspace.errors import (
+    AllowanceError,
+    DamagedError,
+    EditedError,
+    MeasurementError,
+    RepeatingError,
+    explain,
+)
 from pointworld_assets.workspace.home import WDS, Home
 
 
@@ -66,7 +73,8 @@ def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder |
     except Exception as error:
         fail_attempt(shard, step.name, attempt, explain(error))
         keeps_no_clips = order or shard.settings.keep == "tables"
-        if isinstance(error, MeasurementError) and keeps_no_clips and is_untried_measurement(home, step):
+        hits_every_shard = isinstance(error, EditedError) or is_untried_measurement(home, step)
+        if isinstance(error, MeasurementError) and keeps_no_clips and hits_every_shard:
             hold_downloads(home, error, step.name)
         # If a file changed since it was stored, the next run should replace it.
         if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):

@@ -80,6 +80,8 @@ class Project:
         self.listener = listener or Listener()
         self.trajectories = Trajectories(home, self._say)
         self.run_id = run_id
+        self.keeps_labels = False
+        """Whether the catalog's clips stay in the splits that they have, whatever SPLIT is now."""
         self._instruction_notes: list[str] = []
 
     @cached_property
@@ -134,6 +136,15 @@ class Project:
         """The same release and split, with the tables as they are now."""
         other = Project(self.home, self.steps, self.state_of, self.listener)
         other.pinned, other.split_on_disk = self.pinned, self.split_on_disk
+        return other
+
+    def for_dataset(self, **settings: object) -> "Project":
+        """The same home under these settings, for work that must leave the catalog's splits as they are."""
+        home = Home(self.settings.model_copy(update=settings))
+        other = Project(home, self.steps, self.state_of, self.listener, self.run_id)
+        other.keeps_labels = True
+        if self.pinned:
+            other.pinned = self.pinned
         return other
 
     def look_ahead(self) -> bool:

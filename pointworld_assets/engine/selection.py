@@ -1,5 +1,6 @@
 """Which shards a person means, and which are wanted unattended."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -71,6 +72,12 @@ def _texts(names: Names) -> list[str]:
 
 def names_a_shard(text: str) -> bool:
     return bool(re.fullmatch(r"(shard-)?[0-9]{1,6}", text))
+
+
+def names_a_folder(text: str) -> bool:
+    """What reads as shards is taken for shards, so a folder named 7 is `./7`."""
+    is_shards = all(map(_RANGE.fullmatch, text.replace(",", " ").split()))
+    return not is_shards and ("/" in text or os.path.lexists(text))
 
 
 def parse_ranges(words: Iterable[str]) -> list[range]:

@@ -26,6 +26,7 @@ from pointworld_assets.fetching.blame import ShardFailure, blame
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import judge, predict, should_refetch_trajectories
+from pointworld_assets.steps.measurement import require_measurable
 from pointworld_assets.steps.restore import measurements_due, stage_episodes
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.transfer.sources import Source
@@ -102,6 +103,8 @@ class Route:
             return
         if plan.downloads:
             load_code(self.project)  # A mistake in it is told before the download.
+            pinned = plan.downloads & self.project.entries.keys()
+            require_measurable(self.project, (Shard(self.project, shard_id) for shard_id in pinned))
         plan.announce()
         self._announced = plan.downloads
 

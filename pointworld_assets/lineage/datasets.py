@@ -57,7 +57,7 @@ def trace_state(project: Project, path: Path) -> dict[str, Any]:
     require_known_format(state.format, path)
 
     def splits_of(version: FolderVersion) -> list[str]:
-        return [s for s in SPLITS if digest_value(version.tars[s]) == state.data]
+        return [split for split, tars in version.tars.items() if digest_value(tars) == state.data]
 
     if not (versions := _remembered(project, lambda version: bool(splits_of(version)))):
         way_out = (

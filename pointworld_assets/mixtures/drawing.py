@@ -14,22 +14,25 @@ import numpy as np
 
 from pointworld_assets.clips.stored_episode import is_whole_clip
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.droid.ids import clip_id_in, episode_of
+from pointworld_assets.datasets.description import Report
+from pointworld_assets.droid.ids import caseless, clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.mixtures.spec import SourceSpec, read_spec
+from pointworld_assets.mixtures.sides import kept_apart
+from pointworld_assets.mixtures.sources import find_all
+from pointworld_assets.mixtures.spec import ListedStream, MixSpec, SourceSpec, read_spec
 from pointworld_assets.mixtures.streams import (
     ClipStream,
     Found,
     SampleRef,
     StandIn,
     Stream,
-    find_streams,
+    from_anywhere,
 )
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload, Sample, digest_payloads, joints_in
-from pointworld_assets.workspace.errors import DamagedError, UsageError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, digest_value
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
@@ -82,9 +85,12 @@ class Mixture:
     def __init__(self, project: Project, spec_file: Path, **overrides: int) -> None:
         self.spec = read_spec(spec_file).model_copy(update=overrides)
         self.command = ["mix", str(spec_file.absolute()), *(f"--{name}={value}" for name, value in overrides.items())]
-        self._found = [find_streams(project, source, spec_file.absolute().parent) for source in self.spec.sources]
+        self.project = project = self.spec.working_project(project) if self.spec.stated_settings else project
+        # A condition must see the splits of the present SPLIT. Listed clips bring their own.
+        project.keeps_labels = bool(self.spec.expected)
+        self._found, self._notes = kept_apart(find_all(project, self.spec), self.spec.allow_overlap)
         self._sources = self._open()
-        self._project = project
+        self._splits: dict[str, str] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._stopped = ""
 
@@ -106,22 +112,40 @@ class Mixture:
     @cached_property
     def identity(self) -> str:
         """Of all that it draws from. Evicting a shard, or bringing it back, leaves this as it is."""
-        return digest_value([s.content or [stream.identity() for stream in s.streams] for s in self._sources])
+        sources = [s.content or [stream.identity() for stream in s.streams] for s in self._sources]
+        return digest_value([*sources, *self._notes])
 
-    def rehearse(self, skip: int) -> Iterator[SampleRef]:
+    def as_recipe(self, report: Report | None) -> MixSpec:
+        """Complete. With a whole folder's report, it also lists the clips that its conditions gave."""
+        shaping, base = self.project.settings.shaping, Path(self.spec.relative_to)
+        reads_catalog = any(source.where for source in self.spec.sources)
+        spec = self.spec.with_settings(shaping if reads_catalog else {"tar_size": shaping["tar_size"]})
+        spec = spec.model_copy(update={"sources": [from_anywhere(source, base) for source in spec.sources]})
+        listed = [
+            [
+                ListedStream(shard=stream.shard_id, split=stream.split, clips=list(stream.chosen))
+                for stream in found.streams
+                if isinstance(stream, ClipStream) and stream.chosen
+            ]
+            for found in self._found
+        ]
+        return spec.with_result(report["id"], listed) if report else spec
+
+    def rehearse(self) -> Iterator[SampleRef]:
         """The samples that will be written, with no tar read. It is exact if every stream can be counted."""
-        return (sample for _, sample, _ in self._drawn(self._open(rehearsal=True), skip))
+        return (sample for _, sample, _ in self._drawn(self._open(rehearsal=True)))
 
-    def samples(self, skip: int, read_clip: Callable[[str, str], list[Payload]]) -> Iterator[Drawn]:
+    def samples(self, read_clip: Callable[[str, str], list[Payload]]) -> Iterator[Drawn]:
         """Skipped samples are drawn but not read. `read_clip` takes a shard and a clip."""
         self._stopped = "no source had more to give"
-        for source, sample, key in self._drawn(self._sources, skip):
+        for source, sample, key in self._drawn(self._sources):
             payloads = read_clip(sample.shard_id, sample.key) if sample.shard_id else sample.read()
             clip_id = clip_id_in(sample.key)
             fields = [payload.field for payload in payloads]
             digest = digest_payloads(payloads) if clip_id and not sample.shard_id and is_whole_clip(fields) else None
             if clip_id:
                 self._require_unrefused(clip_id, digest, joints_in(payloads))
+                self._require_one_split(clip_id, sample.split)
             source.written += 1
             yield Drawn(Sample(sample.split, key, _changed(sample.key, payloads, source.spec)), clip_id, digest)
         if sum(source.written for source in self._sources) == self.spec.count:
@@ -129,12 +153,20 @@ class Mixture:
 
     def _require_unrefused(self, key: str, digest: str | None, joints: Bytes) -> None:
         """Tars named by path may have been written before the gate refused a clip."""
-        clip_id = self._project.tables.spelled(key)
-        if not (shard_id := self._project.shard_ids.get(episode_of(clip_id))):
+        clip_id = self.project.tables.spelled(key)
+        if not (shard_id := self.project.shard_ids.get(episode_of(clip_id))):
             return
         if shard_id not in self._verdicts:
-            self._verdicts[shard_id] = Shard(self._project, shard_id).current_verdict
+            self._verdicts[shard_id] = Shard(self.project, shard_id).current_verdict
         self._verdicts[shard_id].require_unrefused(clip_id, digest, joints)
+
+    def _require_one_split(self, clip_id: str, split: str) -> None:
+        """Only reading a tar without an index tells its clips."""
+        if (other := self._splits.setdefault(caseless(clip_id), split)) != split:
+            raise PointWorldError(
+                f"The sources have {clip_id} both in {other}/ and in {split}/. Split them in the same way, "
+                "or copy their folders' index/ too, with which the mixture leaves such clips out of training."
+            )
 
     def _open(self, rehearsal: bool = False) -> list[_Source]:
         return [
@@ -142,7 +174,8 @@ class Mixture:
             for number, (source, found) in enumerate(zip(self.spec.sources, self._found, strict=True))
         ]
 
-    def _drawn(self, sources: list[_Source], skip: int) -> Iterator[tuple[_Source, SampleRef, str]]:
+    def _drawn(self, sources: list[_Source]) -> Iterator[tuple[_Source, SampleRef, str]]:
+        skip = self.spec.skip
         shuffled = _shuffled(self._draws(sources), self.spec.shuffle, Random(f"{self.spec.seed}:output"))
         return islice(_keyed_apart(shuffled), skip, None if self.spec.count is None else skip + self.spec.count)
 
@@ -171,7 +204,7 @@ class Mixture:
             "written": written,
             "seed": self.spec.seed,
             "stopped": self._stopped,
-            "notes": list(dict.fromkeys(note for source in self._sources for note in source.notes)),
+            "notes": [*dict.fromkeys(note for source in self._sources for note in source.notes), *self._notes],
             "sources": [
                 {
                     "source": source.spec.name,

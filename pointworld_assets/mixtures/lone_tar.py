@@ -37,10 +37,12 @@ def is_tar(place: Destination) -> bool:
 
 @dataclass
 class LoneTar:
-    project: Project
     mixture: Mixture
-    skip: int = 0
     on_sample: Callable[[str], None] = lambda key: None
+
+    @property
+    def project(self) -> Project:
+        return self.mixture.project
 
     def plan(self, place: Destination | None) -> Plan:
         """The plan that writing it would announce and carry out. Without a place, it goes to a pipe."""
@@ -79,7 +81,7 @@ class LoneTar:
     def _rehearse(self, place: Destination | None) -> tuple[Route, Rehearsal]:
         output = place.absolute() if isinstance(place, Path) else None
         route = Route(self.project, output or place or f"pipe of {os.getpid()}", output)
-        return route, Rehearsal(route, self.mixture, self.skip, None, keeps=bool(place))
+        return route, Rehearsal(route, self.mixture, None, keeps=bool(place))
 
     def _plan(self, route: Route, rehearsal: Rehearsal) -> Plan:
         return Plan(self.project, "mix", rehearsal.prices, route.output, rehearsal.supply.at_once)

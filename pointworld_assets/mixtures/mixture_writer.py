@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
 from pointworld_assets.clips.folder import PartFacts
-from pointworld_assets.datasets.description import Description, Provenance
+from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.destination import Destination, output_folder, peek_at_folder, real_address
 from pointworld_assets.datasets.supply import Supply
 from pointworld_assets.datasets.writer import Actions, Part, Writer
@@ -20,6 +20,7 @@ from pointworld_assets.engine.status import mark_if_refused
 from pointworld_assets.fetching.prices import Price
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.rehearsal import Rehearsal
+from pointworld_assets.mixtures.spec import read_spec
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.sql import versions_read
 from pointworld_assets.training.actions import ClipActions
@@ -35,14 +36,11 @@ class MixtureWriter(Writer):
     kind = MIXTURE
     command_name = "mix"
 
-    def __init__(
-        self, project: Project, mixture: Mixture, skip: int = 0, on_sample: Callable[[str], None] = lambda key: None
-    ) -> None:
-        super().__init__(project)
+    def __init__(self, mixture: Mixture, on_sample: Callable[[str], None] = lambda key: None) -> None:
+        super().__init__(mixture.project)
         self._mixture = mixture
-        self._skip = skip
         self._on_sample = on_sample
-        self._tables = versions_read(project.tables, mixture.spec.sql)
+        self._tables = versions_read(self.project.tables, mixture.spec.sql)
         self._staged: PartFacts | None = None
 
     def part_names(self) -> list[str]:
@@ -55,10 +53,23 @@ class MixtureWriter(Writer):
         return Part(name, self._rehearsal.rows, certain=self._rehearsal.is_exact)
 
     def command(self) -> list[str]:
-        return [*self._mixture.command, *([f"--skip={self._skip}"] if self._skip else []), "-o"]
+        """A recipe that is handed on has no signed address, so only the spec can reach such a source."""
+        return (
+            [*self._mixture.command, "-o"] if self._mixture.spec.has_secrets else ["mix", self.out.recipe_address, "-o"]
+        )
+
+    def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
+        """Tars that stay keep the result that they were drawn by, since an eviction regroups a shard's clips."""
+        recipe = self._mixture.as_recipe(report)
+        if recipe.result and not self._staged and self.out.holds(self.out.recipe_name):
+            with suppress(UsageError):
+                earlier = read_spec(self.out.on_disk(self.out.recipe_name)).result
+                if earlier and (earlier.recipe, earlier.id) == (recipe.result.recipe, recipe.result.id):
+                    recipe = recipe.model_copy(update={"result": earlier})
+        return recipe.to_bytes()
 
     def identity(self) -> object:
-        return [self._mixture.spec.recorded(), self._mixture.identity, self._skip]
+        return [self._mixture.spec.recorded(), self._mixture.identity, self._mixture.spec.skip]
 
     def prepare(self, place: Destination | None) -> None:
         require_apart(self._mixture, place)
@@ -86,6 +97,9 @@ class MixtureWriter(Writer):
                 yield sample
 
         stage_tars(staging, "", MIXTURE, samples(), self.tar_size)
+        for shard_id in {row["shard_id"] for row in part.rows if not row["clip_digest"]}:  # It was judged meanwhile.
+            scanned = Shard(self.project, shard_id).digests
+            facts.digests |= {one: scanned[one] for one in of_catalog if one in scanned and one in facts.digests}
         facts.about["report"] = {"format": FORMAT, **self._mixture.report()}
         facts.about["folders"] = sorted({tar.rpartition("/")[0] for tar in self._mixture.tars})
         self._staged = facts
@@ -133,6 +147,7 @@ class MixtureWriter(Writer):
         project, facts, known = self.project, self.outcomes[MIXTURE].facts, self._is_of_the_release
         report = facts.about["report"]
         report = report | {"notes": [*report.get("notes", ()), *(project.fetch_instructions() if known else ())]}
+        report["recipe_gave"] = expected.id if (expected := self._mixture.spec.expected) else None
         folders = facts.about.get("folders", ()) if facts.clips else ()
         beside_sources = {path.name: path.read_bytes() for one in folders for path in Path(one).parent.glob("LICENSE*")}
         listed = {f"source {n}": source["source"] for n, source in enumerate(report["sources"], 1)}
@@ -147,7 +162,7 @@ class MixtureWriter(Writer):
 
     @cached_property
     def _rehearsal(self) -> Rehearsal:
-        return Rehearsal(self.route, self._mixture, self._skip, self.out)
+        return Rehearsal(self.route, self._mixture, self.out)
 
     @property
     def _is_of_the_release(self) -> bool:

@@ -7,14 +7,18 @@ from itertools import islice
 from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.folder import Folder
 from pointworld_assets.clips.stored import StoredShard, clip_sizes
+from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE
 from pointworld_assets.datasets.supply import Supply
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.mixtures.drawing import Drawn, Mixture
+from pointworld_assets.mixtures.sources import usable_under
 from pointworld_assets.mixtures.streams import ClipStream, SampleRef
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.training.tars import Payload
+from pointworld_assets.workspace.errors import BlockedError
 
 _MOST_REHEARSED = 1_000_000
 _MOST_SLACK = 64_000_000
@@ -25,13 +29,13 @@ FROM_TARS = "other tars"
 class Rehearsal:
     """Without `keeps`, the mixture goes to a pipe."""
 
-    def __init__(self, route: Route, mixture: Mixture, skip: int, folder: Folder | None, keeps: bool = True) -> None:
+    def __init__(self, route: Route, mixture: Mixture, folder: Folder | None, keeps: bool = True) -> None:
         self._route = route
         self._mixture = mixture
-        self._skip = skip
+        self._usable: dict[str, set[str]] = {}
         self._keeps = keeps
         clips = [stream for stream in mixture.streams if isinstance(stream, ClipStream)]
-        samples = list(islice(mixture.rehearse(skip), _MOST_REHEARSED)) if clips or keeps else []
+        samples = list(islice(mixture.rehearse(), _MOST_REHEARSED)) if clips or keeps else []
         self.is_exact = len(samples) < _MOST_REHEARSED and all(s.count() is not None for s in mixture.streams)
         """If not, its rows are all that it may draw, each once."""
         drawn = samples if self.is_exact else [sample for stream in clips for sample in stream]
@@ -52,7 +56,7 @@ class Rehearsal:
         room = written = 0
         if self.is_exact:
             room = sum(price.keep_bytes for price in self.prices)
-        for drawn in self._mixture.samples(self._skip, self.supply.read):
+        for drawn in self._mixture.samples(self._read):
             written += sum(payload.size + _MEMBER_OVERHEAD for payload in drawn.sample.payloads)
             if on_disk and written > room:
                 more = written - room + min(_MOST_SLACK, written // 16)
@@ -60,6 +64,16 @@ class Rehearsal:
                 room += more
             yield drawn
             on_sample(drawn.sample.key)
+
+    def _read(self, shard_id: str, clip_id: str) -> list[Payload]:
+        """A clip that a recipe lists may be of a shard that this home has not judged."""
+        if self._mixture.spec.expected:
+            if shard_id not in self._usable:
+                uuids = {row["episode_uuid"] for row in self.rows if row["shard_id"] == shard_id}
+                self._usable[shard_id] = usable_under(self._mixture.spec, self._route.judge(shard_id, uuids))
+            if clip_id not in self._usable[shard_id]:
+                raise BlockedError(f"The gate withholds {clip_id}. Run the command again, to mix the other clips.")
+        return self.supply.read(shard_id, clip_id)
 
     def _prices(self) -> list[Price]:
         prices = [price._replace(certain=self.is_exact) for price in self.supply.prices()]
@@ -74,7 +88,8 @@ def _rows(project: Project, samples: list[SampleRef]) -> list[Row]:
         by_shard[str(sample.shard_id)][sample.key] = sample.split
     for shard_id, labels in by_shard.items():
         shard = StoredShard(project.home, project.manifest.entry(shard_id))
-        for clip_id, size in clip_sizes(shard, labels).items():
-            named = {"clip_id": clip_id, "episode_uuid": episode_of(clip_id), "shard_id": shard_id}
-            rows[clip_id] = named | {"split": labels[clip_id], "clip_digest": shard.digests[clip_id], "size": size}
+        sizes, usual = clip_sizes(shard, labels), shard.entry.bytes_of(1) // CLIPS_PER_EPISODE
+        for clip_id, split in labels.items():
+            named = {"clip_id": clip_id, "episode_uuid": episode_of(clip_id), "shard_id": shard_id, "split": split}
+            rows[clip_id] = named | {"clip_digest": shard.digests.get(clip_id), "size": sizes.get(clip_id, usual)}
     return [rows[sample.key] for sample in samples]

@@ -1,6 +1,7 @@
 """A mixture's YAML file: tarmix's keys, and ours."""
 
 import math
+import os
 import re
 from itertools import accumulate
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from pointworld_assets.datasets.recipe import Ids, recipe_content, recipe_text
+from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.workspace.errors import without_secrets
-from pointworld_assets.workspace.text import read_yaml
+from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.text import parse_yaml
 
 MOST_BUFFER = 10_000_000
 MOST_COUNT = 10**15
@@ -66,17 +70,62 @@ class SourceSpec(_Strict):
         return self.where or ", ".join(map(without_secrets, self.shards or ()))
 
 
-class MixSpec(_Strict):
+class ListedStream(_Strict):
+    shard: str
+    split: str = Field(pattern="^(train|test)$")
+    clips: Ids
+
+
+class MixResult(_Strict):
+    """What a spec gave."""
+
+    recipe: str
+    """The spec's digest."""
+    id: str | None
+    sources: list[list[ListedStream]]
+    """For each source that has a condition, the clips that met it."""
+
+
+class MixSpec(RecipeSettings, _Strict):
     sources: list[SourceSpec] = Field(min_length=1, max_length=1000)
     shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
     seed: int = 0
     stop: Literal["first", "all"] = "first"
     count: int | None = Field(None, ge=0, le=MOST_COUNT)
+    skip: int = Field(0, ge=0, le=MOST_COUNT)
+    allow_overlap: bool = False
+    relative_to: str = "."
+    """The folder in which its tars are looked for, from that of its file."""
+    result: MixResult | None = None
 
     def recorded(self) -> dict[str, Any]:
-        spec = self.model_dump(mode="json")
-        for source in spec["sources"]:
-            source["shards"] = source["shards"] and list(map(without_secrets, source["shards"]))
+        """What decides how it draws from its sources."""
+        return self._public(include={"sources", "shuffle", "seed", "stop", "count"})
+
+    @property
+    def expected(self) -> MixResult | None:
+        """What it gave, unless it has been changed since."""
+        return self.result if self.result and self.result.recipe == self._digest else None
+
+    @property
+    def has_secrets(self) -> bool:
+        return any(without_secrets(name) != name for source in self.sources for name in source.shards or ())
+
+    def with_result(self, dataset_id: str | None, sources: list[list[ListedStream]]) -> Self:
+        return self.model_copy(update={"result": MixResult(recipe=self._digest, id=dataset_id, sources=sources)})
+
+    def to_bytes(self) -> bytes:
+        document = self._public(by_alias=True, exclude_defaults=True)
+        return recipe_text({"sources": document["sources"]} | document, with_result=bool(self.expected))
+
+    @property
+    def _digest(self) -> str:
+        return digest_value(self._public(exclude={"result", "tar_size"}))
+
+    def _public(self, **options: Any) -> dict[str, Any]:
+        spec = self.model_dump(mode="json", **options)
+        for source in (source for source in spec["sources"] if source.get("shards")):
+            source["shards"] = list(map(without_secrets, source["shards"]))
         return spec
 
     @property
@@ -119,4 +168,5 @@ def _count_names(pattern: str) -> int:
 
 
 def read_spec(path: Path) -> MixSpec:
-    return read_yaml(path, MixSpec)
+    spec = parse_yaml(recipe_content(str(path)), path, MixSpec)
+    return spec.model_copy(update={"relative_to": os.path.abspath(path.parent / spec.relative_to)})

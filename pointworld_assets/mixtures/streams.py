@@ -1,4 +1,4 @@
-"""Finds the tars or clips that a source names. A sample is read only when written, unless its tar cannot seek."""
+"""Streams of samples, and the tars that a source names. A sample is read late, unless its tar cannot seek."""
 
 import fnmatch
 import glob
@@ -7,19 +7,16 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import Status, describe_search, follow
+from pointworld_assets.engine.status import follow
 from pointworld_assets.mixtures.foreign_tars import foreign_samples
 from pointworld_assets.mixtures.spec import SourceSpec
-from pointworld_assets.tables.sql import clips_where, count_gaps, describe_gaps
 from pointworld_assets.training.index import SPLITS, TarIndex, index_name
 from pointworld_assets.training.opening import REPORT_FILE, BucketIndex, require_finished, require_no_other_tars
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
@@ -44,10 +41,16 @@ class SampleRef(NamedTuple):
 @dataclass(frozen=True)
 class TarStream:
     tar: Path
+    left_out: frozenset[int] = frozenset()
+    """The numbers of the samples that are passed over."""
+
+    @property
+    def split(self) -> str:
+        return _split_of(str(self.tar))
 
     def count(self) -> int | None:
         """None if only reading it would tell."""
-        return len(index) if (index := self.index) else None
+        return len(index) - len(self.left_out) if (index := self.index) else None
 
     def identity(self) -> object:
         return [self.tar.name, index.digest if (index := self.index) else stamp(self.tar)]
@@ -61,11 +64,10 @@ class TarStream:
         return TarIndex(self.tar) if os.path.exists(index_name(self.tar)) else None
 
     def __iter__(self) -> Iterator[SampleRef]:
-        split = _split_of(str(self.tar))
         if not (index := self.index):
-            yield from (SampleRef(key, split, read) for key, read in foreign_samples(self.tar))
+            yield from (SampleRef(key, self.split, read) for key, read in foreign_samples(self.tar))
             return
-        yield from _indexed_samples(index, self.tar.stat().st_size)
+        yield from _indexed_samples(index, self.tar.stat().st_size, self.left_out)
 
 
 @dataclass(frozen=True)
@@ -76,18 +78,23 @@ class RemoteStream:
     stat: Stat
     blocks: Callable[[], Generator[bytes, None, None]]
     index: BucketIndex | None = None
+    left_out: frozenset[int] = frozenset()
+
+    @property
+    def split(self) -> str:
+        return _split_of(self.address)
 
     def count(self) -> int | None:
-        return len(self.index) if self.index else None
+        return len(self.index) - len(self.left_out) if self.index else None
 
     def identity(self) -> object:
         return [self.address.rpartition("/")[2], self.index.digest if self.index else self.stat]
 
     def __iter__(self) -> Iterator[SampleRef]:
         if self.index:
-            return _indexed_samples(self.index, self.stat.size)
+            return _indexed_samples(self.index, self.stat.size, self.left_out)
         samples = foreign_samples(self.address, io.BufferedReader(RemoteReader(self.blocks)))
-        return (SampleRef(key, _split_of(self.address), read) for key, read in samples)
+        return (SampleRef(key, self.split, read) for key, read in samples)
 
 
 @dataclass(frozen=True)
@@ -133,15 +140,16 @@ class StandIn:
 
 
 def _split_of(tar: str) -> str:
-    return "test" if Path(tar).parent.name == "test" else "train"
+    return name if (name := Path(tar).parent.name) in SPLITS else "train"
 
 
-def _indexed_samples(index: TarIndex, size: int) -> Iterator[SampleRef]:
+def _indexed_samples(index: TarIndex, size: int, left_out: frozenset[int]) -> Iterator[SampleRef]:
     last = index[len(index) - 1].members[-1]
     if size > max(LEAST_TAR_BYTES, last.offset + last.size + 2048):
         raise DamagedError(f"{index.tar} holds more than its index lists. If `cat` joined tars, list them one by one.")
     for number, key in enumerate(index.keys()):
-        yield SampleRef(key, _split_of(str(index.tar)), partial(_read_indexed, index, number))
+        if number not in left_out:
+            yield SampleRef(key, _split_of(str(index.tar)), partial(_read_indexed, index, number))
 
 
 def _read_indexed(index: TarIndex, number: int) -> list[Payload]:
@@ -157,9 +165,7 @@ class Found(NamedTuple):
     """For a condition: which clips it chose, wherever their bytes are."""
 
 
-def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
-    if source.where:
-        return _catalog_streams(project, source)
+def tar_streams(project: Project, source: SourceSpec, base: Path) -> Found:
     streams, absent = list[Stream](), []
     for pattern in source.shards or ():
         if pattern.startswith("pipe:"):
@@ -198,44 +204,15 @@ def find_streams(project: Project, source: SourceSpec, base: Path) -> Found:
     return Found(streams, absent, [])
 
 
-def _catalog_streams(project: Project, source: SourceSpec) -> Found:
-    assert source.where
-    rows = clips_where(project.tables, source.where, "shard_id", "clip_id", "usable", "split")
-    chosen_split = source.split or ("all" if _asks_for_test(project, source.where) else "train")
-    splits = SPLITS if chosen_split == "all" else (chosen_split,)
-    streams, notes, content = list[Stream](), [describe_search(project), *project.tables.notes], []
-    notes += describe_gaps(count_gaps(project.tables, source.where))
-    if not source.split and (left_out := sum(row[2] and row[3] == "test" for row in rows if "test" not in splits)):
-        notes.append(f"{left_out} test clips meet {source.where!r} and were left out; `split: all` takes them too.")
-    for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):
-        shard, labels = Shard(project, shard_id), {row[1]: row[3] for row in group}
-        content.append([shard.flows_version, labels])
-        if shard.evicted and not shard.why_outdated("clips"):
-            by_split = ((split, tuple(c for c, label in labels.items() if label == split)) for split in splits)
-            streams += [ClipStream(shard_id, split, chosen) for split, chosen in by_split if chosen]
-            continue
-        if shard.why_outdated(EXPORT):
-            raise PointWorldError(
-                f"{shard_id} is not current ({Status(shard).detail}). Run {shard.command_to_renew} first."
-            )
-        for tar in (project.home.root / name for name in shard.receipts[EXPORT].outputs if name.endswith(".tar")):
-            if chosen := tuple(filter(labels.__contains__, TarIndex(tar).keys())):
-                streams.append(ClipStream(shard_id, _split_of(str(tar)), chosen, str(tar.resolve())))
-    if not streams and not source.allow_missing:
-        hint = "" if "test" in splits else " Test clips need `split: test`."
-        raise PointWorldError(f"No usable {' or '.join(splits)} clip meets {source.where!r}.{hint}")
-    return Found(streams, [], notes, content)
+def from_anywhere(source: SourceSpec, base: Path) -> SourceSpec:
+    """With the full path of each tar that was found from the working folder."""
 
+    def placed(pattern: str) -> str:
+        names = [] if scheme_of(pattern) else braceexpand(pattern, escape=False)
+        is_here = any(Path(name).is_file() and not (base / name).is_file() for name in names)
+        return os.path.abspath(pattern) if is_here else pattern
 
-def _asks_for_test(project: Project, condition: str) -> bool:
-    """By what it means: some clip meets it if it is a test clip, and would not in another split."""
-    if "split" not in condition.lower():
-        return False
-    test, train, excluded = (
-        set(clips_where(project.tables, condition, "clip_id", as_split=split))
-        for split in ("test", "train", "excluded")
-    )
-    return not test <= train & excluded
+    return source.model_copy(update={"shards": source.shards and list(map(placed, source.shards))})
 
 
 def remote_streams(names: list[str], settings: Settings) -> list[list[RemoteStream]]:

@@ -29,6 +29,7 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.fetching.route import Route
+from pointworld_assets.snapshots.gate_needs import note_needs
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, TABLES, Row
@@ -149,6 +150,7 @@ def bytes_to_store(shard: Shard, digests: Digests, sizes: Mapping[str, int]) -> 
 def capture_tables(shard: Shard, writer: BlobWriter, version: Version, chosen: set[str] | None) -> None:
     home, shard_id, has_clips = shard.home, shard.id, shard.has_table("clips")
     episodes = set(map(episode_of, chosen or ()))
+    note_needs(version, shard.verdict)
     recorded = {name: digest for r in shard.receipts.values() if not r.void for name, (_, digest) in r.outputs.items()}
     for table, declared in (TABLES | {name: own.table for name, own in version.own.items()}).items():
         if (name := table_name(table, shard_id)) not in recorded or (table in version.own and not has_clips):

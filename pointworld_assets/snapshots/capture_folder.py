@@ -50,6 +50,8 @@ def capture_folder(project: Project, writer: BlobWriter, version: Version, folde
         _require_as_released(Shard(project, shard_id), folder, held)
     version.origin, version.clips = folder.report["origin"] or {"folder": "of unknown origin"}, len(contents)
     version.settings |= folder.provenance.settings
+    if "test" in version.origin and not folder.provenance.settings.get("split"):  # SPLIT had no say in it.
+        del version.settings["split"]
     if instructed := [{"uuid": uuid, "texts": texts} for uuid, texts in sorted(folder.instructions.items()) if texts]:
         version.tables[ANNOTATIONS.name] = {RELEASE: writer.put(encode_table(ANNOTATIONS, instructed), compress=False)}
     route = Route(project, project.home.root / BLOBS)

@@ -4,11 +4,13 @@ A snapshot that came as a file says only which clips. The source, the verdict an
 """
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 
 import h5py
+from pydantic import ValidationError
 
 from pointworld_assets.clips.clip_source import Copies
 from pointworld_assets.clips.folder import CHECKOUT, Layout
@@ -17,8 +19,9 @@ from pointworld_assets.clips.snapshot_store import Snapshot, StoredActions
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import decode_joints, decode_payloads
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.datasets.description import Description, Provenance
+from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.destination import Destination, peek_at_folder
+from pointworld_assets.datasets.recipe import IdList, Recipe, SplitListing
 from pointworld_assets.datasets.supply import Supply
 from pointworld_assets.datasets.writer import Actions, Part, Writer
 from pointworld_assets.droid.fields import ROBOT_FIELDS, by_camera
@@ -33,8 +36,10 @@ from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.snapshots.capture import extras_of
 from pointworld_assets.snapshots.contents import chosen_by, digests_of, provenance_of, snapshot_source, verdict_on
+from pointworld_assets.snapshots.gate_needs import flags_needed
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.schemas import ANNOTATIONS, Row
+from pointworld_assets.tables.splits import in_split
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.training.actions import ClipActions, Gap
 from pointworld_assets.training.index import MIXTURE
@@ -42,6 +47,7 @@ from pointworld_assets.transfer.sources import Source, abilities_of
 from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.records import FORMAT, Model
+from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import repeated_flag, some_of
 
 
@@ -64,6 +70,7 @@ class Checkout(Writer):
         with_misfits: bool = False,
         excluded: Collection[str] = (),
     ) -> None:
+        project = project.for_dataset()
         super().__init__(project, layout)
         self._snapshot, self._version, self._excluded = snapshot, snapshot.version, sorted(excluded)
         self._shard_ids = [shard_id for shard_id in self._version.shards if shard_id not in excluded]
@@ -79,8 +86,21 @@ class Checkout(Writer):
         return [MIXTURE] if self._has_own_order else self._shard_ids
 
     def command(self) -> list[str]:
+        """The snapshot is this folder's recipe. The home's default settings may not let its clips through."""
         excluding = repeated_flag("--exclude", self._excluded)
-        return ["snapshot", "checkout", self._version.name, *excluding, "--format", self.layout, "--out"]
+        needed = self._flags_needed(Settings.model_validate({}))
+        return ["snapshot", "checkout", self._version.name, *excluding, *needed, "--format", self.layout, "--out"]
+
+    def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
+        """It lists the clips, so it serves in a home that lacks the snapshot."""
+        listed = rows or [row for shard_id in self._shard_ids for row in self._snapshot.contents(shard_id).values()]
+        labels = {row["clip_id"]: row["split"] for row in listed}
+        splits = SplitListing(test=in_split(labels, "test"), val=in_split(labels, "val"))
+        clips = IdList(name=f"snapshot {self._version.name}", ids=list(labels))
+        recipe = Recipe.model_validate({"list": clips, "split": splits, "format": self.layout})
+        with suppress(ValidationError):  # A stranger's file may state anything.
+            recipe = recipe.with_settings(self._version.settings)
+        return (recipe.with_result(report["id"], report["revision"]) if report else recipe).to_bytes()
 
     def identity(self) -> object:
         return [self.command(), self.with_misfits]
@@ -94,6 +114,11 @@ class Checkout(Writer):
                 )
         if self._version.imported:
             self._require_its_release()
+        if needed := self._flags_needed(self.project.settings):
+            raise PointWorldError(
+                f"This home's gate would withhold clips of {self._version.name}, which was made under other settings. "
+                f"Nothing was downloaded. Add {' '.join(needed)}"
+            )
 
     def expect(self, name: str) -> Part:
         return self._part(name, judge=False)
@@ -248,6 +273,11 @@ class Checkout(Writer):
             }
             rows[clip_id] = row | named | {"clip_digest": digests[clip_id] or written.get(clip_id)}
         return rows
+
+    def _flags_needed(self, settings: Settings) -> list[str]:
+        """Only a snapshot that came as a file is judged again."""
+        is_judged = self._version.imported and not self.with_misfits
+        return flags_needed(self._snapshot, self._shard_ids, settings) if is_judged else []
 
     def _any_is_scanned(self, name: str) -> bool:
         return any(map(self.route.predict, self._shard_ids if name == MIXTURE else [name]))

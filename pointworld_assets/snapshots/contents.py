@@ -9,7 +9,7 @@ from pointworld_assets.clips.snapshot_store import VERSIONS, Snapshot, Version, 
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import StoredEpisode, StoredFields
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.datasets.description import Provenance, describe_data
+from pointworld_assets.datasets.description import Provenance, describe_data, recipe_in_words
 from pointworld_assets.droid.calibration import Calibration
 from pointworld_assets.droid.flows import Episode, field_names
 from pointworld_assets.droid.ids import episode_of
@@ -22,8 +22,6 @@ from pointworld_assets.tables.schemas import CONTENTS
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_value, stamp
 from pointworld_assets.workspace.home import Home
-
-_COUNTS = ("clips", "missing", "samples", "left out")
 
 
 def open_stored_episode(project: Project, snapshot: Snapshot, shard_id: str, uuid: str) -> Episode:
@@ -117,7 +115,7 @@ def show_snapshots(home: Home) -> Shown:
 
 def chosen_by(version: Version) -> dict[str, object]:
     """As the README of the folder that it was made from says."""
-    return {"where": version.where, **{name: text for name, text in version.origin.items() if name not in _COUNTS}}
+    return {"where": version.where, **recipe_in_words(version.origin)}
 
 
 def _label(version: Version, table: str, edition: str) -> str:

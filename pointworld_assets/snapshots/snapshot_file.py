@@ -71,6 +71,7 @@ class _Header(BaseModel):
     where: Text | None
     origin: dict[str, Text]
     synthetic: bool
+    needs: dict[str, dict[str, Annotated[float, Field(ge=0, le=64)]]] = Field(default_factory=dict)
     own: dict[Annotated[str, Field(pattern=f"^{TABLE_NAME.pattern}$")], _OwnTable]
 
 
@@ -97,7 +98,8 @@ def _lines_of(snapshot: Snapshot) -> Iterator[object]:
     version = snapshot.version
     own = {name: table.model_dump() | {"origin": Path(table.origin).name} for name, table in version.own.items()}
     public = {
-        name: text if name in ("find", "where") else _PLACE.sub("", text) for name, text in version.origin.items()
+        name: text if name in ("find", "where", "test", "val") else _PLACE.sub("", text)
+        for name, text in version.origin.items()
     }
     stated = {
         "kind": _KIND,
@@ -174,6 +176,7 @@ def _version_of(header: _Header, name: str | None) -> Version:
     return Version(
         **header.model_dump(include={"id", "time", "message", "revision", "settings", "where", "origin", "synthetic"}),
         name=name or header.name,
+        needs=header.needs,
         parent=None,
         source="this home's SOURCE",
         with_data=False,

@@ -14,7 +14,7 @@ from pointworld_assets.engine.step import Asset, Check, Finding, Job, Picture, S
 from pointworld_assets.steps.alignment import predict
 from pointworld_assets.tables.rows import LISTED_PROBLEMS, Problem, calibration_problems, export_labels, gated_rows
 from pointworld_assets.tables.schemas import GATED_TABLES, TABLES, Row
-from pointworld_assets.tables.splits import EpisodeSplit
+from pointworld_assets.tables.splits import EpisodeSplit, ListedSplit, Split, in_split
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Inputs, table_name
@@ -59,13 +59,18 @@ class ClipsStep(Step[ClipsFacts]):
     def inputs(self, shard: Shard) -> Inputs:
         split, gate = shard.project.split_on_disk, shard.verdict.facts
         unverified = bool(gate and gate.verdicts["unverified"])
+        if self._keeps_labels(shard):
+            labelled_by = shard.receipts[self.name].inputs["SPLIT"]
+        else:
+            labelled_by = split and split.digest(shard.entry.episodes)
         return {read: shard.receipts[read].version for read in (SCAN, GATE, "cameras")} | {
-            "SPLIT": split and split.digest(shard.entry.episodes),
+            "SPLIT": labelled_by,
             "ALLOW_UNVERIFIED": unverified and allows_export("unverified", shard.settings),
         }
 
     def build(self, job: Job) -> StepResult[ClipsFacts]:
-        shard, split = job.shard, job.shard.project.fetch_split()
+        shard = job.shard
+        split = _split_in(shard.table("clips")) if self._keeps_labels(shard) else shard.project.fetch_split()
         tables = gated_rows(shard.id, shard.scan, shard.table(GATE), shard.table("cameras"), split, shard.settings)
         for table, rows in tables.items():
             job.stage_table(table, rows)
@@ -82,6 +87,12 @@ class ClipsStep(Step[ClipsFacts]):
             calibration=Problems.of(calibration_problems(tables["views"])),
         )
         return StepResult(facts, version)
+
+    def _keeps_labels(self, shard: Shard) -> bool:
+        receipt = shard.receipts.get(self.name)
+        if not (shard.project.keeps_labels and receipt):
+            return False
+        return receipt.inputs[SCAN] == shard.receipts[SCAN].version and not shard.home.why_unsound(receipt)
 
     def files(self, shard_id: str) -> list[str]:
         return [_sheet_name(shard_id), *(table_name(table, shard_id) for table in GATED_TABLES)]
@@ -127,6 +138,11 @@ def lacks_clips(
         split = shard.project.split_on_disk or EpisodeSplit(0)
         clips = [] if facts.blocked else clip_rows(shard, shard.scanned_episodes, rows, split)
     return bool(set(absent).intersection(export_labels(clips)).difference(done(rows)))
+
+
+def _split_in(clips: list[Row]) -> Split:
+    labels = {row["clip_id"]: row["split"] for row in clips}
+    return ListedSplit(in_split(labels, "test"), in_split(labels, "train", "test"))
 
 
 def _contract_problems(episodes: list[EpisodeScan]) -> Iterator[Problem]:

@@ -13,7 +13,7 @@ from pointworld_assets.steps.clips import ClipsStep, lacks_clips
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.splits import overlapping_test_clips
 from pointworld_assets.training.actions import NO_ACTIONS
-from pointworld_assets.training.index import SPLITS, metadata_name, part_globs
+from pointworld_assets.training.index import TRAINER_SPLITS, metadata_name, part_globs
 from pointworld_assets.training.tars import Sample, digest_payloads, stage_tars
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import require_free_space
@@ -60,7 +60,7 @@ class ExportStep(Step[ExportFacts]):
 
         written = stage_tars(job.staging, WDS, shard.id, samples(), shard.settings.tar_size)
         shard.add_digests(digests)
-        counts = {split: written[split] for split in SPLITS}
+        counts = {split: written[split] for split in TRAINER_SPLITS}
         overlapping = overlapping_test_clips(labels)
         return StepResult(ExportFacts(counts=counts, overlapping=overlapping, seconds=time.monotonic() - began))
 

@@ -9,7 +9,7 @@ from typing import Any
 from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.stored import GATE, SCAN, forget_learned, learned_name
 from pointworld_assets.engine.access import open_clips
-from pointworld_assets.engine.failures import forget_attempt
+from pointworld_assets.engine.failures import forget_attempt, lift_hold
 from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -33,7 +33,7 @@ from pointworld_assets.tables.user_table import (
 )
 from pointworld_assets.user_tables.loading import load_measurements
 from pointworld_assets.user_tables.measurements import Measurement
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.errors import EditedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Home, Inputs, Receipt, table_name
 from pointworld_assets.workspace.records import Model, Record
@@ -97,12 +97,45 @@ class MeasurementStep(Step[MeasuredFacts]):
     def measure(self, shard: Shard, source: ClipSource, clip_ids: list[str]) -> list[Row]:
         rows, total = self.learned(shard, shard.table(GATE)), shard.entry.raw_member_bytes
         unmeasured = [clip_id for clip_id in clip_ids if clip_id not in rows]
+        self.require_one_definition(shard.home)
         for done, clip in enumerate(open_clips(shard, source, unmeasured), 1):
             if not self.code:
                 raise UsageError(f"The code of {self.name} is not loaded. Name {self.own.origin} in MEASUREMENTS.")
             rows[clip.id] = self.code.row(clip)
             shard.project.progress(f"{shard.id} {self.name}")(total * done // len(unmeasured), total)
         return [rows[clip_id] for clip_id in clip_ids]
+
+    def from_other_code(self, home: Home) -> dict[str, Receipt]:
+        """By shard, the receipts of values that have this version and came from another content of its file."""
+        receipts = ((path.stem, home.receipt(path.stem, self.name)) for path in self.own.files(home))
+        return {
+            shard_id: receipt
+            for shard_id, receipt in (receipts if self._code_digest else ())
+            if receipt
+            and receipt.inputs["code version"] == self.code_version
+            and receipt.inputs["columns"] == self.own.columns
+            and receipt.facts.get("code_digest") not in (None, self._code_digest)
+        }
+
+    def require_one_definition(self, home: Home) -> None:
+        """Before measuring, and before a download that would measure."""
+        if count := sum(receipt.facts["rows"] for receipt in self.from_other_code(home).values()):
+            raise EditedError(f"{count} {EDITED.format(self.name)}.")
+
+    def confirm(self, home: Home) -> int:
+        """Take the stored values for those of the present code. Returns how many there are."""
+        count = 0
+        for shard_id in self.from_other_code(home):
+            with home.lock(shard_id):
+                if receipt := home.receipt(shard_id, self.name):
+                    facts = receipt.facts_as(MeasuredFacts).model_copy(update={"code_digest": self._code_digest})
+                    home.save_record(shard_id, self.name, receipt.with_facts(facts))
+                    home.back_up(shard_id, self.name)
+                    count += facts.rows
+        for scope in home.scopes() if count else ():
+            forget_attempt(home, scope, self.name)
+        lift_hold(home, self.name)
+        return count
 
     def learned_name(self, shard: Shard) -> str:
         return learned_name(shard.id, self.name, [shard.entry.digest, self.code_version, self.own.columns])
@@ -188,6 +221,21 @@ def list_tables(project: Project) -> list[dict[str, Any]]:
         | {"rows": query(project.tables, f'SELECT count(*) FROM "{own.name}"')[1][0][0]}
         for own in project.tables.own.values()
     ]
+
+
+def require_measurable(project: Project, shards: Iterable[Shard]) -> None:
+    """Raises if work on these shards would add values of an edited measurement to its old ones."""
+    shards = list(shards)
+    for step in (step for step in project.steps.values() if isinstance(step, MeasurementStep)):
+        if any(step.name in shard.due and shard.why_outdated(step.name) for shard in shards):
+            step.require_one_definition(project.home)
+
+
+def confirm_values(project: Project, name: str) -> int:
+    step = project.steps.get(name)
+    if not isinstance(step, MeasurementStep) or not entry_of(project.home, step.own):
+        raise UsageError(f"MEASUREMENTS has no measurement named {name!r}. `pointworld-assets table list` lists them.")
+    return step.confirm(project.home)
 
 
 def drop_table(project: Project, name: str) -> None:

@@ -1,6 +1,6 @@
 """Builds the rows of `cameras`, `episodes`, `clips` and `views`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,11 @@ from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
-from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.schemas import PLACE_COLUMNS, Row
 from pointworld_assets.tables.splits import Split
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.settings import Settings
+from pointworld_assets.workspace.text import encodable
 
 Problem = tuple[str, str]
 """What is wrong, and why."""
@@ -20,6 +21,7 @@ Problem = tuple[str, str]
 LISTED_PROBLEMS = 20
 MOST_EXTRINSIC_ERROR = 1e-4
 MOST_DEPTH_ERROR_MM = 10
+_NO_VALUE = ("", "none", "n/a", "nan")
 
 
 def camera_rows(root: Path, shard_id: str, episodes: Iterable[str]) -> tuple[list[Row], list[Problem]]:
@@ -64,6 +66,7 @@ def gated_rows(
             "lab": lab_of(episode.uuid),
             "task": episode.task,
             "success": episode.success,
+            **place_of(episode.attributes),
         }
         counts = {"clip_count": len(episode.clips), "frame_count": len(episode.timestamps)}
         tables["episodes"].append(shared | counts | {"scene_path": episode.scene_path})
@@ -86,6 +89,12 @@ def gated_rows(
     return tables
 
 
+def place_of(attributes: Mapping[str, object]) -> Row:
+    """The `PLACE_COLUMNS`, from a flows file's attributes."""
+    texts = {column.name: str(attributes.get(column.name)).strip() for column in PLACE_COLUMNS}
+    return {name: None if text.lower() in _NO_VALUE else encodable(text) for name, text in texts.items()}
+
+
 def export_labels(clips: list[Row]) -> dict[str, str]:
     """The split of each clip that is to be exported."""
     return {row["clip_id"]: row["split"] for row in clips if row["usable"] and row["split"] != "excluded"}
@@ -95,16 +104,19 @@ def calibration_problems(views: list[Row]) -> list[Problem]:
     """Each episode and camera whose calibration disagrees, with the first cause found."""
     problems: dict[str, str] = {}
     for view in views:
-        difference, depth_error = view["extrinsic_error"], view["depth_error_mm"]
-        if difference is None:
-            cause = "the cameras file has no extrinsic for it"
-        elif not difference <= MOST_EXTRINSIC_ERROR:
-            cause = f"the flows file's extrinsic is {difference:.2g} from the cameras file's"
-        elif depth_error is None and view["valid_fraction"]:
-            cause = "no frame-0 point projects onto valid depth"
-        elif (depth_error or 0) > MOST_DEPTH_ERROR_MM:
-            cause = f"frame-0 points miss the depth image by {depth_error:.0f} mm"
-        else:
-            continue
-        problems.setdefault(f"{episode_of(view['clip_id'])} camera {view['camera_serial']}", cause)
+        if cause := why_miscalibrated(view):
+            problems.setdefault(f"{episode_of(view['clip_id'])} camera {view['camera_serial']}", cause)
     return list(problems.items())
+
+
+def why_miscalibrated(view: Row) -> str | None:
+    difference, depth_error = view["extrinsic_error"], view["depth_error_mm"]
+    if difference is None:
+        return "the cameras file has no extrinsic for it"
+    if not difference <= MOST_EXTRINSIC_ERROR:
+        return f"the flows file's extrinsic is {difference:.2g} from the cameras file's"
+    if depth_error is None and view["valid_fraction"]:
+        return "no frame-0 point projects onto valid depth"
+    if (depth_error or 0) > MOST_DEPTH_ERROR_MM:
+        return f"frame-0 points miss the depth image by {depth_error:.0f} mm"
+    return None

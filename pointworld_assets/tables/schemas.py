@@ -37,6 +37,12 @@ _CLIP = Column("clip_id", "VARCHAR", "The published id: the episode's uuid, a hy
 _LAB = Column("lab", "VARCHAR", "The lab that recorded the episode.")
 _TASK = Column("task", "VARCHAR", "The operator's free-text task.")
 _SUCCESS = Column("success", "BOOLEAN", "Whether the operator marked the episode a success.")
+PLACE_COLUMNS = (
+    Column("scene_id", "VARCHAR", "DROID's id of the scene, which is one set-up of a robot's workplace."),
+    Column("building", "VARCHAR", "The building, as the operator named it."),
+    Column("robot_serial", "VARCHAR", "The robot's serial number."),
+)
+"""Where an episode was recorded, as its flows file says. Each is null if the file does not."""
 _SERIAL = Column("camera_serial", "VARCHAR", "The camera's serial number.")
 _VERDICT = Column("verdict", "VARCHAR", "The gate's verdict: fits, jitter, dropped_frames, misfit or unverified.")
 
@@ -84,6 +90,7 @@ TABLES = {
                 Column("clip_count", "INTEGER", "How many clips the episode has."),
                 Column("frame_count", "INTEGER", "The episode's length.", "frames"),
                 Column("scene_path", "VARCHAR", "The episode's folder in raw DROID."),
+                *PLACE_COLUMNS,
             ),
         ),
         Table(
@@ -105,6 +112,7 @@ TABLES = {
                 Column("grasps", "INTEGER", "How often the gripper goes from open to closed."),
                 Column("releases", "INTEGER", "How often the gripper goes from closed to open."),
                 Column("gripper_path_m", "DOUBLE", "The length of the gripper's path.", "m"),
+                *PLACE_COLUMNS,
             ),
         ),
         Table(
@@ -170,6 +178,7 @@ FOLDER_CLIPS = Table(
         *(column for column in TABLES["episodes"].columns if column.name == "scene_path"),
         _INSTRUCTIONS,
         Column("instruction_list", "VARCHAR[]", "The same instructions, one by one."),
+        Column("calibration_agrees", "BOOLEAN", "Whether all its cameras pass the check of that name."),
         _DIGEST,
     ),
 )
@@ -178,7 +187,7 @@ CONTENTS = Table(
     "One row per clip that a snapshot's checkout writes. No query reads it.",
     (
         _CLIP,
-        Column("split", "VARCHAR", "train or test."),
+        Column("split", "VARCHAR", "train, val or test."),
         _DIGEST,
         Column("size", "BIGINT", "About what it takes in a tar.", "bytes"),
         Column("cameras", "VARCHAR[]", "Their serial numbers."),

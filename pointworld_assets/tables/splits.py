@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_order, episode_of, key_of, parse_id
@@ -24,9 +24,13 @@ MOST_SPLIT_BYTES = 200_000_000
 
 
 class Split(ABC):
+    is_paper = False
+    excludes_some = False
+    has_val = False
+
     @abstractmethod
     def label(self, clip_id: str) -> str:
-        """`train`, `test` or `excluded`."""
+        """`train`, `val`, `test` or `excluded`."""
 
     @abstractmethod
     def digest(self, episodes: list[str]) -> str:
@@ -60,9 +64,25 @@ class EpisodeSplit(Split):
 
 
 class ListedSplit(Split):
-    """A `wds_manifest.v1` file."""
+    """Clips that are listed by id. All others are train clips, unless `include` is given and lacks them."""
 
-    def __init__(self, content: bytes, origin: object) -> None:
+    def __init__(
+        self, test: Iterable[str], include: Iterable[str] | None = None, val: Iterable[str] = (), sha256: str = ""
+    ) -> None:
+        self.test_ids = list(test)
+        self.include_ids = None if include is None else list(include)
+        self.sha256 = sha256
+        """Of the file that it came from."""
+        self.test = _by_episode(self.test_ids)
+        self.val = _by_episode(val)
+        self.include = None if self.include_ids is None else _by_episode(self.include_ids)
+        self.is_paper = sha256 == PAPER_SHA256
+        self.excludes_some = self.include is not None
+        self.has_val = bool(self.val)
+
+    @classmethod
+    def parse(cls, content: bytes, origin: object) -> "ListedSplit":
+        """From a `wds_manifest.v1` file."""
         try:
             document = json.loads(content)
         except (ValueError, RecursionError) as error:
@@ -71,28 +91,31 @@ class ListedSplit(Split):
             raise UsageError(f'The split file {origin} lacks "schema_version": "wds_manifest.v1".')
         if document.get("domain", "droid") != "droid":
             raise UsageError(f"The split file {origin} is for the domain {document['domain']!r}, not droid.")
-        self.test = _by_episode(document.get("test_clip_keys"), f"test_clip_keys in {origin}")
+        test = clip_ids_in(document.get("test_clip_keys"), f"test_clip_keys in {origin}")
         listed = document.get("include_clip_keys")
-        self.include = None if listed is None else _by_episode(listed, f"include_clip_keys in {origin}")
+        include = None if listed is None else clip_ids_in(listed, f"include_clip_keys in {origin}")
+        return cls(test, include, sha256=hashlib.sha256(content).hexdigest())
 
     def label(self, clip_id: str) -> str:
         episode, key = caseless(episode_of(clip_id)), key_of(clip_id)
         if self.include is not None and key not in self.include.get(episode, ()):
             return "excluded"
-        return "test" if key in self.test.get(episode, ()) else "train"
+        if key in self.test.get(episode, ()):
+            return "test"
+        return "val" if key in self.val.get(episode, ()) else "train"
 
     def digest(self, episodes: list[str]) -> str:
-        return digest_value(
-            [_within(self.test, episodes), None if self.include is None else _within(self.include, episodes)]
-        )
+        listed = [_within(self.test, episodes), None if self.include is None else _within(self.include, episodes)]
+        return digest_value([*listed, _within(self.val, episodes)] if self.val else listed)
 
     def test_clip_count(self, episodes: list[str]) -> int:
         return len(_within(self.test, episodes))
 
 
-def load_split(home: Home) -> Split:
-    """The `SPLIT` setting. `paper` is downloaded on first use."""
-    setting = home.settings.split
+def load_split(home: Home, setting: str | None = None) -> Split:
+    """The `SPLIT` setting, or another value of it. `paper` is downloaded on first use."""
+    if setting is None or (setting == "paper" and is_paper_split(home)):
+        setting = home.settings.split
     if setting.startswith("episode:"):
         try:
             fraction = float(setting.removeprefix("episode:"))
@@ -102,10 +125,10 @@ def load_split(home: Home) -> Split:
             raise UsageError(f"SPLIT cannot be {setting}: the fraction must be from 0 to 1, as in episode:0.1.")
         return EpisodeSplit(fraction)
     if setting == "paper":
-        return ListedSplit(_paper_copy(home) or _download_paper(home), PAPER_COPY)
+        return ListedSplit.parse(_paper_copy(home) or _download_paper(home), PAPER_COPY)
     if not Path(setting).is_file():
         raise UsageError(f"SPLIT is {setting}, which is not a file. Give paper, a split file or episode:FRACTION.")
-    return ListedSplit(read_user_file(Path(setting), MOST_SPLIT_BYTES), setting)
+    return ListedSplit.parse(read_user_file(Path(setting), MOST_SPLIT_BYTES), setting)
 
 
 def split_on_disk(home: Home) -> Split | None:
@@ -118,35 +141,60 @@ def is_paper_split(home: Home) -> bool:
     return path == Path("paper") or (path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == PAPER_SHA256)
 
 
-def overlapping_test_clips(labels: dict[str, str]) -> int:
+def holds_paper_split(home: Home) -> bool:
+    return bool(_paper_copy(home))
+
+
+def sharing_frames(clip_ids: Iterable[str], others: Iterable[str]) -> set[str]:
+    """Those of the clips that have a frame in common with one of the `others`."""
+    spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for episode, start, end in map(clip_order, others):
+        spans[episode].append((start, end))
+
+    def shares(episode: str, start: int, end: int) -> bool:
+        return any(start < other_end and other_start < end for other_start, other_end in spans.get(episode, ()))
+
+    return {clip_id for clip_id in clip_ids if shares(*clip_order(clip_id))} if spans else set()
+
+
+def in_split(labels: Mapping[str, str | None], *splits: str) -> list[str]:
+    return [clip_id for clip_id, label in labels.items() if label in splits]
+
+
+def leaking_clips(labels: Mapping[str, str | None]) -> set[str]:
+    """The train clips that share a frame with a val or test clip, and the val clips that share one with a test clip."""
+    leaking = sharing_frames(in_split(labels, "train"), in_split(labels, "val", "test"))
+    return leaking | sharing_frames(in_split(labels, "val"), in_split(labels, "test"))
+
+
+def overlapping_test_clips(labels: Mapping[str, str]) -> int:
     """How many test clips share a frame with a train clip."""
-    spans: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
-    for clip_id, label in labels.items():
-        episode, start, end = clip_order(clip_id)
-        spans[episode, label].append((start, end))
-    return sum(
-        any(start < other_end and other_start < end for other_start, other_end in spans.get((episode, "train"), ()))
-        for (episode, label), ranges in spans.items()
-        if label == "test"
-        for start, end in ranges
-    )
+    return len(sharing_frames(in_split(labels, "test"), in_split(labels, "train")))
 
 
 def _within(clips: dict[str, set[str]], episodes: Iterable[str]) -> list[str]:
     return sorted(f"{episode}-{key}" for episode in episodes for key in clips.get(caseless(episode), ()))
 
 
-def _by_episode(listed: object, origin: str) -> dict[str, set[str]]:
+def clip_ids_in(listed: object, origin: str) -> list[str]:
+    """In their published spelling. It raises at anything else."""
     if not isinstance(listed, list):
         raise UsageError(f"{origin} must be a list of clip ids.")
-    clips = defaultdict(set)
+    clip_ids = []
     for text in listed:
         if not (isinstance(text, str) and PUBLISHED_CLIP_ID.fullmatch(text)):
             parsed = parse_id(text) if isinstance(text, str) else None
             if not parsed or not parsed.key:
                 raise UsageError(f"{origin} holds {text!r}, which is not a clip id.")
             text = str(parsed)
-        clips[caseless(episode_of(text))].add(key_of(text))
+        clip_ids.append(text)
+    return clip_ids
+
+
+def _by_episode(clip_ids: Iterable[str]) -> dict[str, set[str]]:
+    clips = defaultdict(set)
+    for clip_id in clip_ids:
+        clips[caseless(episode_of(clip_id))].add(key_of(clip_id))
     return clips
 
 

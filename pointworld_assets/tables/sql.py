@@ -1,10 +1,9 @@
 """SQL over the tables, with DuckDB: whole queries, and conditions over clips (`--where`) and episodes (`--find`)."""
 
 import glob
-import json
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,6 +81,27 @@ def selected_ids(tables: Tables, sql: str, among: Candidates | None = None) -> l
         return list(dict.fromkeys(tables.spelled(str(row[names.index(column)])) for row in result.fetchall()))
 
 
+def all_of(conditions: Sequence[str], of_clips: bool) -> str:
+    """One condition that holds where all of these do: over `clips`, or else over `inventory`."""
+    if len(conditions) == 1:
+        return conditions[0]
+
+    def as_condition(sql: str) -> str:
+        if not is_select(sql):
+            try:
+                expression_of(sql)  # A stray bracket must not reach into its neighbour.
+            except duckdb.Error as error:
+                raise _explained(error, sql, TABLES) from None
+            return f"({_without_semicolon(sql)}\n)"
+        listed = "coalesce(to_json(listed)->>'clip_id', to_json(listed)->>'episode_uuid', #1::VARCHAR)"
+        source = f"FROM ({_without_semicolon(sql)}\n) AS listed"
+        if of_clips:
+            return f"list_has_any([clip_id, episode_uuid], (SELECT list({listed}) {source}))"
+        return f"episode_uuid IN (SELECT regexp_replace({listed}, '-[0-9]+:[0-9]+$', '') {source})"
+
+    return " AND ".join(map(as_condition, conditions))
+
+
 def names_in(sql: str) -> set[str]:
     """The SQL's words outside texts and comments, in lower case, with `EVERY_COLUMN` if it selects them all."""
     bare = _TEXT_OR_COMMENT.sub(" ", sql.lower())
@@ -152,7 +172,7 @@ def _is_by_shard(path: Path) -> bool:
 
 
 @contextmanager
-def as_candidates(rows: Iterable[tuple[str, list[Row]]]) -> Iterator[dict[str, Path]]:
+def as_candidates(rows: Iterable[tuple[str, Iterable[Row]]]) -> Iterator[dict[str, Path]]:
     """From each shard's rows of `clips`."""
     from pointworld_assets.tables.parquet import encode_table
 
@@ -241,7 +261,7 @@ def clips_where(
     named, order = " ".join(columns), ("shard_id", "episode_uuid", "start_frame", "end_frame")
     selected = set(selected_ids(tables, condition, among)) if is_select(condition) else None
     with _widened(tables, _CLIPS, f"{named} {condition if selected is None else ''}", as_split, among) as clips:
-        meeting = clips.filter(_expression(condition)) if selected is None else clips
+        meeting = clips.filter(expression_of(condition)) if selected is None else clips
         chosen = [*map(_column, (*columns, "clip_id", "episode_uuid"))]
         places = [duckdb.ColumnExpression(name).alias(f"by {name}") for name in order]
         rows = meeting.select(*places, *chosen).order(", ".join(f'"by {name}"' for name in order)).fetchall()
@@ -253,7 +273,7 @@ def episodes_where(tables: Tables, condition: str) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     selected = set(map(episode_in, selected_ids(tables, condition))) if is_select(condition) else None
     with _widened(tables, INVENTORY, condition if selected is None else "") as episodes:
-        meeting = episodes.filter(_expression(condition)) if selected is None else episodes
+        meeting = episodes.filter(expression_of(condition)) if selected is None else episodes
         for shard_id, uuid in sorted(meeting.select("shard_id", "episode_uuid").fetchall()):
             if selected is None or uuid in selected:
                 found.setdefault(shard_id, []).append(uuid)
@@ -271,48 +291,27 @@ def values_by_episode(tables: Tables, column: str) -> dict[str, object] | None:
     raise UsageError(f"There is no column {column} in inventory, clips or your own tables. Try lab, date or success.")
 
 
-def is_local(condition: str) -> bool:
-    """Whether a clip's own episode decides it, so that it can be tried a shard at a time."""
-    if is_select(condition):
-        return False
-    with duckdb.connect() as connection:
-        statement = f"SELECT 1 WHERE {_expression(condition)}"
-        [(text,)] = connection.execute("SELECT json_serialize_sql(?, skip_null := true)", [statement]).fetchall()
-    tree = json.loads(text)
-    return not tree["error"] and all(map(_looks_up_own_rows, _subqueries(tree)))
+def is_boolean(tables: Tables, condition: str) -> bool:
+    """SQL would also take a number for a condition."""
+    with _widened(tables, _CLIPS, condition, among={}) as clips:
+        return list(map(str, clips.select(expression_of(condition)).types)) == ["BOOLEAN"]
 
 
-def _subqueries(tree: object) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict) and tree.get("class") == "SUBQUERY":
-        yield tree
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _subqueries(part)
+def count_gaps(
+    tables: Tables, sql: str, among: Candidates | None = None, episodes: Collection[str] | None = None
+) -> dict[str, int]:
+    """For each of the user's tables that the SQL reads, how many usable clips have no value in it.
 
-
-def _looks_up_own_rows(subquery: dict[str, Any]) -> bool:
-    """As in `clip_id IN (SELECT clip_id FROM views WHERE ...)`, which may also group by that key."""
-    select = subquery["subquery"]["node"]
-    if subquery.get("comparison_type") != "COMPARE_EQUAL" or select["type"] != "SELECT_NODE":
-        return False
-    named = [subquery["child"], *select["select_list"], *select.get("group_expressions", ())]
-    keys = {expression.get("column_names", [""])[-1].lower() for expression in named}
-    table, ordering = select["from_table"], {modifier["type"] for modifier in select.get("modifiers", ())}
-    narrows = select.keys() & {"sample", "qualify"} or "sample" in table or select.get("cte_map", {}).get("map")
-    plain = table["type"] == "BASE_TABLE" and not narrows and ordering <= {"ORDER_MODIFIER", "DISTINCT_MODIFIER"}
-    picks_one = any(modifier.get("distinct_on_targets") for modifier in select.get("modifiers", ()))
-    return plain and not picks_one and keys in ({"clip_id"}, {"episode_uuid"})
-
-
-def count_gaps(tables: Tables, sql: str, among: Candidates | None = None) -> dict[str, int]:
-    """For each of the user's tables that the SQL reads, how many usable clips have no value in it."""
+    With `episodes`, only the clips of those count.
+    """
     gaps, words = {}, names_in(sql)
     for own in tables_named(tables.queryable, words):
         filled = "".join(f' AND "{column}" IS NOT NULL' for column in own.columns if column in words)
         with connect(tables, "", [own.name, "clips"], among=among) as connection:
             valued = f'SELECT {own.key} FROM "{own.name}" WHERE true{filled}'
-            [(gaps[own.name],)] = connection.sql(
-                f"SELECT count(*) FROM clips ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
-            ).fetchall()
+            lacking = f"FROM clips ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
+            counts = connection.sql(f"SELECT episode_uuid, count(*) {lacking} GROUP BY ALL").fetchall()
+            gaps[own.name] = sum(count for uuid, count in counts if episodes is None or uuid in episodes)
     return {name: count for name, count in gaps.items() if count}
 
 
@@ -327,7 +326,7 @@ def _column(name: str) -> duckdb.Expression:
     return duckdb.ColumnExpression(*name.split("."))
 
 
-def _expression(condition: str) -> duckdb.Expression:
+def expression_of(condition: str) -> duckdb.Expression:
     return duckdb.SQLExpression(_without_semicolon(condition))
 
 
@@ -343,7 +342,9 @@ def _joinable(tables: Tables, base: Table, condition: str) -> dict[Table, list[s
     # The user's tables may share a column's name. DuckDB then asks which one is meant.
     for rank in ([INVENTORY], users, [tables.queryable[REVIEWS].table]):
         for table in (table for table in rank if table.key in base.names):
-            if named := [name for name in table.names if name in unclaimed and name != table.key]:
+            # A table of an earlier release may have a column that is built in now.
+            qualified = {name for name in table.names if f"{table.name}.{name}" in condition.lower()}
+            if named := [name for name in table.names if name in unclaimed | qualified and name != table.key]:
                 found[table] = named
         unclaimed -= {name for named in found.values() for name in named}
     return found

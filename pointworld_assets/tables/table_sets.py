@@ -271,9 +271,9 @@ class HomeTables(Tables):
         return self._state_of(shard_id)
 
     def test_clips_of(self, uuid: str) -> int | None:
-        if not self._split:
+        if not self.split:
             return None
-        return ALL_OF_THEM if self._split.tests_all_of(uuid) else self._split.test_clip_count([uuid]) or 0
+        return ALL_OF_THEM if self.split.tests_all_of(uuid) else self.split.test_clip_count([uuid]) or 0
 
     def _fetch_instructions(self) -> None:
         home = self.home
@@ -287,10 +287,11 @@ class HomeTables(Tables):
             self.note(facts.coverage)
 
     def _fetch_split(self) -> None:
-        self._split = self._split or load_split(self.home)
+        self.split = self.split or load_split(self.home)
 
     @cached_property
-    def _split(self) -> Split | None:
+    def split(self) -> Split | None:
+        """What `inventory` counts test clips by. A recipe may set its own."""
         return split_on_disk(self.home)
 
     @cached_property

@@ -23,7 +23,10 @@ from pointworld_assets.workspace.text import read_user_file, some_of
 REVIEWS = "reviews"
 RECORD = "table.json"
 TABLES_SCOPE = "own-tables"
-EDITED = "clips have {} from before its file was edited (if its results differ, raise its version)"
+EDITED = (
+    "clips have {0} from before its file was edited, so no more are measured. If its results differ, raise its "
+    "version; if the stored values stand, run `pointworld-assets table confirm {0}`"
+)
 TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
 _MOST_CODE_BYTES = 10_000_000
 # A table is also an asset, and may be a step.

@@ -39,7 +39,7 @@ class ClipDataset:
     A sample is a dict of `__key__` and the decoded fields, named without their extensions. `fields` takes names or
     patterns such as `*_scene_flows`; no other field is read. `action_<name>` and `instructions` come only when they are
     named. It holds no file open, so it can be forked or pickled.
-    `holdout` sets that share of the train episodes aside, as the split `val`. `keys` restricts it to those clips.
+    `holdout` sets that share of the train episodes aside, and `val` is then those. `keys` restricts it to these clips.
     A `transform` with a parameter `rng` gets a generator that follows from the seed, the epoch and the key.
     """
 
@@ -56,8 +56,8 @@ class ClipDataset:
     ) -> None:
         if not 0 <= holdout < 1:
             raise UsageError(f"holdout must be a share from 0 to below 1, such as 0.05, not {holdout!r}.")
-        if split not in SPLITS and not (split == "val" and holdout):
-            raise UsageError(f"split must be 'train' or 'test', or 'val' with a holdout, not {split!r}.")
+        if split not in SPLITS:
+            raise UsageError(f"split must be 'train', 'val' or 'test', not {split!r}.")
         place = place_at(folder)
         self.is_remote = isinstance(place, BucketPath)
         self._fields = [fields] if isinstance(fields, str) else None if fields is None else list(fields)
@@ -69,8 +69,11 @@ class ClipDataset:
         self._transforms = [(step, _asks_for_rng(step)) for step in steps]
         self._seed, self._epoch = int(seed), SharedEpoch()
         self._action_files: dict[int, TarIndex] = {}
-        self._place, self._split = place.absolute() if isinstance(place, Path) else place, split.replace("val", "train")
+        self._place = place.absolute() if isinstance(place, Path) else place
+        self._split = "train" if split == "val" and holdout else split
         self._indexes = open_split(self._place, self._split)
+        if self._split == "val" and not self._indexes:
+            raise UsageError(f"{folder} has no val samples. Make it with `subset --val`, or pass a holdout.")
         self._starts = np.cumsum([0, *map(len, self._indexes)])
         self.fingerprint = digest_value([index.digest for index in self._indexes])
         """Equal for equal keys and bytes in equal tars, wherever the folder is."""
@@ -181,16 +184,20 @@ def _asks_for_rng(transform: Callable[..., Any]) -> bool:
 
 
 def published_keys(keys: Any) -> set[str]:
-    """From ids, or from a table that has them as a column or as its index."""
+    return {str(parse_id(str(key)) or key) for key in ([keys] if isinstance(keys, str) else ids_in_table(keys))}
+
+
+def ids_in_table(keys: Any) -> Any:
+    """A table's ids, from a column or from its index. Anything else is taken for the ids themselves."""
     columns = list(getattr(keys, "column_names", None) or getattr(keys, "columns", ()))
     levels = (
         getattr(getattr(keys, "index", None), "names", ()) if getattr(keys, "name", None) not in _ID_COLUMNS else ()
     )
     if name := next((name for name in _ID_COLUMNS if name in columns or name in levels), None):
-        keys = keys[name] if name in columns else keys.index.get_level_values(name)
-    elif hasattr(keys, "columns"):
-        raise UsageError("keys is a table with no column or index named clip_id or episode_uuid.")
-    return {str(parse_id(str(key)) or key) for key in ([keys] if isinstance(keys, str) else keys)}
+        return keys[name] if name in columns else keys.index.get_level_values(name)
+    if hasattr(keys, "columns"):
+        raise UsageError("The ids are a table with no column or index named clip_id or episode_uuid.")
+    return keys
 
 
 def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str] | None) -> NDArray[np.intp]:
@@ -203,7 +210,7 @@ def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str]
         episode = episode_of(clip_id) if PUBLISHED_CLIP_ID.fullmatch(clip_id) else clip_id
         absent.difference_update(names := list(map(caseless, (key, clip_id, episode))))
         listed = keys is None or not listed_as.keys().isdisjoint(names)
-        if listed and (split == "test" or is_held_out(episode) == (split == "val")):
+        if listed and (split == "test" or not holdout or is_held_out(episode) == (split == "val")):
             taken.append(number)
         if listed and split == "train" and episode != clip_id:
             labs[lab_of(episode)] = labs.get(lab_of(episode)) or not is_held_out(episode)
@@ -213,7 +220,7 @@ def choose_samples(stored: list[str], split: str, holdout: float, keys: set[str]
         )
         warnings.warn(message, stacklevel=3)
     if absent:
-        folder = "test" if split == "test" else "train"
+        folder = "train" if split == "val" and holdout else split
         warnings.warn(
             f"{len(absent)} of the keys are not in {folder}/: {some_of(sorted(listed_as[key] for key in absent))}.",
             stacklevel=3,

@@ -26,7 +26,9 @@ from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Record
 
-SPLITS = ("train", "test")
+SPLITS = ("train", "val", "test")
+TRAINER_SPLITS = ("train", "test")
+"""NVIDIA's trainer needs these in every folder. `val` is only where it has samples."""
 INDEX, ACTIONS = "index", "actions"
 MIXTURE = "mixture"
 """The name of a part that has clips of any shards, in an order of its own."""
@@ -71,7 +73,8 @@ def tar_globs(folder: str, part: str) -> list[str]:
 def stated_count(metadata: bytes, split: str, origin: object) -> int:
     """A part's samples in a split, as NVIDIA's trainer counts them."""
     try:
-        return operator.index(json.loads(metadata)[split]["processed_count"])
+        counts = json.loads(metadata)
+        return operator.index(counts[split]["processed_count"]) if split in (*TRAINER_SPLITS, *counts) else 0
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{origin} is damaged: it has no processed_count for {split}.") from error
 

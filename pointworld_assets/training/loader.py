@@ -56,10 +56,6 @@ class Schedule:
     remainder: Remainder
     evaluation: bool = False
 
-    @property
-    def dropped(self) -> int:
-        return self.count % (self.batch_size * self.world_size) if self.remainder == "drop" else 0
-
     def steps(self, position: int = 0) -> int:
         whole, rest = divmod(self.count - position, self.batch_size * self.world_size)
         return whole + bool(rest and self.remainder != "drop")
@@ -89,6 +85,7 @@ class ClipLoader:
     `workers` threads read ahead and run `transform`; `collate` runs in the caller's thread.
 
     `evaluation` gives each sample once over all ranks, in order, and makes every pass the same, with the same draws.
+    It is the default for `val` and `test`, where `shuffle`, `remainder`, `restart` and `endless` still say otherwise.
     """
 
     def __init__(
@@ -98,30 +95,36 @@ class ClipLoader:
         split: str,
         batch_size: int,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         workers: int = 2,
         prefetch: int = 2,
-        remainder: Remainder = "drop",
+        remainder: Remainder | None = None,
         endless: bool = False,
-        restart: bool = False,
+        restart: bool | None = None,
         fields: Iterable[str] | None = None,
         transform: Transform | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         holdout: float = 0,
         keys: Iterable[str] | None = None,
-        evaluation: bool = False,
+        evaluation: bool | None = None,
     ) -> None:
         self._rank, self._world_size = rank, world_size
         if batch_size < 1 or workers < 0 or prefetch < 0:
             raise UsageError("batch_size must be at least 1, and workers and prefetch at least 0.")
-        if remainder not in get_args(Remainder):
+        if remainder not in (None, *get_args(Remainder)):
             raise UsageError(f"remainder must be 'drop', 'pad' or 'uneven', not {remainder!r}.")
         if evaluation and endless:
             raise UsageError("evaluation=True makes one pass at a time, so it does not go with endless=True.")
         if evaluation:
             shuffle, restart, remainder = False, True, "pad" if remainder == "pad" else "uneven"
+        if evaluation is None:
+            evaluation = split != "train" and not endless
+        self._follows_state = evaluation and shuffle is None
+        """Whether it takes its order from a state that is loaded, since that may be of a shuffled pass."""
+        shuffle = not evaluation if shuffle is None else shuffle
+        remainder = remainder or ("uneven" if evaluation else "drop")
         self.dataset = ClipDataset(
             folder, split=split, fields=fields, transform=transform, holdout=holdout, keys=keys, seed=seed
         )
@@ -130,7 +133,7 @@ class ClipLoader:
         self._workers = max(workers, _REMOTE_WORKERS) if workers and self.dataset.is_remote else workers
         self._ahead = max(prefetch, -(-self._workers // batch_size))
         self._endless = endless
-        self._restart = restart
+        self._restart = evaluation if restart is None else restart
         self._collate = collate
         self._checked: Schedule | None = None
         self._epoch = self._position = 0
@@ -186,7 +189,8 @@ class ClipLoader:
         epoch, position = state.get("epoch"), state.get("position")
         if not isinstance(epoch, int) or not isinstance(position, int) or not state.keys() >= self._identity().keys():
             raise UsageError("This is not a ClipLoader's state. Pass what state_dict() returned.")
-        for name, own in (self.dataset.narrowing | self._identity()).items():
+        shuffle = bool(state["shuffle"]) if self._follows_state else self._alone.shuffle
+        for name, own in (self.dataset.narrowing | self._identity() | {"shuffle": shuffle}).items():
             if state.get(name) != own and not (
                 name == "data" and _INDEX not in state and self.dataset.had_fingerprint(state[name])
             ):
@@ -196,6 +200,7 @@ class ClipLoader:
                 )
         if not 0 <= position <= len(self.dataset):
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
+        self._alone = replace(self._alone, shuffle=shuffle)
         self._move(epoch, position, loaded=True)
         self._just_ended = bool(state.get("just_ended"))
 
@@ -288,8 +293,5 @@ class ClipLoader:
             if self._endless:
                 raise UsageError(message)
             warnings.warn(message, stacklevel=3)
-        elif schedule != self._checked and self._split != "train" and (dropped := schedule.dropped):
-            message = f"Each pass leaves out {dropped} of the {schedule.count} {self._split} samples."
-            warnings.warn(f"{message} To score them all, on the same points, pass evaluation=True.", stacklevel=3)
         self._checked = schedule
         return schedule

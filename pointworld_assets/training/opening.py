@@ -23,6 +23,7 @@ from pointworld_assets.training.index import (
     INDEX,
     METADATA_GLOB,
     SPLITS,
+    TRAINER_SPLITS,
     Entry,
     Member,
     StoredSample,
@@ -34,7 +35,7 @@ from pointworld_assets.transfer.buckets import BucketPath
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, NotFoundError, UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import Model, Record
-from pointworld_assets.workspace.text import some_of
+from pointworld_assets.workspace.text import for_shell, some_of
 from pointworld_assets.workspace.workers import MOST_THREADS, side_by_side
 
 _HEADER_BYTES = 4096
@@ -55,8 +56,8 @@ REPORT_FILE = "report.json"
 class RefusedMark(Record):
     clips: dict[str, str | None]
     """With their digests, as far as those are known."""
-    command: str | None
-    """It writes the folder again, without them."""
+    arguments: list[str] | None = None
+    """Of the command that writes the folder again, without them."""
 
 
 class ChunkMark(Record):
@@ -167,8 +168,8 @@ def open_split(folder: Path | BucketPath, split: str, leaves_out_refused: bool =
     """A caller that `leaves_out_refused` reads the gate's marks itself."""
     if isinstance(folder, BucketPath):
         return _in_bucket(folder, split, leaves_out_refused)
-    if not (folder / split).is_dir():
-        raise _no_training_folder(folder, f"{split}/")
+    if not (folder / (needed := split if split in TRAINER_SPLITS else "train")).is_dir():
+        raise _no_training_folder(folder, f"{needed}/")
     require_finished(folder, names := os.listdir(folder), leaves_out_refused)
     indexes = [TarIndex(tar) for tar in sorted((folder / split).glob("[!.]*.tar"))]
     _require_as_listed(folder, names, split, indexes)
@@ -191,7 +192,9 @@ def require_finished(folder: Path | BucketPath, names: Collection[str], leaves_o
     """`names` are those at the top of the folder. Chunks that were copied together bring all their marks."""
     marks = refused_marks(folder, names)
     if marks and not leaves_out_refused:
-        command = f"`{marks[0].command}`" if marks[0].command else "its command"
+        address = str(folder.absolute() if isinstance(folder, Path) else folder)
+        arguments = marks[0].arguments and moved_command(marks[0].arguments, address)
+        command = f"`pointworld-assets {for_shell(arguments)}`" if arguments else "its command"
         raise BlockedError(
             f"{folder} holds {sum(len(mark.clips) for mark in marks)} clips that the gate has refused since. "
             f"To mend it, run {command} again. Or copy its other clips, with `pointworld-assets subset --from`."
@@ -213,6 +216,12 @@ def require_finished(folder: Path | BucketPath, names: Collection[str], leaves_o
             f"{folder} is not whole: it holds only {len(chunks)} of a subset's {chunks[0][1]} chunks. Run the others, "
             f"or copy them here. To use it as it is, delete {some_of([found[0] for found in chunks])} there."
         )
+
+
+def moved_command(arguments: list[str], address: str) -> list[str]:
+    """The same command for the folder's present address. Its last argument is the old one."""
+    *others, old = arguments
+    return [*(address + one.removeprefix(old) if one.startswith(f"{old}/") else one for one in others), address]
 
 
 def refused_marks(folder: Path | BucketPath, names: Iterable[str]) -> list[RefusedMark]:

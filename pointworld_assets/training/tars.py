@@ -14,6 +14,7 @@ from pointworld_assets.droid.fields import digest_members
 from pointworld_assets.droid.ids import clip_id_in
 from pointworld_assets.training.index import (
     SPLITS,
+    TRAINER_SPLITS,
     Member,
     StoredSample,
     encode_index,
@@ -133,9 +134,10 @@ class TrainingWriter:
             for tar in self._open.values():
                 stack.callback(tar.abandon if error_type else tar.finish)
         if not error_type:
-            for split in SPLITS:  # The trainer lists both.
+            splits = [split for split in SPLITS if split in TRAINER_SPLITS or self.counts[split]]
+            for split in splits:
                 (self._staging.root / self._folder / split).mkdir(parents=True, exist_ok=True)
-            metadata = {"format": FORMAT, **{split: {"processed_count": self.counts[split]} for split in SPLITS}}
+            metadata = {"format": FORMAT, **{split: {"processed_count": self.counts[split]} for split in splits}}
             self._staging.write(metadata_name(self._folder, self._rank), json.dumps(metadata).encode())
 
     def add(self, split: str, key: str, payloads: Sequence[Payload]) -> None:

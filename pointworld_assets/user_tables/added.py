@@ -43,6 +43,7 @@ from pointworld_assets.workspace.text import read_user_file, some_of
 MOST_TABLE_BYTES = 200_000_000
 MOST_COLUMNS = 1000
 MOST_CELLS = 30_000_000
+_FRAME = "a frame"
 _ROW_NUMBERS = re.compile(r"|unnamed_[0-9]+|index_level_[0-9]+")
 """What pandas and R name the column that they add."""
 _NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"}
@@ -58,6 +59,17 @@ class Added(NamedTuple):
     unknown: list[str]
     """Their rows are kept, and match nothing."""
 
+    def describe(self) -> list[str]:
+        table = self.table
+        lines = [f"Added {table.name}: {self.rows} rows by {table.key}, with {describe_columns(table.columns)}."]
+        if self.unknown:
+            lines.append(f"{len(self.unknown)} ids are unknown, and match no clip: {some_of(self.unknown, 5)}.")
+        return lines
+
+
+def describe_columns(types: dict[str, str]) -> str:
+    return ", ".join(f"{name} {kind}" for name, kind in types.items())
+
 
 class Columns(NamedTuple):
     headers: list[str]
@@ -70,9 +82,12 @@ class Typed(NamedTuple):
     values: list[Any]
 
 
-def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[[str], None]) -> Added:
-    """A table of that name that came from a file is replaced."""
-    content = read_user_file(path, MOST_TABLE_BYTES)
+def add_table(home: Home, tables: Tables, name: str, given: Any, warn: Callable[[str], None]) -> Added:
+    """From a file, or from what pandas makes a frame of. A table of that name that was added before is replaced."""
+    if isinstance(given, Path | str):
+        path, content = Path(given), read_user_file(Path(given), MOST_TABLE_BYTES)
+    else:
+        path, content = Path(_FRAME), _as_parquet(given)
     saved = _as_columns(read_saved(content, path, warn), path, warn)
     place = _key_column(saved, path)
     ids = _ids(map(tables.spelled, _texts(saved.values[place])), path, warn)
@@ -92,11 +107,26 @@ def add_table(home: Home, tables: Tables, name: str, path: Path, warn: Callable[
         key=key,
         columns={name: column.type for name, column in columns.items()},
         version=hashlib.sha256(content).hexdigest(),
-        origin=short_origin(home, str(path.absolute())),
+        origin=short_origin(home, str(path.absolute())) if isinstance(given, Path | str) else _FRAME,
     )
     with home.lock(TABLES_SCOPE):
         require_no_clash(table, user_tables(home).values())
         return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
+
+
+def _as_parquet(given: Any) -> bytes:
+    import pandas as pd
+    import pyarrow as pa
+
+    try:
+        frame = pd.DataFrame(given)
+        # An index that has a name, or holds ids, is a column. Any other only numbers the rows.
+        holds_ids = any(isinstance(label, str) and id_in(label) for label in frame.index[:1])
+        if holds_ids and not any(frame.index.names) and "clip_id" not in frame:
+            frame = frame.rename_axis("clip_id")
+        return bytes(frame.rename(columns=str).to_parquet(index=any(frame.index.names)))
+    except (ValueError, TypeError, pa.ArrowException) as error:
+        raise UsageError(f"That cannot be made into a table: {error}.") from None
 
 
 def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Columns:

@@ -54,6 +54,10 @@ class MeasurementError(PointWorldError):
     """A user's measurement failed on a clip."""
 
 
+class EditedError(MeasurementError):
+    """A measurement's file has changed and its version has not, so its column could mix two definitions."""
+
+
 class AllowanceError(RepeatingError):
     """The account may download no more for now. That is no fault of the shard."""
 

@@ -1,11 +1,12 @@
 """Text to and from people: files as they save them, messages, progress, and data made inert for where it is shown."""
 
 import io
+import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,9 @@ from pointworld_assets.workspace.errors import UsageError, explain
 
 M = TypeVar("M", bound=BaseModel)
 MOST_SPEC_BYTES = 1_000_000
+MOST_RECIPE_BYTES = 200_000_000
+"""The limit for a YAML file that begins with `RECIPE_TITLE`, since a folder's recipe has its lists of ids in it."""
+RECIPE_TITLE = "# The recipe of a dataset."
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPECIAL_IN_QUOTES = re.compile(r'["$`!]|\\(?![A-Za-z])')
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
@@ -27,7 +31,7 @@ _REFRESH_SECONDS = 0.5
 def read_user_file(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(limit + 1)
+            content = file.read(min(os.fstat(file.fileno()).st_size or limit, limit) + 1)  # A pipe has no size.
     except OSError as error:
         raise UsageError(f"Cannot read {explain(error)}") from error
     if len(content) > limit:
@@ -131,9 +135,18 @@ class ProgressLine(Listener):
 
 
 def read_yaml(path: Path, model: type[M]) -> M:
+    return parse_yaml(read_user_file(path, MOST_RECIPE_BYTES), path, model)
+
+
+def parse_yaml(content: bytes, path: object, model: type[M]) -> M:
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    # libyaml reads a long list of ids quickly. Its own composer would crash on deep nesting, where Python's raises.
+    class Loader(yaml.composer.Composer, yaml.CSafeLoader):
+        def __init__(self, stream: bytes) -> None:
+            yaml.CSafeLoader.__init__(self, stream)
+            yaml.composer.Composer.__init__(self)
+
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             seen = set()
             for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
@@ -144,10 +157,13 @@ def read_yaml(path: Path, model: type[M]) -> M:
                 seen.add(key.value)
             return super().construct_mapping(node, deep)
 
+    if len(content) > MOST_SPEC_BYTES and RECIPE_TITLE.encode() not in content[:1000]:
+        raise UsageError(f"{path} is larger than the limit of {format_bytes(MOST_SPEC_BYTES)}. Is it the right file?")
     try:
-        document = yaml.load(read_user_file(path, MOST_SPEC_BYTES), Loader)
+        document = yaml.load(content, Loader)
         if not isinstance(document, dict):
-            raise UsageError(f"{path} must be a YAML mapping, with keys such as {some_of(list(model.model_fields))}.")
+            keys = [field.alias or name for name, field in model.model_fields.items()]
+            raise UsageError(f"{path} must be a YAML mapping, with keys such as {some_of(keys)}.")
         return model.model_validate(document)
     except ValidationError as error:
         raise UsageError(f"{path}: {explain(error)}.") from None
@@ -160,3 +176,17 @@ def read_yaml(path: Path, model: type[M]) -> M:
         raise UsageError(
             f"{path} is not valid YAML: {problem}" + (f" (line {mark.line + 1})." if mark else ".")
         ) from None
+
+
+def as_yaml(document: Mapping[str, Any]) -> str:
+    """In its own order. A text of several lines is shown as those lines."""
+    import yaml
+
+    class Dumper(yaml.CSafeDumper):
+        pass
+
+    def text(dumper: Dumper, value: str) -> yaml.ScalarNode:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", encodable(value), "|" if "\n" in value else None)
+
+    Dumper.add_representer(str, text)
+    return yaml.dump(dict(document), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**6)
