@@ -32,6 +32,7 @@ from pointworld_assets.tables.rows import place_of
 from pointworld_assets.tables.schemas import CONTENTS, Row
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import METADATA_GLOB, MIXTURE, part_tars
+from pointworld_assets.training.opening import REPORT_FILE
 from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
 from pointworld_assets.workspace.files import digest_value
@@ -43,6 +44,7 @@ _PARTIAL = "spot check of"
 """Among a receipt's inputs: the scan or the verdict was of only the episodes that subsets had fetched."""
 _FOUND_BY_SUBSET = "misfit.found"
 _RECIPE = ("list", "manifest entry", "SPLIT", "gate", "ALLOW_UNVERIFIED", "excluded", "quota", "condition")
+_MADE_UNDER = ("split", "max_stride", "misfit_share", "allow_unverified")
 _ACCOUNT = ("missing", "unlisted", "revision", "passed_over", "over_quota", "no_value", "share_to_pass")
 
 
@@ -92,6 +94,7 @@ def _upgrade_home(home: Home) -> None:
     for folder in list(noted_folders(home, *KINDS)):
         if folder.receipts.is_dir():
             note_folder(home, folder)
+            complete_command(home, folder)
     for folder in folders_in_home(home, SUBSET, MIXTURE):
         _upgrade_definition(folder)
     for version in list_versions(home)[0]:
@@ -277,6 +280,22 @@ def upgraded_part(home: Home, folder: Folder, entry: ShardEntry | None, receipt:
     outputs = {file: held for file, held in receipt.outputs.items() if not file.startswith(("report.json", "LICENSE"))}
     changes = {"format": HOME_FORMAT, "inputs": new_inputs, "facts": facts.stored(), "outputs": outputs}
     return receipt.model_copy(update=changes)
+
+
+def complete_command(home: Home, folder: Folder) -> None:
+    """A subset that has no recipe is mended by its noted command, which lacked the settings that it was made under."""
+    command = folder.command
+    if folder.kind != SUBSET or not command or "--allow-overlap" in command or folder.holds(folder.recipe_name):
+        return
+    settings = {}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        settings = dict(json.loads((folder.root / REPORT_FILE).read_bytes())["provenance"]["settings"])
+    split = str(settings.get("split", home.settings.split))
+    if Path(split).name == Path(home.settings.split).name:
+        settings["split"] = home.settings.split
+    flags = [f"--{name.replace('_', '-')}={settings[name]}" for name in _MADE_UNDER if name in settings]
+    folder.command = [command[0], "--allow-overlap", *flags, *command[1:]]
+    note_folder(home, folder)
 
 
 def upgraded_row(home: Home, row: Row) -> Row:

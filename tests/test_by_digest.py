@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -25,6 +26,7 @@ from pointworld_assets.workspace.errors import PointWorldError
 from tests.processes import killed_if_it_gets_to
 from tests.test_any_order import limits, toggle
 from tests.test_snapshots import recolour
+from tests.test_splits import shared_frames
 from tests.world import (
     BESIDE_SHIFTED,
     HOSTILE,
@@ -60,6 +62,7 @@ REQUESTS = [
     ["--find", "true", "--where", "start_frame >= (SELECT avg(start_frame) FROM clips)"],
     ["--find", "true", "--limit", 3],
     ["--find", "true", "--limit", 7, "--seed", 1],
+    ["--find", "true", "--test", "start_frame = 0", "--val", "scene_id:0.5"],
     ["--where", "usable"],
     ["--where", "split = 'train'"],
     ["--where", "lab = 'Beta'", "--format", "h5"],
@@ -91,9 +94,10 @@ def served(folder):
     """What readers give of a folder, by split, or None if they refuse it."""
     try:
         if not list(folder.glob("*.h5")):
-            return {split: ClipDataset(folder, split=split).clip_ids for split in ("train", "test")}
+            splits = ["train", "test", *(["val"] if list(folder.glob("val/*.tar")) else [])]
+            return {split: ClipDataset(folder, split=split).clip_ids for split in splits}
         clips = Dataset(folder).table("clips")
-        return {split: list(clips.clip_id[clips.split == split]) for split in ("train", "test")}
+        return {split: list(clips.clip_id[clips.split == split]) for split in ("train", "val", "test")}
     except PointWorldError:
         return None
 
@@ -151,9 +155,9 @@ class Datasets(RuleBasedStateMachine):
         project, rows = self.world.project(), read_rows(Path(out, "clips.parquet"))
         for row in rows:
             assert row["clip_digest"] == Shard(project, row["shard_id"]).digests[row["clip_id"]]
-            assert row["split"] == project.fetch_split().label(row["clip_id"])
+            assert row["split"] == project.fetch_split().label(row["clip_id"]) or "--test" in request
             assert row["split"] == "train" or "split = 'train'" not in request
-        assert served(Path(out)) is not None
+        assert served(Path(out)) is not None and not shared_frames({row["clip_id"]: row["split"] for row in rows})
         if "--find" in request:  # A condition alone searches the catalog, which the command may have changed.
             assert invoke("subset", *request, "--workers", 1, "--out", "world/fresh").exit_code == 0
             assert live_clips(Path("world/fresh")) == live_clips(Path(out))
@@ -165,6 +169,23 @@ class Datasets(RuleBasedStateMachine):
         if self.write("subset", "--from", source, "--where", "start_frame < 10", "--out", place, kill=kill):
             assert source != out and live_clips(Path(out)) <= live_clips(Path(source))
             self.lost -= {Path(source), Path(out)}
+
+    @rule(source=SUBSETS | st.sampled_from(["world/mixed", "world/v1"]), out=SUBSETS, kill=KILLS)
+    def follow_a_recipe(self, source, out, kill):
+        recipe = Path(source, "recipe.yaml")
+        gave = recipe.exists() and yaml.safe_load(recipe.read_text()).get("result")
+        if self.write("subset", recipe, "--workers", 1, "--out", out, kill=kill):
+            self.lost.discard(Path(out))
+            assert source == out or not gave or json.loads(Path(out, "report.json").read_text())["id"] == gave["id"]
+
+    @rule(folder=SUBSETS | st.sampled_from(["world/mixed", "world/v1"]))
+    def evict_a_folder(self, folder):
+        others = {other: live_clips(other) for other in self.folders() if other != Path(folder)}
+        assert invoke("datasets").exit_code == 0
+        if invoke("evict", folder).exit_code == 0:
+            assert not Path(folder).exists()
+            self.lost.discard(Path(folder))
+        assert {other: live_clips(other) for other in others} == others
 
     @rule(spec=st.sampled_from(SPECS), out=st.sampled_from(["world/mixed", "world/x.tar"]), kill=KILLS)
     def mix(self, spec, out, kill):

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pointworld_assets import ClipDataset, Dataset, PointWorldError, UsageError
+from pointworld_assets.clips.known_folders import _Note, known_folders
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.droid.scan import ShardScan
 from pointworld_assets.engine.materialize import materialize
@@ -122,11 +123,14 @@ def test_the_mending_command_moves_no_clip(built, choice):
 def test_an_earlier_releases_folder_is_mended_under_its_own_split():
     unpack("b98e6eb")
     world = opened("home")
-    world.cli("lineage", "drawers")
-    notes = [json.loads(path.read_text()) for path in Path("home/elsewhere").glob("*.json")]
-    [command] = [note["command"] for note in notes if note["folder"].endswith("/drawers")]
     before = labels("drawers")
-    world.set(split="episode:1"), world.cli(*command)
+    world.set(split="episode:1")
+    for path in Path("home/elsewhere").glob("*.json"):  # They name the place where the fixture was made.
+        note = _Note.load(path)
+        name = Path(note.folder).name
+        _Note(folder=str(Path(name).absolute()), kind=note.kind, command=[*note.command[:-1], name]).save(path)
+    [folder] = [one for one in known_folders(world.project().home, "subset") if one.root.name == "drawers"]
+    world.cli(*folder.command)
     assert labels("drawers") == before != {}
 
 

@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pointworld_assets import ClipDataset, ClipLoader, Dataset, SamplePoints, UsageError
-from pointworld_assets.droid.ids import clip_order, lab_of
+from pointworld_assets.droid.ids import clip_id_in, clip_order, lab_of
 from pointworld_assets.tables import splits
 from tests.world import (
     HOSTILE,
@@ -86,7 +86,8 @@ LOOSE = {"split": "by-clip.json", "misfit_share": 0.2, "max_stride": 4, "allow_u
 STRICT = {"split": "episode:0.4", "misfit_share": 0, "max_stride": 2, "allow_unverified": False}
 
 
-def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in_any_home(world):
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
+def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in_any_home(world, examples):
     world.republish(VARIED)
     clip_ids = [clip_id for spec in EPISODES for clip_id in spec.clip_ids]
     split_file(Path("by-clip.json"), clip_ids[::7])
@@ -100,7 +101,7 @@ def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in
         assert result.exit_code in (0, 1), result.output
         return labels(f"made/{out}")
 
-    @settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", 10)))
+    @settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", examples)))
     @given(
         choice=st.sampled_from(CHOICES),
         test=st.none() | st.sampled_from(SPECS),
@@ -293,7 +294,7 @@ def test_val_is_a_split_for_loaders_snapshots_and_lineage(built):
     assert tree("copy/val") == tree("out/val") != {} and report_of("copy")["id"] == loader.id
     built.cli("subset", "--find", "lab = 'Alpha'", "--out", "out")
     assert not Path("out/val").exists()
-    with pytest.raises(UsageError, match="no val samples.*--val"):
+    with pytest.raises(UsageError, match=r"no val samples.*--val"):
         ClipDataset("out", split="val")
 
 
@@ -338,7 +339,7 @@ def test_a_mixture_of_differently_split_subsets_has_no_clip_on_both_sides(built)
     assert set(tar_keys("mixed", "train")) == {PLAIN.clip_ids[3], *HOSTILE.clip_ids, *SHORT.clip_ids}
     assert "split 2 clips in different ways" in said and "Left out 4 clips" in said
     mixed(built, spec | {"allow_overlap": True})
-    assert set(tar_keys("mixed", "train")) == set(labels("a")) - set(tar_keys("b", "test"))
+    assert set(map(clip_id_in, tar_keys("mixed", "train"))) == set(labels("a")) - set(tar_keys("b", "test"))
     for folder in "ab":  # Without indexes, only reading tells.
         shutil.copytree(folder, f"bare/{folder}", ignore=shutil.ignore_patterns("index", ".*", "report.json"))
     bare = {"stop": "all", "sources": [{"shards": "bare/*/*/*.tar"}]}

@@ -149,6 +149,10 @@ class BucketFolder(OutputFolder):
     def is_ours(self) -> bool:
         return CLAIM in self._sizes and (self.bucket / CLAIM).read() == _Claim(kind=self.kind).to_bytes()
 
+    def close_to_readers(self) -> None:
+        self._delete_object(WHOLE)
+        super().close_to_readers()
+
     def listing(self) -> dict[str, int]:
         return dict(self._sizes)
 
@@ -190,9 +194,8 @@ class BucketFolder(OutputFolder):
 
     def _begin_change(self) -> None:
         if self._sealed:
-            self._delete_object(WHOLE)
-            side_by_side(self._delete_object, [name for pattern in _HELD_BACK for name in self._matching(pattern)])
             super()._begin_change()
+            side_by_side(self._delete_object, [name for pattern in _HELD_BACK for name in self._matching(pattern)])
             self._sealed = False
 
     def _mark(self, name: str, content: bytes = b"") -> None:

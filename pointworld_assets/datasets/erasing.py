@@ -21,6 +21,7 @@ def erase(home: Home, folder: OutputFolder) -> tuple[int, list[str]]:
         if not folder.uploads:
             with suppress(OSError):  # `lineage` knows it from now on by this alone.
                 remember_as_it_is(home, folder)
+        folder.close_to_readers()
         sizes = folder.listing()
         ours = _written_by_us(folder, sizes)
         # The receipts say which files are ours, so they go after them.

@@ -292,6 +292,9 @@ class OutputFolder(Folder):
         """Whether a command of its kind has written it."""
         return self.bookkeeping.is_dir()
 
+    def close_to_readers(self) -> None:
+        self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
+
     def listing(self) -> dict[str, int]:
         """The size of each file in it, by name. Locks are left out."""
         paths = (Path(parent, name) for parent, _, names in os.walk(self.root) for name in names)
@@ -310,7 +313,7 @@ class OutputFolder(Folder):
 
     def _begin_change(self) -> None:
         with self.lock(REPORT):
-            self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
+            self.close_to_readers()
             self.withdraw(REPORT, REPORT, self._description_files())
             if not self._has_new_recipe:
                 self._write_recipe(None, [])

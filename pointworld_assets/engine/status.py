@@ -17,6 +17,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.training.index import MIXTURE
 from pointworld_assets.training.opening import REFUSED_MARK
+from pointworld_assets.upgrade import complete_command
 from pointworld_assets.workspace.text import for_shell
 
 State = Literal["missing", "running", "done", "stale", "blocked", "failed", "evicted"]
@@ -186,4 +187,5 @@ def follow(project: Project, root: Path) -> None:
     """For a folder that a command reads: the home learns where it is, and marks it if need be."""
     if folder := follow_folder(project.home, root):
         with suppress(OSError):  # It may be somebody else's.
+            complete_command(project.home, folder)
             mark_if_refused(project, folder)
