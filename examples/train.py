@@ -15,14 +15,14 @@ from pointworld_assets import ClipLoader, SamplePoints, stack
 
 folder, checkpoint, epochs = sys.argv[1], Path(sys.argv[2]), 12
 shared = {
-    "holdout": 0.25,
+    "holdout": 0 if Path(folder, "val").is_dir() else 0.25,  # A folder without val/ lends some train episodes.
     "batch_size": 2,
     "fields": ["gripper_pose", "action_cartesian_velocity"],
     "transform": SamplePoints(512),
     "collate": stack,
 }
 train = ClipLoader(folder, split="train", **shared)
-val = ClipLoader(folder, split="val", evaluation=True, **shared)
+val = ClipLoader(folder, split="val", **shared)
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(12, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
