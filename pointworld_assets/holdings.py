@@ -88,10 +88,15 @@ def _describe(project: Project, folder: Folder) -> dict[str, Any]:
         "clips": len(folder.all_clips()),
         "bytes": sum(receipt.size for receipt in receipts) + retired,
         "written": written.isoformat(timespec="seconds"),
-        "recipe": recipe_in_words(report.get("origin", {})),
+        "recipe": recipe_in_words(report.get("origin", {})) | _split_of(report),
         "last_copies": lost.clips,
         "fetch_bytes": lost.download,
     }
+
+
+def _split_of(report: dict[str, Any]) -> dict[str, str]:
+    settings = (report.get("provenance") or {}).get("settings", {})
+    return {"split": str(settings["split"])} if "split" in settings else {}
 
 
 def _require_undefined(project: Project, folder: Folder) -> None:

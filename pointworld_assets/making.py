@@ -10,7 +10,7 @@ from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.description import Report
 from pointworld_assets.datasets.narrowing import FolderSubset
 from pointworld_assets.datasets.reader import FolderReader
-from pointworld_assets.datasets.recipe import Listed, Recipe, is_recipe_file, recipe_content
+from pointworld_assets.datasets.recipe import Listed, Recipe, SplitListing, is_recipe_file, recipe_content
 from pointworld_assets.datasets.report import summary_lines
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.engine.project import Project
@@ -40,6 +40,9 @@ def subset_writer(
         project = open_project(home, listener)
         if source := _open_source(project, recipe):
             return FolderSubset(project, source, recipe)
+    stated = recipe.split.name if isinstance(recipe.split, SplitListing) else recipe.split
+    if stated and Path(stated).name != Path(home.settings.split).name and home.settings.was_given("split"):
+        listener.say(f"The recipe's split, {stated}, is used, and not the home's. To change that, add --test.")
     own_split = _own_split(home)
     if own_split != home.settings.split:
         if not (recipe.split or recipe.expected):
@@ -49,18 +52,22 @@ def subset_writer(
 
 
 def last_lines(report: Report) -> list[str]:
-    return [*summary_lines(report), *audit_lines(report.get("audit")), *report["notes"]]
+    return [*summary_lines(report), *audit_lines(report.get("audit")), *report["notes"], *describe_new_id(report)]
+
+
+def describe_new_id(report: Report) -> list[str]:
+    if not report.get("id") or report.get("recipe_gave") in (None, report["id"]):
+        return []
+    return [f"When the recipe was written, it gave the id {report['recipe_gave']}."]
 
 
 def why_not_as_recipe(report: Report, recipe_file: Listed | None, out: Path | str) -> str | None:
     """If an unchanged recipe gave another id than it states. In its own folder, that is what mending does."""
-    if not report.get("id") or report.get("recipe_gave") in (None, report["id"]):
-        return None
-    if Path(str(recipe_file)).resolve().parent == Path(out).resolve():
+    if not describe_new_id(report) or Path(str(recipe_file)).resolve().parent == Path(out).resolve():
         return None
     return (
-        f"{out} is not the dataset {report['recipe_gave']} that the recipe gave when it was written. "
-        "The release or its recordings differ here, or the gate has refused some clips since."
+        f"{out} is not the dataset that the recipe gave. "
+        "The release, the recordings or a folder that it reads differ here, or the gate has refused some clips since."
     )
 
 

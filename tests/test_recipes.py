@@ -86,7 +86,9 @@ def test_every_folders_recipe_alone_gives_its_id_in_a_new_home_with_other_settin
     if kind != "mixture":
         shutil.rmtree("other")
     world.set(home="new", split="episode:1", annotations="none", measurements="none", max_stride=2, tar_size="2MB")
-    world.cli("subset", "elsewhere/recipe.yaml", "--out", "again")
+    said = world.cli("subset", "elsewhere/recipe.yaml", "--out", "again").stderr
+    assert "The recipe's max_stride of 4 is used" in said
+    assert "The recipe's split, split.json, is used" in said or kind != "instructions"
     assert report_of("again")["id"] == report_of("out")["id"] and labels("again") == labels("out")
     assert tree("again/train") == tree("out/train")
     downloads = hub.downloads()
@@ -372,7 +374,7 @@ def test_datasets_lists_every_folder_and_evict_deletes_only_what_we_wrote(world)
     }
     assert listed["all"]["id"] == report_of("all")["id"] and listed["0-9"]["recipe"]["limit"] == "2"
     assert listed["all"]["bytes"] == pytest.approx(sum(p.stat().st_size for p in Path("all").rglob("*.tar")), rel=0.05)
-    assert "the last copy of 4 clips" in world.cli("datasets").stdout
+    assert re.search(r"/all .* 4 clips .*split: episode:0.5", world.cli("datasets").stdout)
 
     world.cli("evict", "./0-9", "mixed")
     assert not Path("0-9").exists() and not Path("mixed").exists()
@@ -427,5 +429,6 @@ def test_the_scoring_loop_needs_no_shell(world):
     dataset_id = dataset.snapshot("v2", folder="second")
     assert list(dataset.snapshots().id) == [dataset_id] == list(dataset.datasets().query("clips == 7").id)
     assert dataset.lineage(dataset_id)["snapshots"] == ["v2"] and dataset.lineage(Path("second"))["clips"] == 7
+    assert dataset.subset("first/recipe.yaml", exclude=worst[:0], out="third")["id"] == first["id"]
     with pytest.raises(UsageError, match="no column or index"):
         dataset.subset(worst[["err"]], out="none")

@@ -193,7 +193,7 @@ def test_train_clips_keep_clear_of_test_clips_in_another_folder_and_before_the_q
     report = built.json("subset", *choice, "--limit", 1, "--out", "out", "--json")
     assert labels("out") == {PLAIN.clip_ids[3]: "train"} and report["taken_out"]["overlap"] == 4
     assert not any("Warning: the set has no t" in note for note in report["notes"])
-    built.cli("subset", *choice, "--allow-overlap", "--out", "out")
+    assert "4 clips share frames" in built.cli("subset", *choice, "--allow-overlap", "--out", "out").stderr
     assert len(labels("out")) == 5
 
 
@@ -344,6 +344,17 @@ def test_a_mixture_of_differently_split_subsets_has_no_clip_on_both_sides(built)
         shutil.copytree(folder, f"bare/{folder}", ignore=shutil.ignore_patterns("index", ".*", "report.json"))
     bare = {"stop": "all", "sources": [{"shards": "bare/*/*/*.tar"}]}
     assert "both in" in mixed(built, bare, out="refused", status=1) and not folder_samples("refused")
+
+
+def test_a_mixture_of_train_tars_takes_no_clip_that_another_of_their_folders_holds_out(built):
+    built.cli("subset", "--where", "true", "--test", "none", "--out", "a")
+    built.cli("subset", "--where", "true", "--test", "lab = 'Beta'", "--val", "start_frame = 15", "--out", "b")
+    mixed(
+        built, {"stop": "all", "sources": [{"shards": "a/train/*.tar"}, {"shards": "b/train/*.tar"}, {"where": True}]}
+    )
+    assert (
+        set(map(clip_id_in, labels("mixed"))) == set(tar_keys("b", "train")) == {PLAIN.clip_ids[0], *JITTERY.clip_ids}
+    )
 
 
 def test_a_mixtures_condition_keeps_clear_of_the_homes_test_clips(world):

@@ -190,7 +190,10 @@ def evict(
 
     folders = [target for target in targets or () if names_a_folder(target)]
     shards = [target for target in targets or () if target not in folders]
-    selection = Selection(shards, lab, episode, everything, narrowed(find))
+    try:
+        selection = Selection(shards, lab, episode, everything, narrowed(find))
+    except UsageError as error:
+        raise UsageError(f"{error} There is no such folder either.") if shards else error from None
     if folders and (selection or retired):
         raise UsageError("Give folders alone, or shards. --retired takes no folder.")
     if folders:

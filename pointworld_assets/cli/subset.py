@@ -142,7 +142,7 @@ def mix(
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
     from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.datasets.audit import audit_lines
-    from pointworld_assets.making import why_not_as_recipe
+    from pointworld_assets.making import describe_new_id, why_not_as_recipe
     from pointworld_assets.mixtures.drawing import Mixture
     from pointworld_assets.mixtures.lone_tar import LoneTar, is_tar
     from pointworld_assets.mixtures.mixture_writer import MixtureWriter, retiring_refused
@@ -184,7 +184,7 @@ def mix(
             f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
             f"({source['written']} written, {unread} left unread{absent})"
         )
-    say(*audit_lines(report.get("audit")), *report.get("notes", ()))
+    say(*audit_lines(report.get("audit")), *report.get("notes", ()), *describe_new_id(report))
     if difference := why_not_as_recipe(report, spec_file, output):
         raise PointWorldError(difference)
 
@@ -208,9 +208,9 @@ def datasets(as_json: Json = False) -> None:
             one["clips"],
             format_bytes(one["bytes"]),
             one["written"][:10],
-            f"the last copy of {counted(one['last_copies'], 'clip')}" if one["last_copies"] else "only copies",
+            counted(one["last_copies"], "clip") if one["last_copies"] else "none",
             "; ".join(f"{key}: {' '.join(value.split())}" for key, value in one["recipe"].items()),
         ]
         for one in found
     )
-    print_table(["id", "path", "clips", "size", "written", "holds", "recipe"], cells)
+    print_table(["id", "path", "clips", "size", "written", "last copy of", "recipe"], cells)

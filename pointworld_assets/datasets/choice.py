@@ -59,6 +59,8 @@ class Account(Model):
     over_quota: int = 0
     overlapping: int = 0
     """How many share frames with a clip that is held out."""
+    kept_overlapping: int = 0
+    """How many of those were asked for all the same, and are taken."""
     lacking_value: int = 0
     """How many have no value in a column that the splits or the balance go by."""
     no_value: dict[str, int] = Field(default_factory=dict)
@@ -77,10 +79,12 @@ class Sifted(NamedTuple):
     passed_over: int
     overlapping: int
     lacking_value: int
+    allowed_to_overlap: set[str]
 
     def account(self, taken: Collection[str], **more: Any) -> Account:
         counts = {name: getattr(self, name) for name in ("passed_over", "overlapping", "lacking_value")}
-        return Account(over_quota=len(self.offered) - len(taken), **counts, **more)
+        kept = len(self.allowed_to_overlap.intersection(taken))
+        return Account(over_quota=len(self.offered) - len(taken), kept_overlapping=kept, **counts, **more)
 
 
 def sift(clip_ids: Collection[str], labels: Labels, request: Request, matching: Values | None) -> Sifted:
@@ -90,9 +94,11 @@ def sift(clip_ids: Collection[str], labels: Labels, request: Request, matching: 
     """
     values = {one: ANY_VALUE if matching is None else matching[one] for one in clip_ids if _meets(one, matching)}
     valued = {one: value for one, value in values.items() if value is not None and labels[one]}
-    leaking = {one for one in leaking_clips(labels) if one in valued and not request.may_overlap(one)}
+    overlapping = leaking_clips(labels) & valued.keys()
+    allowed = set(filter(request.may_overlap, overlapping))
+    leaking = overlapping - allowed
     offered = {one: request.value_of(one) or value for one, value in valued.items() if one not in leaking}
-    return Sifted(offered, len(clip_ids) - len(values), len(leaking), len(values) - len(valued))
+    return Sifted(offered, len(clip_ids) - len(values), len(leaking), len(values) - len(valued), allowed)
 
 
 class Choice(NamedTuple):

@@ -99,6 +99,8 @@ def parse_holdout(split: str, spec: str | None, tables: Tables, home: Home) -> H
 def _parsed(split: str, spec: str, tables: Tables, home: Home) -> HoldOut:
     if spec.lower() in ("none", "paper"):
         return BySplit(EpisodeSplit(0) if spec.lower() == "none" else load_split(home, "paper"))
+    if spec.lower().endswith(".json"):
+        raise UsageError("A split file goes with --split")
     if match := _FRACTION.fullmatch(spec):
         column = match[1].lower()
         if not re.fullmatch(r"0|0?\.[0-9]+|1(\.0*)?", match[2]):

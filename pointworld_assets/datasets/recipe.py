@@ -1,5 +1,6 @@
 """A dataset's recipe: all that chooses its clips and their splits. It is typed, passed from Python, or a file."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
-from pointworld_assets.clips.folder import Layout
+from pointworld_assets.clips.folder import RECIPE_FILE, Layout
 from pointworld_assets.datasets.quota import Quota
 from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.droid.ids import SHARD, parse_id, scene_in
@@ -159,6 +160,8 @@ class Recipe(RecipeSettings, Quota):
             recipe = cls.model_validate(dict(base) | added | given)
         except ValidationError as error:
             raise UsageError(f"An option is wrong: {explain(error)}.") from None
+        if isinstance(recipe.listed, IdList) and not recipe.listed.ids:
+            raise UsageError("The list of ids is empty.")
         if not (recipe.listed or recipe.find or recipe.where or recipe.source):
             raise UsageError(
                 f"{listed} must give list, find or where." if listed else "Give a LIST, --find or --where."
@@ -287,9 +290,9 @@ def _named_id(text: str) -> IdList | None:
 
 def _as_list(listed: Listed) -> Path | IdList:
     if not isinstance(listed, Path | str):
-        if not (ids := list(map(str, ids_in_table(listed)))):
-            raise UsageError("The list of ids is empty.")
-        return IdList(name=IN_PYTHON, ids=ids)
+        return IdList(name=IN_PYTHON, ids=list(map(str, ids_in_table(listed))))
+    if os.path.exists(f"{listed}/{RECIPE_FILE}"):
+        raise UsageError(f"{listed} is a folder. Give its {RECIPE_FILE} or its clips.parquet, or use --from.")
     if Path(listed).is_file():
         return Path(listed).absolute()
     if isinstance(listed, str) and scene_in(listed):

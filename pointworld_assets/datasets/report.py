@@ -52,8 +52,13 @@ def build_report(
         setting = "In the recipe, misfit_share:" if request.states_the_gate else "--misfit-share"
         notes.append(
             f"Misfits block {counted(len(shares), 'shard')}. {setting} {max(shares):g} lets the clips that fit "
-            "through, with no download as long as they wait in retired/."
+            "through, with no second download."
         )
+    if (kept := sum(account.kept_overlapping for account in accounts)) and not request.is_replay:
+        cause = (
+            "--allow-overlap keeps them" if request.recipe.allow_overlap else "They are kept, since the list names them"
+        )
+        notes.append(f"{kept} clips share frames with a test or val clip, in this folder or outside it. {cause}.")
     if is_short:
         notes.append(f"The set is short of its limit: only {len(labels)} of {limit} clips match and may be taken.")
     summed = ("found", "test_clips", "test_clips_sharing_frames_with_train", "bytes", "fetched_bytes", "seconds")

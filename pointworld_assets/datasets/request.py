@@ -162,7 +162,7 @@ def search(tables: Tables, recipe: Recipe, notes: list[str], among: sql.Candidat
         request.why_empty = f"No {'listed ' if listed else ''}episode meets {recipe.chosen_by['find']!r}."
     request.notes += tables.notes
     request.why_empty = " ".join([request.why_empty, *request.notes, *sql.describe_gaps(request.gaps)])
-    for exclusion in exclusions:
+    for exclusion in (one for one in exclusions if one.ids):
         _exclude(tables, request, exclusion)
     if recipe.balance:
         _find_values(tables, request, recipe.balance, among)
@@ -216,7 +216,7 @@ def _exclude(tables: Tables, request: Request, exclusion: IdList) -> None:
     kept = [entry for entry in request.entries if not request.excludes(entry)]
     name = Path(exclusion.name).name
     if ids:
-        request.notes.append(f"Excluded all that {name} lists: {len(exclusion.ids)} ids.")
+        request.notes.append(f"Excluded {counted(len(exclusion.ids), 'id')} ({name}).")
     else:
         request.notes.append(f"Left out {some_of(sorted(shard_ids))}.")
     unknown = [entry for entry in ids if not tables.spelled.knows(entry)]

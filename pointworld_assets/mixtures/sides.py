@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from pointworld_assets.droid.ids import caseless, clip_id_in
-from pointworld_assets.mixtures.streams import ClipStream, Found, Stream
+from pointworld_assets.mixtures.streams import ClipStream, Found, Stream, TarStream
 from pointworld_assets.tables.splits import sharing_frames
 from pointworld_assets.training.index import SPLITS
 
@@ -15,20 +15,24 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     """Test comes before val, and val before train. Also gives notes on the clips that were left out.
 
     A clip gives way to itself in a split that comes before its own, and to another folder's clip there that shares a
-    frame with it. Within one folder, the overlap is what that folder's recipe asked for.
+    frame with it, even if the mixture does not draw that one. Overlap within one folder is what its recipe asked for.
     """
     streams = [stream for found in sources for stream in found.streams]
-    if len({stream.split for stream in streams}) < 2:
+    if len({(_folder_of(stream), stream.split) for stream in streams}) < 2:
         return sources, []
     clips = {id(stream): _clips_in(stream) for stream in streams}
     held: dict[tuple[str, str], set[str]] = defaultdict(set)
     for stream in streams:
         held[_folder_of(stream), stream.split].update(filter(None, clips[id(stream)]))
+    named = {place: set(clip_ids) for place, clip_ids in held.items()}
+    for folder in {stream.tar.resolve().parent.parent for stream in streams if isinstance(stream, TarStream)}:
+        for tar in (tar for split in ("val", "test") for tar in folder.glob(f"{split}/[!.]*.tar")):
+            held[str(folder), tar.parent.name].update(filter(None, _clips_in(TarStream(tar))))
     twice, overlapping = dict[tuple[str, str], set[str]](), dict[tuple[str, str], set[str]]()
-    for (folder, split), own in held.items():
-        before = {place: ids for place, ids in held.items() if SPLITS.index(place[1]) > SPLITS.index(split)}
-        elsewhere = (one for (other, _), ids in before.items() if other != folder for one in ids)
-        twice[folder, split] = own & set().union(*before.values())
+    for (folder, split), own in named.items():
+        before = [place for place in held if SPLITS.index(place[1]) > SPLITS.index(split)]
+        elsewhere = (one for place in before if place[0] != folder for one in held[place])
+        twice[folder, split] = own & set().union(*(named.get(place, ()) for place in before))
         overlapping[folder, split] = set() if allow_overlap else sharing_frames(own, elsewhere) - twice[folder, split]
 
     def narrowed(stream: Stream) -> Stream:
@@ -42,7 +46,9 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     if count := len(set().union(*twice.values())):
         notes.append(f"The sources split {count} clips in different ways. Each is kept only where it is held out.")
     if count := len(set().union(*overlapping.values())):
-        notes.append(f"Left out {count} clips that share frames with a held-out clip of another folder. {KEEPING_THEM}")
+        notes.append(
+            f"Left out {count} clips that another source's folder holds out, or that share frames with one. {KEEPING_THEM}"
+        )
     return [found._replace(streams=list(map(narrowed, found.streams))) for found in sources], notes
 
 

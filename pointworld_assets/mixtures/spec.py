@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from pointworld_assets.datasets.recipe import Ids, recipe_content, recipe_text
+from pointworld_assets.datasets.recipe import Ids, Text, recipe_content, recipe_text
 from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.workspace.errors import without_secrets
@@ -33,7 +33,7 @@ class FieldChange(_Strict):
 
 class SourceSpec(_Strict):
     shards: list[str] | None = Field(None, min_length=1)
-    where: str | None = Field(None, min_length=1)
+    where: Text = Field(None, min_length=1)
     split: Literal["train", "test", "all"] | None = None
     weight: float = Field(1, ge=0, le=1e100)
     probability: float = Field(1, ge=0, le=1)
