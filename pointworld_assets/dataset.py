@@ -23,7 +23,9 @@ from pointworld_assets.engine.selection import Names, Selection
 from pointworld_assets.engine.status import describe_notes, describe_refused
 from pointworld_assets.holdings import DATASET_KEYS, list_datasets
 from pointworld_assets.lineage import trace
-from pointworld_assets.making import last_lines, subset_writer, why_not_as_recipe
+from pointworld_assets.making import is_mixture_recipe, last_lines, subset_writer, why_not_as_recipe
+from pointworld_assets.mixtures.drawing import Mixture
+from pointworld_assets.mixtures.mixture_writer import MixtureWriter
 from pointworld_assets.snapshots.contents import open_stored_episode, stored_calibration
 from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps import open_project
@@ -169,8 +171,13 @@ class Dataset:
         options = {"limit": limit, "per_episode": per_episode, "per_shard": per_shard, "balance": balance, "seed": seed}
         options |= {"test": test, "val": val, "allow_overlap": allow_overlap, "confidence": confidence or None}
         options |= {"format": format, "source": self._folder.address if self._folder else None}
-        recipe = Recipe.of(ids, find, where, [] if exclude is None else [exclude], **options)
         place = place_at(out, self._home.settings) if out else None
+        if is_mixture_recipe(ids):
+            if find or where or exclude is not None or any(value is not None for value in options.values()):
+                raise UsageError(f"{ids} is a mixture's recipe, which takes no options.")
+            mixing = MixtureWriter(Mixture(self._to_fill(), Path(str(ids))))
+            return mixing.plan(place).as_report() if dry_run or not place else mixing.write(place)
+        recipe = Recipe.of(ids, find, where, [] if exclude is None else [exclude], **options)
         home = (self._own_home() or self._project).home if self._folder else self._to_fill().home
         work = subset_writer(home, self._progress, recipe)
         if dry_run or not place:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.folder import DEFINITION, MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.datasets.choice import FAILED
+from pointworld_assets.datasets.matching import make_request
 from pointworld_assets.datasets.recipe import Recipe
 from pointworld_assets.datasets.report import count_reasons
-from pointworld_assets.datasets.request import make_request
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.failures import Attempt
@@ -141,7 +141,7 @@ class Definition:
 
     @property
     def reads_catalog(self) -> bool:
-        return self.kind == MIXTURES or bool(self._recipe and self._recipe.searches_catalog and not self._recipe.pinned)
+        return self.kind == MIXTURES or bool(self._recipe and self._recipe.searches_catalog and not self._recipe.replay)
 
     @property
     def receipt(self) -> Receipt | None:
@@ -288,7 +288,7 @@ class Definition:
 
     def _own_recipe(self) -> Recipe:
         recipe = Recipe.of(self.path)
-        if recipe.source and not recipe.pinned:
+        if recipe.source and not recipe.replay:
             raise UsageError(f"{self.path} has `from`, which only the command `subset` takes.")
         return recipe
 

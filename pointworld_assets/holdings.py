@@ -38,6 +38,8 @@ class Evicted(NamedTuple):
 
 def list_datasets(project: Project) -> list[dict[str, Any]]:
     folders = (folder for folder in known_folders(project.home, *KINDS) if folder.bookkeeping.is_dir())
+    # As a writer opens it, a folder of an earlier release knows its clips' digests.
+    folders = (one if one.uploads else output_folder(project, one.root, one.kind) for one in folders)
     return sorted((_describe(project, folder) for folder in folders), key=lambda one: (one["written"], one["path"]))
 
 

@@ -15,7 +15,7 @@ from pointworld_assets.datasets.report import summary_lines
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.engine.project import Project
 from pointworld_assets.steps import open_project
-from pointworld_assets.tables.splits import holds_paper_split
+from pointworld_assets.tables.splits import holds_paper_split, labelling_split, note_labelling_split
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
@@ -39,6 +39,8 @@ def subset_writer(
     if recipe.source:
         project = open_project(home, listener)
         if source := _open_source(project, recipe):
+            if home.settings.split != load_settings(home=home.root).split:
+                listener.say("--from keeps the folder's splits, whatever --split says. To change them, give --test.")
             return FolderSubset(project, source, recipe)
     stated = recipe.split.name if isinstance(recipe.split, SplitListing) else recipe.split
     if stated and Path(stated).name != Path(home.settings.split).name and home.settings.was_given("split"):
@@ -48,22 +50,20 @@ def subset_writer(
         if not (recipe.split or recipe.expected):
             recipe = recipe.model_copy(update={"split": home.settings.split})
         home = Home(home.settings.model_copy(update={"split": own_split}))
-    return Subset(open_project(home, listener, load=recipe.needs_measurements), recipe, chunk, workers)
+    subset = Subset(open_project(home, listener, load=recipe.needs_measurements), recipe, chunk, workers)
+    if not home.table_files("clips"):
+        note_labelling_split(home)
+    return subset
 
 
 def last_lines(report: Report) -> list[str]:
-    return [*summary_lines(report), *audit_lines(report.get("audit")), *report["notes"], *describe_new_id(report)]
-
-
-def describe_new_id(report: Report) -> list[str]:
-    if not report.get("id") or report.get("recipe_gave") in (None, report["id"]):
-        return []
-    return [f"When the recipe was written, it gave the id {report['recipe_gave']}."]
+    return [*summary_lines(report), *audit_lines(report.get("audit")), *report["notes"]]
 
 
 def why_not_as_recipe(report: Report, recipe_file: Listed | None, out: Path | str) -> str | None:
     """If an unchanged recipe gave another id than it states. In its own folder, that is what mending does."""
-    if not describe_new_id(report) or Path(str(recipe_file)).resolve().parent == Path(out).resolve():
+    is_another = report.get("id") and report.get("recipe_gave") not in (None, report["id"])
+    if not is_another or Path(str(recipe_file)).resolve().parent == Path(out).resolve():
         return None
     return (
         f"{out} is not the dataset that the recipe gave. "
@@ -74,20 +74,28 @@ def why_not_as_recipe(report: Report, recipe_file: Listed | None, out: Path | st
 def _open_source(project: Project, recipe: Recipe) -> FolderReader | None:
     """None if the recipe lists its clips and the folder cannot give them. They then come from the release."""
     assert recipe.source
-    pinned = recipe.expected.clip_ids if recipe.expected else []
+    listed = recipe.expected.clip_ids if recipe.expected else []
+    if listed and recipe.trajectories == "none" and project.settings.trajectories != "none":
+        return None  # No gate has seen them, and this home has one.
     try:
         source = FolderReader(place_at(recipe.source), project, leaves_out_refused=True)
     except (PointWorldError, OSError):
-        if pinned:
+        if listed:
             return None
         raise
-    return source if source.rows.keys() >= set(pinned) else None
+    return source if source.rows.keys() >= set(listed) else None
 
 
 def _own_split(home: Home) -> str:
     """What labels the catalog: the SPLIT of the environment or the settings file, and not that of one call.
 
-    A home that has never had one goes by the call's, so that it needs no download of the paper's.
+    A home that sets none goes by the last that labelled it. At first that is the call's, which spares a download.
     """
-    standing = load_settings(home=home.root)
-    return standing.split if standing.was_given("split") or holds_paper_split(home) else home.settings.split
+    standing, given = load_settings(home=home.root), home.settings.split
+    if given == standing.split or standing.was_given("split"):
+        return standing.split
+    if earlier := labelling_split(home):
+        return earlier
+    if holds_paper_split(home):
+        return standing.split
+    return given

@@ -26,7 +26,7 @@ from pointworld_assets.steps.confidence import (
 from pointworld_assets.steps.measurement import require_measurable
 from pointworld_assets.steps.release import back_up_release, needs_pinning, pin_release
 from pointworld_assets.steps.whole_home import HOME_STEPS
-from pointworld_assets.tables.splits import is_paper_split
+from pointworld_assets.tables.splits import is_paper_split, note_labelling_split
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
 from pointworld_assets.workspace.text import for_terminal
 from pointworld_assets.workspace.workers import DEFAULT_WORKERS
@@ -107,6 +107,7 @@ def run(
     shards = [Shard(project, shard_id) for shard_id in select(project)]
     if shards:
         project.fetch_split()
+        note_labelling_split(home)
     again = {shard.id for shard in shards if recheck or should_refetch_trajectories(shard)}
     todo = {shard.id: shard.entry.packed_bytes for shard in shards if shard.todo or shard.id in again}
     for shard in shards:

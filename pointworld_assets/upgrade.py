@@ -30,12 +30,13 @@ from pointworld_assets.droid.trajectories import SeenFile, Trajectories, stated_
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import place_of
 from pointworld_assets.tables.schemas import CONTENTS, Row
+from pointworld_assets.tables.splits import in_split
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import METADATA_GLOB, MIXTURE, part_tars
 from pointworld_assets.training.opening import REPORT_FILE
 from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
-from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.files import digest_bytes, digest_value, write_atomic
 from pointworld_assets.workspace.home import RETIRED, WDS, Home, Receipt, table_name
 from pointworld_assets.workspace.records import HOME_FORMAT, Model, Record
 
@@ -283,19 +284,37 @@ def upgraded_part(home: Home, folder: Folder, entry: ShardEntry | None, receipt:
 
 
 def complete_command(home: Home, folder: Folder) -> None:
-    """A subset that has no recipe is mended by its noted command, which lacked the settings that it was made under."""
+    """A folder that has no recipe is mended by its noted command, which lacked the settings that it was made under."""
     command = folder.command
-    if folder.kind != SUBSET or not command or "--allow-overlap" in command or folder.holds(folder.recipe_name):
+    if folder.kind == CHECKOUT or not command or folder.holds(folder.recipe_name):
+        return
+    if any(word == "--allow-overlap" or word.startswith("--split=") for word in command):
         return
     settings = {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         settings = dict(json.loads((folder.root / REPORT_FILE).read_bytes())["provenance"]["settings"])
-    split = str(settings.get("split", home.settings.split))
-    if Path(split).name == Path(home.settings.split).name:
+    split = str(settings.get("split", ""))
+    if split == Path(home.settings.split).name:
         settings["split"] = home.settings.split
+    elif split != "paper" and not split.startswith("episode:") and (settings or folder.kind == SUBSET):
+        settings["split"] = _split_file_of(home, folder)
     flags = [f"--{name.replace('_', '-')}={settings[name]}" for name in _MADE_UNDER if name in settings]
-    folder.command = [command[0], "--allow-overlap", *flags, *command[1:]]
+    folder.command = [command[0], *(["--allow-overlap"] if folder.kind == SUBSET else []), *flags, *command[1:]]
     note_folder(home, folder)
+
+
+def _split_file_of(home: Home, folder: Folder) -> Path:
+    """In place of one whose path was not recorded: it has the folder's own clips, in the splits that they have."""
+    labels = {one: split for part in folder.parts().values() if part for one, split in _labels_in(part).items()}
+    listed = {"test_clip_keys": in_split(labels, "test"), "include_clip_keys": list(labels)}
+    content = json.dumps({"schema_version": "wds_manifest.v1", **listed}).encode()
+    write_atomic(path := home.root / "elsewhere" / f"{digest_bytes(content)}.split", content)
+    return path
+
+
+def _labels_in(receipt: Receipt) -> dict[str, str]:
+    clips = receipt.facts.get("clips")
+    return clips if isinstance(clips, dict) else {}
 
 
 def upgraded_row(home: Home, row: Row) -> Row:

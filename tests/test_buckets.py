@@ -189,3 +189,12 @@ def test_the_loader_reads_by_ranges_side_by_side_and_checks_and_retries(world, s
     s3.fail("ours", *[500] * 9)
     with pytest.raises(PointWorldError, match="6 attempts"):
         dataset[0]
+
+
+def test_a_recipe_in_a_bucket_makes_its_dataset_again_and_evict_empties_the_prefix(built, s3):
+    made = built.json("subset", "--where", "true", "--val", "lab = 'Beta'", "--out", s3.address("set"), "--json")
+    assert built.json("subset", s3.address("set/recipe.yaml"), "--out", "again", "--json")["id"] == made["id"]
+    assert len(ClipDataset(s3.address("set"), split="val")) == made["audit"]["splits"]["val"]["clips"]
+    assert [one["id"] for one in built.json("datasets", "--json")] == [made["id"]] * 2
+    built.cli("evict", s3.address("set"))
+    assert not s3.tree("set") and len(built.json("datasets", "--json")) == 1

@@ -38,7 +38,9 @@ from tests.world import (
     UNRECORDED,
     EpisodeSpec,
     data_files,
+    flip_byte,
     tree,
+    way_past,
 )
 
 MANY = [
@@ -93,8 +95,7 @@ def test_every_folders_recipe_alone_gives_its_id_in_a_new_home_with_other_settin
     assert tree("again/train") == tree("out/train")
     downloads = hub.downloads()
     assert downloads == sorted(set(downloads)) != []
-    world.set(home="third"), world.cli("subset", "again/recipe.yaml", "--out", "third time")
-    assert report_of("third time")["id"] == report_of("out")["id"]
+    assert Dataset("third").subset("again/recipe.yaml", out="third time")["id"] == report_of("out")["id"]
 
 
 def test_a_recipe_that_is_changed_chooses_afresh(built):
@@ -107,6 +108,42 @@ def test_a_recipe_that_is_changed_chooses_afresh(built):
     assert built.json("status", "--json")["folders"][0]["state"] == "current"
     built.cli("subset", recipe, "--out", "out")
     assert set(map(lab_of, labels("out"))) == {"Beta"}
+
+
+def test_growth_keeps_the_clips_although_the_catalog_has_grown(world):
+    world.republish(MANY), world.build("shard-000005")
+    world.cli("subset", "--where", "true", "--limit", 4, "--out", "v1"), world.build()
+    world.cli("subset", "v1/recipe.yaml", "--limit", 6, "--out", "v2")
+    world.cli("subset", "--where", "true", "--limit", 6, "--out", "afresh")
+    assert labels("v1").items() < labels("v2").items() and not labels("v1").keys() < labels("afresh").keys()
+    world.cli("subset", "v2/recipe.yaml", "--limit", 7, "--out", "v3")
+    assert labels("v2").items() < labels("v3").items() and len(labels("v3")) == 7
+
+
+def test_the_way_past_a_failed_shard_works_in_a_home_that_lacks_the_recipes_table(built):
+    Dataset().add_table("scores", {"clip_id": EXPORTED, "err": [0.1, 0.9] * 5})
+    built.cli("subset", *GOOD, "--where", "err < 0.5", "--out", "out")
+    built.set(home="other"), flip_byte(built.part(S1))
+    built.cli(*way_past(built.cli("subset", "out/recipe.yaml", "--out", "again", status=1).stderr))
+    assert labels("again") == {
+        one: split for one, split in labels("out").items() if one in PLAIN.clip_ids + HOSTILE.clip_ids
+    }
+
+
+def test_mended_clips_come_back_once_the_gate_clears_them(built):
+    built.cli("subset", "--where", "true", "--out", "out"), shutil.copy(built.trajectory(JITTERY), "sound.h5")
+    before = report_of("out")["id"]
+    built.spoil_trajectory(JITTERY)
+    assert f"it gave the id {before}" in built.cli("subset", "out/recipe.yaml", "--out", "out").stderr
+    shutil.copy("sound.h5", built.trajectory(JITTERY)), built.cli("subset", "out/recipe.yaml", "--out", "out")
+    assert report_of("out")["id"] == before
+
+
+@pytest.mark.parametrize("text", ["exclude: 7", "exclude: [1, 2]", "list: 5", "list: []", 'list: "a\\0"', "test: [a]"])
+def test_a_mistake_in_a_recipe_is_told_in_plain_words(world, text):
+    Path("mine.yaml").write_text(f"find: true\n{text}")
+    said = world.cli("subset", "mine.yaml", "--out", "out", status=2).stderr
+    assert text.partition(":")[0] in said and "union" not in said
 
 
 @pytest.mark.parametrize("choice", [GOOD, ["--where", "true"]])
@@ -122,9 +159,11 @@ def test_the_mending_command_moves_no_clip(built, choice):
     assert labels("moved") == dict.fromkeys([*PLAIN.clip_ids, *HOSTILE.clip_ids], "test")
 
 
-def test_an_earlier_releases_folder_is_mended_under_its_own_split():
+@pytest.mark.parametrize("recorded", ["episode:0", "a-file-that-is-gone.json"])
+def test_an_earlier_releases_folder_is_mended_under_its_own_split(recorded):
     unpack("b98e6eb")
-    world = opened("home")
+    world, report = opened("home"), Path("drawers/report.json")
+    report.write_text(report.read_text().replace("episode:0", recorded))
     before = labels("drawers")
     world.set(split="episode:1")
     for path in Path("home/elsewhere").glob("*.json"):  # They name the place where the fixture was made.
@@ -158,10 +197,12 @@ def test_a_recipe_says_when_it_cannot_give_its_dataset(built):
     assert set(labels("a")).isdisjoint(JITTERY.clip_ids)
 
 
-def test_a_recipe_without_the_gate_lets_no_misfit_through_where_there_is_one(world):
+@pytest.mark.parametrize("folder", ["out", "copy"])
+def test_a_recipe_without_the_gate_lets_no_misfit_through_where_there_is_one(world, folder):
     world.cli("subset", "--find", "true", "--trajectories", "none", "--out", "out")
+    world.cli("subset", "--from", "out", "--out", "copy")
     world.set(home="gated", trajectories=world.raw)
-    world.cli("subset", "out/recipe.yaml", "--out", "again", status=1)
+    world.cli("subset", f"{folder}/recipe.yaml", "--out", "again", status=1)
     assert sorted(labels("again")) == sorted([*EXPORTED, *UNRECORDED.clip_ids])
 
 
@@ -385,6 +426,26 @@ def test_datasets_lists_every_folder_and_evict_deletes_only_what_we_wrote(world)
         world.json("datasets", "--json") == []
         and len(world.json("lineage", listed["all"]["id"], "--json")["clips"]) == 10
     )
+
+
+def test_evict_keeps_changed_files_and_reaches_tars_on_another_disk(built):
+    built.cli("subset", "--where", "true", "--out", "out")
+    shutil.move("out/train", "disk"), Path("out/train").symlink_to("../disk"), Path("disk/empty").mkdir()
+    changed = ["README.md", f"test/{S0}-test-00000.tar"]
+    for name in changed:
+        flip_byte(f"out/{name}")
+    Path("out/.pointworld-notes.txt").write_text("mine")
+    built.cli("evict", "out")
+    assert tree("out").keys() == {*changed, ".pointworld-notes.txt"} and list(Path("disk").iterdir()) == [
+        Path("disk/empty")
+    ]
+
+
+def test_an_earlier_releases_folder_knows_its_copies():
+    unpack("b98e6eb")
+    world = opened("home")
+    shutil.copytree("recorded", "copy"), world.cli("lineage", "recorded"), world.cli("lineage", "copy")
+    assert [one["last_copies"] for one in world.json("datasets", "--json")] == [0, 0]
 
 
 def test_evict_leaves_alone_what_is_no_dataset_or_would_come_back(built):

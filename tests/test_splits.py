@@ -176,14 +176,15 @@ def test_a_fraction_holds_out_whole_values_and_test_and_val_both_get_theirs(worl
     assert all(4 <= count <= 16 for count in clips.groupby("split").scene_id.nunique()) and clips.split.nunique() == 3
 
 
-def test_a_clip_whose_scene_is_unknown_is_in_no_split(world):
+@pytest.mark.parametrize("spec", ["scene_id:0.5", "scene_id = '1'"])
+def test_a_clip_whose_scene_is_unknown_is_in_no_split(world, spec):
     def forget_the_scene(spec, path):
         with h5py.File(path, "r+") as file:
             if spec == PLAIN:
                 del file.attrs["scene_id"]
 
     world.republish(edit=forget_the_scene)
-    report = world.json("subset", "--find", "lab = 'Alpha'", "--test", "scene_id:0.5", "--out", "out", "--json")
+    report = world.json("subset", "--find", "lab = 'Alpha'", "--test", spec, "--out", "out", "--json")
     assert (set(labels("out")), report["taken_out"]["no_value"]) == (set(JITTERY.clip_ids), len(PLAIN.clip_ids))
 
 
@@ -234,6 +235,18 @@ def test_a_subset_never_changes_the_homes_labels(world, way):
         assert set(world.column(f"SELECT split FROM clips WHERE episode_uuid = '{JITTERY.uuid}'")) == {"train"}
 
 
+def test_a_home_that_sets_no_split_keeps_the_one_that_labelled_it(world):
+    world.cli("run", "0", "--split", "episode:0"), world.set(split="")
+    world.cli("subset", "--find", "lab = 'Alpha'", "--split", "episode:1", "--out", "out")
+    assert set(labels("out").values()) == {"test"} and world.column("SELECT DISTINCT split FROM clips") == ["train"]
+
+
+def test_a_folder_that_is_split_anew_keeps_clear_of_held_out_clips_that_it_lacks(built):
+    built.cli("subset", "--where", "lab = 'Alpha' AND start_frame > 0", "--test", "none", "--out", "later")
+    built.cli("subset", "--from", "later", "--test", "start_frame = 0", "--out", "out")
+    assert labels("out") == {PLAIN.clip_ids[3]: "train"}
+
+
 def test_a_folder_is_split_anew_with_no_home(built):
     built.cli("subset", "--where", "true", "--out", "all")
     built.set(home="none")
@@ -253,6 +266,8 @@ def test_a_folder_is_split_anew_with_no_home(built):
         ("scene_id:10%", "from 0 to 1"),
         ("scene_id:1.5", "from 0 to 1"),
         ("random() < 0.1", "by chance"),
+        ("state = 'done'", "state"),
+        ("split.json", "goes with --split"),
         ("start_frame > (SELECT avg(start_frame) FROM clips)", "compares clips"),
     ],
 )

@@ -232,4 +232,4 @@ def _evict_folders(folders: list[str]) -> None:
             cost = f" Fetching them again would download {format_bytes(lost.download)}." if lost.download else ""
             say(f"It held the last copy of {counted(lost.clips, 'clip')}.{cost}")
         if left:
-            say(f"Left there, since they are yours: {some_of(left)}.")
+            say(f"Left there, since they are yours or were changed: {some_of(left)}.")

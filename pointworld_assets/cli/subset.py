@@ -85,7 +85,7 @@ def subset(
     if listed and is_mixture_recipe(listed):
         if find or where or exclude or share.of > 1 or any(value is not None for value in options.values()):
             raise UsageError(f"{listed} is a mixture's recipe, which takes the options of `mix`.")
-        return mix(listed, out or "-", dry_run=dry_run, as_json=as_json)
+        return _mix(listed, out or "-", {}, dry_run=dry_run, as_json=as_json)
     recipe = Recipe.of(listed, find, where, exclude or (), **options)
     with naming_the_way_past(context), Bars() as bars:
         work = subset_writer(_home_for_one_call(context), bars, recipe, share, workers)
@@ -140,9 +140,24 @@ def mix(
     as_json: Json = False,
 ) -> None:
     """Write a weighted mixture of WebDataset tars or of the catalog's clips."""
+    if as_json and not dry_run:
+        raise UsageError("--json goes with --dry-run.")
+    options = {"count": count, "shuffle": shuffle, "seed": seed, "skip": skip}
+    flags = {name: value for name, value in options.items() if value is not None}
+    _mix(spec_file, output, flags, verbose, dry_run, as_json)
+
+
+def _mix(
+    spec_file: Path,
+    output: str,
+    flags: dict[str, int],
+    verbose: bool = False,
+    dry_run: bool = False,
+    as_json: bool = False,
+) -> None:
     from pointworld_assets.cli.bars import project_with_bars
     from pointworld_assets.datasets.audit import audit_lines
-    from pointworld_assets.making import describe_new_id, why_not_as_recipe
+    from pointworld_assets.making import why_not_as_recipe
     from pointworld_assets.mixtures.drawing import Mixture
     from pointworld_assets.mixtures.lone_tar import LoneTar, is_tar
     from pointworld_assets.mixtures.mixture_writer import MixtureWriter, retiring_refused
@@ -150,12 +165,8 @@ def mix(
 
     if output.lower().endswith((".tgz", ".tar.gz", ".tar.zst")):
         raise UsageError(f"{output} would not be compressed. Write to - and pipe it to a compressor.")
-    if as_json and not dry_run:
-        raise UsageError("--json goes with --dry-run.")
     if output == "-" and sys.stdout.isatty() and not dry_run:
         raise UsageError("A tar is not written to a terminal. Pipe it, or name a file with -o.")
-    options = {"count": count, "shuffle": shuffle, "seed": seed, "skip": skip}
-    flags = {name: value for name, value in options.items() if value is not None}
     on_sample = say if verbose else lambda key: None
     with project_with_bars() as project:
         place = None if output == "-" else place_at(output)
@@ -175,6 +186,8 @@ def mix(
             except BrokenPipeError:  # The reader has what it wants.
                 discard(sys.stdout)
                 return
+    if as_json:
+        print_json(report)
     say(f"Samples written: {report['written']}. It stopped because {report['stopped']}.")
     say_id(report.get("id"))
     for source in report["sources"]:
@@ -184,7 +197,7 @@ def mix(
             f"  {source['source']}: asked {source['asked']:.1%}, achieved {source['achieved']:.1%} "
             f"({source['written']} written, {unread} left unread{absent})"
         )
-    say(*audit_lines(report.get("audit")), *report.get("notes", ()), *describe_new_id(report))
+    say(*audit_lines(report.get("audit")), *report.get("notes", ()))
     if difference := why_not_as_recipe(report, spec_file, output):
         raise PointWorldError(difference)
 

@@ -55,6 +55,8 @@ class Description:
         self.report |= {"id": dataset_id, "content_digest": dataset_id or files_digest, "origin": origin}
         self.report["provenance"] = provenance and provenance._asdict()
         described = describe_data(dataset_id, self.facts, provenance, list(self.licences))
+        if dataset_id and (earlier := self.report.get("recipe_gave")) not in (None, dataset_id):
+            self.report["notes"].append(f"When the recipe was written, it gave the id {earlier}.")
         self.report["audit"] = audit(rows, self.excluded)
         if summary := [*self.summary, *audit_lines(self.report["audit"])]:
             described = "".join(f"    {for_terminal(line)}\n" for line in summary) + f"\n{described}"

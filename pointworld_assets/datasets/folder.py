@@ -21,7 +21,7 @@ from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.training.actions import NO_ACTIONS
 from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_of_tar
-from pointworld_assets.training.index import ACTIONS, MIXTURE, SPLITS, TRAINER_SPLITS, TarIndex, tar_name
+from pointworld_assets.training.index import ACTIONS, INDEX, MIXTURE, SPLITS, TRAINER_SPLITS, TarIndex, tar_name
 from pointworld_assets.training.opening import CHUNK_MARK, REFUSED_MARK, REPORT_FILE, UNFINISHED_MARK, ChunkMark
 from pointworld_assets.upgrade import upgraded_part, upgraded_row
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
@@ -296,8 +296,13 @@ class OutputFolder(Folder):
         self._mark(f"{UNFINISHED_MARK}{self._chunk.number}")
 
     def listing(self) -> dict[str, int]:
-        """The size of each file in it, by name. Locks are left out."""
-        paths = (Path(parent, name) for parent, _, names in os.walk(self.root) for name in names)
+        """The size of each file in it, by name. Locks are left out. Only our own subfolders may be links."""
+        linked = (
+            path for name in (*SPLITS, INDEX, ACTIONS, self.bookkeeping.name) if (path := self.root / name).is_symlink()
+        )
+        paths = (
+            Path(parent, name) for top in (self.root, *linked) for parent, _, names in os.walk(top) for name in names
+        )
         files = (path for path in paths if path.parent != self.bookkeeping / "locks")
         return {str(path.relative_to(self.root)): path.lstat().st_size for path in files}
 
@@ -306,7 +311,8 @@ class OutputFolder(Folder):
         self.delete(name)
 
     def remove_bookkeeping(self) -> None:
-        shutil.rmtree(self.bookkeeping)
+        shutil.rmtree(self.bookkeeping.resolve())
+        self.bookkeeping.unlink(missing_ok=True)
 
     def _create(self) -> None:
         self.bookkeeping.mkdir(parents=True, exist_ok=True)

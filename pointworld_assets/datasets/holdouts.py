@@ -52,8 +52,7 @@ class ByCondition(HoldOut):
 
     def holds(self, tables: Tables, clips: ByShard) -> Mapping[str, bool | None]:
         with sql.as_candidates(clips.items()) as among:
-            meeting = {clip_id for (clip_id,) in sql.clips_where(tables, self.condition, "clip_id", among=among)}
-        return {row["clip_id"]: row["clip_id"] in meeting for row in _rows(clips)}
+            return sql.truth_by_clip(tables, self.condition, among)
 
     def may_hold(self, tables: Tables, shard_ids: Mapping[str, str]) -> set[str]:
         return may_meet(tables, self.condition, shard_ids)
@@ -112,8 +111,8 @@ def _parsed(split: str, spec: str, tables: Tables, home: Home) -> HoldOut:
         return ByFraction(column, float(match[2]), from_the_top=split == "val")
     if not sql.is_select(spec) and not sql.is_boolean(tables, spec):
         raise UsageError("It is neither true nor false")
-    if not is_local(spec) or not is_steady(spec):
-        raise UsageError("It compares clips or draws by chance, so a clip could change its split as the set grows")
+    if not is_local(spec) or not is_steady(spec) or "state" in sql.names_in(spec):
+        raise UsageError("It compares clips, draws by chance or reads `state`, so a clip could change its split")
     return ByCondition(spec)
 
 

@@ -1,25 +1,29 @@
 """`subset --from FOLDER`: its rows come from another folder. It needs no home, and downloads no shard."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from pointworld_assets.clips.clip_source import Copies
 from pointworld_assets.clips.folder import SUBSET
 from pointworld_assets.clips.places import Digests
+from pointworld_assets.clips.stored import GATE
 from pointworld_assets.datasets.choice import MOST_LISTED_MISSING, NO_SUCH_CLIP, UNKNOWN, WITHHELD, MissingIds, sift
 from pointworld_assets.datasets.description import Description, Report
 from pointworld_assets.datasets.destination import Destination, real_address
-from pointworld_assets.datasets.holdouts import Labels, Splits, parse_holdout
+from pointworld_assets.datasets.holdouts import Splits, parse_holdout
+from pointworld_assets.datasets.matching import search, with_lists_read
 from pointworld_assets.datasets.quota import ANY_VALUE, Draw, Offer, as_value
 from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.datasets.recipe import Recipe, SplitListing
 from pointworld_assets.datasets.report import build_report, commonest_instructions, describe_balance, describe_subset
-from pointworld_assets.datasets.request import search, with_lists_read
 from pointworld_assets.datasets.writer import Actions, Part, Writer
 from pointworld_assets.droid.ids import clip_order, episode_in, episode_of
+from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.tables.sql import clips_where, count_gaps
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Inputs
@@ -39,14 +43,15 @@ class FolderSubset(Writer):
             raise UsageError(f"{source.address} holds tars, from which no flows files can be made. Leave out --format.")
         super().__init__(project, stated.format)
         self.tar_size = int(stated.tar_size or self.tar_size)
-        pinned = stated.pinned
-        recipe, notes = with_lists_read(pinned or stated)
+        replay = stated.replay
+        recipe, notes = with_lists_read(replay or stated)
         recipe = recipe.with_settings({**source.provenance.settings, "tar_size": self.tar_size})
         source.join_home(project, recipe.sql)
-        source.relabel(_labels(project, source, recipe))
+        self._rows = _relabelled(project, source, recipe)
+        source.replace_rows(row for rows in self._rows.values() for row in rows)
         self._source = source
         self.request = request = search(source, recipe.model_copy(update={"source": source.address}), notes)
-        if pinned:
+        if replay:
             request.replays(stated)
         if not request.entries:
             raise PointWorldError(request.why_empty)
@@ -110,20 +115,16 @@ class FolderSubset(Writer):
         found = clips_where(source, where or "true", "clip_id", column or "lab")
         matching = {clip_id: as_value(value) if column else ANY_VALUE for clip_id, value in found}
         request.gaps |= count_gaps(source, where or "")
-        listed = defaultdict(list)
-        for clip_id in sorted(filter(request.lists, source.rows), key=clip_order):
-            if (shard_id := source.rows[clip_id]["shard_id"]) not in request.excluded_shards:
-                listed[shard_id or _NO_SHARD].append(clip_id)
-        labels: dict[str, Labels] = defaultdict(dict)
-        for clip_id, row in source.rows.items():
-            labels[row["shard_id"] or _NO_SHARD][clip_id] = row["split"]
+        kept = (one for one, row in source.rows.items() if row["shard_id"] not in request.excluded_shards)
+        listed = _by_shard(source, sorted(filter(request.lists, kept), key=clip_order))
         sifted, refusals = {}, {}
         for shard_id, clip_ids in sorted(listed.items()):
             refusals[shard_id] = self._refusals_of(shard_id, [one for one in clip_ids if one in matching])
             passing = [one for one in clip_ids if one not in refusals[shard_id]]
-            sifted[shard_id] = sift(passing, labels[shard_id], request, matching)
+            labels = {row["clip_id"]: row["split"] for row in self._rows[shard_id]}
+            sifted[shard_id] = sift(passing, labels, request, matching)
         offers = {one: Offer.of(request.quota, clips.offered, 1) for one, clips in sifted.items() if clips.offered}
-        draw = Draw(request.quota, offers)
+        draw = Draw(request.quota, offers, _by_shard(source, request.earlier))
         for shard_id in draw.shards_to_open():
             draw.open(shard_id, sifted[shard_id].offered)
         request.notes += describe_balance(column, draw.counts) if column else []
@@ -146,11 +147,32 @@ class FolderSubset(Writer):
         return refusals
 
 
-def _labels(project: Project, source: FolderReader, recipe: Recipe) -> Labels:
-    """The folder's own, unless the recipe has others."""
+def _by_shard(source: FolderReader, clip_ids: Iterable[str]) -> dict[str, list[str]]:
+    """Those that the folder holds."""
     by_shard = defaultdict(list)
+    for clip_id in filter(source.rows.__contains__, clip_ids):
+        by_shard[source.rows[clip_id]["shard_id"] or _NO_SHARD].append(clip_id)
+    return by_shard
+
+
+def _relabelled(project: Project, source: FolderReader, recipe: Recipe) -> dict[str, list[Row]]:
+    """By shard, the folder's rows in the recipe's splits. For new splits, the home adds their episodes' other clips."""
     split = recipe.split.as_split() if isinstance(recipe.split, SplitListing) else None
-    for clip_id, row in source.rows.items():
-        by_shard[row["shard_id"] or _NO_SHARD].append(row | {"split": split.label(clip_id)} if split else row)
     test, val = (parse_holdout(name, getattr(recipe, name), source, project.home) for name in ("test", "val"))
-    return Splits(source, test, val).labels(by_shard)
+    by_shard = {}
+    for shard_id, clip_ids in _by_shard(source, source.rows).items():
+        rows = _scanned_rows(project, shard_id, clip_ids) if test or val else {}
+        for clip_id in clip_ids:
+            # A folder of an earlier release lacks some columns that the scan has.
+            rows[clip_id] = rows.get(clip_id, {}) | source.rows[clip_id]
+            rows[clip_id] |= {"split": split.label(clip_id)} if split else {}
+        by_shard[shard_id] = list(rows.values())
+    return Splits(source, test, val).relabelled(by_shard)
+
+
+def _scanned_rows(project: Project, shard_id: str, clip_ids: list[str]) -> dict[str, Row]:
+    """Of all the clips of their episodes, as train clips. Empty if the home has not judged the shard."""
+    if shard_id not in project.entries or not (shard := Shard(project, shard_id)).verdict.has_rows:
+        return {}
+    rows = clip_rows(shard, set(map(episode_of, clip_ids)), shard.table(GATE), EpisodeSplit(0))
+    return {row["clip_id"]: row for row in rows}

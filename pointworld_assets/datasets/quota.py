@@ -6,7 +6,7 @@ what a lower one chose. Shards are ranked only by what is known before any downl
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -81,7 +81,11 @@ def as_value(cell: object) -> str | None:
 class Draw:
     """Takes a clip for each value in turn, the rarest first. It opens a shard only when a value has run dry."""
 
-    def __init__(self, quota: Quota, offers: Mapping[str, Offer]) -> None:
+    def __init__(
+        self, quota: Quota, offers: Mapping[str, Offer], earlier: Mapping[str, Collection[str]] | None = None
+    ) -> None:
+        """`earlier` are clips, by shard, that are taken before all others if they still may be."""
+        self._earlier = earlier or {}
         self._quota = quota
         self._offers = offers
         self._totals: Counter[str] = Counter()
@@ -106,6 +110,7 @@ class Draw:
 
     def shards_to_open(self) -> Iterator[str]:
         """The caller answers each with `open` or `leave_out`, before it asks for the next."""
+        yield from sorted((self._earlier.keys() & self._offers.keys()) - self._left_out)
         while self._turns and self.taken != self._quota.limit:
             value = self._turns[0][-1]
             if not self._take(value, leave_room=True):
@@ -120,8 +125,12 @@ class Draw:
     def open(self, shard_id: str, values: Mapping[str, str]) -> None:
         """`values` are the shard's clips that may be taken, each with its value."""
         self.chosen[shard_id], self._values_in[shard_id] = [], set(values.values())
+        earlier = set(self._earlier.get(shard_id, ()))
         for clip_id in self._spread(values):
-            self._waiting[values[clip_id]].setdefault(shard_id, deque()).append(clip_id)
+            if clip_id in earlier:
+                self._note_taken(shard_id, clip_id, values[clip_id])
+            else:
+                self._waiting[values[clip_id]].setdefault(shard_id, deque()).append(clip_id)
         in_turn = {turn[-1] for turn in self._turns} - ({ANY_VALUE} if values and self._quota.balance else set())
         in_turn |= self._values_in[shard_id]
         self._turns = sorted(self._turn(value, self.counts[value]) for value in in_turn)
@@ -145,12 +154,15 @@ class Draw:
             if not waiting or len(self.chosen[shard_id]) == self._quota.per_shard:
                 del self._waiting[value][shard_id]
             elif not leave_room or self._has_room(shard_id, value):
-                self.chosen[shard_id].append(clip_id := waiting.popleft())
-                self._of_episode[episode_of(clip_id)] += 1
-                self.counts[value] += 1
-                self.taken += 1
+                self._note_taken(shard_id, waiting.popleft(), value)
                 return True
         return False
+
+    def _note_taken(self, shard_id: str, clip_id: str, value: str) -> None:
+        self.chosen[shard_id].append(clip_id)
+        self._of_episode[episode_of(clip_id)] += 1
+        self.counts[value] += 1
+        self.taken += 1
 
     def _has_room(self, shard_id: str, value: str) -> bool:
         """A common value must not fill a shard's cap that a rarer one needs."""

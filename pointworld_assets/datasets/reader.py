@@ -4,7 +4,7 @@ import os
 import tarfile
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -106,12 +106,12 @@ class FolderReader(Tables):
                 "Name yours with --home."
             )
 
-    def relabel(self, labels: Mapping[str, str | None]) -> None:
-        """From now on, its tables have the clips in these splits."""
-        if all(labels[clip_id] == row["split"] for clip_id, row in self.rows.items()):
+    def replace_rows(self, rows: Iterable[Row]) -> None:
+        """From now on, its tables have these rows for the clips that it holds."""
+        if not (changed := [row for row in rows if self.rows.get(row["clip_id"], row) != row]):
             return
-        for clip_id, row in self.rows.items():
-            row["split"] = labels[clip_id]
+        for row in changed:
+            self.rows[row["clip_id"]].update(row)
         self._clips_file = Path(self._scratch.name, "relabelled.parquet")
         self._clips_file.write_bytes(encode_table(FOLDER_CLIPS, self.rows.values()))
 

@@ -37,7 +37,8 @@ IN_PYTHON = "ids given in Python"
 _YAML = (".yaml", ".yml")
 _NOT_IN_THE_ID = ("format", "confidence", "tar_size", "result")
 _HEADER = f"{RECIPE_TITLE} To make it again, in any home:\n#   pointworld-assets subset recipe.yaml --out FOLDER\n"
-_ABOUT_THE_RESULT = "# What it gave. This is ignored once anything above is changed.\n"
+_GROWTH = ("limit", "exclude")
+_ABOUT_THE_RESULT = "# What it gave. Once anything above is changed, the clips are chosen again.\n"
 
 
 def _as_text(value: object) -> object:
@@ -61,16 +62,16 @@ Ids = Annotated[list[str], BeforeValidator(_as_lines), PlainSerializer(lambda id
 """In a file they are one text, with an id on each line, which is read many times as fast as a list."""
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class IdList(_Strict):
+class IdList(Strict):
     name: Annotated[str, PlainSerializer(lambda name: Path(name).name)] = "ids in the recipe"
     ids: Ids
 
 
-class SplitListing(_Strict):
+class SplitListing(Strict):
     """A split file's content."""
 
     name: str = "listed in the recipe"
@@ -85,13 +86,17 @@ class SplitListing(_Strict):
         return ListedSplit(test, include, val, self.sha256)
 
 
-class Result(_Strict):
+class Result(Strict):
     """What a recipe gave. It lists the clips if the choice read something that another home may lack."""
 
     recipe: Text
     """The recipe's digest."""
     id: Text
     revision: Text = None
+    choice: Text = None
+    """The digest of the recipe without its limit and its exclusions."""
+    matches: Text = None
+    """A digest of what its conditions found in the home that wrote it."""
     train: Ids = Field(default_factory=list)
     val: Ids = Field(default_factory=list)
     test: Ids = Field(default_factory=list)
@@ -122,6 +127,11 @@ class Recipe(RecipeSettings, Quota):
     @classmethod
     def _as_people_write_it(cls, document: dict[Any, Any]) -> dict[str, Any]:
         document = {str(key).replace("-", "_"): value for key, value in document.items()}
+        for key in ("list", "exclude"):
+            given = document.get(key)
+            for one in given if isinstance(given, list) else [given]:
+                if isinstance(one, int | float | list) or (isinstance(one, str) and "\0" in one):
+                    raise ValueError(f"{key} takes a file's name, or ids such as shard-000007, and not {one!r}")
         if isinstance(document.get("list"), list):
             document["list"] = {"ids": document["list"]}
         excluded = document.get("exclude") or []
@@ -160,6 +170,11 @@ class Recipe(RecipeSettings, Quota):
             recipe = cls.model_validate(dict(base) | added | given)
         except ValidationError as error:
             raise UsageError(f"An option is wrong: {explain(error)}.") from None
+        only_shards = all(map(_is_a_shard, recipe.exclude[len(base.exclude) :]))
+        if base.expected and exclude and only_shards and recipe.model_copy(update={"exclude": base.exclude}).expected:
+            # The way past a shard that fails leaves the other clips as they are.
+            result = base.expected.model_copy(update={"recipe": recipe._digest(), "id": None})
+            recipe = recipe.model_copy(update={"result": result})
         if isinstance(recipe.listed, IdList) and not recipe.listed.ids:
             raise UsageError("The list of ids is empty.")
         if not (recipe.listed or recipe.find or recipe.where or recipe.source):
@@ -194,22 +209,28 @@ class Recipe(RecipeSettings, Quota):
     def needs_measurements(self) -> bool:
         """Whether it may have to measure clips, for which the user's code must be loaded."""
         reads_clips = (self.where and not self.searches_catalog) or self.balance or self.test or self.val
-        return bool(reads_clips and not self.source and not self.pinned)
+        return bool(reads_clips and not self.source and not self.replay)
 
     @property
     def expected(self) -> Result | None:
         """What it gave, unless it has been changed since."""
-        return self.result if self.result and self.result.recipe == self._digest else None
+        return self.result if self.result and self.result.recipe == self._digest() else None
 
     @property
-    def pinned(self) -> "Recipe | None":
+    def replay(self) -> "Recipe | None":
         """The recipe that asks for the very clips and splits that this one gave, if it lists them."""
         if not (result := self.expected) or not result.clip_ids:
             return None
         listing = SplitListing(test=result.test, val=result.val)
-        return Recipe.model_validate(
-            self.stated_settings | {"list": IdList(ids=result.clip_ids), "split": listing, "from": self.source}
-        )
+        chosen = {"list": IdList(ids=result.clip_ids), "exclude": list(filter(_is_a_shard, self.exclude))}
+        return Recipe.model_validate(self.stated_settings | chosen | {"split": listing, "from": self.source})
+
+    def grown_from(self, matches: str) -> list[str]:
+        """The clips that it gave with a lower limit, if its conditions now find other `matches` than they did then."""
+        result = self.result
+        if not result or result.choice != self._digest(*_GROWTH) or result.matches == matches:
+            return []
+        return result.clip_ids if len(result.clip_ids) <= (self.limit or 0) else []
 
     @property
     def chosen_by(self) -> dict[str, Any]:
@@ -233,20 +254,21 @@ class Recipe(RecipeSettings, Quota):
         first |= {key: dumped[key] for key in ("test", "val", "allow_overlap") if key in dumped}
         return first | dumped
 
-    def with_result(self, dataset_id: str | None, revision: str | None, rows: Iterable[Row] = ()) -> Self:
+    def with_result(self, report: Mapping[str, Any], rows: Iterable[Row] = (), matches: str | None = None) -> Self:
+        """With `rows`, it lists its clips."""
         listed = {split: list[str]() for split in SPLITS}
         for row in rows:
             listed[row["split"]].append(row["clip_id"])
-        result = Result(recipe=self._digest, id=dataset_id, revision=revision, **listed)
-        return self.model_copy(update={"result": result})
+        choice = self._digest(*_GROWTH) if matches else None
+        made = {"id": report["id"], "revision": report["revision"], "choice": choice, "matches": matches}
+        return self.model_copy(update={"result": Result.model_validate({"recipe": self._digest(), **made, **listed})})
 
     def to_bytes(self) -> bytes:
-        return recipe_text(self.document, with_result=bool(self.expected))
+        return recipe_text(self.document, with_result=bool(self.result))
 
-    @property
-    def _digest(self) -> str:
+    def _digest(self, *without: str) -> str:
         choosing = self.model_copy(update={"result": None}).document
-        return digest_value({key: value for key, value in choosing.items() if key not in _NOT_IN_THE_ID})
+        return digest_value({key: value for key, value in choosing.items() if key not in (*_NOT_IN_THE_ID, *without)})
 
 
 def recipe_text(document: Mapping[str, Any], with_result: bool) -> bytes:
@@ -286,6 +308,10 @@ def _suffix(listed: Listed | None) -> str | None:
 
 def _named_id(text: str) -> IdList | None:
     return IdList(name=text, ids=[text]) if re.fullmatch(SHARD, text) or parse_id(text) else None
+
+
+def _is_a_shard(listed: Path | IdList) -> bool:
+    return isinstance(listed, IdList) and bool(re.fullmatch(SHARD, listed.name))
 
 
 def _as_list(listed: Listed) -> Path | IdList:

@@ -23,14 +23,14 @@ from pointworld_assets.datasets.condition import Matches
 from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.destination import Destination, peek_at_folder
 from pointworld_assets.datasets.limit import Limit, Offered
+from pointworld_assets.datasets.matching import make_request
 from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE
-from pointworld_assets.datasets.recipe import Recipe
+from pointworld_assets.datasets.recipe import Recipe, SplitListing
 from pointworld_assets.datasets.report import (
     build_report,
     commonest_instructions,
     describe_subset,
 )
-from pointworld_assets.datasets.request import make_request
 from pointworld_assets.datasets.rules import ShardClips
 from pointworld_assets.datasets.writer import Outcome, Part, Writer
 from pointworld_assets.droid.ids import episode_in, parse_id
@@ -253,7 +253,8 @@ class Subset(Writer):
         stated = self.request.stated
         if not self.request.is_replay:
             return self._rules.is_paper_split
-        return (stated.test or stated.split) == "paper"
+        spec = stated.test or stated.split
+        return spec.as_split().is_paper if isinstance(spec, SplitListing) else spec == "paper"
 
     def _guess_size(self, shard_id: str) -> int:
         """An episode that was never scanned is taken to have the usual number of clips."""

@@ -85,9 +85,11 @@ class Mixture:
     def __init__(self, project: Project, spec_file: Path, **overrides: int) -> None:
         self.spec = read_spec(spec_file).model_copy(update=overrides)
         self.command = ["mix", str(spec_file.absolute()), *(f"--{name}={value}" for name, value in overrides.items())]
-        self.project = project = self.spec.working_project(project) if self.spec.stated_settings else project
-        # A condition must see the splits of the present SPLIT. Listed clips bring their own.
-        project.keeps_labels = bool(self.spec.expected)
+        if self.spec.stated_settings:
+            project = self.spec.working_project(project)
+            # A condition must see the splits of the present SPLIT. Listed clips bring their own.
+            project.keeps_labels = bool(self.spec.expected)
+        self.project = project
         self._found, self._notes = kept_apart(find_all(project, self.spec), self.spec.allow_overlap)
         self._sources = self._open()
         self._splits: dict[str, str] = {}

@@ -15,7 +15,7 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     """Test comes before val, and val before train. Also gives notes on the clips that were left out.
 
     A clip gives way to itself in a split that comes before its own, and to another folder's clip there that shares a
-    frame with it, even if the mixture does not draw that one. Overlap within one folder is what its recipe asked for.
+    frame with it, drawn or not. Overlap within one folder is what its recipe asked for.
     """
     streams = [stream for found in sources for stream in found.streams]
     if len({(_folder_of(stream), stream.split) for stream in streams}) < 2:
@@ -25,9 +25,9 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     for stream in streams:
         held[_folder_of(stream), stream.split].update(filter(None, clips[id(stream)]))
     named = {place: set(clip_ids) for place, clip_ids in held.items()}
-    for folder in {stream.tar.resolve().parent.parent for stream in streams if isinstance(stream, TarStream)}:
-        for tar in (tar for split in ("val", "test") for tar in folder.glob(f"{split}/[!.]*.tar")):
-            held[str(folder), tar.parent.name].update(filter(None, _clips_in(TarStream(tar))))
+    for root in {stream.tar.resolve().parent.parent for stream in streams if isinstance(stream, TarStream)}:
+        for tar in (tar for split in ("val", "test") for tar in root.glob(f"{split}/[!.]*.tar")):
+            held[str(root), tar.parent.name].update(filter(None, _clips_in(TarStream(tar))))
     twice, overlapping = dict[tuple[str, str], set[str]](), dict[tuple[str, str], set[str]]()
     for (folder, split), own in named.items():
         before = [place for place in held if SPLITS.index(place[1]) > SPLITS.index(split)]
@@ -46,9 +46,8 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     if count := len(set().union(*twice.values())):
         notes.append(f"The sources split {count} clips in different ways. Each is kept only where it is held out.")
     if count := len(set().union(*overlapping.values())):
-        notes.append(
-            f"Left out {count} clips that another source's folder holds out, or that share frames with one. {KEEPING_THEM}"
-        )
+        notes.append(f"Left out {count} clips that share frames with one that another folder holds out.")
+        notes.append(KEEPING_THEM)
     return [found._replace(streams=list(map(narrowed, found.streams))) for found in sources], notes
 
 

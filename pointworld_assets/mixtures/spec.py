@@ -7,9 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from pointworld_assets.datasets.recipe import Ids, Text, recipe_content, recipe_text
+from pointworld_assets.datasets.recipe import Ids, Strict, Text, recipe_content, recipe_text
 from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.workspace.errors import without_secrets
@@ -22,16 +22,12 @@ MOST_TARS = 1_000_000
 _MOST_BRACES = 100
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-
-class FieldChange(_Strict):
+class FieldChange(Strict):
     old: str = Field(alias="from", min_length=1)
     new: str = Field(alias="to", pattern=r"^[^/\x00-\x1f]*$")
 
 
-class SourceSpec(_Strict):
+class SourceSpec(Strict):
     shards: list[str] | None = Field(None, min_length=1)
     where: Text = Field(None, min_length=1)
     split: Literal["train", "test", "all"] | None = None
@@ -41,8 +37,8 @@ class SourceSpec(_Strict):
     nrepeats: int = Field(1, ge=0, le=MOST_COUNT)
     shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
     allow_missing: bool = False
-    rename: list[FieldChange] = []
-    convert: list[FieldChange] = []
+    rename: list[FieldChange] = Field(default_factory=list)
+    convert: list[FieldChange] = Field(default_factory=list)
 
     @field_validator("shards", mode="before")
     @classmethod
@@ -70,13 +66,13 @@ class SourceSpec(_Strict):
         return self.where or ", ".join(map(without_secrets, self.shards or ()))
 
 
-class ListedStream(_Strict):
+class ListedStream(Strict):
     shard: str
     split: str = Field(pattern="^(train|test)$")
     clips: Ids
 
 
-class MixResult(_Strict):
+class MixResult(Strict):
     """What a spec gave."""
 
     recipe: str
@@ -86,7 +82,7 @@ class MixResult(_Strict):
     """For each source that has a condition, the clips that met it."""
 
 
-class MixSpec(RecipeSettings, _Strict):
+class MixSpec(RecipeSettings, Strict):
     sources: list[SourceSpec] = Field(min_length=1, max_length=1000)
     shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
     seed: int = 0

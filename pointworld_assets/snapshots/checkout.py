@@ -100,7 +100,7 @@ class Checkout(Writer):
         recipe = Recipe.model_validate({"list": clips, "split": splits, "format": self.layout})
         with suppress(ValidationError):  # A stranger's file may state anything.
             recipe = recipe.with_settings(self._version.settings)
-        return (recipe.with_result(report["id"], report["revision"]) if report else recipe).to_bytes()
+        return (recipe.with_result(report) if report else recipe).to_bytes()
 
     def identity(self) -> object:
         return [self.command(), self.with_misfits]

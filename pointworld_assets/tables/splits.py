@@ -11,6 +11,7 @@ from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_order,
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import read_user_file
 
 PAPER_URL = (
@@ -21,6 +22,7 @@ PAPER_SHA256 = "24be6d7452119daa85a352b3bd61b95010ca241bd0e2b992a47f28c24ded4671
 PAPER_TEST_CLIPS = 51_040
 PAPER_COPY = "release/paper_split.json"
 MOST_SPLIT_BYTES = 200_000_000
+_LABELLING = "release", "split.labelling"
 
 
 class Split(ABC):
@@ -139,6 +141,22 @@ def split_on_disk(home: Home) -> Split | None:
 def is_paper_split(home: Home) -> bool:
     path = Path(home.settings.split)
     return path == Path("paper") or (path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == PAPER_SHA256)
+
+
+class _Labelling(Record):
+    split: str
+
+
+def note_labelling_split(home: Home) -> None:
+    """For a command that labels the catalog by the present SPLIT."""
+    if home.takes_notes and labelling_split(home) != home.settings.split:
+        _Labelling(split=home.settings.split).save(Path(home.receipt_path(*_LABELLING)))
+
+
+def labelling_split(home: Home) -> str | None:
+    """The SPLIT that last labelled the catalog, unless that is a file which is gone."""
+    noted = _Labelling.load_if_sound(home.receipt_path(*_LABELLING))
+    return noted.split if noted and (not Path(noted.split).is_absolute() or Path(noted.split).is_file()) else None
 
 
 def holds_paper_split(home: Home) -> bool:

@@ -291,6 +291,12 @@ def values_by_episode(tables: Tables, column: str) -> dict[str, object] | None:
     raise UsageError(f"There is no column {column} in inventory, clips or your own tables. Try lab, date or success.")
 
 
+def truth_by_clip(tables: Tables, condition: str, among: Candidates) -> dict[str, bool | None]:
+    """None where the condition is null."""
+    with _widened(tables, _CLIPS, condition, among=among) as clips:
+        return dict(clips.select(_column("clip_id"), expression_of(condition).alias("truth")).fetchall())
+
+
 def is_boolean(tables: Tables, condition: str) -> bool:
     """SQL would also take a number for a condition."""
     with _widened(tables, _CLIPS, condition, among={}) as clips:

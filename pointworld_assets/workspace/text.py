@@ -134,10 +134,6 @@ class ProgressLine(Listener):
         self._drawn, self._width = time.monotonic(), 0 if end else len(text)
 
 
-def read_yaml(path: Path, model: type[M]) -> M:
-    return parse_yaml(read_user_file(path, MOST_RECIPE_BYTES), path, model)
-
-
 def parse_yaml(content: bytes, path: object, model: type[M]) -> M:
     import yaml
 
