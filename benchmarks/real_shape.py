@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from random import Random
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, tree_bytes
 from benchmarks.scale import write_source
@@ -10,7 +11,13 @@ from pointworld_assets.workspace.text import format_bytes
 from tests.real_shape import GZIPPED_SHARD, real_shards, write_real_shape
 
 OUT = DATA / "out"
-QUOTAS = ("--limit 200", "--limit 2000 --per-episode 4", "--limit 2000 --per-episode 4 --balance lab", "")
+QUOTAS = (
+    "--limit 200",
+    "--limit 200 --allow-overlap",
+    "--limit 2000 --per-episode 4",
+    "--limit 2000 --per-episode 4 --balance lab",
+    "",
+)
 SEARCHES = 10
 # A dry run asks for no recording. An address makes it count them.
 RECORDINGS = "http://127.0.0.1:9"
@@ -18,8 +25,12 @@ RECORDINGS = "http://127.0.0.1:9"
 
 def prices():
     folder = DATA / "real-shape"
-    clear(folder), write_source(folder)
-    env = environment(folder, folder / "home", trajectories=RECORDINGS, annotations=folder)
+    clear(folder)
+    clip_ids = [clip_id for specs in write_source(folder).values() for spec in specs for clip_id in spec.clip_ids]
+    # As the paper's split does, it takes a tenth of the clips one by one.
+    split = {"schema_version": "wds_manifest.v1", "test_clip_keys": Random(0).sample(clip_ids, len(clip_ids) // 10)}
+    (folder / "split.json").write_text(json.dumps(split))
+    env = environment(folder, folder / "home", trajectories=RECORDINGS, annotations=folder, split=folder / "split.json")
     for quota in QUOTAS:
         plans = []
         for search in range(SEARCHES):

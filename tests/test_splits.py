@@ -378,3 +378,13 @@ def test_a_mixtures_condition_keeps_clear_of_the_homes_test_clips(world):
     assert "Left out 2 train clips" in mixed(world, spec) and tar_keys("mixed") == PLAIN.clip_ids[3:]
     mixed(world, spec | {"allow_overlap": True})
     assert tar_keys("mixed") == PLAIN.clip_ids[1:]
+
+
+def test_a_dry_run_expects_fewer_clips_of_episodes_that_have_test_clips(world):
+    world.republish([[EpisodeSpec("A", n, frames=66, tracks=5, cameras=1)] for n in range(3)])
+    world.set(split=split_file(Path("split.json").absolute(), [EpisodeSpec("A", n).uuid + "-25:36" for n in range(3)]))
+    plans = (
+        world.json("subset", "--find", "true", "--limit", 12, *more, "--dry-run", "--json")
+        for more in ([], ["--allow-overlap"])
+    )
+    assert [len(plan["shards"]) for plan in plans] == [2, 1]

@@ -7,13 +7,16 @@ from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Draw, Offer
 from pointworld_assets.datasets.report import describe_balance, failed_shards
 from pointworld_assets.datasets.request import Request
 from pointworld_assets.datasets.writer import Outcome, Writer
+from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.ids import episode_in
 from pointworld_assets.fetching.blame import Streak
 from pointworld_assets.fetching.prices import Plan, Price
+from pointworld_assets.tables.splits import Split, leaking_clips
 from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
 
 Offered = dict[str, str]
 """The clips of one shard that a limit may take, each with its value in the balanced column."""
+_USUAL_KEYS = [f"{5 * number}:{5 * number + FRAMES}" for number in range(CLIPS_PER_EPISODE)]
 
 
 class Limit:
@@ -34,13 +37,15 @@ class Limit:
         self.chosen = self._draw.chosen
         """The clips that it takes of each shard that it has opened."""
 
-    def rehearse(self, plan: Plan, known: Callable[[str], Offered | None]) -> bool:
-        """Draw with what is known. Returns whether it had to guess at some shard's clips."""
+    def rehearse(self, plan: Plan, known: Callable[[str], Offered | None], split: Split) -> bool:
+        """Draw with what is known, such as the test clips of `split`. Returns whether it had to guess at a shard."""
         draw, guessed = self._draw, False
         for shard_id in draw.shards_to_open():
             if (offered := known(shard_id)) is None:
                 guessed = True
-                offered = {one: self._request.value_of(one) for one in _usual_clips(self._wanted[shard_id])}
+                labels = {one: split.label(one) for one in _usual_clips(self._wanted[shard_id])}
+                leaking = {one for one in leaking_clips(labels) if not self._request.may_overlap(one)}
+                offered = {one: self._request.value_of(one) for one in labels if one not in leaking}
             draw.open(shard_id, offered)
             plan.at_once = max(plan.at_once, sum(not draw.is_settled(one) for one in draw.chosen))
         return guessed
@@ -80,9 +85,8 @@ class Limit:
 
 
 def _usual_clips(entries: Iterable[str]) -> list[str]:
-    """With made-up ids for the clips of each episode."""
+    """With the usual clips in place of each episode."""
     clip_ids = []
     for entry in entries:
-        is_episode = entry == episode_in(entry)
-        clip_ids += [f"{entry}-{number}:0" for number in range(CLIPS_PER_EPISODE)] if is_episode else [entry]
+        clip_ids += [f"{entry}-{key}" for key in _USUAL_KEYS] if entry == episode_in(entry) else [entry]
     return clip_ids

@@ -47,9 +47,10 @@ class Rules:
         self._labelled: dict[object, list[Row]] = {}
 
     @property
-    def is_paper_split(self) -> bool:
+    def test_split(self) -> Split:
+        """Its test clips, as far as their ids tell them."""
         test = self.splits.test or BySplit(self.split)
-        return isinstance(test, BySplit) and test.split.is_paper
+        return test.split if isinstance(test, BySplit) else EpisodeSplit(0)
 
     @property
     def shaping(self) -> dict[str, object]:

@@ -117,7 +117,7 @@ class Subset(Writer):
         request.notes += project.fetch_instructions()
         if self._confidence:
             package_parts(project, project.release.facts.files, CONFIDENCE)  # An absence is told early.
-            request.notes += [] if self._rules.is_paper_split else [NOT_THE_PAPERS_SPLIT]
+            request.notes += [] if self._rules.test_split.is_paper else [NOT_THE_PAPERS_SPLIT]
 
     # One shard's rows
 
@@ -252,7 +252,7 @@ class Subset(Writer):
     def _is_paper_split(self) -> bool:
         stated = self.request.stated
         if not self.request.is_replay:
-            return self._rules.is_paper_split
+            return self._rules.test_split.is_paper
         spec = stated.test or stated.split
         return spec.as_split().is_paper if isinstance(spec, SplitListing) else spec == "paper"
 
@@ -421,7 +421,7 @@ class Subset(Writer):
             return self._offer(judged) if judged and self._is_measured(judged) else None
 
         limit = Limit(self, self.request, self._wanted)
-        if (guessed := limit.rehearse(plan, known)) and self.chunk.of > 1:
+        if (guessed := limit.rehearse(plan, known, self._rules.test_split)) and self.chunk.of > 1:
             raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
         self._drawn = limit.chosen
         return guessed
