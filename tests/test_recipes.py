@@ -139,7 +139,9 @@ def test_mended_clips_come_back_once_the_gate_clears_them(built):
     assert report_of("out")["id"] == before
 
 
-@pytest.mark.parametrize("text", ["exclude: 7", "exclude: [1, 2]", "list: 5", "list: []", 'list: "a\\0"', "test: [a]"])
+@pytest.mark.parametrize(
+    "text", ["exclude: 7", "exclude: [1, 2]", "list: 5", "list: []", 'list: "a\\0"', "test: [a]", "val:"]
+)
 def test_a_mistake_in_a_recipe_is_told_in_plain_words(world, text):
     Path("mine.yaml").write_text(f"find: true\n{text}")
     said = world.cli("subset", "mine.yaml", "--out", "out", status=2).stderr

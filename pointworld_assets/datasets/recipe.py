@@ -290,6 +290,8 @@ def recipe_content(place: str) -> bytes:
 def read_recipe(place: str) -> Recipe:
     """The files that it names lie beside it."""
     recipe, folder = parse_yaml(recipe_content(place), place, Recipe), Path(place).absolute().parent
+    if blank := [key for key in ("test", "val") if key in recipe.model_fields_set and not getattr(recipe, key)]:
+        raise UsageError(f"{place}: {blank[0]} has no value. Give one, such as none, or delete the line.")
 
     def beside(listed: Path | IdList | None) -> Path | IdList | None:
         return folder / listed if isinstance(listed, Path) else listed
