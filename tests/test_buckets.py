@@ -26,6 +26,7 @@ from tests.world import COMMAND, EXPORTED, PLAIN, S0, S1, S2, SETTLED, SHORT, fl
 
 pytestmark = pytest.mark.slow
 ALL = ["--find", "lab IN ('Alpha', 'Beta')"]
+NAMING_THE_SOURCES = {"README.md": "differs", "recipe.yaml": "differs"}
 
 
 def read(loader, most=None):
@@ -62,7 +63,9 @@ def test_from_a_bucket_to_a_bucket_with_a_kill_and_a_loader_resumed_from_a_local
 
     world.cli(*arguments, "local", "--home", "local-home", "--source", world.hub, "--trajectories", world.raw)
     remote, local = data(s3.tree("out")), data(tree("local"))
-    assert remote.pop("README.md") != local.pop("README.md") and remote == local  # It names the source.
+    for name in ("README.md", "recipe.yaml"):  # They name the source's revision.
+        assert remote.pop(name) != local.pop(name)
+    assert remote == local
 
     options = {"split": "train", "batch_size": 1, "endless": True, "transform": SamplePoints(16), "collate": stack}
     first, second = ClipLoader("local", **options), ClipLoader(out, **options)
@@ -147,9 +150,9 @@ def test_checkouts_and_mixtures_equal_local_ones_and_few_tars_are_on_disk(built,
     ):
         Path("mix.yaml").write_text(json.dumps({"sources": [{"shards": shards, "shuffle": 3}]}))
         built.cli("mix", "mix.yaml", "-o", s3.address(f"mixed{number}"))
-        mixed[shards] = data(s3.tree(f"mixed{number}")) | {"README.md": "It names the sources."}
+        mixed[shards] = data(s3.tree(f"mixed{number}")) | NAMING_THE_SOURCES
     built.cli("mix", "mix.yaml", "-o", "mixed")
-    assert all(files == data(tree("mixed")) | {"README.md": "It names the sources."} for files in mixed.values())
+    assert all(files == data(tree("mixed")) | NAMING_THE_SOURCES for files in mixed.values())
     for output in (s3.address("one/mixed.tar"), "one/mixed.tar"):
         built.cli("mix", "mix.yaml", "-o", output)
     assert s3.tree("one") == tree("one")
@@ -197,4 +200,5 @@ def test_a_recipe_in_a_bucket_makes_its_dataset_again_and_evict_empties_the_pref
     assert len(ClipDataset(s3.address("set"), split="val")) == made["audit"]["splits"]["val"]["clips"]
     assert [one["id"] for one in built.json("datasets", "--json")] == [made["id"]] * 2
     built.cli("evict", s3.address("set"))
-    assert not s3.tree("set") and len(built.json("datasets", "--json")) == 1
+    left = [name for name in s3.store.find(f"{s3.prefix}/set/") if s3.store.size(name)]  # It lists empty folders too.
+    assert not left and len(built.json("datasets", "--json")) == 1

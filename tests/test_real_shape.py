@@ -32,8 +32,10 @@ def small_shards():
     """Only the episodes that the commands take have several clips, and a recording of real size."""
 
     def small(spec, shard):
-        if shard in IN_FULL or is_about_a_drawer(spec):
+        if shard in IN_FULL:
             return spec
+        if is_about_a_drawer(spec):  # Four clips must be left beside those that overlap its test clip.
+            return replace(spec, frames=41, dropped_at=spec.dropped_at and 38, cameras=1)
         return replace(spec, frames=11, dropped_at=None, recording_bytes=0, cameras=1)
 
     shards = real_shards(2 * SHARDS, frames=31, tracks=20)
@@ -68,7 +70,7 @@ def test_the_readme_runs_to_a_folder_that_the_loader_reads_and_so_does_every_oth
     shutil.copy(world.root / "annotations" / FILE, world.hub)
     hub = as_hub(world, serve)
     hub.page = 1000
-    tests = [one for shard in shards for spec in shard for one in spec.clip_ids[1:2]]
+    tests = [one for shard in shards for spec in shard for one in spec.clip_ids[:1] if spec.clip_ids[1:]]
     world.set(
         trajectories=serve(world.raw).url,
         annotations=f"hf://acme/replica@{hub.commit}",
@@ -93,7 +95,8 @@ def test_the_readme_runs_to_a_folder_that_the_loader_reads_and_so_does_every_oth
     assert loaded(world.home / "wds") == sound_clips(shards[5] + shards[GZIPPED_SHARD])
     assert not (world.home / STRAY_FILE).exists()
     world.cli("verify")
-    world.cli("subset", "--find", "shard_id IN ('shard-000005', 'shard-000737')", "--limit", 18, "--out", "two")
+    both = "shard_id IN ('shard-000005', 'shard-000737')"
+    world.cli("subset", "--find", both, "--limit", 18, "--allow-overlap", "--out", "two")
     world.cli("snapshot", "create", "v1", "--from", "two"), world.cli("snapshot", "export", "v1", "-o", "v1.gz")
 
     hub.downloads(), world.set(home=tmp_path / "colleague")

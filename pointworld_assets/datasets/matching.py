@@ -67,7 +67,10 @@ def search(tables: Tables, recipe: Recipe, notes: list[str], among: sql.Candidat
     """The entries that a list and `find` give, or else `where`. The recipe's lists must have been read."""
     listed = _spelled(tables, recipe.listed) if isinstance(recipe.listed, IdList) else None
     exclusions = [_spelled(tables, one) for one in recipe.exclude if isinstance(one, IdList)]
-    kept = {"listed": listed and _ids_only(listed), "exclude": list(map(_ids_only, exclusions))}
+    kept = {
+        "listed": listed and _known_only(tables, listed),
+        "exclude": [_known_only(tables, one) for one in exclusions],
+    }
     recipe = recipe.model_copy(update=kept)
     request = Request(recipe, listed.ids if listed else [], recipe, notes)
     if recipe.searches_catalog:
@@ -99,9 +102,10 @@ def _spelled(tables: Tables, listed: IdList) -> IdList:
     return listed.model_copy(update={"ids": list(dict.fromkeys(map(tables.spelled, listed.ids)))})
 
 
-def _ids_only(listed: IdList) -> IdList:
-    """Any other text in a list chooses nothing, and has no place in a recipe that is handed on."""
-    return listed.model_copy(update={"ids": [one for one in listed.ids if parse_id(one) or re.fullmatch(SHARD, one)]})
+def _known_only(tables: Tables, listed: IdList) -> IdList:
+    """Anything else in a list chooses nothing, and has no place in a recipe that is handed on."""
+    known = (one for one in listed.ids if (tables.spelled.knows(one) and parse_id(one)) or re.fullmatch(SHARD, one))
+    return listed.model_copy(update={"ids": list(known)})
 
 
 def _reads_the_home(tables: Tables, recipe: Recipe) -> bool:
