@@ -1,6 +1,5 @@
 """The datasets that a home knows: listing them, and deleting one on request."""
 
-from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +13,6 @@ from pointworld_assets.datasets.description import recipe_in_words
 from pointworld_assets.datasets.destination import Destination, output_folder
 from pointworld_assets.datasets.erasing import erase
 from pointworld_assets.defined import survey_definitions
-from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.engine.history import read_report
 from pointworld_assets.engine.project import Project
 from pointworld_assets.training.opening import REPORT_FILE
@@ -61,16 +59,15 @@ def evict_dataset(project: Project, place: Destination) -> Evicted:
 
 def last_copies(project: Project, folder: Folder) -> LastCopies:
     """Its clips that no other place on disk holds, as far as the home knows."""
-    by_shard: dict[str | None, dict[str, str | None]] = defaultdict(dict)
-    for clip_id, digest in folder.all_clips().items():
-        by_shard[project.shard_ids.get(episode_of(clip_id))][clip_id] = digest
-    count, download = len(by_shard.get(None, ())), 0
-    for shard_id, digests in by_shard.items():
-        if shard_id:
-            shard = StoredShard(project.home, project.entries[shard_id])
-            if missing := ClipSource(shard, digests, without=folder).missing(digests):
-                count += len(missing)
-                download += shard.entry.packed_bytes
+    clips, count, download = folder.all_clips(), 0, 0
+    for shard_id, clip_ids in project.by_shard(clips).items():
+        if not shard_id:
+            count += len(clip_ids)
+            continue
+        shard, digests = StoredShard(project.home, project.entries[shard_id]), {one: clips[one] for one in clip_ids}
+        if missing := ClipSource(shard, digests, without=folder).missing(digests):
+            count += len(missing)
+            download += shard.entry.packed_bytes
     return LastCopies(count, download)
 
 

@@ -30,7 +30,7 @@ from pointworld_assets.droid.trajectories import SeenFile, Trajectories, stated_
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import place_of
 from pointworld_assets.tables.schemas import CONTENTS, Row
-from pointworld_assets.tables.splits import in_split
+from pointworld_assets.tables.splits import in_split, is_split_file
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import METADATA_GLOB, MIXTURE, part_tars
 from pointworld_assets.training.opening import REPORT_FILE
@@ -296,7 +296,7 @@ def complete_command(home: Home, folder: Folder) -> None:
     split = str(settings.get("split", ""))
     if split == Path(home.settings.split).name:
         settings["split"] = home.settings.split
-    elif split != "paper" and not split.startswith("episode:") and (settings or folder.kind == SUBSET):
+    elif is_split_file(split) and (settings or folder.kind == SUBSET):
         settings["split"] = _split_file_of(home, folder)
     flags = [f"--{name.replace('_', '-')}={settings[name]}" for name in _MADE_UNDER if name in settings]
     folder.command = [command[0], *(["--allow-overlap"] if folder.kind == SUBSET else []), *flags, *command[1:]]

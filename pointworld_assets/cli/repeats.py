@@ -30,6 +30,6 @@ def narrowed(conditions: list[str] | None, of_clips: bool = False) -> str | None
     """All of an option's conditions as one."""
     if not conditions:
         return None
-    from pointworld_assets.tables.sql import all_of
+    from pointworld_assets.tables.conditions import all_of
 
     return all_of(conditions, of_clips)

@@ -52,7 +52,7 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
     if not home.takes_notes:
         return
     with home.lock(_NOTES):
-        earlier = {path for path, other in _notes(home) if _identity(other) == _identity(folder)}
+        earlier = _notes_on(home, folder)
         if not defined:
             # The real path, since a link may come to lead elsewhere.
             root = str(folder.root.resolve()).removeprefix(f"{home.root.resolve()}/")
@@ -66,9 +66,8 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
 
 def forget_folder(home: Home, folder: Folder) -> None:
     """For one that was deleted on request, so that it is not taken for lost."""
-    for path, other in list(_notes(home)) if home.takes_notes else ():
-        if _identity(other) == _identity(folder):
-            _forget(path)
+    for path in _notes_on(home, folder) if home.takes_notes else ():
+        _forget(path)
 
 
 def is_same_folder(one: Folder, other: Folder) -> bool:
@@ -80,7 +79,7 @@ def follow_folder(home: Home, root: Path) -> Folder | None:
     folder = next((one for one in (Folder(root.resolve(), kind) for kind in KINDS) if one.receipts.is_dir()), None)
     if not folder or not home.takes_notes:
         return None
-    if known := next((one for one in known_folders(home, folder.kind) if _identity(one) == _identity(folder)), None):
+    if known := next((one for one in known_folders(home, folder.kind) if is_same_folder(one, folder)), None):
         return known
     clips = folder.all_clips()
     for path, lost, held in lost_folders(home):
@@ -142,6 +141,10 @@ def _notes(home: Home) -> Iterator[tuple[Path, Folder]]:
         if note := _Note.load_if_sound(path):
             kind = _RememberedBucket if note.folder.startswith(f"{UPLOADS}/") else Folder
             yield path, kind(home.root / note.folder, note.kind, note.command)
+
+
+def _notes_on(home: Home, folder: Folder) -> set[Path]:
+    return {path for path, other in _notes(home) if is_same_folder(other, folder)}
 
 
 def _identity(folder: Folder) -> str:

@@ -1,6 +1,5 @@
 """The one verdict: what the gate has recorded of a clip, which is an id and a digest. It fails closed."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -204,7 +203,7 @@ class Verdict:
             return None
         misfits, total = self.facts.verdicts["misfit"], sum(self.facts.verdicts.values())
         blocks = misfits and misfits / total > self.shard.receipts[GATE].inputs["MISFIT_SHARE"]
-        return math.ceil(1000 * misfits / total) / 1000 if blocks else None
+        return self.facts.least_misfit_share if blocks else None
 
     def remember(self, rows: list[Row], facts: GateFacts) -> None:
         """Note the clips that a new verdict finds off the stride, before it is published."""

@@ -9,8 +9,9 @@ from pointworld_assets.datasets.rules import ShardClips
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.route import JudgedShard
 from pointworld_assets.steps.measurement import MeasurementStep
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.foresight import is_local
-from pointworld_assets.tables.sql import as_candidates, clips_where, count_gaps, tables_read
+from pointworld_assets.tables.sql import as_candidates, count_gaps, tables_read
 
 
 class Matches(NamedTuple):

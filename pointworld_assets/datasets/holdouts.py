@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pointworld_assets.datasets.quota import as_value
-from pointworld_assets.tables import sql
+from pointworld_assets.tables import conditions, sql
 from pointworld_assets.tables.foresight import is_local, is_steady, may_meet
 from pointworld_assets.tables.schemas import TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split, load_split
@@ -52,7 +52,7 @@ class ByCondition(HoldOut):
 
     def holds(self, tables: Tables, clips: ByShard) -> Mapping[str, bool | None]:
         with sql.as_candidates(clips.items()) as among:
-            return sql.truth_by_clip(tables, self.condition, among)
+            return conditions.truth_by_clip(tables, self.condition, among)
 
     def may_hold(self, tables: Tables, shard_ids: Mapping[str, str]) -> set[str]:
         return may_meet(tables, self.condition, shard_ids)
@@ -70,11 +70,11 @@ class ByFraction(HoldOut):
         if self.column in TABLES["clips"].names:
             return {row["clip_id"]: self._takes(row.get(self.column)) for row in _rows(clips)}
         with sql.as_candidates(clips.items()) as among:
-            values = sql.clips_where(tables, "true", "clip_id", self.column, among=among)
+            values = conditions.clips_where(tables, "true", "clip_id", self.column, among=among)
         return {clip_id: self._takes(value) for clip_id, value in values}
 
     def may_hold(self, tables: Tables, shard_ids: Mapping[str, str]) -> set[str]:
-        values = None if self.column == "success" else sql.values_by_episode(tables, self.column)
+        values = None if self.column == "success" else conditions.values_by_episode(tables, self.column)
         return {uuid for uuid in shard_ids if values is None or self._takes(values.get(uuid))}
 
     def _takes(self, cell: object) -> bool | None:
@@ -107,9 +107,9 @@ def _parsed(split: str, spec: str, tables: Tables, home: Home) -> HoldOut:
         if column == "episode" and split == "test":  # As SPLIT has it.
             return BySplit(EpisodeSplit(float(match[2])))
         column = "episode_uuid" if column == "episode" else column
-        sql.clips_where(tables, "true", column, among={})
+        conditions.clips_where(tables, "true", column, among={})
         return ByFraction(column, float(match[2]), from_the_top=split == "val")
-    if not sql.is_select(spec) and not sql.is_boolean(tables, spec):
+    if not sql.is_select(spec) and not conditions.is_boolean(tables, spec):
         raise UsageError("It is neither true nor false")
     if not is_local(spec) or not is_steady(spec) or "state" in sql.names_in(spec):
         raise UsageError("It compares clips, draws by chance or reads `state`, so a clip could change its split")

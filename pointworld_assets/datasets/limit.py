@@ -1,6 +1,5 @@
 """Draws a subset's limit, which opens shards one by one until it is met."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Draw, Offer
@@ -28,9 +27,7 @@ class Limit:
         for shard_id, names in wanted.items():
             values = {name: request.value_of(name) for name in names}
             offers[shard_id] = Offer.of(request.quota, values, writer.project.entries[shard_id].packed_bytes)
-        earlier = defaultdict(list)
-        for clip_id in request.earlier:
-            earlier[writer.project.shard_ids.get(episode_in(clip_id), "")].append(clip_id)
+        earlier = {one: clip_ids for one, clip_ids in writer.project.by_shard(request.earlier).items() if one}
         self._draw = Draw(request.quota, offers, earlier)
         for shard_id in request.excluded_shards:
             self._draw.leave_out(shard_id)

@@ -16,7 +16,7 @@ from pointworld_assets.droid.ids import SHARD, episode_in, parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import describe_search
 from pointworld_assets.steps.release import pin_unless_pinned
-from pointworld_assets.tables import sql
+from pointworld_assets.tables import conditions, sql
 from pointworld_assets.tables.foresight import is_local, is_steady, may_meet
 from pointworld_assets.tables.schemas import TABLES
 from pointworld_assets.tables.table_sets import Tables
@@ -31,7 +31,7 @@ def make_request(project: Project, stated: Recipe) -> tuple[Request, Rules]:
     replay = stated.replay
     recipe, notes = with_lists_read(replay or stated)
     if recipe.where_sql is not None:
-        sql.clips_where(project.tables, recipe.where_sql, "clip_id", among={})
+        conditions.clips_where(project.tables, recipe.where_sql, "clip_id", among={})
     pin_unless_pinned(project, project.listener.say)
     rules = Rules(project, recipe)
     project, recipe = rules.project, recipe.with_settings(project.settings.shaping)
@@ -76,7 +76,9 @@ def search(tables: Tables, recipe: Recipe, notes: list[str], among: sql.Candidat
     if recipe.searches_catalog:
         _search_catalog(tables, request, among)
     elif recipe.find_sql is not None:
-        found = dict.fromkeys(uuid for uuids in sql.episodes_where(tables, recipe.find_sql).values() for uuid in uuids)
+        found = dict.fromkeys(
+            uuid for uuids in conditions.episodes_where(tables, recipe.find_sql).values() for uuid in uuids
+        )
         # An id that the release lacks stays, to be reported.
         narrowed = (one for one in request.entries if episode_in(one) in found or not tables.spelled.knows(one))
         request.entries = list(narrowed if listed else found)
@@ -129,7 +131,7 @@ def _search_catalog(tables: Tables, request: Request, among: sql.Candidates | No
     if sql.is_select(condition):
         request.entries = sql.selected_ids(tables, condition, among)
         return
-    rows = sql.clips_where(tables, condition, "clip_id", "usable", "split", among=among)
+    rows = conditions.clips_where(tables, condition, "clip_id", "usable", "split", among=among)
     request.entries = [clip_id for clip_id, usable, split in rows if usable and split != "excluded"]
     request.taken_out["gate"] = sum(not usable for _, usable, _ in rows)
     request.taken_out["split"] = len(rows) - len(request.entries) - request.taken_out["gate"]
@@ -161,9 +163,9 @@ def _exclude(tables: Tables, request: Request, exclusion: IdList) -> None:
 
 def _find_values(tables: Tables, request: Request, column: str, among: sql.Candidates | None) -> None:
     """Of the balanced column, where they are known now. An entry that has none is left out."""
-    cells = sql.values_by_episode(tables, column)
+    cells = conditions.values_by_episode(tables, column)
     if cells is None and request.recipe.searches_catalog:
-        cells = dict(sql.clips_where(tables, "true", "clip_id", column, among=among))
+        cells = dict(conditions.clips_where(tables, "true", "clip_id", column, among=among))
     if cells is None:
         return
     request.values = {name: value for name, cell in cells.items() if (value := as_value(cell))}

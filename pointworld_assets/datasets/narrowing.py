@@ -22,9 +22,10 @@ from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.prices import Plan
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.tables.sql import clips_where, count_gaps
+from pointworld_assets.tables.sql import count_gaps
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Inputs
 

@@ -12,9 +12,9 @@ from pointworld_assets.clips.folder import RECIPE_FILE, Layout
 from pointworld_assets.datasets.quota import Quota
 from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.droid.ids import SHARD, parse_id, scene_in
+from pointworld_assets.tables.conditions import all_of
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.splits import ListedSplit, clip_ids_in
-from pointworld_assets.tables.sql import all_of
+from pointworld_assets.tables.splits import ListedSplit, clip_ids_in, is_split_file
 from pointworld_assets.training.clip_dataset import ids_in_table
 from pointworld_assets.training.index import SPLITS
 from pointworld_assets.transfer.buckets import BucketPath, place_at
@@ -237,8 +237,8 @@ class Recipe(RecipeSettings, Quota):
         """For people: with its lists by name."""
         stated = {
             "list": self.listed and _name_of(self.listed),
-            "find": " AND ".join(f"({one})" if self.find[1:] else one for one in self.find),
-            "where": " AND ".join(f"({one})" if self.where[1:] else one for one in self.where),
+            "find": _joined(self.find),
+            "where": _joined(self.where),
             "exclude": list(map(_name_of, self.exclude)),
         }
         splits = {"test": self.test, "val": self.val, "allow_overlap": self.allow_overlap, "from": self.source}
@@ -297,7 +297,7 @@ def read_recipe(place: str) -> Recipe:
         return folder / listed if isinstance(listed, Path) else listed
 
     placed: dict[str, object] = {"listed": beside(recipe.listed), "exclude": list(map(beside, recipe.exclude))}
-    if isinstance(recipe.split, str) and not re.fullmatch("paper|episode:.*", recipe.split):
+    if isinstance(recipe.split, str) and is_split_file(recipe.split):
         placed["split"] = str(folder / recipe.split)
     if recipe.source and not scheme_of(recipe.source):
         placed["source"] = str(folder / recipe.source)
@@ -326,6 +326,10 @@ def _as_list(listed: Listed) -> Path | IdList:
     if isinstance(listed, str) and scene_in(listed):
         return IdList(name=IN_PYTHON, ids=[listed])
     return _named_id(str(listed)) or Path(listed).absolute()
+
+
+def _joined(conditions: list[str]) -> str:
+    return conditions[0] if len(conditions) == 1 else " AND ".join(f"({one})" for one in conditions)
 
 
 def _name_of(listed: Path | IdList) -> str:

@@ -16,7 +16,7 @@ from pointworld_assets.steps.alignment import predict
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.tables import sql
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.tables.splits import EpisodeSplit, ListedSplit, Split, load_split
+from pointworld_assets.tables.splits import EpisodeSplit, ListedSplit, Split, is_split_file, load_split
 
 _COUNTS_TEST_CLIPS = {"test_clips", "has_test_clips"}
 
@@ -62,7 +62,7 @@ class Rules:
     def portable_split(self) -> str | SplitListing | None:
         """For the recipe's file, which must not need a split file."""
         stated, split = self.stated_split, self.split
-        if not isinstance(stated, str) or stated == "paper" or not isinstance(split, ListedSplit):
+        if not (isinstance(stated, str) and is_split_file(stated) and isinstance(split, ListedSplit)):
             return stated
         return SplitListing(name=Path(stated).name, sha256=split.sha256, test=split.test_ids, include=split.include_ids)
 

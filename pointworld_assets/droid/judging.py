@@ -1,5 +1,6 @@
 """Runs the gate over scanned episodes, and says what its verdicts mean for a shard and for a clip."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -41,6 +42,11 @@ class GateFacts(Model):
     trajectories: dict[str, SeenFile | None]
     """Each file that was looked for, by name."""
     unread: list[str]
+
+    @property
+    def least_misfit_share(self) -> float:
+        """The least MISFIT_SHARE, in three decimals, with which its misfits do not block the shard."""
+        return math.ceil(1000 * self.verdicts["misfit"] / max(self.verdicts.total(), 1)) / 1000
 
     @property
     def doubts_all(self) -> bool:

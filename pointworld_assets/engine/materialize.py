@@ -73,8 +73,8 @@ def take(shard: Shard, step: Step[Any], force: bool = False, order: FetchOrder |
     except Exception as error:
         fail_attempt(shard, step.name, attempt, explain(error))
         keeps_no_clips = order or shard.settings.keep == "tables"
-        hits_every_shard = isinstance(error, EditedError) or is_untried_measurement(home, step)
-        if isinstance(error, MeasurementError) and keeps_no_clips and hits_every_shard:
+        is_measuring = isinstance(error, MeasurementError) and keeps_no_clips
+        if is_measuring and (isinstance(error, EditedError) or is_untried_measurement(home, step)):
             hold_downloads(home, error, step.name)
         # If a file changed since it was stored, the next run should replace it.
         if isinstance(error, DamagedError) and step.reads and check_scope(project, home, shard.id):

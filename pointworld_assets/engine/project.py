@@ -176,6 +176,14 @@ class Project:
         """In order. A clip of no episode of the release has none."""
         return sorted({self.shard_ids[uuid] for uuid in map(episode_of, clip_ids) if uuid in self.shard_ids})
 
+    def by_shard(self, clip_ids: Iterable[str]) -> dict[str | None, list[str]]:
+        """In their own order. Those of no episode of the release are under None."""
+        grouped: dict[str | None, list[str]] = {}
+        shard_ids = self.shard_ids
+        for clip_id in clip_ids:
+            grouped.setdefault(shard_ids.get(episode_of(clip_id)), []).append(clip_id)
+        return grouped
+
     def licences(self) -> dict[str, bytes]:
         names = (name for name in self.release.receipt.outputs if name.startswith("release/LICENSE"))
         return {Path(name).name: (self.home.root / name).read_bytes() for name in names}

@@ -47,7 +47,7 @@ class Selection:
 
     def matches(self, project: Project) -> dict[str, list[str]]:
         """The episodes that `find` matches, by shard. There is at least one."""
-        from pointworld_assets.tables.sql import episodes_where
+        from pointworld_assets.tables.conditions import episodes_where
 
         assert self.find is not None
         named = set(self._named(project))

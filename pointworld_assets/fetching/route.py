@@ -29,9 +29,11 @@ from pointworld_assets.steps.alignment import judge, predict, should_refetch_tra
 from pointworld_assets.steps.measurement import require_measurable
 from pointworld_assets.steps.restore import measurements_due, stage_episodes
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import AllowanceError, MeasurementError, PointWorldError, ReadOnlyHomeError
 from pointworld_assets.workspace.files import digest_value, require_free_space
+from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import format_bytes
 
 Origin = Callable[[], tuple[Source, str]]
@@ -46,13 +48,12 @@ class JudgedShard(NamedTuple):
     certain: bool = True
     """False for a prediction of what the gate will say."""
 
-    def clips(self, uuids: Collection[str]) -> list[Row]:
-        """These episodes' rows, as in the table `clips`."""
-        split = self.shard.project.fetch_split()
-        return clip_rows(self.shard, uuids, self.alignment, split) if self.alignment else []
-
-    def usable(self, uuids: Collection[str]) -> list[str]:
-        return [] if self.refusal else [row["clip_id"] for row in self.clips(uuids) if row["usable"]]
+    def usable(self, uuids: Collection[str], settings: Settings | None = None) -> list[str]:
+        """Of these episodes, by default under the home's settings."""
+        if self.refusal or not self.alignment:
+            return []
+        rows = clip_rows(self.shard, uuids, self.alignment, EpisodeSplit(0), settings)
+        return [row["clip_id"] for row in rows if row["usable"]]
 
 
 class Route:

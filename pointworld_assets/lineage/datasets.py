@@ -4,7 +4,6 @@ import json
 import shlex
 import warnings
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from pointworld_assets.clips.known_folders import known_folders, noted_folders
 from pointworld_assets.clips.places import Digests, TarFile
 from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
 from pointworld_assets.defined import read_folder, show_subset
-from pointworld_assets.droid.ids import clip_id_in, episode_of
+from pointworld_assets.droid.ids import clip_id_in
 from pointworld_assets.engine.history import FolderVersion, folder_versions, remember_as_it_is, remember_export
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -146,10 +145,8 @@ def _snapshots(project: Project, dataset_id: str | None) -> list[str]:
 
 
 def _by_shard(project: Project, clip_ids: Iterable[str]) -> list[tuple[Shard, list[str]]]:
-    found = defaultdict(list)
-    for clip_id in clip_ids:
-        found[project.shard_ids.get(episode_of(clip_id), "")].append(clip_id)
-    return [(Shard(project, shard_id), held) for shard_id, held in sorted(found.items()) if shard_id]
+    found = project.by_shard(clip_ids)
+    return [(Shard(project, shard_id), found[shard_id]) for shard_id in sorted(filter(None, found))]
 
 
 def _refused(project: Project, clip_ids: Iterable[str], digests: Digests | None = None) -> dict[str, list[str]]:

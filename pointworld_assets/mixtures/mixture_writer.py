@@ -1,6 +1,5 @@
 """A mixture as a folder: one part, whose rows have an order of their own and may repeat."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -111,10 +110,8 @@ class MixtureWriter(Writer):
 
     def table(self, part: Part) -> list[Row]:
         project, facts, rows = self.project, self.facts(part), []
-        by_shard: dict[str | None, dict[str, str]] = defaultdict(dict)
-        for clip_id in sorted(facts.clips, key=clip_order):
-            by_shard[project.shard_ids.get(episode_of(clip_id))][clip_id] = facts.clips[clip_id]
-        for shard_id, labels in by_shard.items():
+        for shard_id, clip_ids in project.by_shard(sorted(facts.clips, key=clip_order)).items():
+            labels = {clip_id: facts.clips[clip_id] for clip_id in clip_ids}
             if shard_id:
                 rows += folder_rows(Shard(project, shard_id), labels)
             else:

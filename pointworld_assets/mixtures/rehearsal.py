@@ -32,6 +32,7 @@ class Rehearsal:
     def __init__(self, route: Route, mixture: Mixture, folder: Folder | None, keeps: bool = True) -> None:
         self._route = route
         self._mixture = mixture
+        self._is_replay = bool(mixture.spec.expected)
         self._usable: dict[str, set[str]] = {}
         self._keeps = keeps
         clips = [stream for stream in mixture.streams if isinstance(stream, ClipStream)]
@@ -67,7 +68,7 @@ class Rehearsal:
 
     def _read(self, shard_id: str, clip_id: str) -> list[Payload]:
         """A clip that a recipe lists may be of a shard that this home has not judged."""
-        if self._mixture.spec.expected:
+        if self._is_replay:
             if shard_id not in self._usable:
                 uuids = {row["episode_uuid"] for row in self.rows if row["shard_id"] == shard_id}
                 self._usable[shard_id] = usable_under(self._mixture.spec, self._route.judge(shard_id, uuids))

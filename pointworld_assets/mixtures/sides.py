@@ -25,8 +25,9 @@ def kept_apart(sources: list[Found], allow_overlap: bool) -> tuple[list[Found], 
     for stream in streams:
         held[_folder_of(stream), stream.split].update(filter(None, clips[id(stream)]))
     named = {place: set(clip_ids) for place, clip_ids in held.items()}
-    for root in {stream.tar.resolve().parent.parent for stream in streams if isinstance(stream, TarStream)}:
-        for tar in (tar for split in ("val", "test") for tar in root.glob(f"{split}/[!.]*.tar")):
+    read = {stream.tar.resolve() for stream in streams if isinstance(stream, TarStream)}
+    for root in {tar.parent.parent for tar in read}:
+        for tar in {tar for split in ("val", "test") for tar in root.glob(f"{split}/[!.]*.tar")} - read:
             held[str(root), tar.parent.name].update(filter(None, _clips_in(TarStream(tar))))
     twice, overlapping = dict[tuple[str, str], set[str]](), dict[tuple[str, str], set[str]]()
     for (folder, split), own in named.items():

@@ -4,7 +4,6 @@ from itertools import groupby
 from pathlib import Path
 
 from pointworld_assets.clips.stored import EXPORT
-from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, describe_search
@@ -13,9 +12,10 @@ from pointworld_assets.mixtures.sides import KEEPING_THEM
 from pointworld_assets.mixtures.spec import ListedStream, MixSpec, SourceSpec
 from pointworld_assets.mixtures.streams import ClipStream, Found, Stream, tar_streams
 from pointworld_assets.steps.release import pin_unless_pinned
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.rows import export_labels
-from pointworld_assets.tables.splits import EpisodeSplit, leaking_clips
-from pointworld_assets.tables.sql import clips_where, count_gaps, describe_gaps
+from pointworld_assets.tables.splits import leaking_clips
+from pointworld_assets.tables.sql import count_gaps, describe_gaps
 from pointworld_assets.training.index import TRAINER_SPLITS, TarIndex
 from pointworld_assets.workspace.errors import PointWorldError
 
@@ -36,12 +36,8 @@ def find_all(project: Project, spec: MixSpec) -> list[Found]:
 
 
 def usable_under(spec: MixSpec, judged: JudgedShard) -> set[str]:
-    shard = judged.shard
-    if judged.refusal or not judged.alignment:
-        return set()
-    settings = shard.settings.model_copy(update=spec.asked_of(shard.settings))
-    rows = clip_rows(shard, shard.entry.episodes, judged.alignment, EpisodeSplit(0), settings)
-    return {row["clip_id"] for row in rows if row["usable"]}
+    own = judged.shard.settings
+    return set(judged.usable(judged.shard.entry.episodes, own.model_copy(update=spec.asked_of(own))))
 
 
 def _listed_streams(project: Project, spec: MixSpec, listed: list[ListedStream]) -> Found:
@@ -74,14 +70,15 @@ def _catalog_streams(project: Project, source: SourceSpec, allow_overlap: bool) 
     overlapping = 0
     for shard_id, group in groupby((row for row in rows if row[2] and row[3] in splits), lambda row: row[0]):
         shard, labels = Shard(project, shard_id), {row[1]: row[3] for row in group}
+        clips = shard.table("clips") if shard.evicted or not allow_overlap else []
         if not allow_overlap:
-            leaking = leaking_clips({row["clip_id"]: row["split"] for row in shard.table("clips")}) & labels.keys()
+            leaking = leaking_clips({row["clip_id"]: row["split"] for row in clips}) & labels.keys()
             labels = {clip_id: split for clip_id, split in labels.items() if clip_id not in leaking}
             overlapping += len(leaking)
         content.append([shard.flows_version, labels])
         if shard.evicted and not shard.why_outdated("clips"):
             # As in `wds/`, where the split that a shard begins with is the last to be finished.
-            order = reversed(dict.fromkeys(export_labels(shard.table("clips")).values()))
+            order = reversed(dict.fromkeys(export_labels(clips).values()))
             by_split = ((split, tuple(c for c, label in labels.items() if label == split)) for split in order)
             streams += [ClipStream(shard_id, split, chosen) for split, chosen in by_split if chosen]
             continue

@@ -30,10 +30,10 @@ from pointworld_assets.engine.status import Status
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.fetching.route import Route
 from pointworld_assets.snapshots.gate_needs import note_needs
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import export_labels
 from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, TABLES, Row
-from pointworld_assets.tables.sql import clips_where
 from pointworld_assets.tables.user_table import way_to_measure
 from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.identity import Labelled, id_of_samples

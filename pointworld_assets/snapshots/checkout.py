@@ -88,7 +88,7 @@ class Checkout(Writer):
     def command(self) -> list[str]:
         """The snapshot is this folder's recipe. The home's default settings may not let its clips through."""
         excluding = repeated_flag("--exclude", self._excluded)
-        needed = self._flags_needed(Settings.model_validate({}))
+        needed = self._flags_beyond_defaults
         return ["snapshot", "checkout", self._version.name, *excluding, *needed, "--format", self.layout, "--out"]
 
     def recipe_file(self, report: Report | None, rows: list[Row]) -> bytes:
@@ -278,6 +278,10 @@ class Checkout(Writer):
         """Only a snapshot that came as a file is judged again."""
         is_judged = self._version.imported and not self.with_misfits
         return flags_needed(self._snapshot, self._shard_ids, settings) if is_judged else []
+
+    @cached_property
+    def _flags_beyond_defaults(self) -> list[str]:
+        return self._flags_needed(Settings.model_validate({}))
 
     def _any_is_scanned(self, name: str) -> bool:
         return any(map(self.route.predict, self._shard_ids if name == MIXTURE else [name]))

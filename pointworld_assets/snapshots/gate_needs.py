@@ -1,6 +1,5 @@
 """The gate's settings that a snapshot's clips need, so that a checkout can name them before it downloads anything."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 
 from pointworld_assets.clips.snapshot_store import Snapshot, Version
@@ -13,9 +12,8 @@ def note_needs(version: Version, verdict: Verdict) -> None:
     """For a shard that the version has clips of. Its other clips decide whether it passes, and may not be stored."""
     if not verdict.facts:
         return
-    counts = verdict.facts.verdicts
     needs = {
-        "misfit_share": math.ceil(1000 * counts["misfit"] / max(counts.total(), 1)) / 1000,
+        "misfit_share": verdict.facts.least_misfit_share,
         "max_stride": max(map(int, verdict.facts.strides), default=1),
     }
     version.needs[verdict.shard.id] = {

@@ -7,8 +7,9 @@ from typing import Any
 import duckdb
 
 from pointworld_assets.droid.ids import episode_of, lab_of
+from pointworld_assets.tables.conditions import clips_where, expression_of
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row
-from pointworld_assets.tables.sql import as_candidates, clips_where, expression_of, is_select, names_in, query
+from pointworld_assets.tables.sql import as_candidates, is_select, names_in, query
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import tables_named
 

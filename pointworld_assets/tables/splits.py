@@ -133,6 +133,11 @@ def load_split(home: Home, setting: str | None = None) -> Split:
     return ListedSplit.parse(read_user_file(Path(setting), MOST_SPLIT_BYTES), setting)
 
 
+def is_split_file(setting: str) -> bool:
+    """For a value of SPLIT."""
+    return setting != "paper" and not setting.startswith("episode:")
+
+
 def split_on_disk(home: Home) -> Split | None:
     """As `load_split`, but None instead of a download."""
     return None if home.settings.split == "paper" and not _paper_copy(home) else load_split(home)

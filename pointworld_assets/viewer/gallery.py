@@ -29,9 +29,10 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection, names_a_shard
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import describe_search
+from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.tables.sql import as_candidates, clips_where, is_select, literal, query, selected_ids
+from pointworld_assets.tables.sql import as_candidates, is_select, literal, query, selected_ids
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
