@@ -227,3 +227,8 @@ def tar_bytes(sizes: Iterable[tuple[str, int]]) -> int:
     for split, size in sizes:
         by_split[split] += size
     return sum(max(size, LEAST_TAR_BYTES) for size in by_split.values())
+
+
+def labelled_tar_bytes(shard: StoredShard, labels: Mapping[str, str]) -> int:
+    """The same for a shard's scanned clips. `labels` gives the split of each."""
+    return tar_bytes((labels[clip_id], size) for clip_id, size in clip_sizes(shard, labels).items())

@@ -308,7 +308,8 @@ class _FlowsInBucket(FlowsFile):
         if not path.exists():
             for earlier in scratch.iterdir():
                 earlier.unlink()
-            if digest_file(self._folder.download(self._name, path)) != (self._expected or digest_file(path)):
+            self._folder.download(self._name, path)
+            if self._expected and digest_file(path) != self._expected:
                 path.unlink()
                 raise DamagedError(f"{self._folder.bucket / self._name} has changed since it was written.")
         return path

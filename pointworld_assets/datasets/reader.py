@@ -309,11 +309,12 @@ class FolderReader(Tables):
             return
         if any(part and part.facts.get("with_misfits") for folder in folders for part in folder.parts().values()):
             return
-        by_shard: dict[str, dict[str, str | None]] = defaultdict(dict)
-        for clip_id, row in self.rows.items():
-            if shard_id := project.shard_ids.get(row["episode_uuid"]):
-                by_shard[shard_id][clip_id] = row.get("clip_digest")
-        if count := sum(len(Shard(project, one).verdict.refused(clips)) for one, clips in by_shard.items()):
+        count = 0
+        for shard_id, clip_ids in project.by_shard(self.rows).items():
+            if shard_id:
+                digests = {clip_id: self.rows[clip_id].get("clip_digest") for clip_id in clip_ids}
+                count += len(Shard(project, shard_id).verdict.refused(digests))
+        if count:
             raise BlockedError(
                 f"{root} holds {count} clips that the gate has refused since. "
                 "Copy its other clips, with `pointworld-assets subset --from`."

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from pointworld_assets.clips.folder import SUBSET
-from pointworld_assets.clips.stored import EXPORT, StoredShard, clip_sizes, tar_bytes
+from pointworld_assets.clips.stored import EXPORT, StoredShard, labelled_tar_bytes
 from pointworld_assets.datasets.choice import (
     FAILED,
     MOST_LISTED_MISSING,
@@ -128,7 +128,7 @@ class Subset(Writer):
         if self._is_decidable(judged):
             return self._part(judged)
         labels = choose(self._clips(judged), self._wanted[name], self.request, None).labels
-        size = tar_bytes((labels[one], size) for one, size in clip_sizes(judged.shard, labels).items())
+        size = labelled_tar_bytes(judged.shard, labels)
         must_measure = self._downloads_to_measure(judged)
         may_lack = bool(self.copies(name, judged.shard.digests).missing(labels, self.layout == "h5"))
         price = self.route.price(judged.shard, uuids, must_measure or may_lack, size)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from pointworld_assets.clips.clip_source import ClipSource
-from pointworld_assets.clips.stored import EXPORT, clip_sizes, tar_bytes
+from pointworld_assets.clips.stored import EXPORT, labelled_tar_bytes
 from pointworld_assets.droid.ids import shard_number
 from pointworld_assets.engine.failures import was_attempted
 from pointworld_assets.engine.shard import Shard
@@ -89,8 +89,7 @@ class ExportStep(Step[ExportFacts]):
         return shard.settings.keep != "tables" or (self.name in shard.receipts and not shard.evicted)
 
     def bytes_to_write(self, shard: Shard) -> int:
-        labels = export_labels(shard.table("clips"))
-        return tar_bytes((labels[clip_id], size) for clip_id, size in clip_sizes(shard, labels).items())
+        return labelled_tar_bytes(shard, export_labels(shard.table("clips")))
 
     def needs_download(self, shard: Shard) -> bool:
         return lacks_clips(shard, self.name, self._source(shard))
