@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from pointworld_assets.orchestration.guest import build_definitions
     from pointworld_assets.training.batches import SamplePoints, stack
     from pointworld_assets.training.clip_dataset import ClipDataset
+    from pointworld_assets.training.gripper import GripperPoints
     from pointworld_assets.training.loader import ClipLoader
+    from pointworld_assets.training.model_inputs import ModelInputs
+    from pointworld_assets.training.scoring import score
     from pointworld_assets.user_tables.measurements import measurement
     from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
 
@@ -29,11 +32,14 @@ __all__ = [
     "DamagedError",
     "Dataset",
     "Episode",
+    "GripperPoints",
+    "ModelInputs",
     "PointWorldError",
     "SamplePoints",
     "UsageError",
     "build_definitions",
     "measurement",
+    "score",
     "stack",
 ]
 
@@ -45,15 +51,21 @@ _MODULES = {
     "user_tables.measurements": ("measurement",),
     "training.batches": ("SamplePoints", "stack"),
     "training.clip_dataset": ("ClipDataset",),
+    "training.gripper": ("GripperPoints",),
     "training.loader": ("ClipLoader",),
+    "training.model_inputs": ("ModelInputs",),
+    "training.scoring": ("score",),
     "workspace.errors": ("BlockedError", "DamagedError", "PointWorldError", "UsageError"),
 }
+_LIGHT = [name for module, names in _MODULES.items() if module.startswith(("training", "workspace")) for name in names]
+if not TYPE_CHECKING and is_light():
+    __all__ = sorted(_LIGHT)
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            if not module.startswith(("training", "workspace")) and is_light():
+            if name not in _LIGHT and is_light():
                 raise ImportError(needs_full_install(name))
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,7 @@ The loader is installed without this, and reads older indexes and states by itse
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,18 @@ from pointworld_assets.droid.calibration import cameras_name, read_calibration
 from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.droid.judging import GateFacts, align
 from pointworld_assets.droid.manifest import RELEASE, ShardEntry, load_release
-from pointworld_assets.droid.trajectories import SeenFile, Trajectories, stated_trajectory
+from pointworld_assets.droid.recording import Recording, read_recording
+from pointworld_assets.droid.trajectories import SeenFile, Trajectories, stated_trajectory, trajectory_name
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.rows import place_of
-from pointworld_assets.tables.schemas import CONTENTS, Row
+from pointworld_assets.tables.schemas import CONTENTS, IDLE_FRAMES, Row
 from pointworld_assets.tables.splits import in_split, is_split_file
 from pointworld_assets.training.identity import id_of_samples
 from pointworld_assets.training.index import METADATA_GLOB, MIXTURE, part_tars
 from pointworld_assets.training.opening import REPORT_FILE
 from pointworld_assets.training.tars import digest_payloads
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError
-from pointworld_assets.workspace.files import digest_bytes, digest_value, write_atomic
+from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, write_atomic
 from pointworld_assets.workspace.home import RETIRED, WDS, Home, Receipt, table_name
 from pointworld_assets.workspace.records import HOME_FORMAT, Model, Record
 
@@ -134,7 +136,8 @@ def _upgrade_shard(home: Home, entry: ShardEntry) -> None:
         _record_misfits(_shard(home, entry))
         _tell_dropped_frames(_shard(home, entry))
         _apply_the_contract(_shard(home, entry))
-        _add_places(_shard(home, entry))
+        _add_idle_frames(_shard(home, entry))
+        _add_columns(_shard(home, entry))
     if any(_PARTIAL in receipt.inputs for receipt in shard.receipts.values()):
         _forget_partial_verdict(_shard(home, entry))
 
@@ -202,21 +205,61 @@ def _apply_the_contract(shard: StoredShard) -> None:
         shard.home.save_record(shard.id, "clips", stale)
 
 
-def _add_places(shard: StoredShard) -> None:
-    """The scan has the columns that `episodes` and `clips` lack. Their version stays, so nothing turns stale."""
-    receipt, home = shard.receipts.get("clips"), shard.home
+def _add_idle_frames(shard: StoredShard) -> None:
+    """From the recordings that the gate read, as far as they are still on disk."""
+    verdict = Verdict(shard)
+    if not (verdict.receipt and verdict.facts and verdict.has_rows):
+        return
+    rows = _rows_to_complete(shard, GATE, IDLE_FRAMES.name)
+    for uuid, of_episode in groupby(rows, lambda row: row["episode_uuid"]):
+        if recording := _judged_recording(verdict, uuid):
+            for row in (row for row in of_episode if row["trajectory_rows"]):
+                row[IDLE_FRAMES.name] = recording.idle_frames(row["trajectory_rows"])
+    _rewrite_tables(shard, GATE, {GATE: rows})
+
+
+def _judged_recording(verdict: Verdict, uuid: str) -> Recording | None:
+    assert verdict.receipt and verdict.facts
+    home, name = verdict.shard.home, trajectory_name(verdict.shard.scanned_episodes[uuid].scene_path)
+    if not name or not (seen := verdict.facts.trajectories.get(name)):
+        return None
+    cached = [home.root / output for output in verdict.receipt.outputs if output.endswith(name)]
+    for path in (*cached, Path(verdict.facts.trajectories_at, name), Path(Trajectories(home).local_path(name))):
+        with suppress(OSError, DamagedError):
+            if digest_file(path) == seen.digest:
+                return read_recording(str(path))
+    return None
+
+
+def _add_columns(shard: StoredShard) -> None:
+    """The scan and the gate have those that `episodes` and `clips` lack."""
+    receipt = shard.receipts.get("clips")
     if not receipt or receipt.void or receipt.format == HOME_FORMAT or not shard.scanned:
         return
     places = {episode.uuid: place_of(episode.attributes) for episode in shard.scan}
-    with home.staging(shard.id, "clips") as staging:
-        for table in ("episodes", "clips"):
-            name = table_name(table, shard.id)
-            rows = read_rows(home.root / name)
-            if not (rows and "scene_id" in rows[0]):  # Else a kill came between the file and its receipt.
-                rows = shard.table(table)
-            staging.write(name, encode_table(table, (row | places.get(row["episode_uuid"], {}) for row in rows)))
+    judged = {row["clip_id"]: row for row in shard.table(GATE)} if Verdict(shard).has_rows else {}
+    tables = {table: _rows_to_complete(shard, table, "scene_id") for table in ("episodes", "clips")}
+    for row in (*tables["episodes"], *tables["clips"]):
+        row |= places.get(row["episode_uuid"], {})
+    for row in tables["clips"]:
+        row[IDLE_FRAMES.name] = judged.get(row["clip_id"], {}).get(IDLE_FRAMES.name)
+    _rewrite_tables(shard, "clips", tables)
+
+
+def _rows_to_complete(shard: StoredShard, table: str, column: str) -> list[Row]:
+    """A file that has the column is not checked, since a kill may have come between it and its receipt."""
+    rows = read_rows(shard.home.root / table_name(table, shard.id))
+    return rows if not rows or column in rows[0] else shard.table(table)
+
+
+def _rewrite_tables(shard: StoredShard, step: str, tables: Mapping[str, list[Row]]) -> None:
+    """The step's version stays, so nothing turns stale."""
+    receipt = shard.receipts[step]
+    with shard.home.staging(shard.id, step) as staging:
+        for table, rows in tables.items():
+            staging.write(table_name(table, shard.id), encode_table(table, rows))
         staging.publish()
-    _save(home, shard.id, "clips", receipt, outputs=receipt.outputs | staging.outputs)
+    _save(shard.home, shard.id, step, receipt, outputs=receipt.outputs | staging.outputs)
 
 
 def _forget_partial_verdict(shard: StoredShard) -> None:

@@ -31,7 +31,9 @@ class Take:
 
     def judge(self, clips=None, max_stride=4):
         clips = clips or [self.clip(start) for start in STARTS]
-        return judge_episode(clips, self.times.tolist(), Recording(self.joints, self.clock), max_stride)
+        return judge_episode(
+            clips, self.times.tolist(), Recording(self.joints, self.clock, np.ones(len(self.clock), bool)), max_stride
+        )
 
 
 def take(seed, stride, step=0.02):

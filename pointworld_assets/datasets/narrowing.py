@@ -91,7 +91,7 @@ class FolderSubset(Writer):
         return self._source.instructions
 
     def actions(self, part: Part) -> Actions:
-        actions = {row["clip_id"]: self._source.actions(row["clip_id"]) for row in part.rows}
+        actions = {row["clip_id"]: self._source.actions(row["clip_id"]).with_columns(row) for row in part.rows}
         return actions, actions.__getitem__
 
     def plan(self, place: Destination | None) -> Plan:

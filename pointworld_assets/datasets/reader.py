@@ -391,4 +391,4 @@ class _FolderRecords:
     def actions(self, clip: Clip, rows: list[int]) -> dict[str, Any]:
         if not (found := self._folder.actions(clip.id)).commands:
             raise UsageError(f"{clip.id} has no actions here: {found.why_none}. Or open the clip through its home.")
-        return {name: found.command(name) for name in found.commands}
+        return found.arrays()

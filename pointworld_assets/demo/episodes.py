@@ -15,7 +15,7 @@ from PIL import Image
 
 from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
 from pointworld_assets.droid.flows import write_clip
-from pointworld_assets.droid.recording import CLOCK, JOINTS
+from pointworld_assets.droid.recording import CLOCK, JOINTS, SKIPPED
 
 Floats = NDArray[np.float32]
 
@@ -25,9 +25,10 @@ _PIXELS = np.stack([*np.meshgrid(np.arange(WIDTH), np.arange(HEIGHT)), np.ones((
 _RAYS = (_PIXELS @ np.linalg.inv(INTRINSIC).T).astype(np.float32)
 _ROOM = np.array([[-1.2, -1.4, -0.7], [1.9, 1.4, 1.6]], np.float32)
 _SERIALS = ("20000001", "20000002")
-_SKIP_ACTION = "observation/timestamp/skip_action"
 # Real recordings begin and end with about so many rows whose commands were never sent.
 _UNSENT_FIRST, _UNSENT_LAST = 16, 5
+_VELOCITY_UNITS = {"joint": 0.2, "cartesian": (0.075, 0.075, 0.075, 0.15, 0.15, 0.15), "gripper": 0.25}
+"""How far a velocity of 1 goes in one row."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ class EpisodeSpec:
     instructions: tuple[str, ...] = ()
     drawer_at: int | None = None
     """An open drawer stands where the block starts (0) or ends (-1)."""
+    flange_m: float = 0
+    """How far above the fingers `gripper_pose` lies."""
 
     @property
     def time(self) -> datetime:
@@ -209,6 +212,7 @@ class SyntheticEpisode:
             return np.stack([np.interp(at, [0, 0.25, 0.5, 0.8, 1], axis) for axis in stops.T], -1).astype(np.float32)
 
         self._gripper, self._block = along(phase), along(phase.clip(0.25, 0.8))
+        self._flange = self._gripper + np.array([0, 0, spec.flange_m], np.float32)
         self._closed = (phase >= 0.25) & (phase <= 0.8)
         eyes = [(rng.uniform(-0.15, 0.05), side * rng.uniform(0.25, 0.45), rng.uniform(0.35, 0.5)) for side in (1, -1)]
         self._extrinsics = {
@@ -222,14 +226,14 @@ class SyntheticEpisode:
         with h5py.File(path, "w") as file:
             file.create_dataset(JOINTS, data=self._joints.astype(np.float64), chunks=(1, 7))
             file.create_dataset(CLOCK, data=self._clock, chunks=(1,))
-            pose = np.hstack([self._gripper, np.tile([np.pi, 0, 0], (len(self._gripper), 1))])
+            pose = np.hstack([self._flange, np.tile([np.pi, 0, 0], (len(self._gripper), 1))])
             for name, array in {"joint": self._joints, "cartesian": pose, "gripper": self._closed}.items():
                 file[f"action/{name}_position"] = positions = array.astype(np.float64)
-                file[f"action/{name}_velocity"] = np.gradient(positions, axis=0) * 14
+                file[f"action/{name}_velocity"] = (np.gradient(positions, axis=0) / _VELOCITY_UNITS[name]).clip(-1, 1)
                 if name != "joint":
                     file[f"action/target_{name}_position"] = np.concatenate([positions[1:], positions[-1:]])
             rows = np.arange(len(self._clock))
-            file[_SKIP_ACTION] = (rows < _UNSENT_FIRST) | (rows >= len(rows) - _UNSENT_LAST)
+            file[SKIPPED] = (rows < _UNSENT_FIRST) | (rows >= len(rows) - _UNSENT_LAST)
             if (lacking := self.spec.recording_bytes - file.id.get_filesize()) > 0:
                 filling = np.random.default_rng(self._seed).random((len(rows), lacking // (8 * len(rows)) + 1))
                 file.create_dataset("observation/filling", data=filling, chunks=(1, filling.shape[1]))
@@ -274,7 +278,7 @@ class SyntheticEpisode:
                     "joint_velocities": np.gradient(joints, axis=0) * 7,
                     "joint_torques": np.cos(joints) * 3,
                     "gripper_pose": np.hstack(
-                        [self._gripper[rows], np.tile(np.array([1, 0, 0, 0], np.float32), (FRAMES, 1))]
+                        [self._flange[rows], np.tile(np.array([1, 0, 0, 0], np.float32), (FRAMES, 1))]
                     ),
                     "gripper_positions": closed.astype(np.float32) * np.float32(0.5),
                     "gripper_open": ~closed[:, None],

@@ -142,7 +142,7 @@ def prepare_demo_home(home: Path) -> None:
     if not (home / "settings.toml").exists():
         for part in release.glob("*/"):
             shutil.rmtree(part)
-        write_release(release, [[replace(spec, tracks=3000) for spec in shard] for shard in _SHARDS])
+        write_release(release, [[replace(spec, tracks=3000, flange_m=0.145) for spec in shard] for shard in _SHARDS])
         write_atomic(home / "settings.toml", _SETTINGS.encode())
     write_annotations(release / "annotations", (spec for shard in _SHARDS for spec in shard))
     if "annotations" not in (settings := (home / "settings.toml").read_text()):  # An earlier release made this demo.

@@ -23,6 +23,8 @@ COMMANDS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("gripper_position", "gripper_velocity", "target_gripper_position"), ()),
 }
 """What DROID's recordings hold under `action/`, with the shape of a row."""
+SENT = "sent"
+"""Beside a clip's commands: whether each row's went to the robot."""
 CAMERA_FIELD = re.compile(r"(camera_[A-Za-z0-9]+_ext)_(\w+)")
 MOVING_METRES = 0.01
 # A look-up converts float16 twice as fast as NumPy's cast.
@@ -37,6 +39,16 @@ def by_camera(fields: Fields) -> dict[str, Fields]:
         if match := CAMERA_FIELD.fullmatch(name):
             groups.setdefault(match[1], {})[match[2]] = value
     return groups
+
+
+def rows_by_frame(rows: Sequence[int]) -> list[range]:
+    """The recording's rows from each frame's own up to the next frame's. The last has one, and a repeated one none."""
+    spans = []
+    for frame, row in enumerate(rows):
+        following = next((later for later in rows[frame:] if later > row), row + 1)
+        is_repeat = frame > 0 and rows[frame - 1] == row
+        spans.append(range(row, row if is_repeat else following))
+    return spans
 
 
 def encode_field(name: str, value: NDArray[Any] | bytes) -> tuple[str, list[bytes | memoryview]]:
@@ -86,19 +98,26 @@ class Cloud(NamedTuple):
 CLOUD_ARRAYS = ("scene_flows", "scene_colors", "scene_normals", "scene_visibility", "scene_depth_valid_mask")
 
 
-def joined_cloud(fields: Fields) -> Cloud:
+def joined_cloud(fields: Fields, looks_of: slice = slice(None)) -> Cloud:
+    """It has colours and normals for the frames in `looks_of`."""
     views = [view for _, view in sorted(by_camera(fields).items()) if "scene_flows" in view]
-    flows, colours, normals, visible, has_depth = (
-        np.concatenate([view[name] for view in views], axis=1) for name in CLOUD_ARRAYS
-    )
+
+    def joined(name: str, frames: slice = slice(None)) -> NDArray[Any]:
+        return np.concatenate([view[name][frames] for view in views], axis=1)
+
+    valid = joined("scene_visibility") & joined("scene_depth_valid_mask")
     cameras = np.repeat(np.arange(len(views)), [view["scene_flows"].shape[1] for view in views])
-    return Cloud(flows, colours, normals, visible & has_depth, cameras)
+    colours, normals = joined("scene_colors", looks_of), joined("scene_normals", looks_of)
+    return Cloud(joined("scene_flows"), colours, normals, valid, cameras)
+
+
+def as_float32(halves: NDArray[np.float16]) -> NDArray[np.float32]:
+    return _AS_FLOAT32.take(halves.view(np.uint16), mode="wrap")
 
 
 def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
     """First frame against last: converting all eleven from float16 would cost more than all other checks."""
-    first, last = (_AS_FLOAT32.take(flows[t].view(np.uint16), mode="wrap") for t in (0, -1))
-    squares = np.square(last - first)
+    squares = np.square(as_float32(flows[-1]) - as_float32(flows[0]))
     return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
 
 

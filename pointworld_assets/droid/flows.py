@@ -35,7 +35,7 @@ class Records(Protocol):
 
     def instructions(self, uuid: str) -> list[str]: ...
 
-    def actions(self, clip: "Clip", rows: list[int]) -> dict[str, NDArray[np.float64]]: ...
+    def actions(self, clip: "Clip", rows: list[int]) -> dict[str, NDArray[Any]]: ...
 
 
 class _Group:
@@ -164,8 +164,8 @@ class Clip(_Group):
         return self._records.instructions(self.episode.uuid)
 
     @property
-    def actions(self) -> dict[str, NDArray[np.float64]]:
-        """The commands sent to the robot, for every row from the first frame's to the last frame's."""
+    def actions(self) -> dict[str, NDArray[Any]]:
+        """The commands of every row from the first frame's to the last frame's, and whether each was `sent`."""
         if (rows := self.trajectory_rows) is None:
             raise PointWorldError(f"{self.id} is unverified, so its rows in the recording are not known.")
         return self._records.actions(self, rows)

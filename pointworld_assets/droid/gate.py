@@ -35,6 +35,7 @@ class Judgement:
     stride: int | None = None
     rows: list[int] | None = None
     bad_frames: int = 0
+    idle_frames: int | None = None
 
 
 def judge_episode(

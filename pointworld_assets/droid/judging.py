@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
@@ -88,6 +89,7 @@ def align(
         else:
             clips = [clip.for_gate() for clip in episode.clips]
             verdicts = judge_episode(clips, episode.timestamps, recording, settings.max_stride)
+            verdicts = [_with_idle_frames(one, recording) for one in verdicts]
         for clip, verdict in zip(episode.clips, verdicts, strict=True):
             # A clip with no joints to compare is no evidence against the shard. It is not usable in any case.
             is_blind = bool(clip.problem) and "joint_positions" not in clip.joints
@@ -138,6 +140,10 @@ def _read(source: Trajectories, name: str | None) -> Recording:
     return source.read(name)
 
 
+def _with_idle_frames(judged: Judgement, recording: Recording) -> Judgement:
+    return replace(judged, idle_frames=recording.idle_frames(judged.rows)) if judged.rows else judged
+
+
 def _without_recording(cause: str, known: Judgement | None) -> Judgement:
     if known:
         return Judgement(known.verdict, _FOUND_EARLIER + str(known.reason).removeprefix(_FOUND_EARLIER))
@@ -159,4 +165,5 @@ def _row(shard_id: str, clip_id: str, judged: Judgement) -> dict[str, Any]:
         "stride": judged.stride,
         "trajectory_rows": judged.rows,
         "reason": judged.reason,
+        "idle_frames": judged.idle_frames,
     }

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import groupby
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.clips.clip_source import ClipSource, NotOnDiskError
 from pointworld_assets.clips.stored import GATE, StoredShard, clip_sizes
+from pointworld_assets.droid.fields import SENT
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import clip_order, episode_of, key_of, lab_of
 from pointworld_assets.droid.judging import allows_export
@@ -86,11 +87,11 @@ class HomeRecords:
         self._tables.prepare(["instructions"])
         return list(self._tables.instructions.get(uuid.lower(), ()))
 
-    def actions(self, clip: Clip, rows: list[int]) -> dict[str, NDArray[np.float64]]:
+    def actions(self, clip: Clip, rows: list[int]) -> dict[str, NDArray[Any]]:
         commands = open_commands(self._project.trajectories, clip.episode.scene_path)
         if not commands.arrays:
             raise PointWorldError(f"The recording of {clip.episode.uuid} holds no commands under action/.")
-        return commands.of_clip(rows, clip.joint_positions)
+        return commands.of_clip(rows, clip.joint_positions) | {SENT: commands.sent(rows)}
 
 
 def open_commands(trajectories: Trajectories, scene_path: str) -> Commands:

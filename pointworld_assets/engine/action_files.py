@@ -28,7 +28,7 @@ from pointworld_assets.workspace.errors import DamagedError, PointWorldError, Re
 from pointworld_assets.workspace.files import digest_file, digest_value
 from pointworld_assets.workspace.home import Addition, Store
 
-CODE_VERSION = 1
+CODE_VERSION = 2
 _CACHED_RECORDINGS = 1024
 _MOST_UNFETCHED = 3
 _NO_CLIP = ClipActions([], why_none=Gap.NO_CLIP)
@@ -104,14 +104,18 @@ class Recordings:
 
     def actions_of(self, row: Row, joints: NDArray[np.float32] | None) -> ClipActions:
         """`row` is the clip's in an output folder."""
+        return self._commands_of(row, joints).with_columns(row)
+
+    def _commands_of(self, row: Row, joints: NDArray[np.float32] | None) -> ClipActions:
         instructions = self.instructions_of(row["clip_id"])
         if row.get("verdict") == "unverified":
             return ClipActions(instructions, why_none=Gap.UNVERIFIED)
         in_reach = not self._unreachable and row.get("scene_path") not in self._unfetched
         if (rows := row.get("trajectory_rows")) and row.get("scene_path") and joints is not None and in_reach:
             try:
-                if commands := self._open(row["scene_path"]).of_clip(rows, joints):
-                    return ClipActions.of(instructions, rows, commands)
+                recorded = self._open(row["scene_path"])
+                if commands := recorded.of_clip(rows, joints):
+                    return ClipActions.of(instructions, rows, commands, recorded.sent(rows).tolist())
                 return ClipActions(instructions, why_none=Gap.NO_COMMANDS)
             except PointWorldError as error:
                 if isinstance(error, UnreachableError | RecordingError):

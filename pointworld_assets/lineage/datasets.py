@@ -75,6 +75,8 @@ def trace_state(project: Project, path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged: its holdout or its keys cannot be read.") from None
     if len(taken) != state.samples:
         notes.append(f"keys= chose {state.samples} of these clips, and an earlier release's state does not say which.")
+    if state.epoch:
+        notes.append("A state does not say which earlier epochs were run, so how many samples were seen is not known.")
     clip_ids = _clips_of(taken)
     return {
         "id": versions[0].id,
@@ -82,7 +84,7 @@ def trace_state(project: Project, path: Path) -> dict[str, Any]:
         "samples": state.samples,
         "epoch": state.epoch,
         "position": state.position,
-        "seen": state.samples if state.epoch else state.position,
+        "seen": None if state.epoch else state.position,
         **_written_as([version for version in versions if version.id == versions[0].id]),
         **_refused(project, clip_ids),
         "notes": notes,

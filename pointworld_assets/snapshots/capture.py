@@ -233,8 +233,8 @@ def _actions_digests(shard: Shard) -> dict[str, str | None]:
 
 
 def store_actions(writer: BlobWriter, clip_ids: Iterable[str], actions_of: Callable[[str], ClipActions]) -> str:
-    """Returns their blob. The instructions are left out, since a table of the snapshot has them."""
-    actions = {clip_id: actions_of(clip_id)._replace(instructions=None) for clip_id in clip_ids}
+    """Returns their blob. The instructions and columns are left out, since the snapshot's tables have them."""
+    actions = {clip_id: actions_of(clip_id)._replace(instructions=None, columns=None) for clip_id in clip_ids}
     return writer.put(StoredActions(clips=actions).to_bytes())
 
 

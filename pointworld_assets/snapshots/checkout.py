@@ -189,10 +189,12 @@ class Checkout(Writer):
         def look_up(clip_id: str) -> ClipActions:
             row = rows[clip_id]
             if (found := stored(row["shard_id"]).get(clip_id)) and found.commands:
-                return found._replace(instructions=self.recordings.instructions_of(clip_id))
+                found = found._replace(instructions=self.recordings.instructions_of(clip_id)).with_columns(row)
+                # An earlier release's snapshot does not say which of its commands were sent.
+                return found.completed_by(from_recording(clip_id)) if found.sent is None else found
             found = from_recording(clip_id)
             if found.digest and row.get("actions_digest") not in (None, found.digest):
-                return ClipActions(found.instructions, why_none=Gap.OTHER_COMMANDS)
+                return ClipActions(found.instructions, why_none=Gap.OTHER_COMMANDS, columns=found.columns)
             return found
 
         return [inputs, [row.get("actions_digest") for row in part.rows]], look_up

@@ -9,14 +9,14 @@ from pointworld_assets.clips.snapshot_store import Snapshot
 from pointworld_assets.droid.ids import clip_order, episode_of
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.snapshots.contents import snapshot_source
-from pointworld_assets.tables.schemas import ANNOTATIONS, PLACE_COLUMNS, Row
+from pointworld_assets.tables.schemas import ANNOTATIONS, IDLE_FRAMES, PLACE_COLUMNS, Row
 from pointworld_assets.training.decode import stem
 from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.files import digest_bytes
 
 Facts = dict[str, dict[str, Any]]
 """By clip: a value for each column."""
-_PLACES = [f"clips.{column.name}" for column in PLACE_COLUMNS]
+_LATER_COLUMNS = [*(f"clips.{one.name}" for one in (*PLACE_COLUMNS, IDLE_FRAMES)), f"alignment.{IDLE_FRAMES.name}"]
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def diff_snapshots(old: Snapshot, new: Snapshot) -> Diff:
 
 
 def _differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """A snapshot of an earlier release does not know where its clips were recorded."""
-    unknown = {name for name in _PLACES if None in (before.get(name), after.get(name))}
+    """A snapshot of an earlier release lacks some columns."""
+    unknown = {name for name in _LATER_COLUMNS if None in (before.get(name), after.get(name))}
     names = (before | after).keys() - unknown
     return sorted(name for name in names if repr(before.get(name)) != repr(after.get(name)))  # NaN is NaN.
 

@@ -7,7 +7,7 @@ from pointworld_assets.engine.budget import bytes_to_add
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Check, Finding, Job, Rows, Shown, Step, StepResult, warning
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.files import Outputs, digest_value
 from pointworld_assets.workspace.home import Inputs, Receipt
 
 _STRIDE_FITS = Check(
@@ -50,7 +50,7 @@ class AlignmentStep(Step[GateFacts]):
         rows, facts = judge(shard)
         shard.verdict.remember(rows, facts)
         job.stage_table("alignment", rows)
-        version = digest_value([job.staging.outputs, facts.blocked])
+        version = _version(shard, job.staging.outputs, facts.blocked)
         for name, seen in facts.trajectories.items() if trajectories.remote else ():
             if seen and name not in facts.unread:
                 job.staging.outputs[trajectories.cache_name(name)] = (seen.size, seen.digest)
@@ -111,6 +111,14 @@ class AlignmentStep(Step[GateFacts]):
         assert shard.verdict.facts
         replaced = shard.project.trajectories.first_replaced(shard.verdict.facts.trajectories)
         return shard.home.why_lost(receipt) or (replaced and f"the trajectory {replaced} changed")
+
+
+def _version(shard: Shard, table: Outputs, blocked: str | None) -> str:
+    """An unchanged verdict keeps its version, also after an upgrade has rewritten its table."""
+    earlier = shard.verdict.receipt
+    if earlier and table.items() <= earlier.outputs.items() and shard.verdict.blocked == blocked:
+        return earlier.version
+    return digest_value([table, blocked])
 
 
 def judge(shard: Shard) -> Alignment:

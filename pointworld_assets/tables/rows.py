@@ -80,6 +80,7 @@ def gated_rows(
                 | clip.measures
                 | {"clip_id": clip.id, "start_frame": clip.start, "end_frame": clip.end, "split": split.label(clip.id)}
                 | {"verdict": verdict, "usable": reason is None, "reason": reason}
+                | {"idle_frames": judged[clip.id].get("idle_frames")}
             )
             for view in () if clip.contract_problem else clip.views:
                 other = calibrated.get((episode.uuid, view.serial))

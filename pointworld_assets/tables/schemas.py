@@ -45,6 +45,9 @@ PLACE_COLUMNS = (
 """Where an episode was recorded, as its flows file says. Each is null if the file does not."""
 _SERIAL = Column("camera_serial", "VARCHAR", "The camera's serial number.")
 _VERDICT = Column("verdict", "VARCHAR", "The gate's verdict: fits, jitter, dropped_frames, misfit or unverified.")
+IDLE_FRAMES = Column(
+    "idle_frames", "INTEGER", "How many frames have a command that was never sent. Null without `trajectory_rows`."
+)
 
 TABLES = {
     table.name: table
@@ -76,6 +79,7 @@ TABLES = {
                 ),
                 Column("trajectory_rows", "INTEGER[]", "The trajectory row of each of the 11 frames, or null."),
                 Column("reason", "VARCHAR", "What was measured, unless the verdict is fits."),
+                IDLE_FRAMES,
             ),
         ),
         Table(
@@ -113,6 +117,7 @@ TABLES = {
                 Column("releases", "INTEGER", "How often the gripper goes from closed to open."),
                 Column("gripper_path_m", "DOUBLE", "The length of the gripper's path.", "m"),
                 *PLACE_COLUMNS,
+                IDLE_FRAMES,
             ),
         ),
         Table(

@@ -1,25 +1,24 @@
-"""What a tar's action file says of each clip: the commands that the robot was sent, and the instructions."""
+"""What a tar's action file says of each clip: the robot's commands, the instructions and the clip's columns."""
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from enum import Enum
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import COMMANDS, FRAMES, encode_field
+from pointworld_assets.droid.fields import SENT, encode_field
 from pointworld_assets.training.decode import decode_array
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import digest_value
 
 NO_ACTIONS = "clips have no actions. For each, {}"
-_PREFIX, _MASK = "action_", "has_actions"
-_LANGUAGE = ("instructions", "has_instructions")
-_WRITE_AGAIN = "Run the command that wrote the folder again, which downloads no shard for that."
+WRITE_AGAIN = "Run the command that wrote the folder again, which downloads no shard for that."
+TEXT_COLUMNS = ("shard_id", "task", "verdict", "scene_id", "building", "robot_serial")
+NUMBER_COLUMNS = ("success", "grasps", "releases", "gripper_path_m", "stride", "idle_frames")
+"""Those of a clip's columns that its id does not tell. The light install cannot read them from `clips.parquet`."""
 
 
 class Gap(str, Enum):
@@ -44,70 +43,54 @@ class ClipActions(NamedTuple):
     commands: Mapping[str, str] = {}
     """Each from the first frame's row to the last frame's, in `.npy` form as base64."""
     why_none: str | None = None
+    sent: list[bool] | None = None
+    """Whether each of those rows went to the robot. None with commands that an earlier release wrote."""
+    columns: Mapping[str, Any] | None = None
+    """None if its writer knew only the clip's id."""
 
     @classmethod
-    def of(cls, instructions: list[str] | None, rows: list[int], commands: Mapping[str, NDArray[Any]]) -> "ClipActions":
-        encoded = {name: b"".join(encode_field(name, array)[1]) for name, array in commands.items()}
-        return cls(instructions, rows, {name: base64.b64encode(content).decode() for name, content in encoded.items()})
+    def of(
+        cls, instructions: list[str] | None, rows: list[int], commands: Mapping[str, NDArray[Any]], sent: list[bool]
+    ) -> "ClipActions":
+        arrays = {name: b"".join(encode_field(name, array)[1]) for name, array in commands.items()}
+        encoded = {name: base64.b64encode(content).decode() for name, content in arrays.items()}
+        return cls(instructions, rows, encoded, sent=sent)
 
     @classmethod
     def read(cls, action_file: TarIndex, number: int, key: str) -> "ClipActions":
         entry = action_file.entry(number) if number < len(action_file) else {}
         if entry.get("key") != key:
-            raise DamagedError(f"The action file of {action_file.tar} is of other samples. {_WRITE_AGAIN}")
-        return cls(*(entry[name] for name in cls._fields))
+            raise DamagedError(f"The action file of {action_file.tar} is of other samples. {WRITE_AGAIN}")
+        return cls(*map(entry.get, cls._fields))  # type: ignore[arg-type]
 
     @property
     def digest(self) -> str | None:
         """Of the commands, which the clip's own digest leaves out."""
         return digest_value([self.rows, dict(self.commands)])[:16] if self.commands else None
 
+    def with_columns(self, row: Mapping[str, Any]) -> "ClipActions":
+        """From the clip's row in a table. One that was made from the id alone has no verdict."""
+        if not row.get("verdict"):
+            return self
+        return self._replace(columns={name: row.get(name) for name in (*TEXT_COLUMNS, *NUMBER_COLUMNS)})
+
     def completed_by(self, other: "ClipActions") -> "ClipActions":
-        instructions = other.instructions if self.instructions is None else self.instructions
-        return (other if other.commands and not self.commands else self)._replace(instructions=instructions)
+        knows_less = not self.commands or (self.sent is None and self.digest == other.digest)
+        return (other if other.commands and knows_less else self)._replace(
+            instructions=other.instructions if self.instructions is None else self.instructions,
+            columns=self.columns or other.columns,
+        )
 
     def command(self, name: str) -> NDArray[Any]:
         return decode_array(np.frombuffer(bytearray(base64.b64decode(self.commands[name])), np.uint8))
 
-    def fields(self, key: str, patterns: Collection[str]) -> dict[str, Any]:
-        """For a sample. With the field `has_actions`, a command that the clip lacks is zeros and no error."""
-        held = tuple(self.commands)
-        names = {name for pattern in patterns if pattern.startswith(_PREFIX) for name in _matching(pattern, held)}
-        absent = sorted(names - self.commands.keys())
-        if absent and _MASK not in patterns:
-            raise UsageError(
-                f"{key} has no {_PREFIX}{absent[0]}: {self.why_none or 'its recording lacks that command'}. "
-                f"Add the field {_MASK} to get zeros and that mask, or leave such clips out with keys=."
-            )
-        frames = np.subtract(self.rows, self.rows[0]) if self.rows else []
-        fields: dict[str, Any] = {
-            _PREFIX + name: np.zeros((FRAMES, *COMMANDS[name])) if name in absent else self.command(name)[frames]
-            for name in sorted(names)
-        }
-        if _MASK in patterns:
-            fields[_MASK] = bool(self.commands) and not absent
-        if any(name in patterns for name in _LANGUAGE):
-            if self.instructions is None:
-                raise UsageError(f"{key} was written without DROID's instructions. Set ANNOTATIONS. {_WRITE_AGAIN}")
-            fields |= {"instructions": self.instructions, "has_instructions": bool(self.instructions)}
-        return fields
-
-
-@lru_cache(256)
-def _matching(pattern: str, held: tuple[str, ...]) -> list[str]:
-    known = {*COMMANDS, *held}
-    if not (names := [name for name in known if fnmatchcase(_PREFIX + name, pattern)]):
-        listed = ", ".join(sorted(_PREFIX + name for name in known))
-        raise UsageError(f"There is no field {pattern!r}. The actions are {listed}.")
-    return [name for name in names if name in held] or names
-
-
-def is_action_field(pattern: str) -> bool:
-    """Only these reach an action file, so that a pattern such as `*_position*` gives what the tar holds."""
-    return pattern.startswith(_PREFIX) or pattern in (_MASK, *_LANGUAGE)
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """As `Clip.actions` gives them."""
+        flags = {} if self.sent is None else {SENT: np.array(self.sent)}
+        return {name: self.command(name) for name in self.commands} | flags
 
 
 def require_action_file(index: TarIndex) -> TarIndex:
     if (action_file := index.action_file()) is None:
-        raise UsageError(f"{index.tar} has no actions or instructions beside it. {_WRITE_AGAIN}")
+        raise UsageError(f"{index.tar} has no actions, instructions or columns beside it. {WRITE_AGAIN}")
     return action_file

@@ -17,11 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_id_in, episode_of, lab_of, parse_id
-from pointworld_assets.training.actions import ClipActions, is_action_field, require_action_file
+from pointworld_assets.training.actions import ClipActions, require_action_file
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.draws import SharedEpoch, drawing_for
 from pointworld_assets.training.index import SPLITS, Member, StoredSample, TarIndex
 from pointworld_assets.training.opening import folder_id, open_split
+from pointworld_assets.training.side_fields import COLUMNS, is_side_field, side_fields
 from pointworld_assets.transfer.buckets import BucketPath, place_at
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
@@ -37,8 +38,8 @@ class ClipDataset:
     """A map-style dataset over `wds/`, a subset or a mixture, on disk or in a bucket.
 
     A sample is a dict of `__key__` and the decoded fields, named without their extensions. `fields` takes names or
-    patterns such as `*_scene_flows`; no other field is read. `action_<name>` and `instructions` come only when they are
-    named. It holds no file open, so it can be forked or pickled.
+    patterns such as `*_scene_flows`; no other field is read. Actions, `instructions` and columns such as `lab` come
+    only when they are named. It holds no file open, so it can be forked or pickled.
     `holdout` sets that share of the train episodes aside, and `val` is then those. `keys` restricts it to these clips.
     A `transform` with a parameter `rng` gets a generator that follows from the seed, the epoch and the key.
     """
@@ -68,6 +69,7 @@ class ClipDataset:
             self._fields = [*needed, *(self._fields or ())]
         self._transforms = [(step, _asks_for_rng(step)) for step in steps]
         self._seed, self._epoch = int(seed), SharedEpoch()
+        self._is_train_split = split == "train"
         self._action_files: dict[int, TarIndex] = {}
         self._place = place.absolute() if isinstance(place, Path) else place
         self._split = "train" if split == "val" and holdout else split
@@ -105,10 +107,9 @@ class ClipDataset:
         return None
 
     @cached_property
-    def origin(self) -> dict[str, str]:
+    def origin(self) -> dict[str, str | None]:
         """What a saved state needs so that `lineage` can name its clips."""
-        taken = self.narrowing["keys"] and pack_numbers(self._numbers)
-        return {name: value for name, value in {"id": self.id, "taken": taken}.items() if value}
+        return {"id": self.id} | ({"taken": pack_numbers(self._numbers)} if self.narrowing["keys"] else {})
 
     def had_fingerprint(self, fingerprint: str) -> bool:
         """Whether this data, exported when indexes listed SHA-256, had it. That takes reading the tars."""
@@ -128,7 +129,8 @@ class ClipDataset:
         """`marks` are added to the sample before the transform sees it."""
         return self.load_in_epoch(self._epoch.get(), number, marks)
 
-    def load_in_epoch(self, epoch: int, number: int, marks: Mapping[str, object]) -> Any:
+    def load_in_epoch(self, epoch: int, number: int, marks: Mapping[str, object], evaluation: bool = False) -> Any:
+        """A sample is read for training if it is of the train split, unless this is an `evaluation`."""
         if not -len(self) <= operator.index(number) < len(self):
             raise IndexError(f"sample {number} of {len(self)}")
         number = int(self._numbers[number])
@@ -142,28 +144,32 @@ class ClipDataset:
             except (ValueError, EOFError, DamagedError) as error:
                 raise DamagedError(f"{stored.tar}: field {field} of {stored.key} does not decode ({error}).") from error
         if beside:
-            if tar not in self._action_files:
-                self._action_files[tar] = require_action_file(self._indexes[tar])
-            sample |= ClipActions.read(self._action_files[tar], line, stored.key).fields(stored.key, beside)
+            sample |= side_fields(stored.key, beside, partial(self._read_actions, tar, line, stored.key))
         if not self._transforms:
             return sample
-        with drawing_for(self._seed, epoch, stored.key) as rng:
+        with drawing_for(self._seed, epoch, stored.key, self._is_train_split and not evaluation) as rng:
             for transform, takes_rng in self._transforms:
                 sample = transform(sample, rng=rng) if takes_rng else transform(sample)
         return sample
 
+    def _read_actions(self, tar: int, line: int, key: str) -> ClipActions:
+        if tar not in self._action_files:
+            self._action_files[tar] = require_action_file(self._indexes[tar])
+        return ClipActions.read(self._action_files[tar], line, key)
+
     def _chosen(self, stored: StoredSample) -> tuple[list[Member], list[str]]:
-        """The tar's members, and the patterns that are for its action file."""
+        """The tar's members, and the patterns that are for fields beside the tar."""
         if self._fields is None:
             return stored.members, []
         fields, chosen, beside = tuple(member.field for member in stored.members), dict[int, None](), []
         for pattern in self._fields:
-            if not (matching := _matching(fields, pattern)) and is_action_field(pattern):
+            if not (matching := _matching(fields, pattern)) and is_side_field(pattern):
                 beside.append(pattern)
             elif not matching and pattern != "__key__" and "*" not in pattern:
                 known = ", ".join(map(stem, fields))
                 raise UsageError(
-                    f"{stored.key} has no field {pattern!r}. It has {known}, action_<name> and instructions."
+                    f"{stored.key} has no field {pattern!r}. It has {known}; action_<name>, commands_<name> and "
+                    f"instructions; and the columns {', '.join(COLUMNS)}."
                 )
             chosen.update(dict.fromkeys(matching))
         return [stored.members[number] for number in chosen], beside

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.training.clip_dataset import ClipDataset, Transform
+from pointworld_assets.training.statistics import moments_of, pooled
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.records import FORMAT, require_known_format
 
@@ -137,7 +138,7 @@ class ClipLoader:
         self._collate = collate
         self._checked: Schedule | None = None
         self._epoch = self._position = 0
-        self._loaded = self._just_ended = False
+        self._loaded = False
         self._iteration: object = None
         found_rank, found_size = self._find_rank()
         if found_rank is not None:  # Early errors only: the process group may not exist yet.
@@ -172,17 +173,20 @@ class ClipLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The present epoch keeps its position, so this is safe after resuming."""
-        if self._loaded and self._just_ended and epoch == self._epoch - 1:
+        if self._loaded and self._position == 0 and epoch == self._epoch - 1:
             self._move(int(epoch), len(self.dataset), loaded=True)  # The state was saved with that epoch's last batch.
         elif epoch != self._epoch:
             self._move(int(epoch), 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks."""
+        """What the caller has received, not what was read ahead. It is JSON, and equal on all ranks.
+
+        Its keys follow from the loader's arguments alone. `torch.distributed.checkpoint` restores only the keys that a
+        new loader has, and refuses a checkpoint that lacks one, so none may be added.
+        """
         narrowing = {name: value for name, value in self.dataset.narrowing.items() if value}
         place = {"format": FORMAT, _INDEX: 2, "epoch": self._epoch, "position": self._position}
-        state = self._identity() | narrowing | self.dataset.origin | place
-        return state | ({"just_ended": True} if self._just_ended else {})
+        return self._identity() | narrowing | self.dataset.origin | place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         require_known_format(state.get("format"), "The loader's state")
@@ -202,7 +206,17 @@ class ClipLoader:
             raise UsageError(f"The state's position {position} is outside the {len(self.dataset)} samples.")
         self._alone = replace(self._alone, shuffle=shuffle)
         self._move(epoch, position, loaded=True)
-        self._just_ended = bool(state.get("just_ended"))
+
+    def statistics(self, clips: int | None = 1000) -> dict[str, dict[str, NDArray[np.float32]]]:
+        """Each numeric field's `mean` and `std`, by column, after the transform. What is masked does not count.
+
+        It reads so many clips, drawn evenly, or all for None. All ranks get the same, and the loader does not move.
+        """
+        if clips is not None and clips < 1:
+            raise UsageError(f"clips must be at least 1, or None for all, not {clips!r}.")
+        numbers = permutation(len(self.dataset), self._alone.seed, 0)[:clips].tolist()
+        with ThreadPoolExecutor(self._workers or 1) as pool:
+            return pooled(pool.map(lambda number: moments_of(self._load(0, number, False)), numbers))
 
     def __iter__(self) -> Iterator[Any]:
         schedule = self._schedule
@@ -217,8 +231,8 @@ class ClipLoader:
         for turn, samples in self._read(turns):
             batch = self._collate(samples) if self._collate and samples else samples
             # A trainer may take len(loader) batches and never ask for the end.
-            self._just_ended = not self._endless and not schedule.steps(turn.position)
-            self._epoch, self._position = (epoch + 1, 0) if self._just_ended else (turn.epoch, turn.position)
+            has_ended = not self._endless and not schedule.steps(turn.position)
+            self._epoch, self._position = (epoch + 1, 0) if has_ended else (turn.epoch, turn.position)
             yield batch
             if self._iteration is not iteration:
                 raise UsageError("The loader was moved or iterated anew. Take a new iterator from it.")
@@ -243,7 +257,8 @@ class ClipLoader:
 
     def _load(self, epoch: int, number: int, padding: bool) -> Any:
         marks = {"__padding__": padding} if self._alone.remainder == "pad" else {}
-        return self.dataset.load_in_epoch(0 if self._alone.evaluation else epoch, number, marks)
+        evaluation = self._alone.evaluation
+        return self.dataset.load_in_epoch(0 if evaluation else epoch, number, marks, evaluation)
 
     def _identity(self) -> dict[str, Any]:
         schedule = self._alone
@@ -255,7 +270,7 @@ class ClipLoader:
         }
 
     def _move(self, epoch: int, position: int, loaded: bool = False) -> None:
-        self._epoch, self._position, self._loaded, self._just_ended = epoch, position, loaded, False
+        self._epoch, self._position, self._loaded = epoch, position, loaded
         self._iteration = None
 
     @property

@@ -119,7 +119,7 @@ def _as_parquet(given: Any) -> bytes:
     import pyarrow as pa
 
     try:
-        frame = pd.DataFrame(given)
+        frame = pd.concat(map(pd.DataFrame, given)) if _is_in_batches(given) else pd.DataFrame(given)
         # An index that has a name, or holds ids, is a column. Any other only numbers the rows.
         holds_ids = any(isinstance(label, str) and id_in(label) for label in frame.index[:1])
         if holds_ids and not any(frame.index.names) and "clip_id" not in frame:
@@ -127,6 +127,12 @@ def _as_parquet(given: Any) -> bytes:
         return bytes(frame.rename(columns=str).to_parquet(index=any(frame.index.names)))
     except (ValueError, TypeError, pa.ArrowException) as error:
         raise UsageError(f"That cannot be made into a table: {error}.") from None
+
+
+def _is_in_batches(given: Any) -> bool:
+    """Whether it is a list of dicts of columns, as `score` gives one for each batch, and not a list of rows."""
+    first = given[0] if isinstance(given, list) and given else None
+    return isinstance(first, dict) and getattr(first.get("clip_id"), "ndim", 0) == 1
 
 
 def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Columns:

@@ -1,5 +1,6 @@
 """A clip in 3D. Every frame is sent once, and playing only shows and hides them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from pointworld_assets.droid.fields import (
     joined_cloud,
     moving_tracks,
 )
+from pointworld_assets.training.gripper import gripper_surface
 from pointworld_assets.workspace.images import decode_image
 
 COLOURINGS = ("image", "camera", "motion")
 _CAMERA_COLOURS = np.array([(76, 155, 232), (232, 179, 57), (63, 185, 132), (139, 107, 184)], np.uint8)
 _STILL, _FASTEST, _GRIPPER = np.array((70, 80, 110)), np.array((255, 220, 40)), (0, 230, 255)
 _MOST_TRAILS = 50
+_GRIPPER_POINTS, _GRIPPER_POINT_SIZE = 2000, 0.004
 
 
 class Scene:
@@ -41,22 +44,24 @@ class Scene:
     def draw(self, fields: Fields, colouring: str, hide_invalid: bool) -> None:
         scene, cloud = self._client.scene, joined_cloud(fields)
         colours, size = _colours(cloud, colouring), _point_size(cloud)
+        gripper, normals = gripper_surface(fields["gripper_pose"], fields["gripper_positions"], _GRIPPER_POINTS)
+        shaded = (np.array(_GRIPPER) * (0.75 + 0.25 * normals[..., 2:])).astype(np.uint8)
         for t in range(FRAMES):
             shown = cloud.valid[t] if hide_invalid else slice(None)
-            points = (cloud.positions[t, shown], colours[t, shown])
-            self._frames.append(
-                scene.add_point_cloud(f"/points{t}", *points, point_size=size, point_shading="flat", visible=False)
-            )
+            frame = scene.add_frame(f"/frame{t}", show_axes=False, visible=False)
+            add_points = partial(scene.add_point_cloud, point_shading="flat")
+            add_points(f"/frame{t}/scene", cloud.positions[t, shown], colours[t, shown], point_size=size)
+            add_points(f"/frame{t}/gripper", gripper[t], shaded[t], point_size=_GRIPPER_POINT_SIZE)
+            self._frames.append(frame)
         moving = np.flatnonzero(moving_tracks(cloud.positions) & cloud.valid[0] & cloud.valid[-1])
         moving = moving[:: len(moving) // _MOST_TRAILS + 1]
         for t in range(FRAMES - 1):
             steps = cloud.positions[t : t + 2, moving[cloud.valid[t, moving] & cloud.valid[t + 1, moving]]]
             self._trails.append(self._lines(f"/trail{t}", steps.swapaxes(0, 1), (255, 235 - 20 * t, 40 + 18 * t), 1.5))
-        self._path = fields["gripper_pose"][:, :3]
-        self._gripper = scene.add_icosphere("/gripper", 0.015, _GRIPPER, subdivisions=2, cast_shadow=False)
-        path = self._lines("/path", np.stack([self._path[:-1], self._path[1:]], axis=1), _GRIPPER, 4)
+        flange = fields["gripper_pose"][:, :3]
+        path = self._lines("/path", np.stack([flange[:-1], flange[1:]], axis=1), _GRIPPER, 4)
         cameras = (self._camera(number, view) for number, view in enumerate(by_camera(fields).values()))
-        self._fixed = [self._gripper, path, *cameras]
+        self._fixed = [path, *cameras]
 
     def show_frame(self, frame: int) -> None:
         with self._client.atomic():
@@ -64,8 +69,6 @@ class Scene:
                 points.visible = t == frame
             for t, trail in enumerate(self._trails):
                 trail.visible = t < frame
-            if self._fixed:
-                self._gripper.position = self._path[frame]
 
     def frame_view(self, fields: Fields) -> None:
         """From behind and above the clip's own cameras, so that they are in the picture."""
