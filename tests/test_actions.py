@@ -9,13 +9,17 @@ import numpy as np
 import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader, DamagedError, Dataset, UsageError, stack
+from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.droid.fields import COMMANDS
 from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.recording import SKIPPED
+from pointworld_assets.training.side_fields import COLUMNS as ALL_COLUMNS
 from tests.test_keeping import remove_packages
-from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, SHARDS, UNRECORDED, flip_byte, tree
+from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, SHARDS, SHORT, UNRECORDED, flip_byte, tree
 
 SPECS = {spec.uuid: spec for shard in SHARDS for spec in shard}
 FIELDS = ["action_*", "instructions"]
+COLUMNS = ["lab", "task", "scene_id", "idle_frames"]
 WRITERS = {
     "subset": ["subset", "--find", "lab IN ('Alpha', 'Beta')", "--out"],
     "mixture": ["mix", "mix.yaml", "-o"],
@@ -37,13 +41,18 @@ def rows_of(clip_id):
 
 def recorded(world, clip_id):
     with h5py.File(world.trajectory(SPECS[episode_of(clip_id)])) as file:
-        return {name: file["action"][name][()] for name in COMMANDS}
+        return {name: file["action"][name][()] for name in COMMANDS} | {"sent": ~file[SKIPPED][()]}
 
 
 def assert_actions_as_recorded(world, folder):
-    for clip_id, sample in samples(folder, ["action_*"]).items():
-        for name, array in recorded(world, clip_id).items():
-            np.testing.assert_array_equal(sample[f"action_{name}"], array[rows_of(clip_id)], strict=True)
+    for clip_id, sample in samples(folder, ["action_*", "commands_*", *COLUMNS]).items():
+        rows, spec = rows_of(clip_id), SPECS[episode_of(clip_id)]
+        for name, array in (arrays := recorded(world, clip_id)).items():
+            np.testing.assert_array_equal(sample[f"action_{name}"], array[rows], strict=True)
+            sent = array[rows[0] : rows[-1] + 1][arrays["sent"][rows[0] : rows[-1] + 1]]
+            np.testing.assert_array_equal(sample[f"commands_{name}"][sample["commands_sent"]], sent, strict=True)
+        assert (sample["lab"], sample["task"], sample["scene_id"]) == (spec.lab, spec.task, str(spec.scene_id))
+        assert (sample["idle_frames"] == 0) == arrays["sent"][rows[0] : rows[-1] + 1].all()
 
 
 def assert_as_recorded(world, folder, clip_ids=EXPORTED):
@@ -114,8 +123,9 @@ def test_a_clip_without_a_recording_is_an_error_or_is_masked(world):
     with pytest.raises(UsageError, match=r"it is unverified.*has_actions"):
         samples("out", ["action_joint_velocity"])
     found = samples("out", ["action_*", "has_actions"])
-    assert [key for key, sample in found.items() if not sample["has_actions"]] == UNRECORDED.clip_ids
-    batch = stack([found[UNRECORDED.clip_ids[0]], found[PLAIN.clip_ids[0]]])
+    assert [key for key, sample in found.items() if not sample["action_joint_position"].any()] == UNRECORDED.clip_ids
+    batch = stack([found[UNRECORDED.clip_ids[0]], found[PLAIN.clip_ids[2]]])
+    assert batch["action_sent"].sum(axis=1).tolist() == [0, 11]
     assert (
         [array.any() for array in batch["action_cartesian_position"]] == batch["has_actions"].tolist() == [False, True]
     )
@@ -164,3 +174,102 @@ def test_they_go_with_their_tars(ready):
     ready.spoil_trajectory(PLAIN), ready.cli("run", "0", status=1), ready.cli("evict", "1")
     assert {path.name[:12] for path in ready.home.glob("subsets/mine/actions/*")} == {"shard-000001"}
     assert not list(ready.home.glob("wds/actions/*"))
+
+
+def test_commands_that_were_never_sent_are_masked_and_a_subset_can_leave_their_clips_out(built):
+    """The first 16 rows are not sent, and a frame of PLAIN lasts two."""
+    found = samples(built.home / "wds", ["action_sent", "commands_sent", "has_actions", "idle_frames"])
+    first, second, third = (found[clip_id] for clip_id in PLAIN.clip_ids[:3])
+    assert first["action_sent"].tolist() == [False] * 8 + [True] * 3
+    assert second["commands_sent"].sum(axis=1).tolist() == [0, 0, 0, 2, 2, 2, 2, 2, 2, 2, 1]
+    assert [(one["idle_frames"], one["has_actions"]) for one in (first, second, third)] == [
+        (8, False),
+        (3, False),
+        (0, True),
+    ]
+    built.cli("subset", "--find", "lab IN ('Alpha', 'Beta')", "--where", "idle_frames = 0", "--out", "out")
+    assert set(samples("out", [])) == {key for key, sample in found.items() if sample["has_actions"]} != set()
+
+
+def test_each_frame_has_all_its_commands_in_one_shape(built):
+    found = samples(built.home / "wds", ["commands_joint_position"])
+    assert stack(list(found.values()))["commands_joint_position"].shape == (len(EXPORTED), 11, 6, 7)
+
+    def lengths(clip_id):
+        return found[clip_id]["commands_joint_position"].any(axis=-1).sum(axis=1).tolist()
+
+    assert lengths(JITTERY.clip_ids[1]) == [3, 2, 4, 3, 3, 3, 3, 3, 3, 3, 1]  # Frame 7 came a row early.
+    assert lengths(SHORT.clip_ids[0]) == [2, 2, 2, 2, 2, 2, 2, 1, 0, 0, 0]
+    late = found[JITTERY.clip_ids[1]]["commands_joint_position"]
+    np.testing.assert_array_equal(late[2, :4], recorded(built, JITTERY.clip_ids[1])["joint_position"][20:24])
+
+
+def test_a_frame_with_more_commands_than_fit_is_refused(world):
+    world.republish([[slow := EpisodeSpec("Slow", 9, frames=11, stride=7, tracks=20)]])
+    world.cli("run", "0", "--max-stride", "7")
+    with pytest.raises(UsageError, match="lasts 7 commands"):
+        samples(world.home / "wds", ["commands_*"])
+    assert samples(world.home / "wds", ["action_*"])[slow.clip_ids[0]]["action_sent"].sum() == 8
+
+
+def replaced(name, change):
+    def edit(file):
+        array = file[name][()]
+        del file[name]
+        if change:
+            file[name] = change(array)
+
+    return edit
+
+
+FAULTS = {
+    "absent": replaced("action/target_cartesian_position", None),
+    "begins late": replaced("action/target_gripper_position", lambda array: array[3:]),
+    "not a number": replaced("action/joint_velocity", lambda array: array * np.nan),
+    "another shape": replaced("action/gripper_position", lambda array: array[:, None]),
+    "too few flags": replaced(SKIPPED, lambda array: array[1:]),
+}
+HARMLESS = {
+    "float32": replaced("action/joint_position", lambda array: array.astype(np.float32)),
+    "a further command": lambda file: file.copy("action/joint_position", "action/elbow"),
+    "no flags": replaced(SKIPPED, None),
+}
+
+
+@pytest.mark.parametrize("oddity", [*FAULTS, *HARMLESS])
+def test_under_the_mask_every_sample_has_the_same_fields(world, oddity):
+    with h5py.File(world.trajectory(PLAIN), "r+") as file:
+        (FAULTS | HARMLESS)[oddity](file)
+    found = samples(world.build().home / "wds", ["action_*", "commands_*", "has_actions"])
+    batch = stack([found[PLAIN.clip_ids[2]], found[JITTERY.clip_ids[2]]])
+    assert batch.pop("has_actions").tolist() == [oddity in HARMLESS, True]
+    assert len(batch.pop("__key__")) == 2 and len(batch) == 2 * (len(COMMANDS) + 1)
+    assert all(np.isfinite(array).all() and array.dtype.name in ("float64", "bool") for array in batch.values())
+    assert batch["action_cartesian_position"][0].any()
+
+
+def test_without_the_mask_a_lacking_command_names_the_way_out(world):
+    with h5py.File(world.trajectory(PLAIN), "r+") as file:
+        FAULTS["absent"](file)
+    wds = world.build().home / "wds"
+    with pytest.raises(UsageError, match="Add the field has_actions"):
+        stack(list(samples(wds, ["action_*"]).values()))
+    with pytest.raises(UsageError, match="Add the field has_actions"):
+        samples(wds, ["action_target_*", "action_target_cartesian_position"])
+
+
+def test_columns_are_those_of_the_table_and_the_ids_own_need_no_action_file(built):
+    wds, names = built.home / "wds", ", ".join(ALL_COLUMNS)
+    rows = built.rows(f"SELECT {names} FROM clips JOIN (SELECT clip_id, stride FROM alignment) USING (clip_id)")
+    found = samples(wds, ALL_COLUMNS)
+    assert [row | {"__key__": row["clip_id"]} for row in rows if row["clip_id"] in found] == [
+        found[row["clip_id"]] for row in rows if row["clip_id"] in EXPORTED
+    ]
+    batch = stack([found[PLAIN.clip_ids[0]], found[HOSTILE.clip_ids[0]]])
+    assert (batch["lab"], batch["success"].tolist()) == (["Alpha", "Beta"], [True, False])
+    shutil.rmtree(wds / "actions")
+    assert samples(wds, ["lab", "start_frame"])[PLAIN.clip_ids[1]].items() >= {("lab", "Alpha"), ("start_frame", 5)}
+    with pytest.raises(UsageError, match="Run the command that wrote the folder again"):
+        samples(wds, ["scene_id"])
+    with pytest.raises(UsageError, match="the columns clip_id, episode_uuid, lab"):
+        samples(wds, ["labs"])

@@ -13,7 +13,7 @@ import pytest
 
 from pointworld_assets import ClipDataset, ClipLoader, Dataset, SamplePoints, UsageError, stack
 from pointworld_assets.demo.episodes import EpisodeSpec
-from pointworld_assets.droid.fields import by_camera
+from pointworld_assets.droid.fields import by_camera, joined_cloud
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.tables.splits import EpisodeSplit
 from pointworld_assets.training.index import TarIndex
@@ -80,13 +80,22 @@ def test_points_come_from_all_cameras_valid_ones_first_and_are_padded(built):
             for n in range(view["scene_flows"].shape[1])
         }
         count = sum(view["scene_flows"].shape[1] for view in views)
-        lasting = sum(all(valid) for _, valid in tracks.values())
-        assert 0 < lasting < count
-        assert SamplePoints(lasting)(whole, np.random.default_rng(0))["valid"].all()
+        at_first = sum(valid[0] for _, valid in tracks.values())
+        assert 0 < at_first < count
+        assert SamplePoints(at_first)(whole, np.random.default_rng(0))["valid"][0].all()
         drawn = SamplePoints(count + 5)(whole, np.random.default_rng(0))
         flows, colours, valid = drawn["scene_flows"], drawn["scene_colors"], drawn["valid"]
         assert {flows[:, n].tobytes(): (colours[:, n].tobytes(), valid[:, n].tobytes()) for n in range(count)} == tracks
         assert not valid[:, count:].any() and not flows[:, count:].any()
+
+
+def test_tracks_that_get_hidden_are_drawn_as_often_as_the_others(built):
+    whole = ClipDataset(built.home / "wds", split="test")[0]
+    valid = joined_cloud(whole).valid
+    share = valid[:, valid[0]].all(axis=0).mean()
+    drawn = np.hstack([SamplePoints(50)(whole, np.random.default_rng(seed))["valid"] for seed in range(60)])
+    assert drawn[0].all() and 0.3 < share < 0.7
+    assert drawn.all(axis=0).mean() == pytest.approx(share, abs=0.03)
 
 
 def test_a_draw_depends_on_the_seed_the_epoch_and_the_key_alone(built):

@@ -270,14 +270,20 @@ def test_a_state_is_traced_after_its_folder_was_overwritten_and_deleted(built, o
     assert clip_ids[0] in built.cli("lineage", "state.json").stdout
 
 
+def test_a_trainer_that_counts_epochs_from_1_is_not_said_to_have_seen_every_clip(built):
+    loader = ClipLoader(built.home / "wds", split="train", batch_size=1)
+    loader.set_epoch(1), next(iter(loader))
+    Path("state.json").write_text(json.dumps(loader.state_dict()))
+    traced = built.json("lineage", "state.json", "--json")
+    assert (traced["seen"], traced["position"]) == (None, 1) and "is not known" in traced["notes"][0]
+
+
 def test_a_state_of_wds_is_traced_and_other_files_are_named(world):
     world.cli("run", "0")
     clip_ids = saved(world.home / "wds", 9, split="train")
     world.cli("run", "1")
     traced = world.json("lineage", "state.json", "--json")
-    assert (traced["clips"], traced["seen"], traced["epoch"]) == (HOSTILE.clip_ids, 2, 1) and clip_ids == traced[
-        "clips"
-    ]
+    assert (traced["clips"], traced["epoch"]) == (HOSTILE.clip_ids, 1) and clip_ids == traced["clips"]
     assert "does not know the folder" in world.cli("lineage", "state.json", "--home", "other", status=1).stderr
     Path("model.pt").write_bytes(os.urandom(99))
     assert "json.dumps(loader.state_dict())" in world.cli("lineage", "model.pt", status=2).stderr

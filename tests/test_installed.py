@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.services import served
@@ -61,6 +62,16 @@ else:
     next(iter(loader))
     Path("state.json").write_text(json.dumps(loader.state_dict()))
 """
+INPUTS = """
+import json, sys
+from pointworld_assets import *
+
+inputs = ModelInputs(64, 16, cameras=True, augment=True)
+loader = ClipLoader(sys.argv[1], split="train", batch_size=2, fields=["idle_frames"], transform=inputs, collate=stack)
+batch = next(iter(loader))
+batch |= {"l2": score(batch, 0 * batch["scene_flows"])["l2"], "std": loader.statistics()["scene_features"]["std"]}
+print(json.dumps({name: (1.0 * value).tolist() for name, value in batch.items() if name != "__key__"}))
+"""
 
 
 def test_the_light_install_fits_python_310_and_resumes_a_state_of_the_full_one(world, annotated, s3):
@@ -87,6 +98,11 @@ def test_the_light_install_fits_python_310_and_resumes_a_state_of_the_full_one(w
     batches = {batch["__key__"][0]: batch["action_joint_velocity"][0] for batch, _ in json.loads(expected)}
     assert batches.keys() > set(JITTERY.clip_ids)
     assert batches == {key: recorded(world, key)["joint_velocity"][rows_of(key)].tolist() for key in batches}
+    full, alone = (
+        json.loads(done.stdout) for done in (python(INPUTS, "moved"), light("python", "-c", INPUTS, "moved"))
+    )
+    for name, value in full.items():
+        np.testing.assert_allclose(alone[name], value, atol=1e-4, err_msg=name)
     asks = ["from pointworld_assets import Dataset", "import pointworld_assets.definitions"]
     for result in (light("pointworld-assets", "status"), *(light("python", "-c", ask) for ask in asks)):
         assert result.returncode and result.stderr.strip().endswith("on Python 3.11+: pip install .")

@@ -212,6 +212,13 @@ def test_the_set_epoch_loop_resumes_from_a_state_saved_with_an_epochs_last_batch
     assert list(loop(ranks(folder(12), 1, 2, state)[0])) == whole[6:]
 
 
+@pytest.mark.parametrize("options", [{}, {"keys": ["k1", "k2", "k3", "k4"]}, {"holdout": 0.1}, {"evaluation": True}])
+def test_a_state_has_the_same_keys_at_every_step(folder, options):
+    [loader] = ranks(folder(12), 1, 2, **options)
+    fresh = loader.state_dict().keys()
+    assert all(loader.state_dict().keys() == fresh for _ in range(2) for _ in loader)
+
+
 def test_restart_begins_each_pass_at_the_epochs_start_unless_a_state_was_just_loaded(folder):
     for restart, seen in ((False, 8), (True, 12)):
         [loader] = ranks(folder(12), 1, 2, restart=restart)

@@ -35,13 +35,15 @@ def unpack(release):
 
 def without_snapshots(files):
     """The upgrade gives each snapshot the table of its clips, deletes the counts of retired tars, and adds columns."""
-    changed = "snapshots/|retired/.*json$|tables/(clips|episodes)/"
+    changed = "snapshots/|retired/.*json$|tables/(alignment|clips|episodes)/"
     return {name: digest for name, digest in files.items() if not re.match(changed, name)}
 
 
 def released_rows(world, table):
     """Without the columns that were added since."""
-    added = " EXCLUDE (scene_id, building, robot_serial)" if table in ("episodes", "clips") else ""
+    places = "scene_id, building, robot_serial"
+    columns = {"episodes": places, "clips": f"{places}, idle_frames", "alignment": "idle_frames"}
+    added = f" EXCLUDE ({columns[table]})" if table in columns else ""
     return world.json("query", f"SELECT *{added} FROM {table} ORDER BY ALL", "--format", "json")
 
 

@@ -4,12 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from pointworld_assets import UsageError, stack
+from pointworld_assets.droid import recording
 from tests.released.make_b98e6eb import DROPPING, WRITERS
+from tests.test_actions import samples
 from tests.test_released import opened, released_rows, unpack
 from tests.test_released_7058630 import assert_resumes, clip_files
-from tests.world import data_files, tree
+from tests.world import data_files, tree, without_actions
 
 
 @pytest.fixture
@@ -54,12 +58,50 @@ def test_an_exported_file_is_imported_and_checked_out(world):
 
 def test_every_kind_of_output_is_written_anew_with_the_released_id_and_bytes(world, expected):
     for name, command in WRITERS.items():
-        released = data_files(name)
+        released, lines = without_actions(data_files(name)), released_lines(name)
         world.cli(*command, name)  # The home has moved, and finds the folder again.
         world.cli(*command, f"new {name}")
-        assert data_files(f"new {name}") == released != {}
+        assert without_actions(data_files(f"new {name}")) == released != {}
+        assert released_lines(f"new {name}") == lines and data_files(f"new {name}") == data_files(name)
         assert json.loads(Path(f"new {name}", "report.json").read_text())["id"] == expected["ids"][name]
-    released = tree(world.home / "wds")
+    released, lines = without_actions(tree(world.home / "wds")), released_lines(world.home / "wds")
     shutil.rmtree(world.home / "wds")
     world.cli("run", "0")
-    assert tree(world.home / "wds") == released
+    assert without_actions(tree(world.home / "wds")) == released
+    assert released_lines(world.home / "wds") == lines != []
+
+
+def released_lines(folder):
+    """The action files' samples, with the keys that this release wrote."""
+    lines = (line for path in sorted(Path(folder).glob("actions/*")) for line in path.read_text().splitlines()[1:])
+    names = ("key", "instructions", "rows", "commands", "why_none")
+    return [[json.loads(line)[name] for name in names] for line in lines]
+
+
+def test_its_actions_are_read_as_they_are_and_gain_what_they_lack_with_no_download(world):
+    wds, fields = world.home / "wds", ["action_*", "has_actions", "lab"]
+    with pytest.warns(UserWarning, match="did not note which were sent"):
+        before = stack(list(samples(wds, fields).values()))
+    assert before["has_actions"].all() and not before["action_sent"].any()
+    for lacking in ("action_sent", "commands_joint_position", "scene_id"):
+        with pytest.raises(UsageError, match="Run the command that wrote the folder again"):
+            samples(wds, [lacking])
+    world.cli("run", "0")
+    after = stack(list(samples(wds, [*fields, "idle_frames"]).values()))
+    assert (after["action_joint_velocity"] == before["action_joint_velocity"]).all()
+    assert after["action_sent"].all() and not after["idle_frames"].any()
+
+
+def test_a_shard_that_is_judged_again_alike_makes_nothing_stale(world):
+    world.cli("status")
+    before = world.receipt_times()
+    world.cli("run", "0", "--misfit-share", "0.01")
+    assert {step for _, step in world.redone_since(before)} == {"alignment"}
+
+
+def test_the_upgrade_counts_idle_frames_in_the_recordings_that_were_judged(world, monkeypatch):
+    # That release's synthetic recordings had no flags.
+    monkeypatch.setattr(recording, "_sent", lambda file, count: np.arange(count) >= 16)
+    for table in ("alignment", "clips"):
+        counts = f"SELECT idle_frames FROM {table} WHERE shard_id = 'shard-000000' AND clip_id LIKE 'Alpha%'"
+        assert world.json("query", counts, "--format", "json")[:2] == [{"idle_frames": 8}, {"idle_frames": 3}]

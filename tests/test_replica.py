@@ -94,7 +94,14 @@ def test_a_subset_has_the_real_recordings_commands_and_counts_the_papers_test_cl
     said = replica.cli("subset", "--find", "true", "--out", "out", status=1).stderr
     assert f"It holds {len(tar_keys('out', 'test'))} of the paper's 51,040 test clips, so a score" in said
     alignment, dataset = json.loads((SHARED / "sample/expected_alignment.json").read_text()), Dataset()
-    real = {key: sample for key, sample in samples("out", ["action_*", "has_actions"]).items() if sample["has_actions"]}
+    found = samples("out", ["action_*", "has_actions", "idle_frames"])
+    real = {key: sample for key, sample in found.items() if sample["action_joint_position"].any()}
+    first = next(sample for key, sample in real.items() if key.endswith("-0:11"))
+    assert (first["action_sent"].tolist(), first["idle_frames"]) == ([False] * 8 + [True] * 3, 8)
+    assert {(sample["has_actions"], sample["idle_frames"] == 0) for sample in real.values()} == {
+        (True, True),
+        (False, False),
+    }
     assert real and f"{len(passing_clips()) - len(real)} clips have no actions" in said
     for key, sample in real.items():
         with h5py.File(replica.raw / trajectory_name(dataset.clip(key).episode.scene_path)) as file:

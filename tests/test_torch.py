@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 from itertools import islice
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pointworld_assets import ClipDataset, ClipLoader
+from pointworld_assets import ClipDataset, ClipLoader, ModelInputs, score
 from tests.folders import numbered_folder
 from tests.test_measurements import EXAMPLES
 from tests.world import wait_until
@@ -136,6 +137,29 @@ def test_under_lightning_the_datasets_draws_change_with_the_epoch(tmp_path):
     assert seen == [dataset.load_in_epoch(epoch, n, {}) for epoch in range(3) for n in range(6)]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("taken", [2, 3])
+def test_a_distributed_checkpoint_resumes_within_an_epoch_and_at_its_end(tmp_path, taken):
+    import torch.distributed.checkpoint as dcp
+
+    folder = numbered_folder(tmp_path / "data", 6)
+    first, resumed = (ClipLoader(folder, split="train", batch_size=2) for _ in range(2))
+    list(islice(first, taken))
+    dcp.save({"loader": first}, checkpoint_id="saved", no_dist=True)
+    dcp.load({"loader": resumed}, checkpoint_id="saved", no_dist=True)
+    resumed.set_epoch(0)
+    assert len(list(resumed)) == 3 - taken and resumed.epoch == 1
+
+
+def test_score_takes_tensors(built):
+    import torch
+
+    samples = ClipDataset(built.home / "wds", split="test", transform=ModelInputs(64, 8))
+    batch = next(iter(torch.utils.data.DataLoader(samples, batch_size=2)))
+    predicted = (batch["scene_flows"] + torch.tensor([0, 0.5, 0], requires_grad=True)).bfloat16()
+    assert score(batch, predicted)["l2"] == pytest.approx([0.5, 0.5], abs=0.005)
+
+
 LIGHTNING = """
 import json, sys
 from pathlib import Path
@@ -208,10 +232,16 @@ def test_the_training_example_gets_the_same_losses_when_it_is_killed_and_resumed
                 process.kill()
                 lines += process.stdout
         assert process.returncode == (-9 if killed_after else 0)
-        return [tuple(line.split(": loss ")) for line in lines]
+        return lines
 
     whole, pieces = train("whole.pt"), [train("cut.pt", 5), train("cut.pt", 17), train("cut.pt")]
     assert list(dict.fromkeys(line for piece in pieces for line in piece)) == whole
     assert pieces[-1] and whole[0] not in pieces[1]
-    validation = [float(loss) for name, loss in whole if "validation" in name]
-    assert len(validation) == 12 and validation[-1] < validation[0]
+    assert Path("cut.csv").read_text() == Path("whole.csv").read_text()
+    for line in whole[-2:]:
+        ours, still = map(float, re.findall(r"([0-9.]+) m", line))
+        assert ours < 0.8 * still
+    world.set(home="demo"), world.cli("table", "add", "scores", "whole.csv")
+    scored = world.json("query", "FROM scores", "--format", "json")
+    assert [row["clip_id"] for row in scored] == ClipDataset("demo/wds", split="val", holdout=0.25).clip_ids
+    assert f"l2: {sum(row['l2'] for row in scored) / len(scored):.5f} m" in whole[-2]

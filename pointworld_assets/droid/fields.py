@@ -111,8 +111,10 @@ def joined_cloud(fields: Fields, looks_of: slice = slice(None)) -> Cloud:
     return Cloud(joined("scene_flows"), colours, normals, valid, cameras)
 
 
-def as_float32(halves: NDArray[np.float16]) -> NDArray[np.float32]:
-    return _AS_FLOAT32.take(halves.view(np.uint16), mode="wrap")
+def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+    if array.dtype != np.float16:
+        return array.astype(np.float32)
+    return _AS_FLOAT32.take(array.view(np.uint16), mode="wrap")
 
 
 def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:

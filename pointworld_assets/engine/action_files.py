@@ -96,8 +96,10 @@ class Recordings:
         return next(map(digest_file, self._tables.files(ANNOTATIONS.name)), None)
 
     def begin_fetching(self, rows: Iterable[Row]) -> None:
-        names = {trajectory_name(row.get("scene_path") or "") for row in rows if row.get("trajectory_rows")}
-        self._trajectories.begin_fetching("reader", [] if self._unreachable else sorted(filter(None, names)))
+        self._trajectories.begin_fetching("reader", [] if self._unreachable else _recordings_of(rows))
+
+    def are_on_disk(self, rows: Iterable[Row]) -> bool:
+        return all(Path(self._trajectories.local_path(name)).exists() for name in _recordings_of(rows))
 
     def instructions_of(self, clip_id: str) -> list[str] | None:
         return self._tables.instructions.get(episode_of(clip_id).lower(), []) if self.instructions_digest else None
@@ -121,6 +123,11 @@ class Recordings:
                 if isinstance(error, UnreachableError | RecordingError):
                     self._unfetched.add(row["scene_path"])
         return ClipActions(instructions, why_none=Gap.OUT_OF_REACH)
+
+
+def _recordings_of(rows: Iterable[Row]) -> list[str]:
+    names = {trajectory_name(row.get("scene_path") or "") for row in rows if row.get("trajectory_rows")}
+    return sorted(filter(None, names))
 
 
 def judged_by(verdict: Verdict) -> list[object]:

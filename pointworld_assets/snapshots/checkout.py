@@ -181,6 +181,8 @@ class Checkout(Writer):
         inputs, from_recording = super().actions(part)
         rows = {row["clip_id"]: row for row in part.rows}
 
+        at_hand = cache(lambda: self.recordings.are_on_disk(part.rows))
+
         @cache
         def stored(shard_id: str) -> dict[str, ClipActions]:
             blob = self._snapshot.shard(shard_id).actions
@@ -190,8 +192,8 @@ class Checkout(Writer):
             row = rows[clip_id]
             if (found := stored(row["shard_id"]).get(clip_id)) and found.commands:
                 found = found._replace(instructions=self.recordings.instructions_of(clip_id)).with_columns(row)
-                # An earlier release's snapshot does not say which of its commands were sent.
-                return found.completed_by(from_recording(clip_id)) if found.sent is None else found
+                # An earlier release's snapshot does not say which commands were sent, and must cost no download.
+                return found.completed_by(from_recording(clip_id)) if found.sent is None and at_hand() else found
             found = from_recording(clip_id)
             if found.digest and row.get("actions_digest") not in (None, found.digest):
                 return ClipActions(found.instructions, why_none=Gap.OTHER_COMMANDS, columns=found.columns)

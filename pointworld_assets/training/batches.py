@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import joined_cloud
+from pointworld_assets.droid.fields import as_float32, joined_cloud
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.training.draws import generator_for, raw_bits
 from pointworld_assets.training.side_fields import ACTION, ALL_COMMANDS, MASK
@@ -30,7 +30,7 @@ class SamplePoints(TrackTransform):
         comes_last = (~cloud.valid[0]).astype(np.uint64)
         chosen = np.argsort(comes_last << 63 | raw_bits(rng, len(comes_last)) >> 1)[: self.n]
         drawn: dict[str, NDArray[Any]] = {
-            "scene_flows": cloud.positions.take(chosen, axis=1).astype(np.float32),
+            "scene_flows": as_float32(cloud.positions.take(chosen, axis=1)),
             "scene_colors": cloud.colours.take(chosen, axis=1),
             "scene_normals": cloud.normals.take(chosen, axis=1),
             "valid": cloud.valid.take(chosen, axis=1),

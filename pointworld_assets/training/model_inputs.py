@@ -116,13 +116,20 @@ def _mean_of(scene: Floats, robot: Floats) -> Floats:
     return np.array([axis.mean(dtype=np.float64) for axis in points.T], np.float32)
 
 
-def _stay_near(flows: NDArray[np.float16], centre: Floats) -> NDArray[np.bool_]:
-    """Converting every frame from float16 is slow. As bits, a track's least and greatest value are among these."""
-    signed, unsigned = flows.view(np.int16), flows.view(np.uint16)
+def _stay_near(flows: NDArray[Any], centre: Floats) -> NDArray[np.bool_]:
     inside = np.ones(centre.shape, bool)
-    for extreme in (signed.min(axis=0), signed.max(axis=0), unsigned.max(axis=0)):
-        inside &= np.abs(as_float32(extreme.view(np.float16)) - centre) <= _BOUND
+    for extreme in _extremes(flows):
+        inside &= np.abs(as_float32(extreme) - centre) <= _BOUND
     return np.asarray(inside[:, 0] & inside[:, 1] & inside[:, 2])
+
+
+def _extremes(flows: NDArray[Any]) -> list[NDArray[Any]]:
+    """Values of each track, among which are its least and its greatest."""
+    if flows.dtype != np.float16:
+        return [flows.min(axis=0), flows.max(axis=0)]
+    # NumPy compares float16 slowly. Its bits are in the order of its size, within each sign.
+    signed, unsigned = flows.view(np.int16), flows.view(np.uint16)
+    return [bits.view(np.float16) for bits in (signed.min(axis=0), signed.max(axis=0), unsigned.max(axis=0))]
 
 
 def _one_per_voxel(points: Floats, tracks: NDArray[np.intp], rng: np.random.Generator | None) -> NDArray[np.intp]:
