@@ -221,7 +221,7 @@ def test_augmenting_turns_scales_mirrors_recolours_and_cuts_out_away_from_the_gr
     for one in drawn[:5]:
         first = one["point_camera"] == 0
         change = one["scene_features"][first, 3:6] - cloud.colours[0, one["point_track"][first]] / 255
-        assert 0.005 < np.abs(change).mean() < 0.15 and 0 <= one["scene_features"][:, 3:6].min()
+        assert 0.005 < np.abs(change).mean() < 0.15 and one["scene_features"][:, 3:6].min() >= 0
 
 
 def test_only_training_is_augmented_and_a_draw_follows_from_seed_epoch_and_key(built):
