@@ -96,8 +96,8 @@ def test_a_subset_has_the_real_recordings_commands_and_counts_the_papers_test_cl
     alignment, dataset = json.loads((SHARED / "sample/expected_alignment.json").read_text()), Dataset()
     found = samples("out", ["action_*", "has_actions", "idle_frames"])
     real = {key: sample for key, sample in found.items() if sample["action_joint_position"].any()}
-    first = next(sample for key, sample in real.items() if key.endswith("-0:11"))
-    assert (first["action_sent"].tolist(), first["idle_frames"]) == ([False] * 8 + [True] * 3, 8)
+    first = real["AUTOLab+5d05c5aa+2023-08-12-16h-26m-07s-5:16"]
+    assert (first["action_sent"].tolist(), first["idle_frames"]) == ([False] * 3 + [True] * 8, 3)
     assert {(sample["has_actions"], sample["idle_frames"] == 0) for sample in real.values()} == {
         (True, True),
         (False, False),

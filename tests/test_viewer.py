@@ -54,6 +54,12 @@ def changed(one, other):
     return int((np.abs(one - other).max(axis=-1) > 30).sum())
 
 
+def gripper_pixels(picture):
+    """Its points are cyan and shaded. Its path is brighter."""
+    red, green, blue = np.moveaxis(picture, -1, 0)
+    return int(((red < 15) & (blue > 100) & (blue < 215) & (np.abs(green - 0.9 * blue) < 12)).sum())
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
@@ -76,6 +82,7 @@ def test_a_clip_plays_is_rejected_and_stays_out_of_a_subset(world, annotated):
             for notice in scene.locator(".mantine-Notification-closeButton").all():  # That there is no GPU.
                 notice.click()
             first = picture(page)
+            assert gripper_pixels(first) > 2000
             scene.get_by_role("textbox").first.fill("99"), scene.get_by_role("textbox").first.blur()
             wait_until(lambda: changed(first, picture(page)) > 1000)
             page.screenshot(path="viewer.png")
