@@ -24,6 +24,7 @@ from pointworld_assets.clips.snapshot_store import SNAPSHOTS, BlobWriter, Snapsh
 from pointworld_assets.clips.stored import EXPORT, GATE, SCAN, StoredShard, scan_name
 from pointworld_assets.clips.verdict import MISFITS, KnownMisfits, Verdict
 from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.fields import count_idle_frames
 from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.droid.judging import GateFacts, align
 from pointworld_assets.droid.manifest import RELEASE, ShardEntry, load_release
@@ -133,10 +134,10 @@ def _upgrade_shard(home: Home, entry: ShardEntry) -> None:
         _name_the_blocking_verdict(shard, gate)
     with suppress(DamagedError, FileNotFoundError):  # The step that made a damaged file is redone.
         _find_digests(_shard(home, entry))
+        _add_idle_frames(_shard(home, entry))  # First, since it mends a table that a kill has left half upgraded.
         _record_misfits(_shard(home, entry))
         _tell_dropped_frames(_shard(home, entry))
         _apply_the_contract(_shard(home, entry))
-        _add_idle_frames(_shard(home, entry))
         _add_columns(_shard(home, entry))
     if any(_PARTIAL in receipt.inputs for receipt in shard.receipts.values()):
         _forget_partial_verdict(_shard(home, entry))
@@ -206,16 +207,18 @@ def _apply_the_contract(shard: StoredShard) -> None:
 
 
 def _add_idle_frames(shard: StoredShard) -> None:
-    """From the recordings that the gate read, as far as they are still on disk."""
+    """From the recordings that the gate read. If one is not on disk, the verdict becomes stale."""
     verdict = Verdict(shard)
-    if not (verdict.receipt and verdict.facts and verdict.has_rows):
+    if not (verdict.receipt and verdict.covers_scan) or verdict.receipt.void:
         return
-    rows = _rows_to_complete(shard, GATE, IDLE_FRAMES.name)
-    for uuid, of_episode in groupby(rows, lambda row: row["episode_uuid"]):
+    rows, inputs = _rows_to_complete(shard, GATE, IDLE_FRAMES.name), dict(verdict.receipt.inputs)
+    for uuid, of_episode in groupby((row for row in rows if row["trajectory_rows"]), lambda row: row["episode_uuid"]):
         if recording := _judged_recording(verdict, uuid):
-            for row in (row for row in of_episode if row["trajectory_rows"]):
-                row[IDLE_FRAMES.name] = recording.idle_frames(row["trajectory_rows"])
-    _rewrite_tables(shard, GATE, {GATE: rows})
+            for row in of_episode:
+                row[IDLE_FRAMES.name] = count_idle_frames(row["trajectory_rows"], recording.sent)
+        else:
+            inputs[f"the column {IDLE_FRAMES.name}"] = "lacking"
+    _rewrite_tables(shard, GATE, {GATE: rows}, inputs=inputs)
 
 
 def _judged_recording(verdict: Verdict, uuid: str) -> Recording | None:
@@ -252,14 +255,14 @@ def _rows_to_complete(shard: StoredShard, table: str, column: str) -> list[Row]:
     return rows if not rows or column in rows[0] else shard.table(table)
 
 
-def _rewrite_tables(shard: StoredShard, step: str, tables: Mapping[str, list[Row]]) -> None:
-    """The step's version stays, so nothing turns stale."""
+def _rewrite_tables(shard: StoredShard, step: str, tables: Mapping[str, list[Row]], **changes: object) -> None:
+    """The step's version stays, so nothing after it turns stale."""
     receipt = shard.receipts[step]
     with shard.home.staging(shard.id, step) as staging:
         for table, rows in tables.items():
             staging.write(table_name(table, shard.id), encode_table(table, rows))
         staging.publish()
-    _save(shard.home, shard.id, step, receipt, outputs=receipt.outputs | staging.outputs)
+    _save(shard.home, shard.id, step, receipt, outputs=receipt.outputs | staging.outputs, **changes)
 
 
 def _forget_partial_verdict(shard: StoredShard) -> None:

@@ -243,9 +243,17 @@ def test_under_the_mask_every_sample_has_the_same_fields(world, oddity):
     found = samples(world.build().home / "wds", ["action_*", "commands_*", "has_actions"])
     batch = stack([found[PLAIN.clip_ids[2]], found[JITTERY.clip_ids[2]]])
     assert batch.pop("has_actions").tolist() == [oddity in HARMLESS, True]
+    assert batch["action_sent"].sum(axis=1).tolist() == [11 if oddity in HARMLESS else 0, 11]
     assert len(batch.pop("__key__")) == 2 and len(batch) == 2 * (len(COMMANDS) + 1)
     assert all(np.isfinite(array).all() and array.dtype.name in ("float64", "bool") for array in batch.values())
     assert batch["action_cartesian_position"][0].any()
+
+
+def test_the_frames_that_fill_up_a_short_clip_were_not_sent(world):
+    with h5py.File(world.trajectory(SHORT), "r+") as file:
+        file[SKIPPED][...] = False
+    sample = samples(world.build().home / "wds", ["action_joint_velocity", "has_actions"])[SHORT.clip_ids[0]]
+    assert (sample["action_sent"].tolist(), sample["has_actions"]) == ([True] * 8 + [False] * 3, True)
 
 
 def test_without_the_mask_a_lacking_command_names_the_way_out(world):

@@ -208,7 +208,13 @@ def test_no_folder_loses_an_only_copy(built, kind, out, examples, request):
 
 
 FINDS = ["true", "lab = 'Alpha'", "lab IN ('Beta', 'Delta')"]
-WHERES = ["true", "start_frame = 0", "begins = 5", "clip_id IN (SELECT clip_id FROM clips ORDER BY 1 LIMIT 3)"]
+WHERES = [
+    "true",
+    "start_frame = 0",
+    "begins = 5",
+    "clip_id IN (SELECT clip_id FROM clips ORDER BY 1 LIMIT 3)",
+    "idle_frames = 0",
+]
 FOLDERS = st.sampled_from(["world/outside", "world/home/subsets/inside"])
 BUDGETS = ["", "", 5_000_000, 9_000_000]
 

@@ -219,6 +219,14 @@ def test_a_state_has_the_same_keys_at_every_step(folder, options):
     assert all(loader.state_dict().keys() == fresh for _ in range(2) for _ in loader)
 
 
+def test_an_evaluation_that_was_saved_after_a_pass_gives_a_whole_pass_again(folder):
+    [loader] = ranks(folder(12), 1, 2, evaluation=True)
+    whole = keys(loader)
+    [resumed] = ranks(folder(12), 1, 2, loader.state_dict(), evaluation=True)
+    resumed.set_epoch(0)
+    assert keys(resumed) == whole
+
+
 def test_restart_begins_each_pass_at_the_epochs_start_unless_a_state_was_just_loaded(folder):
     for restart, seen in ((False, 8), (True, 12)):
         [loader] = ranks(folder(12), 1, 2, restart=restart)

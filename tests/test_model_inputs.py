@@ -196,7 +196,7 @@ def test_the_grippers_pose_follows_the_scene(seed):
     clip, rng = clip_of(still([[0, 0, 0]])), np.random.default_rng(seed)
     clip["gripper_pose"][:, 3:] = unit(rng.normal(size=(11, 4)))
     inputs = ModelInputs(1, 500, augment=True)(clip, rng)
-    posed = GripperPoints(500)(inputs)["robot_flows"]
+    posed = GripperPoints(500)({name: inputs[name] for name in GripperPoints.reads_fields})["robot_flows"]
     scale, flange = np.linalg.norm(inputs["to_world"][:3, 0]), inputs["gripper_pose"][:, None, :3]
     given, expected = (posed - flange)[3], (inputs["robot_flows"] - flange)[3] * scale
     assert np.linalg.norm(given[:, None] - expected, axis=-1).min(axis=0).mean() < 0.008
@@ -278,7 +278,13 @@ def test_a_batch_has_fixed_shapes_and_its_scores_become_a_table(built):
 
 @pytest.mark.parametrize("transform", [ModelInputs(400, 20, cameras=True), SamplePoints(400, cameras=True)])
 def test_statistics_leave_out_what_is_masked_and_do_not_move_the_loader(built, transform):
-    fields = ["action_*", "commands_gripper_position", "joint_positions", "grasps"]
+    fields = [
+        "action_joint_velocity",
+        "action_gripper_position",
+        "commands_gripper_position",
+        "joint_positions",
+        "grasps",
+    ]
     loader = ClipLoader(built.home / "wds", split="test", batch_size=2, fields=fields, transform=transform)
     whole, batches = stack(list(loader.dataset)), iter(loader)
     next(batches)
@@ -302,6 +308,19 @@ def test_statistics_leave_out_what_is_masked_and_do_not_move_the_loader(built, t
         np.testing.assert_allclose(found[name]["mean"], mean.astype(np.float32), 1e-5, 1e-7, strict=True)
         np.testing.assert_allclose(found[name]["std"], np.where(std > 1e-6, std, 1), 1e-5, err_msg=name)
     assert found.keys().isdisjoint(["valid", "point_track", "to_world", "__key__"])
+
+
+def test_a_field_that_is_all_masked_is_left_as_it_is_by_normalising(built):
+    loader = ClipLoader(built.home / "wds", split="test", batch_size=1, keys=SHORT.clip_ids, fields=["action_joint_*"])
+    with pytest.warns(UserWarning, match="Every value of action_joint_"):
+        found = loader.statistics()["action_joint_position"]
+    assert (found["mean"].tolist(), found["std"].tolist()) == ([0] * 7, [1] * 7)
+
+
+@pytest.mark.parametrize("second", [GripperPoints(8), SamplePoints(8), ModelInputs(8)])
+def test_a_transform_that_would_undo_its_work_is_refused(built, second):
+    with pytest.raises(UsageError, match=r"cannot follow ModelInputs|Use one of them"):
+        ClipDataset(built.home / "wds", split="test", transform=[ModelInputs(8), second])[0]
 
 
 def test_statistics_of_some_clips_are_the_same_on_every_rank(tmp_path):

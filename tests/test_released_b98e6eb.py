@@ -9,11 +9,12 @@ import pytest
 
 from pointworld_assets import UsageError, stack
 from pointworld_assets.droid import recording
+from pointworld_assets.workspace.home import Home
 from tests.released.make_b98e6eb import DROPPING, WRITERS
 from tests.test_actions import samples
 from tests.test_released import opened, released_rows, unpack
 from tests.test_released_7058630 import assert_resumes, clip_files
-from tests.world import data_files, tree, without_actions
+from tests.world import data_files, tar_keys, tree, without_actions
 
 
 @pytest.fixture
@@ -105,3 +106,28 @@ def test_the_upgrade_counts_idle_frames_in_the_recordings_that_were_judged(world
     for table in ("alignment", "clips"):
         counts = f"SELECT idle_frames FROM {table} WHERE shard_id = 'shard-000000' AND clip_id LIKE 'Alpha%'"
         assert world.json("query", counts, "--format", "json")[:2] == [{"idle_frames": 8}, {"idle_frames": 3}]
+
+
+def test_a_shard_whose_recordings_were_away_at_the_upgrade_is_judged_again(world):
+    raw = Path(Home.open().settings.trajectories)
+    raw.rename("away"), world.cli("snapshot", "list"), Path("away").rename(raw)
+    assert world.states()["shard-000000"] == "stale"
+    world.cli("run", "0")
+    assert set(world.column("SELECT idle_frames FROM clips WHERE usable AND shard_id = 'shard-000000'")) == {0}
+
+
+def test_a_condition_on_idle_frames_counts_the_clips_that_lack_it(world):
+    said = world.cli("subset", "--from", "checkout", "--where", "idle_frames = 0", "--out", "out", status=1).stderr
+    assert f"{len(tar_keys('checkout'))} usable clips have no value in idle_frames" in said
+
+
+def test_a_snapshots_commands_gain_their_flags_only_from_recordings_that_are_at_hand(world, serve):
+    command, raw = ["snapshot", "checkout", "v1", "--out", "out"], Home.open().settings.trajectories
+    server = serve(Path(raw))
+    world.cli(*command, "--trajectories", server.url)
+    assert server.requests == []
+    with pytest.raises(UsageError, match="which commands were sent"):
+        samples("out", ["action_sent"])
+    world.cli(*command, "--trajectories", raw)
+    found = samples("out", ["action_sent", "idle_frames"]).values()
+    assert {(sample["action_sent"].all(), sample["idle_frames"]) for sample in found} == {(True, 0)}

@@ -67,3 +67,16 @@ def test_a_misfit_of_an_earlier_release_stays_on_record_by_its_digest():
     world = opened("home")
     world.cli("status")
     assert '"digests":{"Delta' in Path("home/receipts/shard-000003/misfits.known.json").read_text()
+
+
+def test_a_table_that_a_kill_left_ahead_of_its_receipt_is_taken_up():
+    unpack("b98e6eb")
+    world = opened("home")
+    shutil.copytree(world.home, "before")
+    world.cli("snapshot", "list")
+    upgraded = stored(world)
+    shutil.copytree(world.home / "tables/alignment", "before/tables/alignment", dirs_exist_ok=True)
+    shutil.rmtree(world.home)
+    shutil.move("before", world.home)
+    world.cli("snapshot", "list")
+    assert stored(world) == upgraded

@@ -51,6 +51,11 @@ def rows_by_frame(rows: Sequence[int]) -> list[range]:
     return spans
 
 
+def count_idle_frames(rows: Sequence[int], sent: Sequence[bool] | NDArray[np.bool_]) -> int:
+    """The frames that have a command which was not sent. `rows` has each frame's place in `sent`."""
+    return sum(not all(sent[span.start : span.stop]) for span in rows_by_frame(rows))
+
+
 def encode_field(name: str, value: NDArray[Any] | bytes) -> tuple[str, list[bytes | memoryview]]:
     """The name with its extension, and the bytes in pieces. For an array they are what `numpy.save` writes."""
     if isinstance(value, bytes):
@@ -117,10 +122,15 @@ def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
     return _AS_FLOAT32.take(array.view(np.uint16), mode="wrap")
 
 
+def squared_lengths(vectors: NDArray[Any]) -> NDArray[Any]:
+    """NumPy sums slowly over a last axis of three."""
+    squares = np.square(vectors)
+    return np.asarray(squares[..., 0] + squares[..., 1] + squares[..., 2])
+
+
 def moving_tracks(flows: NDArray[np.float16]) -> NDArray[np.bool_]:
     """First frame against last: converting all eleven from float16 would cost more than all other checks."""
-    squares = np.square(as_float32(flows[-1]) - as_float32(flows[0]))
-    return np.asarray(squares[:, 0] + squares[:, 1] + squares[:, 2] > MOVING_METRES**2)
+    return squared_lengths(as_float32(flows[-1]) - as_float32(flows[0])) > MOVING_METRES**2
 
 
 def project(points: NDArray[Any], extrinsic: NDArray[Any], intrinsic: NDArray[Any]) -> NDArray[np.float64]:

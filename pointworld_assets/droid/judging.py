@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from pointworld_assets.droid.fields import count_idle_frames
 from pointworld_assets.droid.gate import Grade, Judgement, judge_episode
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.droid.recording import Recording
@@ -141,7 +142,7 @@ def _read(source: Trajectories, name: str | None) -> Recording:
 
 
 def _with_idle_frames(judged: Judgement, recording: Recording) -> Judgement:
-    return replace(judged, idle_frames=recording.idle_frames(judged.rows)) if judged.rows else judged
+    return replace(judged, idle_frames=count_idle_frames(judged.rows, recording.sent)) if judged.rows else judged
 
 
 def _without_recording(cause: str, known: Judgement | None) -> Judgement:

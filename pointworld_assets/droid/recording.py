@@ -6,7 +6,6 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import rows_by_frame
 from pointworld_assets.workspace.errors import DamagedError
 
 # action/robot_state/joint_positions is another reading, up to 0.08 rad away.
@@ -24,10 +23,6 @@ class Recording:
     clock: NDArray[np.int64]
     sent: NDArray[np.bool_]
     """Whether each row's commands went to the robot."""
-
-    def idle_frames(self, rows: list[int]) -> int:
-        """How many of a clip's frames have a command that was not sent. `rows` has the row of each frame."""
-        return sum(not self.sent[span.start : span.stop].all() for span in rows_by_frame(rows))
 
 
 def read_recording(path: str) -> Recording:

@@ -47,6 +47,7 @@ def write_action_files(
             found = look_up(clip_id) if (clip_id := clip_id_in(key)) else _NO_CLIP
             is_whole &= found.why_none not in (Gap.OUT_OF_REACH, Gap.OTHER_COMMANDS)
             found = found.completed_by(earlier.get(key, found))  # The tar is the same, so a failure replaces nothing.
+            is_whole &= found.sent is not None or not found.commands
             gaps.update(filter(None, [clip_id and found.why_none]))
             yield {"key": key, **found._asdict()}
 

@@ -13,6 +13,7 @@ import duckdb
 from pointworld_assets.droid.ids import SHARD
 from pointworld_assets.tables.schemas import (
     ANNOTATIONS,
+    IDLE_FRAMES,
     INSTRUCTION_SEPARATOR,
     INVENTORY,
     STORED_INVENTORY,
@@ -233,18 +234,22 @@ def explained(error: duckdb.Error, sql: str, declared: Collection[str]) -> Point
 def count_gaps(
     tables: Tables, sql: str, among: Candidates | None = None, episodes: Collection[str] | None = None
 ) -> dict[str, int]:
-    """For each of the user's tables that the SQL reads, how many usable clips have no value in it.
+    """How many usable clips have no value in each of the user's tables that the SQL reads, or in `idle_frames`.
 
     With `episodes`, only the clips of those count.
     """
     gaps, words = {}, names_in(sql)
+    lacking = {}
     for own in tables_named(tables.queryable, words):
         filled = "".join(f' AND "{column}" IS NOT NULL' for column in own.columns if column in words)
-        with connect(tables, "", [own.name, "clips"], among=among) as connection:
-            valued = f'SELECT {own.key} FROM "{own.name}" WHERE true{filled}'
-            lacking = f"FROM clips ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
-            counts = connection.sql(f"SELECT episode_uuid, count(*) {lacking} GROUP BY ALL").fetchall()
-            gaps[own.name] = sum(count for uuid, count in counts if episodes is None or uuid in episodes)
+        valued = f'SELECT {own.key} FROM "{own.name}" WHERE true{filled}'
+        lacking[own.name] = f"FROM clips ANTI JOIN ({valued}) USING ({own.key}) WHERE usable"
+    if IDLE_FRAMES.name in words:  # An earlier release's folders and snapshots lack it, as unverified clips do.
+        lacking[IDLE_FRAMES.name] = f"FROM clips WHERE usable AND {IDLE_FRAMES.name} IS NULL"
+    for name, clips in lacking.items():
+        with connect(tables, "", [name, "clips"], among=among) as connection:
+            counts = connection.sql(f"SELECT episode_uuid, count(*) {clips} GROUP BY ALL").fetchall()
+            gaps[name] = sum(count for uuid, count in counts if episodes is None or uuid in episodes)
     return {name: count for name, count in gaps.items() if count}
 
 

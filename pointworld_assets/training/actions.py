@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import SENT, encode_field
+from pointworld_assets.droid.fields import SENT, count_idle_frames, encode_field
 from pointworld_assets.training.decode import decode_array
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.workspace.errors import DamagedError, UsageError
@@ -72,14 +72,17 @@ class ClipActions(NamedTuple):
         """From the clip's row in a table. One that was made from the id alone has no verdict."""
         if not row.get("verdict"):
             return self
-        return self._replace(columns={name: row.get(name) for name in (*TEXT_COLUMNS, *NUMBER_COLUMNS)})
+        columns = {name: row.get(name) for name in (*TEXT_COLUMNS, *NUMBER_COLUMNS)}
+        if self.rows and self.sent:  # An earlier release's table lacks this one.
+            columns["idle_frames"] = count_idle_frames([one - self.rows[0] for one in self.rows], self.sent)
+        return self._replace(columns=columns)
 
     def completed_by(self, other: "ClipActions") -> "ClipActions":
-        knows_less = not self.commands or (self.sent is None and self.digest == other.digest)
-        return (other if other.commands and knows_less else self)._replace(
-            instructions=other.instructions if self.instructions is None else self.instructions,
-            columns=self.columns or other.columns,
-        )
+        instructions = other.instructions if self.instructions is None else self.instructions
+        lacks_flags = self.sent is None and other.sent is not None and self.digest == other.digest
+        if other.commands and (lacks_flags or not self.commands):
+            return other._replace(instructions=instructions, columns=other.columns or self.columns)
+        return self._replace(instructions=instructions, columns=self.columns or other.columns)
 
     def command(self, name: str) -> NDArray[Any]:
         return decode_array(np.frombuffer(bytearray(base64.b64decode(self.commands[name])), np.uint8))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pointworld_assets.droid.fields import squared_lengths
 from pointworld_assets.training.draws import uniform
 from pointworld_assets.training.gripper import turn_about_z
 
@@ -61,9 +62,3 @@ def jittered(colours: Floats, rng: np.random.Generator) -> Floats:
     [contrast], tint = uniform(rng, *_CONTRASTS, 1), uniform(rng, -_MOST_TINT, _MOST_TINT, 3)
     noise = uniform(rng, -_MOST_NOISE, _MOST_NOISE, colours.size).reshape(colours.shape)
     return np.asarray(((colours - 0.5) * contrast + 0.5 + tint + noise).clip(0, 1), np.float32)
-
-
-def squared_lengths(vectors: NDArray[Any]) -> NDArray[Any]:
-    """NumPy sums slowly over a last axis of three."""
-    squares = np.square(vectors)
-    return np.asarray(squares[..., 0] + squares[..., 1] + squares[..., 2])

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.training.tracks import lacks_fields, point_count
+from pointworld_assets.workspace.errors import UsageError
 
-Floats = NDArray[np.float64]
+Doubles = NDArray[np.float64]
 _FLANGE_TURN = 1.57
 """About z, from the flange's frame to the gripper's."""
 _BASE_RADIUS, _BASE_HEIGHT = 37.5, 44
@@ -30,8 +31,8 @@ class _Shape(NamedTuple):
     high: tuple[float, float, float]
     share: float
     """Of the points. It is the real part's surface in square centimetres."""
-    joint: Floats = np.zeros(3)
-    origin: Floats = np.zeros(3)
+    joint: Doubles = np.zeros(3)
+    origin: Doubles = np.zeros(3)
     tilt: float = 0
     """About its origin, from x towards z."""
     turns: bool = False
@@ -63,6 +64,8 @@ class GripperPoints:
         self.n = point_count(self, n)
 
     def __call__(self, sample: Sample) -> Sample:
+        if "to_world" in sample:
+            raise UsageError("GripperPoints cannot follow ModelInputs, which gives the gripper's points itself.")
         if not sample.keys() >= set(self.reads_fields):
             raise lacks_fields(self, sample)
         points, normals = gripper_surface(sample["gripper_pose"], sample["gripper_positions"], self.n)
@@ -81,20 +84,20 @@ def gripper_surface(
     return placed.astype(np.float32), (np.tensordot(weights, normals, 1) @ to_world).astype(np.float32)
 
 
-def rotation_of(quaternions: Floats) -> Floats:
+def rotation_of(quaternions: Doubles) -> Doubles:
     """From rows of x y z w."""
     units = quaternions / np.linalg.norm(quaternions, axis=-1, keepdims=True)
     crossing = np.cross(np.eye(3), units[:, None, :3])
     return np.asarray(np.eye(3) + 2 * units[:, 3, None, None] * crossing + 2 * crossing @ crossing)
 
 
-def turn_about_z(angle: float) -> Floats:
+def turn_about_z(angle: float) -> Doubles:
     cos, sin = np.cos(angle), np.sin(angle)
     return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
 
 
 @lru_cache(8)
-def _swings(n: int) -> tuple[Floats, Floats]:
+def _swings(n: int) -> tuple[Doubles, Doubles]:
     """Points and normals, each as three terms: a constant, and the factors of the finger angle's cosine and sine."""
     shapes = [*((shape, 1) for shape in _BODY), *((shape, side) for side in (1, -1) for shape in _FINGER)]
     bounds = np.cumsum([0, *(shape.share for shape, _ in shapes)])
@@ -112,29 +115,29 @@ def _swings(n: int) -> tuple[Floats, Floats]:
     return np.concatenate(all_points, axis=1), np.concatenate(all_normals, axis=1)
 
 
-def _terms(vectors: Floats, turn: bool) -> Floats:
+def _terms(vectors: Doubles, turn: bool) -> Doubles:
     """Those of `_swings`, for vectors that turn from x towards z or stay as they are."""
     if not turn:
         return np.stack([vectors, np.zeros_like(vectors), np.zeros_like(vectors)])
     return np.stack([vectors * (0, 1, 0), vectors * (1, 0, 1), vectors[:, ::-1] * (-1, 0, 1)])
 
 
-def _tilted(vectors: Floats, angle: float) -> Floats:
+def _tilted(vectors: Doubles, angle: float) -> Doubles:
     return np.tensordot([1, np.cos(angle), np.sin(angle)], _terms(vectors, True), 1)
 
 
-def _spread(count: int) -> Floats:
+def _spread(count: int) -> Doubles:
     """So many points that fill the unit cube evenly. No chance is involved."""
     steps = np.arange(count) + 0.5
     return np.stack([steps / max(count, 1), steps / _PLASTIC_NUMBER % 1, steps / _PLASTIC_NUMBER**2 % 1], axis=-1)
 
 
-def _pick(areas: list[float], places: Floats) -> NDArray[np.intp]:
+def _pick(areas: list[float], places: Doubles) -> NDArray[np.intp]:
     """The face that each of these numbers from 0 to 1 stands for."""
     return np.searchsorted(np.cumsum(areas) / sum(areas), places)
 
 
-def _on_box(shape: _Shape, spread: Floats) -> tuple[Floats, Floats]:
+def _on_box(shape: _Shape, spread: Doubles) -> tuple[Doubles, Doubles]:
     size = np.subtract(shape.high, shape.low)
     axes, is_far = np.divmod(_pick(np.repeat(size.prod() / size, 2).tolist(), spread[:, 0]), 2)
     on_face = np.column_stack([is_far, spread[:, 1:]])
@@ -142,7 +145,7 @@ def _on_box(shape: _Shape, spread: Floats) -> tuple[Floats, Floats]:
     return shape.low + places * size, np.eye(3)[axes] * (2 * is_far[:, None] - 1)
 
 
-def _on_cylinder(shape: _Shape, spread: Floats) -> tuple[Floats, Floats]:
+def _on_cylinder(shape: _Shape, spread: Doubles) -> tuple[Doubles, Doubles]:
     radius, height = shape.high[0], shape.high[2]
     faces = _pick([radius / 2, height, radius / 2], spread[:, 0])  # The bottom, the side and the top.
     is_side, turn = faces == 1, 2 * np.pi * spread[:, 1]

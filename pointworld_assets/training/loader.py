@@ -173,7 +173,8 @@ class ClipLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The present epoch keeps its position, so this is safe after resuming."""
-        if self._loaded and self._position == 0 and epoch == self._epoch - 1:
+        follows_it = self._loaded and self._position == 0 and epoch == self._epoch - 1
+        if follows_it and not self._alone.evaluation:
             self._move(int(epoch), len(self.dataset), loaded=True)  # The state was saved with that epoch's last batch.
         elif epoch != self._epoch:
             self._move(int(epoch), 0)
@@ -301,9 +302,10 @@ class ClipLoader:
         if not 0 <= rank < world_size:
             raise UsageError(f"rank {rank} is not within world_size {world_size}.")
         if schedule != self._checked and not schedule.steps():
+            way_out = "Use a smaller batch, or remainder='pad'" if schedule.count else "Check split, holdout and keys"
             message = (
                 f"{schedule.count} {self._split} samples make no batch of {schedule.batch_size} x {world_size}, so the "
-                "loader yields nothing. Use a smaller batch, or remainder='pad'."
+                f"loader yields nothing. {way_out}."
             )
             if self._endless:
                 raise UsageError(message)

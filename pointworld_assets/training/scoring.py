@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pointworld_assets.droid.fields import squared_lengths
 from pointworld_assets.droid.ids import clip_id_in
-from pointworld_assets.training.augmenting import squared_lengths
 from pointworld_assets.training.batches import stack
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.training.model_inputs import moved_points
@@ -24,6 +24,8 @@ def score(batch: Mapping[str, Any] | Sequence[Sample], predicted: Any) -> dict[s
     frames 1 to 10 and valid points: all, those that moved, or the others. It is NaN if there are none, and infinite if
     a prediction is NaN. Repeats that pad a batch are left out.
     """
+    if not isinstance(batch, Mapping | Sequence):
+        raise UsageError(f"score takes the batch and then the prediction, and this batch is a {type(batch).__name__}.")
     fields = batch if isinstance(batch, Mapping) else stack(batch)
     if lacking := [name for name in _NEEDED if name not in fields]:
         raise UsageError(f"score needs a batch of ModelInputs or SamplePoints, and this one has no {lacking[0]}.")

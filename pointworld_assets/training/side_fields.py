@@ -36,7 +36,8 @@ def side_fields(key: str, patterns: Collection[str], read: Callable[[], ClipActi
     if len(from_the_id) == len(patterns):
         return fields
     line = read()
-    fields |= _Actions(key, line, patterns).fields()
+    if MASK in patterns or any(pattern.startswith((ACTION, ALL_COMMANDS)) for pattern in patterns):
+        fields |= _action_fields(key, line, patterns)
     fields |= {name: _column(key, line, name) for name in patterns if name in (*TEXT_COLUMNS, *NUMBER_COLUMNS)}
     if any(name in patterns for name in _LANGUAGE):
         if line.instructions is None:
@@ -60,70 +61,63 @@ def _column(key: str, line: ClipActions, name: str) -> object:
     return math.nan if value is None and name in NUMBER_COLUMNS else value  # So that it still stacks.
 
 
-class _Actions:
-    def __init__(self, key: str, line: ClipActions, patterns: Collection[str]) -> None:
-        self._key = key
-        self._line = line
-        self._patterns = patterns
-        self._is_masked = MASK in patterns
-        self._rows = np.subtract(line.rows, line.rows[0]) if line.rows and line.commands else np.zeros(FRAMES, int)
-        """Of each frame, counted from the first."""
-        self._is_complete = bool(line.commands)
-
-    def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {ACTION + name: self._array(name)[self._rows] for name in self._named(ACTION)}
-        if names := self._named(ALL_COMMANDS):
-            fields |= {ALL_COMMANDS + name: self._by_frame(self._array(name)) for name in {SENT: None, **names}}
-        if self._is_masked:
-            fields[MASK] = self._is_complete and self._were_all_sent()
-        return fields
-
-    def _named(self, prefix: str) -> dict[str, None]:
-        patterns = (pattern for pattern in self._patterns if pattern.startswith(prefix))
-        held = tuple(self._line.commands)
-        return {name: None for pattern in patterns for name in _matching(prefix, pattern, held, self._is_masked)}
-
-    def _array(self, name: str) -> NDArray[Any]:
-        """For all the clip's rows. Under the mask, a command that cannot be had is zeros."""
-        if name == SENT:
-            return self._sent()
-        count = self._rows[-1] + 1
-        array = self._line.command(name).astype(np.float64) if name in self._line.commands else None
-        if array is not None and array.shape[1:] == COMMANDS.get(name, array.shape[1:]) and np.isfinite(array).all():
-            return array
-        if not self._is_masked:
-            cause = self._line.why_none or "its recording lacks that command, or has it in another shape or with NaN"
+def _action_fields(key: str, line: ClipActions, patterns: Collection[str]) -> dict[str, Any]:
+    """Each kind of command comes with its flags `sent`. Under the mask, one that cannot be had is zeros."""
+    names = {prefix: _named(prefix, patterns, line) for prefix in (ACTION, ALL_COMMANDS)}
+    rows = np.subtract(line.rows, line.rows[0]) if line.rows and line.commands else np.zeros(FRAMES, int)
+    arrays: dict[str, NDArray[Any]] = {}
+    is_complete = bool(line.commands)
+    for name in sorted((names[ACTION] | names[ALL_COMMANDS]) - {SENT}):
+        command = _sound_command(line, name)
+        if command is None and MASK not in patterns:
+            cause = line.why_none or "its recording lacks that command, or has it in another shape or with NaN"
             raise UsageError(
-                f"{self._key} has no {ACTION}{name}: {cause}. "
+                f"{key} has no {ACTION if name in names[ACTION] else ALL_COMMANDS}{name}: {cause}. "
                 f"Add the field {MASK} to get zeros and that mask, or leave such clips out with keys=."
             )
-        self._is_complete = False
-        return np.zeros((count, *COMMANDS.get(name, ())))
+        is_complete &= command is not None
+        arrays[name] = np.zeros((rows[-1] + 1, *COMMANDS.get(name, ()))) if command is None else command
+    if line.commands and line.sent is None:
+        if names[ALL_COMMANDS] or ACTION + SENT in patterns:
+            raise UsageError(f"{key} was written without saying which commands were sent. {WRITE_AGAIN}")
+        _warn_of_unknown_flags()
+    # The flags serve as a mask, so they vouch neither for made-up zeros nor for the frames that fill up a short clip.
+    arrays[SENT] = np.array(line.sent) if line.sent and is_complete else np.zeros(rows[-1] + 1, bool)
+    fields: dict[str, Any] = {ACTION + name: arrays[name][rows] for name in sorted(names[ACTION])}
+    if names[ACTION]:
+        fields[ACTION + SENT] &= np.diff(rows, prepend=-1) > 0
+    for name in sorted(names[ALL_COMMANDS]):
+        fields[ALL_COMMANDS + name] = _by_frame(key, arrays[name], rows.tolist())
+    if MASK in patterns:
+        fields[MASK] = is_complete and all(line.sent or ())
+    return fields
 
-    def _sent(self) -> NDArray[np.bool_]:
-        if self._line.sent is not None:
-            return np.array(self._line.sent)
-        if self._line.commands:
-            if any(one == ACTION + SENT or one.startswith(ALL_COMMANDS) for one in self._patterns):
-                raise UsageError(f"{self._key} was written without saying which commands were sent. {WRITE_AGAIN}")
-            _warn_of_unknown_flags()
-        return np.zeros(self._rows[-1] + 1, bool)
 
-    def _were_all_sent(self) -> bool:
-        if self._line.sent is None:
-            _warn_of_unknown_flags()
-        return all(self._line.sent or ())
+def _named(prefix: str, patterns: Collection[str], line: ClipActions) -> set[str]:
+    own = (pattern for pattern in patterns if pattern.startswith(prefix))
+    names = {name for pattern in own for name in _matching(prefix, pattern, tuple(line.commands), MASK in patterns)}
+    return names | {SENT} if names else names
 
-    def _by_frame(self, array: NDArray[Any]) -> NDArray[Any]:
-        padded = np.zeros((FRAMES, COMMANDS_PER_FRAME, *array.shape[1:]), array.dtype)
-        for frame, span in enumerate(rows_by_frame(self._rows.tolist())):
-            if len(span) > COMMANDS_PER_FRAME:
-                raise UsageError(
-                    f"A frame of {self._key} lasts {len(span)} commands, and {ALL_COMMANDS}* holds "
-                    f"{COMMANDS_PER_FRAME}. Leave out clips with a stride over 4, or read `Clip.actions`."
-                )
-            padded[frame, : len(span)] = array[span.start : span.stop]
-        return padded
+
+def _sound_command(line: ClipActions, name: str) -> NDArray[np.float64] | None:
+    """For all the clip's rows. None if the recording lacks it, or has it in another shape or with NaN."""
+    if name not in line.commands:
+        return None
+    array = line.command(name).astype(np.float64, copy=False)
+    has_its_shape = name not in COMMANDS or array.shape[1:] == COMMANDS[name]
+    return array if has_its_shape and np.isfinite(array).all() else None
+
+
+def _by_frame(key: str, array: NDArray[Any], rows: list[int]) -> NDArray[Any]:
+    padded = np.zeros((FRAMES, COMMANDS_PER_FRAME, *array.shape[1:]), array.dtype)
+    for frame, span in enumerate(rows_by_frame(rows)):
+        if len(span) > COMMANDS_PER_FRAME:
+            raise UsageError(
+                f"A frame of {key} lasts {len(span)} commands, and {ALL_COMMANDS}* holds {COMMANDS_PER_FRAME}. "
+                "Leave out clips with a stride over 4, or read `Clip.actions`."
+            )
+        padded[frame, : len(span)] = array[span.start : span.stop]
+    return padded
 
 
 def _warn_of_unknown_flags() -> None:

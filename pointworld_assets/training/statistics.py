@@ -1,5 +1,6 @@
 """Means and standard deviations of samples' fields, without padding and values that cannot be trusted."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.fields import CAMERA_FIELD, SENT
-from pointworld_assets.training.side_fields import ACTION, ALL_COMMANDS, MASK
+from pointworld_assets.training.side_fields import ACTION, ALL_COMMANDS
 from pointworld_assets.workspace.errors import UsageError
 
 _BY_POINT = ("scene_flows", "scene_colors", "scene_normals")
@@ -24,6 +25,8 @@ class Moments(NamedTuple):
     """The sum of squared distances from the mean."""
 
     def joined(self, other: "Moments") -> "Moments":
+        if not other.rows:
+            return self
         rows, gap = self.rows + other.rows, other.mean - self.mean
         squares = self.squares + other.squares + gap**2 * (self.rows * other.rows / rows)
         return Moments(rows, self.mean + gap * (other.rows / rows), squares)
@@ -37,8 +40,9 @@ def moments_of(sample: object) -> dict[str, Moments]:
         if name in _NOT_MEASURES or not (hasattr(value, "__array__") or isinstance(value, int | float)):
             continue
         array = np.asarray(value)
-        if array.dtype.kind in "fiu" and len(rows := _trusted_rows(sample, name, array).astype(np.float64)):
-            mean = rows.mean(axis=0)
+        if array.dtype.kind in "fiu":
+            rows = _trusted_rows(sample, name, array).astype(np.float64)
+            mean = rows.sum(axis=0) / max(len(rows), 1)
             rows -= mean
             moments[name] = Moments(len(rows), mean, np.einsum("r...,r...->...", rows, rows))
     return moments
@@ -54,7 +58,9 @@ def pooled(samples: Iterable[dict[str, Moments]]) -> dict[str, dict[str, NDArray
             totals[name] = totals[name].joined(one) if name in totals else one
     statistics = {}
     for name, total in totals.items():
-        std = np.sqrt(total.squares / total.rows)
+        if not total.rows:
+            warnings.warn(f"Every value of {name} is masked, so it gets a mean of 0 and a std of 1.", stacklevel=3)
+        std = np.sqrt(total.squares / max(total.rows, 1))
         std = np.where(std > _CONSTANT * np.maximum(np.abs(total.mean), 1), std, 1)
         statistics[name] = {"mean": np.asarray(total.mean, np.float32), "std": np.asarray(std, np.float32)}
     return statistics
@@ -86,5 +92,5 @@ def _masks(sample: Mapping[str, Any], name: str, array: NDArray[Any]) -> list[An
         return [sample.get(f"{camera[1]}_{mask}") for mask in ("scene_visibility", "scene_depth_valid_mask")]
     for prefix in (ACTION, ALL_COMMANDS):
         if name.startswith(prefix):
-            return [sample.get(prefix + SENT), sample.get(MASK)]
+            return [sample.get(prefix + SENT)]
     return []

@@ -1,5 +1,6 @@
 """What the transforms that choose some of a clip's tracks have in common."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class TrackTransform:
     def views(self, sample: Sample) -> list[Sample]:
         """Each camera's fields, in the order of `joined_cloud`."""
         views = [view for _, view in sorted(by_camera(sample).items()) if "scene_flows" in view]
+        if not views and "scene_flows" in sample:
+            raise UsageError("SamplePoints and ModelInputs each take a whole clip. Use one of them, once.")
         if not views or any(name not in view for view in views for name in self._arrays):
             raise lacks_fields(self, sample)
         return views
@@ -59,7 +62,7 @@ class TrackTransform:
 
 def point_count(transform: object, n: int) -> int:
     if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
-        raise UsageError(f"{type(transform).__name__} needs a whole number of points, from 1, not {n!r}.")
+        raise UsageError(f"{type(transform).__name__} needs a whole number of points, from 1, not {reprlib.repr(n)}.")
     return int(n)
 
 
