@@ -78,8 +78,8 @@ def timed(function):
     return time.perf_counter() - began
 
 
-def spread(seconds):
-    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+def spread(values, unit="s"):
+    return f"{statistics.median(values):.2f} {unit} ({min(values):.2f} to {max(values):.2f})"
 
 
 def tree_bytes(folder):

@@ -1,9 +1,8 @@
 """What ModelInputs costs on full-size clips, against webdataset's plain decoding of them."""
 
-import statistics
 import time
 
-from benchmarks.common import exported_home, heading, timed
+from benchmarks.common import exported_home, heading, spread, timed
 from benchmarks.loader import with_webdataset
 from pointworld_assets import ClipLoader, ModelInputs, score, stack
 
@@ -15,10 +14,6 @@ def per_clip(read):
     cpu, clock = time.process_time(), time.perf_counter()
     clips = read()
     return (time.process_time() - cpu) * 1000 / clips, (time.perf_counter() - clock) * 1000 / clips
-
-
-def summary(values, unit):
-    return f"{statistics.median(values):.2f} {unit} ({min(values):.2f} to {max(values):.2f})"
 
 
 def main():
@@ -45,15 +40,15 @@ def main():
     rounds = [{name: per_clip(read) for name, read in contenders.items()} for _ in range(ROUNDS)]
     for name in contenders:
         cpu, clock = zip(*(one[name] for one in rounds), strict=True)
-        print(f"{name}: {summary(cpu, 'CPU ms')} and {summary(clock, 'ms')} a clip")
+        print(f"{name}: {spread(cpu, 'CPU ms')} and {spread(clock, 'ms')} a clip")
     for name in ("no threads", "one thread"):
         costs = [one[name][0] / one["webdataset, plain decoding"][0] for one in rounds]
-        print(f"{name}, against webdataset: {summary(costs, 'times the CPU time')}")
+        print(f"{name}, against webdataset: {spread(costs, 'times the CPU time')}")
         gains = [one[name][1] / one["two threads"][1] for one in rounds]
-        print(f"two threads, against {name}: {summary(gains, 'times as fast')}")
+        print(f"two threads, against {name}: {spread(gains, 'times as fast')}")
 
     scoring = [timed(lambda: score(batch, batch["scene_flows"])) * 1000 / 4 for _ in range(ROUNDS)]
-    print(f"score: {summary(scoring, 'ms')} a clip")
+    print(f"score: {spread(scoring, 'ms')} a clip")
     measured = loader(2)
     print(f"statistics: {timed(measured.statistics) * 1000 / len(measured.dataset):.1f} ms a clip, with two threads")
 

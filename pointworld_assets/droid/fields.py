@@ -103,9 +103,14 @@ class Cloud(NamedTuple):
 CLOUD_ARRAYS = ("scene_flows", "scene_colors", "scene_normals", "scene_visibility", "scene_depth_valid_mask")
 
 
+def cloud_views(fields: Fields) -> list[Fields]:
+    """The fields of each camera that has tracks, in the order in which a cloud numbers them."""
+    return [view for _, view in sorted(by_camera(fields).items()) if "scene_flows" in view]
+
+
 def joined_cloud(fields: Fields, looks_of: slice = slice(None)) -> Cloud:
     """It has colours and normals for the frames in `looks_of`."""
-    views = [view for _, view in sorted(by_camera(fields).items()) if "scene_flows" in view]
+    views = cloud_views(fields)
 
     def joined(name: str, frames: slice = slice(None)) -> NDArray[Any]:
         return np.concatenate([view[name][frames] for view in views], axis=1)

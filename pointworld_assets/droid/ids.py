@@ -94,6 +94,11 @@ def clip_id_in(sample_key: str) -> str | None:
     return str(parsed) if parsed and parsed.key else None
 
 
+def id_of_sample(sample_key: str) -> str:
+    """Its clip's id, or its key if it is no clip."""
+    return clip_id_in(sample_key) or sample_key
+
+
 def frame_range(key: str) -> tuple[int, int]:
     start, end = key.split(":")
     return int(start), int(end)

@@ -16,7 +16,7 @@ from pointworld_assets.clips.known_folders import known_folders, noted_folders
 from pointworld_assets.clips.places import Digests, TarFile
 from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
 from pointworld_assets.defined import read_folder, show_subset
-from pointworld_assets.droid.ids import clip_id_in
+from pointworld_assets.droid.ids import id_of_sample
 from pointworld_assets.engine.history import FolderVersion, folder_versions, remember_as_it_is, remember_export
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -115,7 +115,7 @@ def trace_id(project: Project, dataset_id: str) -> dict[str, Any]:
 
 def _clips_of(keys: list[str]) -> list[str]:
     """Each once, although a mixture may repeat it."""
-    return list(dict.fromkeys(clip_id_in(key) or key for key in keys))
+    return list(dict.fromkeys(map(id_of_sample, keys)))
 
 
 def _remembered(project: Project, matches: Callable[[FolderVersion], bool]) -> list[FolderVersion]:

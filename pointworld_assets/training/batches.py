@@ -26,7 +26,9 @@ class SamplePoints(TrackTransform):
     """
 
     def __call__(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
-        views, cloud, rng = self.views(sample), joined_cloud(sample), rng or generator_for(sample["__key__"])
+        views = self.views(sample)
+        cloud = joined_cloud(sample)
+        rng = rng or generator_for(sample["__key__"])
         comes_last = (~cloud.valid[0]).astype(np.uint64)
         chosen = np.argsort(comes_last << 63 | raw_bits(rng, len(comes_last)) >> 1)[: self.n]
         drawn: dict[str, NDArray[Any]] = {

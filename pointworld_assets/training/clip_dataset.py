@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, clip_id_in, episode_of, lab_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, episode_of, id_of_sample, lab_of, parse_id
 from pointworld_assets.training.actions import ClipActions, require_action_file
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.draws import SharedEpoch, drawing_for
@@ -97,7 +97,7 @@ class ClipDataset:
     def clip_ids(self) -> list[str]:
         """Its samples' clips, in the order of the tars."""
         stored = self._stored_keys()
-        return [clip_id_in(stored[number]) or stored[number] for number in self._numbers]
+        return [id_of_sample(stored[number]) for number in self._numbers]
 
     @cached_property
     def id(self) -> str | None:

@@ -79,12 +79,12 @@ def gripper_surface(
     points, normals = _swings(n)
     poses, angles = np.asarray(poses, np.float64), np.ravel(angles).astype(np.float64)
     weights = np.stack([np.ones_like(angles), np.cos(angles), np.sin(angles)], axis=-1)
-    to_world = (rotation_of(poses[:, 3:]) @ turn_about_z(_FLANGE_TURN)).swapaxes(1, 2)
+    to_world = (_rotation_of(poses[:, 3:]) @ turn_about_z(_FLANGE_TURN)).swapaxes(1, 2)
     placed = np.tensordot(weights, points, 1) @ to_world + poses[:, None, :3]
     return placed.astype(np.float32), (np.tensordot(weights, normals, 1) @ to_world).astype(np.float32)
 
 
-def rotation_of(quaternions: Doubles) -> Doubles:
+def _rotation_of(quaternions: Doubles) -> Doubles:
     """From rows of x y z w."""
     units = quaternions / np.linalg.norm(quaternions, axis=-1, keepdims=True)
     crossing = np.cross(np.eye(3), units[:, None, :3])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.fields import squared_lengths
-from pointworld_assets.droid.ids import clip_id_in
+from pointworld_assets.droid.ids import id_of_sample
 from pointworld_assets.training.batches import stack
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.training.model_inputs import moved_points
@@ -40,7 +40,7 @@ def score(batch: Mapping[str, Any] | Sequence[Sample], predicted: Any) -> dict[s
     errors = np.sqrt(squared_lengths(predicted - flows))
     errors[np.isnan(errors)] = np.inf  # An average would pass over NaN, and so flatter a model that has diverged.
     scale = np.linalg.norm(_as_array(fields["to_world"])[:, :3, 0], axis=-1) if "to_world" in fields else 1
-    scores = {"clip_id": np.array([clip_id_in(key) or key for key in fields["__key__"]])}
+    scores = {"clip_id": np.array([id_of_sample(key) for key in fields["__key__"]])}
     for name, counted in zip(_METRICS, (valid, valid & moved, valid & ~moved), strict=True):
         totals = np.where(counted, errors, 0)[:, 1:].sum(axis=(1, 2), dtype=np.float64)
         with np.errstate(invalid="ignore"):

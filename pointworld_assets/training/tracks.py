@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import CLOUD_ARRAYS, by_camera
+from pointworld_assets.droid.fields import CLOUD_ARRAYS, cloud_views
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.workspace.errors import UsageError
 
@@ -26,8 +26,8 @@ class TrackTransform:
         self.reads_fields = tuple(f"camera_*_ext_{name}" for name in self._arrays)
 
     def views(self, sample: Sample) -> list[Sample]:
-        """Each camera's fields, in the order of `joined_cloud`."""
-        views = [view for _, view in sorted(by_camera(sample).items()) if "scene_flows" in view]
+        """Each camera's fields. It raises unless they are all that the transform reads."""
+        views = cloud_views(sample)
         if not views and "scene_flows" in sample:
             raise UsageError("SamplePoints and ModelInputs each take a whole clip. Use one of them, once.")
         if not views or any(name not in view for view in views for name in self._arrays):
