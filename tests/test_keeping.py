@@ -10,6 +10,7 @@ import h5py
 import pytest
 
 from pointworld_assets import Dataset
+from pointworld_assets.clips.stored import note_flows
 from pointworld_assets.droid.manifest import FLOWS, MANIFEST_PATH
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import STEPS
@@ -53,6 +54,7 @@ def only_copy(world):
     world.republish([[PLAIN, HOSTILE, THIRD], *SHARDS[1:]])
     world.set(keep="training")
     world.tars = tree(world.build().home / "wds")
+    world.cli("evict", "--retired", S2)
     remove_packages(world)
     return world
 
@@ -328,9 +330,11 @@ def test_plan_expects_a_new_server_to_have_the_trajectory_that_was_absent(only_c
 
 
 def test_flows_files_that_were_not_synced_are_checked_after_a_restart(world, template, monkeypatch):
-    world.set(keep="training"), world.cli("plan")
+    world.cli("plan")
     for asset in ASSETS[:-1]:
         materialize(world.project(), asset, S0)
+    shutil.rmtree(world.home / "retired")  # This and the next line leave it as an earlier release did.
+    note_flows(world.project().home, S0, dropped=False, synced=False)
     with h5py.File(world.flows(PLAIN), "r+") as file:
         file["0:11/camera_20000001_ext/scene_colors"][...] = 0
     monkeypatch.setattr("pointworld_assets.clips.stored.boot_id", lambda: "after a power cut")

@@ -163,21 +163,20 @@ def test_free_disk_is_checked_before_anything_is_fetched(world, hub, monkeypatch
     assert not hub.asked_for(S0)
 
 
-def test_a_disk_that_fills_midway_leaves_nothing_half_written(world, monkeypatch):
+@pytest.mark.parametrize("keep", ["all", "training"])
+def test_a_disk_that_fills_midway_leaves_nothing_half_written(world, monkeypatch, keep):
+    world.set(keep=keep), world.cli("plan")
     real_write = os.write
 
-    class Filling(io.FileIO):
-        def write(self, content):
-            if self.tell() + len(content) > 100_000:
-                raise OSError(28, "No space left on device")
-            return real_write(self.fileno(), content)
+    def filling(descriptor, content):
+        if len(content) > 100_000:
+            raise OSError(28, "No space left on device")
+        return real_write(descriptor, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "pointworld_assets.workspace.files.open", lambda path, mode, **_: Filling(path, mode), raising=False
-        )
+        patch.setattr(os, "write", filling)
         message = world.cli("run", "0", status=1).stderr
-    assert f"{FIRST}: the disk is full" in message
+    assert f"{S0}-test-00000.tar: the disk is full" in message and not tree(world.home / "retired")
     assert_nothing_restored(world)
     world.cli("run", "0")
 

@@ -129,7 +129,7 @@ def test_an_unmounted_trajectories_disk_blocks_but_costs_no_download(world, hub,
     assert (set(world.build().states().values()), world.exported()) == ({"blocked"}, [])
     (world.root / "unmounted").replace(world.raw)
     assert tree(world.build().home / "wds") == tree(template.home / "wds")
-    assert (hub.asked_for("/shard-"), tree(world.home / "retired")) == ([], {})
+    assert (hub.asked_for("/shard-"), [path.name for path in world.home.glob("retired/*")]) == ([], [S2])
 
 
 def test_a_receipt_of_a_newer_format_is_refused(built):

@@ -165,6 +165,7 @@ def test_an_unreadable_array_costs_only_its_clip(world, name):
 def test_a_file_damaged_on_this_disk_is_not_blamed_on_the_release(world):
     world.cli("plan"), materialize(world.project(), "shard", S0)
     flip_byte(world.flows(PLAIN), 0)
+    shutil.rmtree(world.home / "scans/learned")  # So the scan has to read the files.
     with pytest.raises(pw.DamagedError, match="changed after it was restored"):
         world.build(S0)
     assert len(world.build(S0).exported()) == 6

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.places import ClipFile, FlowsFile, TarFile
 from pointworld_assets.clips.stored import RESTORE, SCAN, StoredShard, load_scan
-from pointworld_assets.clips.waiting import checksum_in_name
+from pointworld_assets.clips.waiting import STAGED_RECORD, checksum_in_name, delete_retired
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.training.index import index_name, part_tars
@@ -111,11 +111,6 @@ def prune_retired(shard: StoredShard) -> None:
     remove_empty_folders(folder)
 
 
-def delete_retired(path: Path) -> None:
-    path.unlink()
-    Path(index_name(path)).unlink(missing_ok=True)
-
-
 def empty_retired(home: Home, shard_id: str) -> int:
     """On request. Returns the bytes freed."""
     folder = home.root / RETIRED / shard_id
@@ -123,7 +118,8 @@ def empty_retired(home: Home, shard_id: str) -> int:
         before = tree_size(folder)
         for file in retired_files(home, shard_id):
             delete_retired(file.path)
-        for path in [path for name in (f"*/{_ORIGIN}", "*/index/*.jsonl", _UNPRUNED) for path in folder.glob(name)]:
+        records = f"*/{_ORIGIN}", f"*/{STAGED_RECORD}", "*/index/*.jsonl", _UNPRUNED
+        for path in [path for name in records for path in folder.glob(name)]:
             path.unlink()
         remove_empty_folders(folder)
         return before - tree_size(folder)

@@ -214,11 +214,11 @@ def forget_learned(home: Home, shard_id: str, step: str) -> None:
 
 def clip_sizes(shard: StoredShard, clip_ids: Iterable[str]) -> dict[str, int]:
     """What each of these scanned clips takes in a tar, but for its JPEGs, which are estimated."""
-    clips = filter(None, map(shard.scanned_clips.get, clip_ids))
-    return {
-        clip.id: sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
-        for clip in clips
-    }
+    return {clip.id: clip_size(clip) for clip in filter(None, map(shard.scanned_clips.get, clip_ids))}
+
+
+def clip_size(clip: ClipScan) -> int:
+    return sum(_BYTES_PER_VIEW + _BYTES_PER_TRACK * view.measures["track_count"] for view in clip.views)
 
 
 def tar_bytes(sizes: Iterable[tuple[str, int]]) -> int:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,10 +12,14 @@ from typing_extensions import TypedDict
 from pointworld_assets.datasets.holdouts import Labels
 from pointworld_assets.datasets.quota import ANY_VALUE
 from pointworld_assets.datasets.request import Request
-from pointworld_assets.datasets.rules import ShardClips
+from pointworld_assets.datasets.rules import Rules, ShardClips
 from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.droid.judging import allows_export
+from pointworld_assets.droid.scan import EpisodeScan
+from pointworld_assets.tables.rows import gated_rows
+from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import leaking_clips
+from pointworld_assets.workspace.errors import PointWorldError
 from pointworld_assets.workspace.records import Model
 
 WITHHELD, FAILED, BROKEN = "withheld by the gate", "shard failed", "breaks the contract"
@@ -144,6 +149,21 @@ def choose(
         drawn = request.quota.within_caps(sifted.offered) if has_caps else sifted.offered
     taken = sifted.offered.keys() & drawn
     return Choice({name: by_id[name]["split"] for name in by_id if name in taken}, absent, sifted)
+
+
+def foresee(rules: Rules, request: Request, shard_id: str, outline: EpisodeScan, alignment: list[Row]) -> Labels:
+    """Given three arguments, it is a `Labeller`. It names every clip that the request may take after the gate."""
+    fitting = [row | {"verdict": "fits"} for row in alignment]
+    rows = gated_rows(shard_id, [outline], fitting, [], rules.split, rules.settings)["clips"]
+    labels: Labels = {row["clip_id"]: row["split"] for row in rows}
+    with suppress(PointWorldError):  # A split may go by what is not measured yet.
+        labels = rules.splits.labels({shard_id: rows})
+    left_out = {one for one in leaking_clips(labels) if not request.may_overlap(one)}
+    left_out |= {one for one, label in labels.items() if label == "excluded"}
+    withheld = {row["clip_id"] for row in alignment if not allows_export(row["verdict"], rules.settings)}
+    dropped = left_out if rules.splits.go_by_ids else set()
+    kept = (one for one in labels if request.lists(one) and one not in dropped)
+    return {one: None if one in withheld or one in left_out else labels[one] for one in kept}
 
 
 def _meets(clip_id: str, matching: Values | None) -> bool:

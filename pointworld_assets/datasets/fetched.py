@@ -52,7 +52,7 @@ def fetch_episode(project: Project, uuid: str) -> Episode:
             raise BlockedError(f"Cannot fetch {uuid}: {WITHHELD}: {judged.refusal}")
         usable = judged.usable({uuid})
         if not project.home.writable:
-            route.supply(ClipSource(judged.shard), usable)
+            route.supply(ClipSource(judged.shard), dict.fromkeys(usable))
         if not project.home.writable or (usable and not ClipSource(judged.shard).missing(usable)):
             return open_episode(project, uuid)
     elif RESTORE not in Shard(project, shard_id).receipts and (path := out.root / f"{uuid}{FLOWS_SUFFIX}").exists():

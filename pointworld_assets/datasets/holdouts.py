@@ -124,6 +124,11 @@ class Splits:
     test: HoldOut | None
     val: HoldOut | None
 
+    @property
+    def go_by_ids(self) -> bool:
+        """Whether a clip's id alone decides its split."""
+        return all(held is None or isinstance(held, BySplit) for held in (self.test, self.val))
+
     def labels(self, clips: ByShard) -> Labels:
         labels: Labels = {row["clip_id"]: row["split"] for row in _rows(clips)}
         if self.test:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pointworld_assets.clips.folder import SUBSET
@@ -16,6 +16,7 @@ from pointworld_assets.datasets.choice import (
     Account,
     MissingIds,
     choose,
+    foresee,
     spelled_out,
 )
 from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
@@ -175,12 +176,13 @@ class Subset(Writer):
         )
         # A clip that is off the stride stays withheld under any setting, unless its whole shard is.
         withheld = {item["id"] for item in account.missing if item["reason"] == WITHHELD}
-        waiting = set(map(episode_in, withheld if judged.refusal else withheld - shard.verdict.off_stride.keys()))
+        waiting = withheld if judged.refusal else withheld - shard.verdict.off_stride.keys()
         rows = [row | _USABLE for row in folder_rows(shard, choice.labels, judged.alignment)]
         return Part(shard.id, rows, account.stored(), judged.certain, waiting)
 
     def _judge(self, shard_id: str) -> JudgedShard:
-        return self.route.judge(shard_id, self._episodes(shard_id), self._measurements)
+        labeller = partial(foresee, self._rules, self.request, shard_id) if self.layout == "wds" else None
+        return self.route.judge(shard_id, self._episodes(shard_id), self._measurements, labeller)
 
     def _clips(self, judged: JudgedShard) -> ShardClips:
         condition = self.request.condition

@@ -6,12 +6,18 @@ from pathlib import Path
 
 from pointworld_assets.clips.clip_source import ClipSource, Copies
 from pointworld_assets.clips.places import Digests
+from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import tar_bytes
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.fetching.prices import Price
 from pointworld_assets.fetching.route import Origin, Route
 from pointworld_assets.tables.schemas import Row
+from pointworld_assets.training.identity import Labelled
 from pointworld_assets.training.tars import Payload, digest_payloads
+
+
+def labelled(rows: list[Row]) -> list[Labelled]:
+    return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
 
 
 class Supply:
@@ -89,6 +95,16 @@ class Supply:
     def flows_file(self, shard_id: str, clip_ids: list[str]) -> Path:
         return self._supplied_source(shard_id).flows_file(clip_ids)
 
+    def ready_tars(self, shard_id: str, tar_size: int) -> ReadyTars | None:
+        """If the rows are all of this shard, and its download has staged them just so."""
+        is_one_part = self.shard_ids == [shard_id] and not self._as_flows
+        return self._route.ready_tars(shard_id, labelled(self._rows), tar_size) if is_one_part else None
+
+    def fetch(self) -> None:
+        """Download now what no place holds."""
+        for shard_id in self.shard_ids:
+            self._supplied_source(shard_id)
+
     def complete_digests(self) -> None:
         """Read the rows that have none, which only their own package can give. The home learns them too."""
         for shard_id, rows in self._by_shard.items():
@@ -107,6 +123,7 @@ class Supply:
     def _supplied_source(self, shard_id: str) -> Copies:
         source = self._source(shard_id)
         if shard_id not in self._supplied and isinstance(source, ClipSource):
-            self._route.supply(source, source.digests, as_flows=self._as_flows, origin=self._origin)
+            labels = {row["clip_id"]: row["split"] for row in self._by_shard[shard_id]}
+            self._route.supply(source, labels, as_flows=self._as_flows, origin=self._origin)
         self._supplied.add(shard_id)
         return source

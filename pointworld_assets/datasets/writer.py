@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.clip_source import ClipSource, Copies
 from pointworld_assets.clips.folder import Layout, PartFacts, clips_in, part_inputs
 from pointworld_assets.clips.places import Digests
+from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import decode_payloads
 from pointworld_assets.clips.verdict import Verdict
@@ -23,11 +24,12 @@ from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.description import Description, Report, with_instructions
 from pointworld_assets.datasets.destination import Destination, output_folder, peek_at_folder
 from pointworld_assets.datasets.folder import OutputFolder
-from pointworld_assets.datasets.supply import Supply
+from pointworld_assets.datasets.supply import Supply, labelled
 from pointworld_assets.droid.flows import Episode, copy_clips
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.engine.action_files import Recordings, judged_by, write_action_files
+from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.fetching.blame import ShardFailure, Streak
@@ -39,7 +41,7 @@ from pointworld_assets.training.actions import ClipActions
 from pointworld_assets.training.index import MIXTURE
 from pointworld_assets.training.tars import JOINTS_MEMBER, Sample, joints_in, stage_tars
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.files import Staging, digest_value
+from pointworld_assets.workspace.files import Staging, digest_value, disk_of
 from pointworld_assets.workspace.home import Inputs
 from pointworld_assets.workspace.text import Listener, some_of
 from pointworld_assets.workspace.workers import R
@@ -60,7 +62,7 @@ class Part:
     certain: bool = True
     """False if the gate may yet say otherwise, or only writing it will tell its size."""
     waiting: Collection[str] = ()
-    """Fetched episodes that stay in the home, since another setting would let their clips through."""
+    """Clips and episodes whose fetched files stay in the home, since another setting would let them through."""
 
 
 class Outcome(NamedTuple):
@@ -167,8 +169,7 @@ class Writer(ABC):
         return Shard(self.project, shard_id).current_verdict if shard_id in self.project.entries else None
 
     def inputs(self, part: Part) -> Inputs:
-        rows = ((row["split"], row["clip_id"], row["clip_digest"]) for row in part.rows)
-        inputs = part_inputs(rows, self.layout, self.tar_size)
+        inputs = part_inputs(labelled(part.rows), self.layout, self.tar_size)
         if self.layout == "h5" and self.copies_flows:  # A flows file also says what its episode is.
             inputs["episodes"] = digest_value([(row["task"], row["success"]) for row in part.rows])
         return inputs
@@ -195,10 +196,22 @@ class Writer(ABC):
         self._require_fitting_joints(part, supply)
         if self.layout == "h5":
             self.stage_flows(part, supply, staging)
-        elif part.rows:
-            rows = part.rows
-            samples = (Sample(r["split"], r["clip_id"], supply.read(r["shard_id"], r["clip_id"])) for r in rows)
+        elif part.rows and not self._stage_ready_tars(part, supply, staging):
+            samples = (Sample(r["split"], r["clip_id"], supply.read(r["shard_id"], r["clip_id"])) for r in part.rows)
             stage_tars(staging, "", part.name, samples, self.tar_size)
+
+    def _stage_ready_tars(self, part: Part, supply: Supply, staging: Staging) -> bool:
+        was_priced_so = bool(self._ready_tars(part, supply))
+        supply.fetch()
+        if (ready := self._ready_tars(part, supply)) and ready.stage(staging, ""):
+            return True
+        if was_priced_so:
+            self.route.budget.extend(part.name, in_output=sum(row["size"] for row in part.rows), error=OverBudgetError)
+        return False
+
+    def _ready_tars(self, part: Part, supply: Supply) -> ReadyTars | None:
+        ready = supply.ready_tars(part.name, self.tar_size) if self.layout == "wds" else None
+        return ready if ready and disk_of(ready.folder) == disk_of(self.out.root) else None
 
     def stage_flows(self, part: Part, supply: Supply, staging: Staging) -> None:
         for (shard_id, uuid), group in groupby(part.rows, lambda row: (row["shard_id"], row["episode_uuid"])):
@@ -245,7 +258,9 @@ class Writer(ABC):
 
     def write_prices(self, part: Part, supply: Supply) -> list[Price]:
         """By shard, what writing the part downloads and keeps."""
-        return [price._replace(certain=part.certain) for price in supply.prices()]
+        prices = [price._replace(certain=part.certain) for price in supply.prices()]
+        ready = self._ready_tars(part, supply)
+        return [price._replace(keep_bytes=ready.bytes_to_add) for price in prices] if ready else prices
 
     def outcome_of_failure(self, name: str, failure: ShardFailure) -> Outcome:
         return Outcome(self.out.facts(name), self.out.size_of(name), failure=failure)

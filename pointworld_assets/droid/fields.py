@@ -70,16 +70,12 @@ def clip_digest(members: Iterable[tuple[str, str]]) -> str:
     )
 
 
-def digest_members(members: Iterable[tuple[str, Sequence[bytes | bytearray | memoryview]]]) -> str:
-    """The same digest, from each member's field and bytes in pieces."""
-
-    def digest(pieces: Sequence[bytes | bytearray | memoryview]) -> str:
-        running = xxh3_64()
-        for piece in pieces:
-            running.update(piece)
-        return running.hexdigest()
-
-    return clip_digest((field, digest(pieces)) for field, pieces in members)
+def digest_pieces(pieces: Iterable[bytes | bytearray | memoryview]) -> str:
+    """A tar member's XXH3."""
+    running = xxh3_64()
+    for piece in pieces:
+        running.update(piece)
+    return running.hexdigest()
 
 
 @lru_cache(256)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, cached_property, partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
@@ -23,7 +24,7 @@ TRACKS = -1
 """In a declared shape: the number of tracks, which differs by clip and camera."""
 MOST_ARRAY_BYTES = 100_000_000
 CAMERA_GROUP = re.compile(r"camera_([A-Za-z0-9]+)_ext")
-_UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError)
+_UNREADABLE = (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError)
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -116,6 +117,11 @@ class Camera(_Group):
     def serial(self) -> str:
         return self._name.split("_")[1]
 
+    def count_tracks(self) -> int:
+        """It reads no array."""
+        with self._reading("scene_flows"):
+            return int(h5py.h5d.open(self._id, b"scene_flows").shape[1])
+
     @property
     def initial_jpeg(self) -> bytes:
         with self._reading("initial_rgb"):
@@ -187,20 +193,22 @@ class Clip(_Group):
 
 
 class Episode:
-    """An open flows file. `hidden` names the clips that the gate refuses."""
+    """An open flows file. `hidden` names the clips that the gate refuses. With `content`, `path` only names it."""
 
     records: Records | None = None
 
-    def __init__(self, path: Path | str, *, uuid: str | None = None, hidden: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: Path | str, *, uuid: str | None = None, hidden: Collection[str] = (), content: BytesIO | None = None
+    ) -> None:
         self.path = Path(path)
         self.uuid = uuid or self.path.name.removesuffix(FLOWS_SUFFIX)
         self.lab = lab_of(self.uuid)
         self._hidden = hidden
-        if not self.path.exists():
+        if not content and not self.path.exists():
             raise PointWorldError(f"{self.path} does not exist.")
         with _reading(self.path, "the file"):
             # No locks: the file never changes, and may be on a read-only mount that has none.
-            self._h5 = h5py.File(self.path, "r", locking=False)
+            self._h5 = h5py.File(content or self.path, "r", locking=False)
             keys = [key for key in self._h5 if _is_clip_key(key) and f"{self.uuid}-{key}" not in hidden]
         self.clip_keys: list[str] = sorted(keys, key=frame_range)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from pointworld_assets.droid.flows import is_whole_file
@@ -14,15 +14,13 @@ from pointworld_assets.droid.manifest import (
     FLOWS_SUFFIX,
     MANIFEST_PATH,
     ShardEntry,
-    flows_name,
     is_depth,
 )
 from pointworld_assets.transfer.bucket_clients import EXTRAS
 from pointworld_assets.transfer.buckets import BucketPath
-from pointworld_assets.transfer.packages import Contents, Progress, unpack, verified_blocks
+from pointworld_assets.transfer.packages import Contents, Progress, Receiver, unpack, verified_blocks
 from pointworld_assets.transfer.sources import BucketSource, FolderSource, Repository, Source
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
-from pointworld_assets.workspace.files import Staging
 from pointworld_assets.workspace.settings import Settings, scheme_of
 from pointworld_assets.workspace.text import some_of
 
@@ -56,25 +54,15 @@ def open_source(address: str, settings: Settings, warn: Callable[[str], None]) -
     return HubSource(match[1], match[2], settings, _RELEASE, warn=warn)
 
 
-def restore_shard(
-    source: Source,
-    revision: str,
-    entry: ShardEntry,
-    staging: Staging,
-    *,
-    episodes: Collection[str] | None = None,
-    progress: Progress | None = None,
-    on_staged: Callable[[str], None] = lambda name: None,
-) -> list[str]:
-    """Stage a shard's flows files, or only those of `episodes`. Returns the files that it passed over.
+def restore_shard(source: Source, revision: str, entry: ShardEntry, receive: Receiver, progress: Progress) -> list[str]:
+    """Hand a shard's flows files to `receive`. Returns the files that it passed over.
 
-    The whole shard is verified either way. A flows file that it lacks costs only that episode.
+    Only at its end is the shard verified. A flows file that it lacks costs only that episode.
     """
     listed = set(entry.members)
-    wanted = listed if episodes is None else {flows_name(episode) for episode in episodes}
-    contents = Contents(listed.__contains__, entry.raw_member_bytes, lambda name: name if name in wanted else None)
+    contents = Contents(listed.__contains__, entry.raw_member_bytes)
     origin = source.describe(f"{FLOWS}/{entry.shard_id}")
-    found = unpack(verified_blocks(source, revision, entry.files, progress), origin, staging, contents, on_staged)
+    found = unpack(verified_blocks(source, revision, entry.files, progress), origin, contents, receive)
     if listed and not found.expected:
         raise DamagedError(f"{origin} holds none of the episodes that the manifest lists for it. Check the source.")
     return found.passed_over

@@ -1,9 +1,11 @@
 """Checks and measures a flows file once, so that the gate and the tables can be redone without it."""
 
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from io import BytesIO
 from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,8 @@ from pointworld_assets.droid.fields import (
     ROBOT_FIELDS,
     WIDTH,
     Fields,
-    digest_members,
+    clip_digest,
+    digest_pieces,
     encode_field,
     moving_tracks,
     project,
@@ -167,11 +170,37 @@ class ShardScan(Record):
     episodes: list[EpisodeScan]
 
 
-def scan_episode(path: Path, uuid: str) -> EpisodeScan:
-    try:
-        return _scan_episode(path, uuid)
-    except DamagedError as error:
-        return unreadable_episode(uuid, _cause(error, path))
+class EpisodeFile(NamedTuple):
+    """A flows file on disk, or with `content` in memory."""
+
+    path: Path
+    uuid: str
+    content: BytesIO | None = None
+
+    def open(self, hidden: Collection[str] = ()) -> Episode:
+        return Episode(self.path, uuid=self.uuid, hidden=hidden, content=self.content)
+
+
+Encoded = tuple[str, list[bytes | memoryview], str]
+"""A tar member's field, its bytes in pieces and their XXH3."""
+OnSoundClip = Callable[[ClipScan, list[Encoded]], None]
+
+
+def scan_episode(file: EpisodeFile, on_sound_clip: OnSoundClip = lambda clip, members: None) -> EpisodeScan:
+    """`on_sound_clip` gets each clip that meets the contract, with the very bytes that gave its digest."""
+
+    def scan(clip: Clip) -> ClipScan:
+        scanned, members = _scan_clip(clip)
+        if not scanned.contract_problem:
+            on_sound_clip(scanned, members)
+        return scanned
+
+    return _read_episode(file, scan)
+
+
+def outline_episode(file: EpisodeFile) -> EpisodeScan:
+    """Only what the gate needs, and each view's `track_count`. It reads no large array, and checks nothing."""
+    return _read_episode(file, _outline_clip)
 
 
 def unreadable_episode(uuid: str, problem: str = "its package lacks its flows file") -> EpisodeScan:
@@ -185,21 +214,33 @@ def _cause(error: DamagedError, path: Path) -> str:
     return str(error).replace(str(path), "its file").rstrip(".")
 
 
-def _scan_episode(path: Path, uuid: str) -> EpisodeScan:
-    with Episode(path, uuid=uuid) as episode:
-        return EpisodeScan(
-            uuid=episode.uuid,
-            task=episode.task,
-            success=episode.success,
-            scene_path=episode.scene_path,
-            timestamps=episode.canonical_timestamps,
-            attributes=episode.attributes,
-            clips=[_scan_clip(clip) for clip in episode.clips],
-        )
+def _read_episode(file: EpisodeFile, read_clip: Callable[[Clip], ClipScan]) -> EpisodeScan:
+    try:
+        with file.open() as episode:
+            return EpisodeScan(
+                uuid=episode.uuid,
+                task=episode.task,
+                success=episode.success,
+                scene_path=episode.scene_path,
+                timestamps=episode.canonical_timestamps,
+                attributes=episode.attributes,
+                clips=[read_clip(clip) for clip in episode.clips],
+            )
+    except DamagedError as error:
+        return unreadable_episode(file.uuid, _cause(error, file.path))
 
 
-def _scan_clip(clip: Clip) -> ClipScan:
-    arrays, measures, views, problem, unreadable, digest = {}, {}, [], None, False, None
+def _outline_clip(clip: Clip) -> ClipScan:
+    views = []
+    with suppress(DamagedError):
+        for serial, camera in clip.cameras.items():
+            views.append(ViewScan(serial=serial, extrinsic=[], measures={"track_count": camera.count_tracks()}))
+    joints = _joints(clip, {}, ["joint_positions"])
+    return ClipScan(id=clip.id, start=clip.start, end=clip.end, joints=joints, problem=None, measures={}, views=views)
+
+
+def _scan_clip(clip: Clip) -> tuple[ClipScan, list[Encoded]]:
+    arrays, measures, views, members, problem, unreadable = {}, {}, [], [], None, False
     try:
         if clip.key != f"{clip.start}:{clip.end}":
             raise ContractError("its name has leading zeros, so no id can name it")
@@ -212,28 +253,40 @@ def _scan_clip(clip: Clip) -> ClipScan:
             ViewScan(serial=serial, extrinsic=view["extrinsic"].tolist(), measures=measure_view(view))
             for serial, view in cameras.items()
         ]
-        fields = {f"camera_{serial}_ext_{name}": view[name] for serial, view in cameras.items() for name in view}
-        digest = digest_members(starmap(encode_field, (fields | {name: arrays[name] for name in ROBOT_FIELDS}).items()))
+        members = _encode(cameras, arrays)
     except ContractError as error:
         problem = str(error)
     except DamagedError as error:
         problem, unreadable = _cause(error, clip.episode.path), True
-    joints = {}
-    for name in sorted(JOINT_ARRAYS):
-        with suppress(DamagedError, ValueError, TypeError):
-            if (array := arrays[name] if arrays else clip.read(name)).shape == (FRAMES, 7):
-                joints[name] = array.astype("<f4").tobytes()
-    return ClipScan(
+    scanned = ClipScan(
         id=clip.id,
         start=clip.start,
         end=clip.end,
-        joints=joints,
+        joints=_joints(clip, arrays, sorted(JOINT_ARRAYS)),
         problem=problem,
         measures=measures,
         views=views,
         unreadable=unreadable,
-        digest=digest,
+        digest=clip_digest((field, digest) for field, _, digest in members) if members else None,
     )
+    return scanned, members
+
+
+def _encode(cameras: dict[str, Fields], robot: Fields) -> list[Encoded]:
+    """In the order of `field_readers`."""
+    fields = {f"camera_{serial}_ext_{name}": view[name] for serial, view in cameras.items() for name in sorted(view)}
+    fields |= {name: robot[name] for name in ROBOT_FIELDS}
+    return [(field, pieces, digest_pieces(pieces)) for field, pieces in starmap(encode_field, fields.items())]
+
+
+def _joints(clip: Clip, arrays: Fields, names: list[str]) -> dict[str, bytes]:
+    """`arrays` are the clip's, if they were read."""
+    joints = {}
+    for name in names:
+        with suppress(DamagedError, ValueError, TypeError):
+            if (array := arrays[name] if arrays else clip.read(name)).shape == (FRAMES, 7):
+                joints[name] = array.astype("<f4").tobytes()
+    return joints
 
 
 def _read_view(camera: Camera) -> Fields:

@@ -124,9 +124,12 @@ class Trajectories:
         try:
             return read_recording(self.local_path(name))
         except DamagedError as error:
-            if self.remote:  # It may have come garbled, so ask again next time.
-                Path(self.local_path(name)).unlink(missing_ok=True)
             raise DamagedError(f"{error} ({name})") from error
+
+    def forget(self, names: Iterable[str]) -> None:
+        """For unreadable files. A server's may have come garbled, so it is asked again next time."""
+        for name in names if self.remote else ():
+            Path(self.local_path(name)).unlink(missing_ok=True)
 
     def first_replaced(self, seen: Mapping[str, SeenFile | None]) -> str | None:
         """A file that appeared, vanished or changed since it was `seen`. A server's files are taken to be fixed."""

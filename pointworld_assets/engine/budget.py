@@ -81,6 +81,8 @@ class Budget:
         self._own_write = self._what = ""
         self._for_downloads = 0
         """What is left of the write's room for fetched episodes and recordings."""
+        self._for_tars = 0
+        """What is left of a run's room for the export, which its download may begin to write."""
         self._spending = threading.Lock()  # Recordings are written by other threads, beside their shard.
 
     def left(self) -> int | None:
@@ -125,6 +127,7 @@ class Budget:
         with self._writing(shard.id, shard.recording_bytes) if self.limit else nullcontext():
             if self.limit:
                 self.extend(shard.id, size, error=OverBudgetError)
+                self._for_tars = max(0, size - shard.entry.raw_member_bytes - shard.recording_bytes)
             yield
 
     def extend(
@@ -136,6 +139,18 @@ class Budget:
             with self._ledger() as ledger:
                 self._require(ledger, what, in_home + in_output, lambda: self._free(ledger, what), error)
                 self._enter(ledger, what, self._by_folder(in_home, in_output))
+
+    def try_to_extend(self, size: int) -> bool:
+        """For bytes in the home that the work can do without."""
+        if not self._own_write:
+            return not self.limit
+        try:
+            with self._spending:
+                self.extend(self._what, max(0, size - self._for_tars))
+        except OverBudgetError:
+            return False
+        self._for_tars = max(0, self._for_tars - size)
+        return True
 
     def expect_download(self, what: str, size: int) -> None:
         """Add a download that the write's price did not have."""

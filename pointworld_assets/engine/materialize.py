@@ -10,7 +10,7 @@ from pointworld_assets.clips.marks import mark_folders
 from pointworld_assets.clips.removal import drop_flows
 from pointworld_assets.clips.retired import prune_retired, retire_export
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, forget_learned, note_eviction
-from pointworld_assets.clips.waiting import UNMEASURED, drop_fetched, fetched_files
+from pointworld_assets.clips.waiting import UNMEASURED, drop_waiting, run_owner
 from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.budget import Budget, OverBudgetError
 from pointworld_assets.engine.failures import (
@@ -97,11 +97,12 @@ def withdraw(home: Home, shard_id: str, steps: Iterable[Step[Any]]) -> None:
 def _build(shard: Shard, step: Step[Any], force: bool, order: FetchOrder | None) -> None:
     """Work on an `order` has been admitted to the budget by its command."""
     previous, size = shard.receipts.get(step.name), 0 if order else step.bytes_to_write(shard)
+    budget, afresh = Budget(shard.project), force or bool(previous and previous.void)
     with (
-        Budget(shard.project).running(shard, size) if size else nullcontext(),
+        budget.running(shard, size) if size or (step.name == EXPORT and not order) else nullcontext(),
         shard.home.staging(shard.id, step.name) as staging,
     ):
-        built = step.build(Job(shard, staging, force or bool(previous and previous.void), order))
+        built = step.build(Job(shard, staging, afresh, order.admit_more if order else budget.try_to_extend, order))
         staging.sync()
         # This comes before the verdict is published, so that no kill leaves a refused clip downstream.
         if built.refused or built.blocks:
@@ -121,13 +122,17 @@ def _tidy(shard: Shard, asset: str) -> None:
     home, steps = shard.home, shard.project.steps
     if asset == EXPORT:
         add_export_actions(shard)
+        drop_waiting(home, shard.id, run_owner(shard.entry))
         prune_retired(shard)
         if shard.settings.keep != "all":
             drop_flows(shard)
+    if asset == GATE and shard.held_by_gate and shard.has_all_flows:
+        drop_waiting(home, shard.id, run_owner(shard.entry))
     if steps[asset].is_measurement and not any(steps[n].is_measurement and shard.why_outdated(n) for n in shard.due):
-        drop_fetched(fetched_files(home, shard.id, UNMEASURED))
+        drop_waiting(home, shard.id, UNMEASURED)
     if shard.is_ready_to_evict:
         note_eviction(home, shard.id, True)
+        drop_waiting(home, shard.id, run_owner(shard.entry))
         drop_flows(shard)
     for name, receipt in shard.receipts.items():
         # Rows about other bytes are wrong, and must not stay while their measurement fails or is not due.

@@ -6,10 +6,11 @@ from functools import cached_property
 from pointworld_assets.clips.retired import needs_pruning
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
+from pointworld_assets.clips.waiting import run_owner, waiting_files
 from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES, stated_trajectory
 from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
-from pointworld_assets.workspace.home import Inputs, Receipt
+from pointworld_assets.workspace.home import RETIRED, Inputs, Receipt
 
 
 class Shard(StoredShard):
@@ -196,7 +197,12 @@ class Shard(StoredShard):
         """Whether KEEP=tables has nothing more to learn from its flows files."""
         if self.settings.keep != "tables" or EXPORT in self.receipts or any(map(self.why_outdated, self.due)):
             return False
-        return not self.evicted or bool(restored_flows(self.home, self.receipts[RESTORE]))
+        return not self.evicted or bool(restored_flows(self.home, self.receipts[RESTORE])) or self._has_waiting_clips
+
+    @property
+    def _has_waiting_clips(self) -> bool:
+        is_there = os.path.exists(f"{self.home.root}/{RETIRED}/{self.id}")
+        return is_there and bool(waiting_files(self.home, self.id, run_owner(self.entry)))
 
     def _why_restore_again(self) -> str | None:
         """The steps that read the flows files need not wait for that."""
@@ -215,4 +221,5 @@ class Shard(StoredShard):
         exported = name == EXPORT and self.settings.keep != "all" and restored_flows(self.home, self.receipts[RESTORE])
         if exported or (name == RESTORE and self.is_ready_to_evict):
             return "its flows files are to be dropped"
-        return "its replaced tars are still in retired/" if name == EXPORT and needs_pruning(self) else None
+        is_left_over = name == EXPORT and (needs_pruning(self) or self._has_waiting_clips)
+        return "tars that it no longer needs are still in retired/" if is_left_over else None

@@ -1,10 +1,11 @@
 """What a step declares. The engine, the Dagster assets and the commands work from this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from pointworld_assets.droid.scan import EpisodeScan
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.tables.schemas import Row, Table
 from pointworld_assets.workspace.files import Staging
@@ -68,15 +69,25 @@ class StepResult(Generic[F]):
     """Old outputs that stay although they are not replaced."""
 
 
-class FetchOrder(NamedTuple):
-    """What a command other than `run` wants kept of a shard that it downloads."""
+Labeller = Callable[[EpisodeScan, list[Row]], Mapping[str, str | None]]
+"""Takes an episode's outline and its expected rows of `alignment`. Gives the clips to keep, each with the split that it
+is expected to have, or None if it is not expected in the output."""
 
-    episodes: Collection[str] | None
-    """None keeps all episodes in the home, as `run` does."""
+
+class FetchOrder(NamedTuple):
+    """What is to be kept of a shard that is downloaded."""
+
+    episodes: Collection[str]
     owner: str
-    """Marks the files that wait for this command."""
+    """Marks the files that wait for the command."""
+    labeller: Labeller | None = None
+    """With one, clips of the episodes wait in tars. With none, their flows files wait."""
     admit: Callable[[int], None] = lambda size: None
     """Takes the size of an episode that is kept, and raises unless there is room for it."""
+    admit_more: Callable[[int], bool] = lambda size: True
+    """Asks for room that was in no price, and that the work can do without."""
+    for_run_too: bool = False
+    """The home keeps all episodes, as after `run`."""
 
 
 @dataclass
@@ -85,7 +96,10 @@ class Job:
     staging: Staging
     afresh: bool
     """Trust no cache."""
+    admit_more: Callable[[int], bool]
+    """As in a `FetchOrder`."""
     order: FetchOrder | None = None
+    """Of a command other than `run`."""
 
     def stage_table(self, table: str | Table, rows: list[Row]) -> None:
         from pointworld_assets.tables.parquet import encode_table

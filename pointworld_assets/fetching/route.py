@@ -1,35 +1,38 @@
 """The one route by which a command other than `run` gets a shard's verdict and clips.
 
-A shard comes whole, so a download takes the ordinary steps on all of it. Only the episodes that the command wants are
+A shard comes whole, so a download takes the ordinary steps on all of it. Only the clips that the command wants are
 kept. They wait in `retired/` until the command releases them, so that a failure or a block costs no second download.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from pointworld_assets.clips.clip_source import ClipSource
-from pointworld_assets.clips.places import FlowsFile
+from pointworld_assets.clips.places import ClipFile, FlowsFile
+from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.clips.waiting import drop_fetched, fetched_files
+from pointworld_assets.clips.waiting import delete_retired, fetched_files, waiting_files, waiting_tars
 from pointworld_assets.droid.ids import episode_of
-from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
+from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.engine.access import clip_rows
 from pointworld_assets.engine.budget import Budget
 from pointworld_assets.engine.failures import hold_downloads, lift_hold
 from pointworld_assets.engine.materialize import materialize, take
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import FetchOrder
+from pointworld_assets.engine.step import FetchOrder, Labeller
 from pointworld_assets.fetching.blame import ShardFailure, blame
 from pointworld_assets.fetching.prices import Plan, Price
 from pointworld_assets.steps import load_code
 from pointworld_assets.steps.alignment import judge, predict, should_refetch_trajectories
+from pointworld_assets.steps.learning import Learning, measurements_due
 from pointworld_assets.steps.measurement import require_measurable
-from pointworld_assets.steps.restore import measurements_due, stage_episodes
+from pointworld_assets.steps.passage import Keeping, Labels, pass_shard
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
+from pointworld_assets.training.identity import Labelled
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import AllowanceError, MeasurementError, PointWorldError, ReadOnlyHomeError
 from pointworld_assets.workspace.files import digest_value, require_free_space
@@ -126,8 +129,17 @@ class Route:
 
     # The work.
 
-    def judge(self, shard_id: str, uuids: Collection[str], measurements: Collection[str] = ()) -> JudgedShard:
-        """A current verdict, and current tables of these measurements. A download keeps these episodes."""
+    def judge(
+        self,
+        shard_id: str,
+        uuids: Collection[str],
+        measurements: Collection[str] = (),
+        labeller: Labeller | None = None,
+    ) -> JudgedShard:
+        """A current verdict, and current tables of these measurements.
+
+        A download keeps these episodes: the clips that `labeller` names, or else their flows files.
+        """
         if not self._home.writable:
             judged = self.predict(shard_id)
             if not judged or any(map(judged.shard.why_outdated, measurements)):
@@ -136,48 +148,50 @@ class Route:
         with self._home.lock(shard_id):
             shard = Shard(self.project, shard_id)
             if self._lacks_scan(shard):
-                self._download(shard, uuids, None)
+                self._download(shard, uuids, labeller)
             else:
                 self._take_steps(shard, downloaded=False)
             for name in measurements:
                 shard = Shard(self.project, shard_id)
                 if shard.why_outdated(name) and not shard.waiting_for(name):
                     if self.project.steps[name].needs_download(shard):
-                        self._download(shard, uuids, None)
+                        self._download(shard, uuids, labeller)
                     materialize(self.project, name, shard_id, order=FetchOrder((), self._owner))
             return _as_recorded(Shard(self.project, shard_id))
 
     def supply(
-        self, source: ClipSource, clip_ids: Collection[str], *, as_flows: bool = False, origin: Origin | None = None
+        self, source: ClipSource, labels: Labels, *, as_flows: bool = False, origin: Origin | None = None
     ) -> None:
         """Download the source's shard if it lacks any of these clips, or later if every copy of one proves damaged.
 
-        `origin` is for a shard that is not the pinned release's.
+        `labels` has each clip's split, if it will have one. `origin` is for a shard that is not the pinned release's.
         """
         shard = source.shard
+        needs_files = as_flows or not all(map(source.digests.get, labels))
 
         def download(damage: PointWorldError | None = None) -> None:
             if damage:
                 self.project.listener.say(str(damage))
             with self._home.lock(shard.id):
-                self._download(shard, set(map(episode_of, clip_ids)), origin)
+                self._download(shard, set(map(episode_of, labels)), None if needs_files else lambda *_: labels, origin)
             source.add(self._downloaded_files(source))
 
         if shard.id in self.fetched:
             source.add(self._downloaded_files(source))
-        if source.missing(clip_ids, as_flows):
+        if source.missing(labels, as_flows):
             download()
         else:
             source.fetch_again = download
 
     def release(self, shard_id: str, but: Collection[str] = ()) -> None:
-        """Delete the shard's episodes that waited for this output, except those in `but`."""
-        waiting = fetched_files(self._home, shard_id, self._owner) if self._home.writable else []
-        if files := [path for path in waiting if episode_of_file(path.name) not in but]:
+        """Delete the shard's files that waited for this output, except those with the clips or episodes in `but`."""
+        if self._home.writable and waiting_files(self._home, shard_id, self._owner, but):
             with self._home.lock(shard_id):
-                self.budget.take_back(sum(path.stat().st_size for path in files))
-                drop_fetched(files)
+                self.budget.take_back(sum(map(delete_retired, waiting_files(self._home, shard_id, self._owner, but))))
         self.fetched.pop(shard_id, None)
+
+    def ready_tars(self, shard_id: str, rows: Iterable[Labelled], tar_size: int) -> ReadyTars | None:
+        return ReadyTars.find(self._home, shard_id, self._owner, rows, tar_size)
 
     def blame(self, shard_id: str, error: Exception) -> ShardFailure:
         return blame(error, was_downloaded=shard_id in self.fetched)
@@ -209,7 +223,9 @@ class Route:
             return bool(steps[RESTORE].needs_download(shard))
         return bool(shard.why_outdated(SCAN)) and steps[SCAN].needs_download(shard)
 
-    def _download(self, stored: StoredShard, uuids: Collection[str], origin: Origin | None) -> None:
+    def _download(
+        self, stored: StoredShard, uuids: Collection[str], labeller: Labeller | None, origin: Origin | None = None
+    ) -> None:
         if not self._home.writable:
             raise self._read_only(stored.id)
         load_code(self.project)
@@ -220,10 +236,10 @@ class Route:
         if price.fetch_bytes and stored.id not in self._announced:
             self.project.listener.say(f"Downloading {stored.id}: {format_bytes(price.fetch_bytes)}.")
         self._announced.discard(stored.id)
-        whole = shard and _is_kept_whole(shard)
-        order = FetchOrder(None if whole else uuids, self._owner, self.budget.spend)
+        whole = bool(shard and _is_kept_whole(shard))
+        order = FetchOrder(uuids, self._owner, labeller, self.budget.spend, self.budget.try_to_extend, whole)
         if not shard or not (whole or shard.settings.restored or shard.why_outdated(SCAN) or measurements_due(shard)):
-            self._fetch_only(stored.entry, order, origin or self.project.pinned_origin)
+            self._fetch_only(stored.entry, shard, order, origin or self.project.pinned_origin)
             self.fetched[stored.id] = price.fetch_bytes
             return
         self.project.trajectories.validate()
@@ -231,11 +247,13 @@ class Route:
         self.fetched[stored.id] = price.fetch_bytes
         self._take_steps(Shard(self.project, shard.id), downloaded=True)
 
-    def _fetch_only(self, entry: ShardEntry, order: FetchOrder, origin: Origin) -> None:
+    def _fetch_only(self, entry: ShardEntry, pinned: Shard | None, order: FetchOrder, origin: Origin) -> None:
         """Download the episodes and take no step, since no scan or measurement is due."""
+        progress = self.project.progress(f"{entry.shard_id} fetch")
+        learning = Learning(pinned, order, []) if pinned else None
         with self._home.staging(entry.shard_id, RESTORE) as staging:
             try:
-                stage_episodes(origin(), entry, staging, order, self.project.progress(f"{entry.shard_id} fetch"))
+                pass_shard(self._home, origin(), entry, staging, Keeping.of(order), progress, learning)
             except AllowanceError as error:
                 hold_downloads(self._home, error)
                 raise
@@ -249,7 +267,7 @@ class Route:
             return
         if shard.why_outdated(SCAN):
             for asset in (RESTORE, GATE) if shard.why_outdated(RESTORE) else (GATE,):
-                materialize(project, asset, shard.id, order=order._replace(episodes=None))
+                materialize(project, asset, shard.id, order=order._replace(for_run_too=True))
         elif not self._verdict_stands(shard):
             take(shard, project.steps[GATE], order=order)
         shard = Shard(project, shard.id)
@@ -272,14 +290,14 @@ class Route:
             except MeasurementError as error:
                 self.project.listener.say(f"{error} `run {shard.id}` tries again, with no download.")
 
-    def _downloaded_files(self, source: ClipSource) -> list[FlowsFile]:
+    def _downloaded_files(self, source: ClipSource) -> list[ClipFile]:
         """The files of this command's own download. Each clip is checked against its digest as it is read."""
         live = self._pinned_shard(source.shard)
         paths = [
             *fetched_files(self._home, source.shard.id, self._owner),
             *(live.flows_files() if live else {}).values(),
         ]
-        return [FlowsFile(path, source.digests) for path in paths]
+        return [*waiting_tars(self._home, source.shard.id), *(FlowsFile(path, source.digests) for path in paths)]
 
 
 def _as_recorded(shard: Shard) -> JudgedShard:

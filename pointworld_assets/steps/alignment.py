@@ -48,6 +48,7 @@ class AlignmentStep(Step[GateFacts]):
             shard.home.void(shard.id, self.name, "its recheck did not finish")
         trajectories.fetch(shard.id, sorted(set(trajectory_names(trajectories, shard.scan).values())), job.afresh)
         rows, facts = judge(shard)
+        trajectories.forget(facts.unread)
         shard.verdict.remember(rows, facts)
         job.stage_table("alignment", rows)
         version = _version(shard, job.staging.outputs, facts.blocked)

@@ -27,7 +27,7 @@ _CALIBRATION = Check(
     "calibration_agrees", "The flows file agrees with the cameras file, and frame 0 with its depth image."
 )
 _BREAK = "clips or episodes break the contract and are not exported"
-_SHEET_CLIPS = 6
+SHEET_CLIPS = 6
 
 
 class Problems(Model):
@@ -76,7 +76,7 @@ class ClipsStep(Step[ClipsFacts]):
             job.stage_table(table, rows)
         version = digest_value(job.staging.outputs)
         usable = [row["clip_id"] for row in tables["clips"] if row["usable"]]
-        if sheet := _contact_sheet(shard, usable[:: max(1, len(usable) // _SHEET_CLIPS)][:_SHEET_CLIPS]):
+        if sheet := _contact_sheet(shard, usable):
             job.staging.write(_sheet_name(shard.id), sheet)
         facts = ClipsFacts(
             rows={table: len(rows) for table, rows in tables.items()},
@@ -152,12 +152,18 @@ def _contract_problems(episodes: list[EpisodeScan]) -> Iterator[Problem]:
         yield from ((clip.id, clip.contract_problem) for clip in episode.clips if clip.contract_problem)
 
 
+def evenly(names: list[str]) -> list[str]:
+    """As many as a contact sheet shows."""
+    return names[:: max(1, len(names) // SHEET_CLIPS)][:SHEET_CLIPS]
+
+
 def _contact_sheet(shard: Shard, clip_ids: list[str]) -> bytes | None:
     """Of those clips that are on disk and sound: a picture is worth no download."""
     from pointworld_assets.droid.pictures import contact_sheet
 
     source, clips = ClipSource(shard), []
-    for clip_id in clip_ids:
+    absent = set(source.missing(clip_ids))
+    for clip_id in evenly([one for one in clip_ids if one not in absent]):
         with suppress(NotOnDiskError, DamagedError):
             clips.append((clip_id, source.fields(clip_id)))
     return contact_sheet(clips)

@@ -4,8 +4,11 @@ import time
 from collections.abc import Iterator
 
 from pointworld_assets.clips.clip_source import ClipSource
+from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import EXPORT, labelled_tar_bytes
+from pointworld_assets.clips.waiting import run_owner
 from pointworld_assets.droid.ids import shard_number
+from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.engine.failures import was_attempted
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Asset, Job, Rows, Shown, Step, StepResult
@@ -58,7 +61,12 @@ class ExportStep(Step[ExportFacts]):
                 yield Sample(split, clip_id, payloads)
                 progress(total * done // len(labels), total)
 
-        written = stage_tars(job.staging, WDS, shard.id, samples(), shard.settings.tar_size)
+        if (ready := _ready_tars(shard, labels)) and ready.stage(job.staging, WDS):
+            written = ready.record.counts
+        else:
+            if ready and not job.admit_more(labelled_tar_bytes(shard, labels)):
+                raise OverBudgetError(f"{shard.id} waits for disk: its tars have to be copied. Raise DISK_BUDGET.")
+            written = stage_tars(job.staging, WDS, shard.id, samples(), shard.settings.tar_size)
         shard.add_digests(digests)
         counts = {split: written[split] for split in TRAINER_SPLITS}
         overlapping = overlapping_test_clips(labels)
@@ -89,7 +97,8 @@ class ExportStep(Step[ExportFacts]):
         return shard.settings.keep != "tables" or (self.name in shard.receipts and not shard.evicted)
 
     def bytes_to_write(self, shard: Shard) -> int:
-        return labelled_tar_bytes(shard, export_labels(shard.table("clips")))
+        labels = export_labels(shard.table("clips"))
+        return ready.bytes_to_add if (ready := _ready_tars(shard, labels)) else labelled_tar_bytes(shard, labels)
 
     def needs_download(self, shard: Shard) -> bool:
         return lacks_clips(shard, self.name, self._source(shard))
@@ -98,6 +107,11 @@ class ExportStep(Step[ExportFacts]):
         receipt = shard.receipts.get(self.name)
         suspect = bool(receipt and receipt.void) or was_attempted(shard, self.name)
         return ClipSource(shard, originals=True, thorough=suspect)
+
+
+def _ready_tars(shard: Shard, labels: dict[str, str]) -> ReadyTars | None:
+    rows = ((split, clip_id, shard.digests[clip_id]) for clip_id, split in labels.items())
+    return ReadyTars.find(shard.home, shard.id, run_owner(shard.entry), rows, int(shard.settings.tar_size))
 
 
 def _refuse_foreign_metadata(shard: Shard) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from pointworld_assets.clips.known_folders import make_definition_folders
 from pointworld_assets.clips.stored import RESTORE, SCAN
@@ -24,7 +25,7 @@ from pointworld_assets.engine.materialize import withdraw
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.step import Shown
 from pointworld_assets.steps.cameras import CAMERA_FILES
-from pointworld_assets.transfer.packages import Contents, Unpacked, unpack, verified_blocks
+from pointworld_assets.transfer.packages import Contents, Unpacked, stage_file, unpack, verified_blocks
 from pointworld_assets.transfer.sources import AbsentFolderError, RemoteFile
 from pointworld_assets.upgrade import note_format
 from pointworld_assets.workspace.errors import (
@@ -194,7 +195,7 @@ def unpack_package(
 ) -> Unpacked:
     package = parts[0].path.rpartition("/")[0]
     blocks = verified_blocks(project.source, revision, parts, project.progress(package))
-    return unpack(blocks, project.source.describe(parts[0].path), staging, contents)
+    return unpack(blocks, project.source.describe(parts[0].path), contents, partial(stage_file, staging))
 
 
 def _left_the_manifest(project: Project) -> list[str]:

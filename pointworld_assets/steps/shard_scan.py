@@ -1,4 +1,7 @@
-"""The `scan` step: reads the flows files once, so that the gate and the tables can be redone without them."""
+"""The `scan` step: what one reading of the flows files found, so that the gate and the tables need them no more.
+
+A download has made that reading already. Only adopted files, or a scan that is made again, are read here.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +9,7 @@ from pathlib import Path
 from pointworld_assets.clips.retired import earlier_package
 from pointworld_assets.clips.stored import RESTORE, SCAN, learned_name, scan_name
 from pointworld_assets.droid.manifest import flows_name
-from pointworld_assets.droid.scan import EpisodeScan, ShardScan, scan_episode, unreadable_episode
+from pointworld_assets.droid.scan import EpisodeFile, EpisodeScan, ShardScan, scan_episode, unreadable_episode
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.step import Job, Step, StepResult
 from pointworld_assets.transfer.packages import Progress
@@ -27,7 +30,7 @@ class ScanStep(Step[Model]):
 
     def build(self, job: Job) -> StepResult[Model]:
         shard = job.shard
-        episodes = None if shard.has_all_flows else _known_scan(shard)
+        episodes = _learned_scan(shard) if shard.has_all_flows else _known_scan(shard)
         if episodes is None:
             if not shard.has_all_flows:
                 raise DamagedError(f"A flows file of {shard.id} is gone since it was restored.")
@@ -51,10 +54,16 @@ def learned_scan_name(shard: Shard) -> str:
     return learned_name(shard.id, SCAN, [shard.entry.digest, ScanStep.code_version])
 
 
+def _learned_scan(shard: Shard) -> list[EpisodeScan] | None:
+    """The scan that was made as the episodes passed through."""
+    learned = ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard))
+    return learned.episodes if learned else None
+
+
 def _known_scan(shard: Shard) -> list[EpisodeScan] | None:
-    """A scan that was made as the episodes passed through, or that waits in `retired/`."""
-    if learned := ShardScan.load_if_sound(shard.home.root / learned_scan_name(shard)):
-        return learned.episodes
+    """It may also wait in `retired/`."""
+    if (learned := _learned_scan(shard)) is not None:
+        return learned
     return origin.scan if (origin := earlier_package(shard)) else None
 
 
@@ -68,7 +77,7 @@ def _require_as_restored(shard: Shard, uuid: str) -> None:
 def _scan_files(flows: Mapping[str, Path], progress: Progress) -> dict[str, EpisodeScan]:
     episodes, done, total = {}, 0, sum(path.stat().st_size for path in flows.values())
     for uuid, path in flows.items():
-        episodes[uuid] = scan_episode(path, uuid)
+        episodes[uuid] = scan_episode(EpisodeFile(path, uuid))
         done += path.stat().st_size
         progress(done, total)
     return episodes

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64
 
-from pointworld_assets.droid.fields import digest_members
+from pointworld_assets.droid.fields import clip_digest, digest_pieces
 from pointworld_assets.droid.ids import clip_id_in
 from pointworld_assets.training.index import (
     SPLITS,
@@ -40,6 +40,12 @@ class Payload(NamedTuple):
     pieces: Sequence[Bytes]
     sha256: str | None = None
     """If the index that it came from listed it."""
+    known_xxh3: str | None = None
+    """If these very bytes were hashed already."""
+
+    @property
+    def xxh3(self) -> str:
+        return self.known_xxh3 or digest_pieces(self.pieces)
 
     @property
     def size(self) -> int:
@@ -58,7 +64,7 @@ class Sample(NamedTuple):
 
 def digest_payloads(payloads: Sequence[Payload]) -> str:
     """The digest that a stored sample with these fields has."""
-    return digest_members((payload.field, payload.pieces) for payload in payloads)
+    return clip_digest((payload.field, payload.xxh3) for payload in payloads)
 
 
 def joints_in(payloads: Iterable[Payload]) -> bytes:
@@ -69,7 +75,7 @@ def joints_in(payloads: Iterable[Payload]) -> bytes:
 def stored_payloads(sample: StoredSample, fields: Collection[str] | None = None) -> list[Payload]:
     members = [member for member in sample.members if fields is None or member.field in fields]
     contents = sample.read(members)
-    return [Payload(member.field, [contents[member.field].data], member.sha256) for member in members]
+    return [Payload(member.field, [contents[member.field].data], member.sha256, member.xxh3) for member in members]
 
 
 def index_by_reading(archive: tarfile.TarFile) -> list[tuple[str, list[Member]]]:
@@ -97,12 +103,10 @@ class TarWriter:
         members = []
         for header, payload in zip(headers, payloads, strict=True):
             self._put(header)
-            offset, digest = self.size, xxh3_64()
+            members.append(Member(payload.field, self.size, payload.size, payload.sha256, payload.xxh3))
             for piece in payload.pieces:
-                digest.update(piece)
                 self._put(piece)
             self._put(bytes(_padding(payload.size)))
-            members.append(Member(payload.field, offset, payload.size, payload.sha256, digest.hexdigest()))
         return members
 
     def finish(self, least_bytes: int = 0) -> None:
@@ -113,15 +117,16 @@ class TarWriter:
         self.size += len(content)
 
 
-class TrainingWriter:
-    """Stages one part of a training folder: tars, their indexes and `metadata_rank<rank>.json`."""
+class SplitTars:
+    """Stages one part's tars and their indexes. A sample that is larger than `tar_size` gets a tar to itself."""
 
-    def __init__(self, staging: Staging, folder: str, part: str, rank: int, tar_size: int) -> None:
+    least_bytes = 0
+
+    def __init__(self, staging: Staging, folder: str, part: str, tar_size: int) -> None:
         self.counts: Counter[str] = Counter()
         self._staging = staging
         self._folder = folder
         self._part = part
-        self._rank = rank
         self._tar_size = tar_size
         self._open: dict[str, IndexedTar] = {}
         self._started: Counter[str] = Counter()
@@ -133,12 +138,6 @@ class TrainingWriter:
         with ExitStack() as stack:
             for tar in self._open.values():
                 stack.callback(tar.abandon if error_type else tar.finish)
-        if not error_type:
-            splits = [split for split in SPLITS if split in TRAINER_SPLITS or self.counts[split]]
-            for split in splits:
-                (self._staging.root / self._folder / split).mkdir(parents=True, exist_ok=True)
-            metadata = {"format": FORMAT, **{split: {"processed_count": self.counts[split]} for split in splits}}
-            self._staging.write(metadata_name(self._folder, self._rank), json.dumps(metadata).encode())
 
     def add(self, split: str, key: str, payloads: Sequence[Payload]) -> None:
         if split not in self._open or not self._open[split].add(key, payloads, self._tar_size):
@@ -146,10 +145,39 @@ class TrainingWriter:
                 self._open.pop(split).finish()
             name = tar_name(self._folder, split, self._part, self._started[split])
             self._started[split] += 1
-            self._open[split] = IndexedTar(self._staging, name)
-            if not self._open[split].add(key, payloads, self._tar_size):
-                raise UsageError(f"{key} does not fit in a tar of {self._tar_size} bytes. Raise TAR_SIZE.")
+            self._open[split] = IndexedTar(self._staging, name, self.least_bytes)
+            self._add_first(self._open[split], key, payloads)
         self.counts[split] += 1
+
+    def _add_first(self, tar: "IndexedTar", key: str, payloads: Sequence[Payload]) -> None:
+        tar.add(key, payloads)
+
+
+class TrainingWriter(SplitTars):
+    """Stages one part of a training folder: tars, their indexes and `metadata_rank<rank>.json`."""
+
+    least_bytes = LEAST_TAR_BYTES
+
+    def __init__(self, staging: Staging, folder: str, part: str, rank: int, tar_size: int) -> None:
+        super().__init__(staging, folder, part, tar_size)
+        self._rank = rank
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        super().__exit__(error_type)
+        if not error_type:
+            stage_metadata(self._staging, self._folder, self._rank, self.counts)
+
+    def _add_first(self, tar: "IndexedTar", key: str, payloads: Sequence[Payload]) -> None:
+        if not tar.add(key, payloads, self._tar_size):
+            raise UsageError(f"{key} does not fit in a tar of {self._tar_size} bytes. Raise TAR_SIZE.")
+
+
+def stage_metadata(staging: Staging, folder: str, rank: int, counts: Counter[str]) -> None:
+    splits = [split for split in SPLITS if split in TRAINER_SPLITS or counts[split]]
+    for split in splits:
+        (staging.root / folder / split).mkdir(parents=True, exist_ok=True)
+    metadata = {"format": FORMAT, **{split: {"processed_count": counts[split]} for split in splits}}
+    staging.write(metadata_name(folder, rank), json.dumps(metadata).encode())
 
 
 def stage_tars(staging: Staging, folder: str, part: str, samples: Iterable[Sample], tar_size: int) -> Counter[str]:
@@ -161,7 +189,8 @@ def stage_tars(staging: Staging, folder: str, part: str, samples: Iterable[Sampl
 
 
 class IndexedTar:
-    def __init__(self, staging: Staging, name: str) -> None:
+    def __init__(self, staging: Staging, name: str, least_bytes: int) -> None:
+        self._least_bytes = least_bytes
         self._staging = staging
         self._name = name
         self._file = ExitStack()
@@ -177,7 +206,7 @@ class IndexedTar:
 
     def finish(self) -> None:
         with self._file:
-            self._writer.finish(LEAST_TAR_BYTES)
+            self._writer.finish(self._least_bytes)
         self._staging.write(index_name(self._name), encode_index(self._samples))
 
 

@@ -1,4 +1,4 @@
-"""Packages, restored in one pass: stream the parts, hash, decompress and unpack to staging."""
+"""Packages, restored in one pass: stream the parts, hash, decompress and hand on each file."""
 
 import hashlib
 import tarfile
@@ -16,6 +16,8 @@ from pointworld_assets.workspace.workers import read_ahead
 
 Progress = Callable[[int, int], None]
 """Told the bytes done and the bytes in all."""
+Receiver = Callable[[str, int, Iterator[memoryview]], None]
+"""Takes a file's name, its size and all its blocks. A block is valid until the next is asked for."""
 
 _BLOCK = 1 << 20
 _MOST_HEADER_BYTES = 1 << 16
@@ -33,7 +35,7 @@ class Contents(NamedTuple):
     most_bytes: int
     """Of the expected files together."""
     destination: Callable[[str], str | None] = lambda name: name
-    """Where an expected file is staged, or None if it is not wanted."""
+    """The name under which an expected file is received, or None if it is not wanted."""
 
 
 class Unpacked(NamedTuple):
@@ -75,18 +77,19 @@ def verified_blocks(
         raise DamagedError(f"{source.describe(file.path)} is damaged: {cause}. Fetch it anew and run again.")
 
 
-def unpack(
-    blocks: Generator[bytes, None, None],
-    origin: str,
-    staging: Staging,
-    contents: Contents,
-    on_staged: Callable[[str], None] = lambda name: None,
-) -> Unpacked:
+def stage_file(staging: Staging, name: str, size: int, blocks: Iterator[memoryview]) -> None:
+    """With a staging, it is a `Receiver`."""
+    with staging.open(name) as file:
+        for block in blocks:
+            file.write(block)
+
+
+def unpack(blocks: Generator[bytes, None, None], origin: str, contents: Contents, receive: Receiver) -> Unpacked:
     """Returns the names of the files that it holds."""
     with closing(read_ahead(blocks)) as ahead:  # The next blocks are fetched and hashed while one is decompressed.
         packed = _Packed(ahead)
         try:
-            names = _unpack_members(_Decompressed(packed), staging, contents, on_staged)
+            names = _unpack_members(_Decompressed(packed), contents, receive)
         except (zstandard.ZstdError, tarfile.TarError, RecursionError) as error:
             packed.drain()  # A wrong checksum is the better explanation, if there is one.
             raise DamagedError(f"{origin} is damaged or unsafe: {error}. Fetch it anew and run again.") from None
@@ -139,9 +142,7 @@ class _Decompressed:
                 raise tarfile.TarError("it goes on after the end of its tar")
 
 
-def _unpack_members(
-    stream: _Decompressed, staging: Staging, contents: Contents, on_staged: Callable[[str], None]
-) -> Unpacked:
+def _unpack_members(stream: _Decompressed, contents: Contents, receive: Receiver) -> Unpacked:
     found = Unpacked(set(), [])
     expected_bytes = other_bytes = other_members = 0
     with tarfile.open(fileobj=cast(Any, stream), mode="r:") as archive:
@@ -164,10 +165,7 @@ def _unpack_members(
             if other_members > _MOST_OTHER_MEMBERS:
                 raise tarfile.TarError(f"it has over {_MOST_OTHER_MEMBERS:,} members that are not expected")
             if target:
-                with staging.open(target) as file:
-                    for block in stream.blocks(size):
-                        file.write(block)
-                on_staged(target)
+                receive(target, size, stream.blocks(size))
             else:
                 for _ in stream.blocks(size):
                     pass

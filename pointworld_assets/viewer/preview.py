@@ -39,7 +39,7 @@ def _fetch(project: Project, views: list[ClipView]) -> None:
     shard = Shard(project, project.release.shard_of(episode_of(views[0].id)))
     route, source = Route(project, f"preview of {views[0].id}"), ClipSource(shard)
     with route.admitting(shard.id, [route.price(shard, {episode_of(views[0].id)}, downloads=True)]):
-        route.supply(source, [view.id for view in views])
+        route.supply(source, dict.fromkeys(view.id for view in views))
         for view in views:
             view.fields = source.fields(view.id)
         route.release(shard.id)

@@ -23,7 +23,7 @@ from pointworld_assets.workspace.text import format_bytes
 
 Bytes = bytes | bytearray | memoryview
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_BUFFER_BYTES = 8 << 20
+_BUFFER_BYTES = 4 << 20
 Outputs = dict[str, tuple[int, str]]
 """Size and digest by path, relative to the root."""
 
@@ -215,6 +215,16 @@ class Staging:
         yield path
         self._finish(name, path.stat().st_size, digest_file(path))
 
+    def link(self, name: str, path: Path, digest: str) -> bool:
+        """Stage a file that has this digest without copying it. False if the filesystem cannot."""
+        try:
+            os.link(path, self._reserve(name))
+        except OSError:
+            del self._staged[name]
+            return False
+        self._finish(name, path.stat().st_size, digest)
+        return True
+
     def staged(self, name: str) -> Path:
         return self._staged[name]
 
@@ -242,6 +252,9 @@ class Staging:
             _sync(folder)
 
     def _reserve(self, name: str) -> Path:
+        if name in self._staged:  # It may be a link, and writing to that would change the original.
+            self.sync()
+            self._staged[name].unlink(missing_ok=True)
         # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.
         return self._staged.setdefault(name, self.folder / f"{os.urandom(8).hex()}.partial")
 
