@@ -11,9 +11,10 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from pointworld_assets import Dataset, PointWorldError
-from pointworld_assets.datasets.quota import Draw, Offer, Quota
+from pointworld_assets.datasets.quota import Quota
 from pointworld_assets.datasets.subset import Subset
 from pointworld_assets.droid.ids import episode_of, lab_of
+from tests.drawing import drawn
 from tests.test_automation import Daemon, settle
 from tests.test_measurements import measure
 from tests.test_outputs import WRITERS
@@ -46,22 +47,17 @@ def test_a_balanced_tenth_downloads_at_most_a_quarter_and_is_the_same_in_any_hom
 
 
 SHARD_CONTENTS = st.lists(st.tuples(st.sampled_from("AAABBC"), st.integers(0, 6)), min_size=1, max_size=5)
+SHARD_IDS = [f"shard-{number}" for number in range(8)]
 CAPS = st.none() | st.integers(1, 8)
 
 
-def drawn(shards, quota, stop_after=None):
+def on_rows(shards, quota, **options):
     """Each shard is a list of episodes, as a lab and how many of its clips pass the gate."""
     episodes = {
-        f"shard-{s}": {f"{lab}+0+{s}.{e}": (lab if quota.balance else "", n) for e, (lab, n) in enumerate(shard)}
-        for s, shard in enumerate(shards)
+        s: {f"{lab}+0+{s}.{e}": (lab if quota.balance else "", n) for e, (lab, n) in enumerate(shard)}
+        for s, shard in zip(SHARD_IDS, shards, strict=False)
     }
-    offers = {one: Offer.of(quota, {u: value for u, (value, _) in held.items()}, 1) for one, held in episodes.items()}
-    draw = Draw(quota, offers)
-    for shard_id in draw.shards_to_open():
-        if len(draw.chosen) == stop_after:
-            break
-        draw.open(shard_id, {f"{u}-{c}:11": value for u, (value, n) in episodes[shard_id].items() for c in range(n)})
-    return draw
+    return drawn(episodes, quota, **options)
 
 
 @seed(23)
@@ -78,9 +74,21 @@ def drawn(shards, quota, stop_after=None):
     ),
     st.integers(1, 20),
     st.integers(0, 8),
+    st.integers(1, 6),
+    st.permutations(SHARD_IDS),
+    st.sets(st.sampled_from(SHARD_IDS), max_size=3),
 )
-def test_caps_balance_growth_and_resuming_hold(shards, quota, more, killed_at):
-    chosen = drawn(shards, quota).chosen
+def test_caps_balance_growth_and_resuming_hold_with_any_workers(shards, quota, more, killed_at, workers, ends, known):
+    chosen = on_rows(shards, quota).draw.chosen
+    crew = {"workers": workers, "seconds": lambda shard_id: 1 + ends.index(shard_id), "catalogued": known}
+    together = on_rows(shards, quota, **crew)
+    assert together.draw.chosen == chosen and together.written.items() <= chosen.items()
+    assert len(set(together.downloads)) == len(together.downloads) and known.isdisjoint(together.downloads)
+    failing = {ends[0]} - known
+    assert (
+        on_rows(shards, quota, failing=failing, **crew).draw.chosen
+        == on_rows(shards, quota, failing=failing).draw.chosen
+    )
     clips = [clip for of_shard in chosen.values() for clip in of_shard]
     within = [[(lab, min(n, quota.per_episode or n)) for lab, n in shard] for shard in shards]
     available = sum(min(sum(n for _, n in shard), quota.per_shard or 99) for shard in within)
@@ -92,10 +100,10 @@ def test_caps_balance_growth_and_resuming_hold(shards, quota, more, killed_at):
         for lab in "ABC":
             has = sum(n for shard in within for one, n in shard if one == lab)
             assert counts[lab] >= min(has, max(counts.values(), default=0) - 1)
-    larger = drawn(shards, quota.model_copy(update={"limit": quota.limit + more})).chosen
+    larger = on_rows(shards, quota.model_copy(update={"limit": quota.limit + more})).draw.chosen
     assert all(larger[shard_id][: len(taken)] == taken for shard_id, taken in chosen.items())
     # What a killed run wrote must be part of the final set as it is.
-    killed = drawn(shards, quota, stop_after=killed_at)
+    killed = on_rows(shards, quota, stop_after=killed_at, **crew).draw
     assert all(chosen[one] == killed.chosen[one] for one in filter(killed.is_settled, killed.chosen))
 
 
@@ -124,7 +132,7 @@ def test_a_run_that_is_stopped_resumes_to_the_same_set(world, hub, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Subset, "_judge", stop_at_the_third)
-        world.cli("subset", "--find", "true", *quota, "--out", "out", status=1)
+        world.cli("subset", "--find", "true", *quota, "--workers", 1, "--out", "out", status=1)
     take(world, *quota)
     assert max(Counter(hub.downloads()).values()) == 1
     take(world, *quota, "--home", "new", out="whole")

@@ -1,6 +1,7 @@
 """What the tables say, the two warning checks, and the public reader."""
 
 import json
+import shutil
 from pathlib import Path
 
 import h5py

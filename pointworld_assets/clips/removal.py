@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pointworld_assets.clips.stored import EXPORT, RESTORE, StoredShard, note_eviction, note_flows, restored_flows
-from pointworld_assets.clips.waiting import drop_waiting, run_owner, waiting_files
+from pointworld_assets.clips.waiting import drop_waiting, run_owner, waiting_places
 from pointworld_assets.training.index import part_globs, part_tars
 from pointworld_assets.workspace.home import WDS
 
@@ -29,7 +29,7 @@ def evict(shard: StoredShard) -> int:
         *map(Path, restored_flows(home, shard.receipts.get(RESTORE))),
         *(p for g in globs if exported for p in home.root.glob(g)),
     ]
-    if not files and not exported and not waiting_files(home, shard.id, run_owner(shard.entry)):
+    if not files and not exported and not waiting_places(home, shard.id, run_owner(shard.entry)):
         return 0
     freed = sum(path.stat().st_size for path in files)
     note_eviction(home, shard.id, True)

@@ -5,13 +5,17 @@ one more place that holds the clips.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pointworld_assets.clips.clip_source import Copies
 from pointworld_assets.clips.folder import part_inputs
+from pointworld_assets.clips.places import FlowsFile, TarFile
 from pointworld_assets.clips.retired import new_mark
-from pointworld_assets.clips.waiting import STAGED_RECORD, staged_folder
+from pointworld_assets.clips.waiting import STAGED_RECORD, delete_retired, fetched_name, staged_folder, waiting_places
+from pointworld_assets.droid.flows import Episode, copy_clips
+from pointworld_assets.droid.ids import episode_of, key_of
 from pointworld_assets.training.identity import Labelled
 from pointworld_assets.training.index import rank_of
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, SplitTars, digest_payloads, stage_metadata
@@ -102,3 +106,24 @@ class ReadyTars(NamedTuple):
 
     def _is_too_small(self, name: str) -> bool:
         return name.endswith(".tar") and self.record.files[name].size < LEAST_TAR_BYTES
+
+
+def thin_waiting(home: Home, shard_id: str, owner: str, rows: list[Labelled], but: Collection[str]) -> None:
+    """Replace the owner's waiting files with some that hold only these clips. `but` is as for `waiting_places`."""
+    old = waiting_places(home, shard_id, owner, but)
+    tars = Copies({clip_id: digest for _, clip_id, digest in rows}, (file for file in old if isinstance(file, TarFile)))
+    absent = set(tars.missing(tars.digests))
+    with home.staging(shard_id, "what-waits") as staging:
+        with StagedTars(staging, shard_id, owner, int(home.settings.tar_size)) as staged:
+            for split, clip_id, _ in (row for row in rows if row[1] not in absent):
+                staged.add(split, clip_id, tars.read(clip_id))
+        for file in (file for file in old if isinstance(file, FlowsFile)):
+            if keys := {key_of(clip_id) for clip_id in absent if episode_of(clip_id) == file.uuid}:
+                with Episode(file.path, uuid=file.uuid) as episode, staging.path(file.uuid) as path:
+                    copy_clips(episode, path, keys, None, None)
+                name = fetched_name(shard_id, owner, staging.outputs[file.uuid][1], file.uuid)
+                staging.rename(file.uuid, name)
+                old = [other for other in old if other.path != home.root / name]
+        staging.publish()
+    for replaced in old:
+        delete_retired(replaced.path)

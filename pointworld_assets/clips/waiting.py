@@ -44,15 +44,16 @@ def waiting_tars(home: Home, shard_id: str, owner: str = "*") -> list[TarFile]:
     return [TarFile(path) for path in sorted(paths, key=lambda path: path.parts[-3][-16:], reverse=True)]
 
 
-def waiting_files(home: Home, shard_id: str, owner: str, but: Collection[str] = ()) -> list[Path]:
-    """Of both kinds. It leaves out those that hold one of the clips or episodes in `but`."""
+def waiting_places(home: Home, shard_id: str, owner: str, but: Collection[str] = ()) -> list[ClipFile]:
+    """Files of both kinds. It leaves out those that hold one of the clips or episodes in `but`."""
     names, episodes = set(but), set(map(episode_in, but))
 
-    def is_spared(file: ClipFile) -> bool:
-        return bool(names) and any(one in names or episode_of(one) in names for one in file.clip_ids())
+    def is_spared(tar: TarFile) -> bool:
+        return bool(names) and any(one in names or episode_of(one) in names for one in tar.clip_ids())
 
-    flows = [path for path in fetched_files(home, shard_id, owner) if episode_of_file(path.name) not in episodes]
-    return flows + [tar.path for tar in waiting_tars(home, shard_id, owner) if not is_spared(tar)]
+    flows = (FlowsFile(path) for path in fetched_files(home, shard_id, owner))
+    tars = (tar for tar in waiting_tars(home, shard_id, owner) if not is_spared(tar))
+    return [*(file for file in flows if file.uuid not in episodes), *tars]
 
 
 def waiting_originals(shard: StoredShard) -> Iterator[FlowsFile]:
@@ -76,9 +77,9 @@ def delete_retired(path: Path) -> int:
     return size
 
 
-def drop_waiting(home: Home, shard_id: str, owner: str) -> int:
+def drop_waiting(home: Home, shard_id: str, owner: str, but: Collection[str] = ()) -> int:
     """Returns the bytes freed."""
-    return sum(map(delete_retired, waiting_files(home, shard_id, owner)))
+    return sum(delete_retired(file.path) for file in waiting_places(home, shard_id, owner, but))
 
 
 def checksum_in_name(path: Path) -> str | None:

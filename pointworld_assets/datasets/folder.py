@@ -20,7 +20,7 @@ from pointworld_assets.engine.status import mark_if_refused, refused_in
 from pointworld_assets.tables.parquet import encode_table, read_rows
 from pointworld_assets.tables.schemas import FOLDER_CLIPS, Row
 from pointworld_assets.training.actions import NO_ACTIONS
-from pointworld_assets.training.identity import id_of_samples, id_of_sums, sum_of_tar
+from pointworld_assets.training.identity import id_of_samples, id_of_sums, labelled, sum_of_tar
 from pointworld_assets.training.index import ACTIONS, INDEX, MIXTURE, SPLITS, TRAINER_SPLITS, TarIndex, tar_name
 from pointworld_assets.training.opening import CHUNK_MARK, REFUSED_MARK, REPORT_FILE, UNFINISHED_MARK, ChunkMark
 from pointworld_assets.upgrade import upgraded_part, upgraded_row
@@ -240,8 +240,7 @@ class OutputFolder(Folder):
             indexes, dataset_id = [], None
             if whole:
                 indexes = self._indexes(tars)
-                of_flows = ((row["split"], row["clip_id"], row["clip_digest"]) for row in rows)
-                dataset_id = id_of_sums(map(sum_of_tar, indexes)) if indexes else id_of_samples(of_flows)
+                dataset_id = id_of_sums(map(sum_of_tar, indexes)) if indexes else id_of_samples(labelled(rows))
                 description.report["tars"] = {name: index.digest for name, index in zip(tars, indexes, strict=True)}
             ours = self._description_files()
             theirs = [name for name in (CLIPS_FILE, README) if name not in ours and self.holds(name)]

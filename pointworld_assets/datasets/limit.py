@@ -1,89 +1,73 @@
-"""Draws a subset's limit, which opens shards one by one until it is met."""
+"""Draws a subset's limit: prices it, and has workers carry out its schedule."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 
-from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Draw, Offer
-from pointworld_assets.datasets.report import describe_balance, failed_shards
+from pointworld_assets.datasets.crew import Crew, Shards
+from pointworld_assets.datasets.forecast import MARGIN, Candidates, Forecast
+from pointworld_assets.datasets.quota import Draw, Offer
+from pointworld_assets.datasets.report import describe_balance
 from pointworld_assets.datasets.request import Request
-from pointworld_assets.datasets.writer import Outcome, Writer
-from pointworld_assets.droid.fields import FRAMES
-from pointworld_assets.droid.ids import episode_in
-from pointworld_assets.fetching.blame import Streak
-from pointworld_assets.fetching.prices import Plan, Price
+from pointworld_assets.datasets.schedule import Schedule
+from pointworld_assets.datasets.writer import Writer
+from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.tables.splits import Split, leaking_clips
-from pointworld_assets.workspace.errors import PointWorldError, ShardsFailedError, UsageError
-
-Offered = dict[str, str]
-"""The clips of one shard that a limit may take, each with its value in the balanced column."""
-_USUAL_KEYS = [f"{5 * number}:{5 * number + FRAMES}" for number in range(CLIPS_PER_EPISODE)]
+from pointworld_assets.workspace.errors import PointWorldError
 
 
 class Limit:
-    """One draw. `wanted` are the request's entries, by shard."""
+    """One draw. `wanted` are the request's entries by shard, and `split` has the test clips that are known."""
 
-    def __init__(self, writer: Writer, request: Request, wanted: Mapping[str, list[str]]) -> None:
-        self._writer, self._request, self._wanted = writer, request, wanted
-        offers = {}
+    def __init__(
+        self, writer: Writer, request: Request, wanted: Mapping[str, list[str]], split: Split, shards: Shards
+    ) -> None:
+        self._writer = writer
+        self._request = request
+        self._split = split
+        self._shards = shards
+        self._candidates, offers = {}, {}
         for shard_id, names in wanted.items():
-            values = {name: request.value_of(name) for name in names}
-            offers[shard_id] = Offer.of(request.quota, values, writer.project.entries[shard_id].packed_bytes)
+            values, entry = {name: request.value_of(name) for name in names}, writer.project.entries[shard_id]
+            offers[shard_id] = Offer.of(request.quota, values, entry.packed_bytes)
+            self._candidates[shard_id] = Candidates(values, entry.bytes_of(1) * entry.tar_growth)
         earlier = {one: clip_ids for one, clip_ids in writer.project.by_shard(request.earlier).items() if one}
         self._draw = Draw(request.quota, offers, earlier)
         for shard_id in request.excluded_shards:
             self._draw.leave_out(shard_id)
+        self._forecast = Forecast(self._draw, self._candidates, shards.look_up, self._without_leaks)
         self.chosen = self._draw.chosen
         """The clips that it takes of each shard that it has opened."""
 
-    def rehearse(self, plan: Plan, known: Callable[[str], Offered | None], split: Split) -> bool:
-        """Draw with what is known, such as the test clips of `split`. Returns whether it had to guess at a shard."""
-        draw, guessed = self._draw, False
-        for shard_id in draw.shards_to_open():
-            if (offered := known(shard_id)) is None:
-                guessed = True
-                labels = {one: split.label(one) for one in _usual_clips(self._wanted[shard_id])}
-                leaking = {one for one in leaking_clips(labels) if not self._request.may_overlap(one)}
-                offered = {one: self._request.value_of(one) for one in labels if one not in leaking}
-            draw.open(shard_id, offered)
-            plan.at_once = max(plan.at_once, sum(not draw.is_settled(one) for one in draw.chosen))
-        return guessed
+    def rehearse(self) -> tuple[dict[str, list[str]], list[str]]:
+        """The clips that it is expected to take, by shard, and the shards at which it had to guess."""
+        chosen = self._forecast.usual_draw()
+        return chosen, [shard_id for shard_id in chosen if self._forecast.known(shard_id) is None]
 
-    def draw(self, price: Callable[[str], list[Price]], open_shard: Callable[[str], Offered]) -> None:
+    def count_what_waits(self, plan: Plan) -> None:
+        """A balance takes clips of its first shards until its end, so they wait, with some to spare."""
+        if self._request.quota.balance:
+            kept = sum(price.keep_bytes for price in plan.prices)
+            to_spare = min((MARGIN - 1) * kept, sum(price.passing_bytes for price in plan.prices))
+            plan.waiting_bytes = int(to_spare + kept * plan.uploads) - self._writer.route.waiting_bytes()
+
+    def draw(self, plan: Plan) -> None:
         """Shards that will give no more are written on the way."""
-        writer, draw, unsettled, streak = self._writer, self._draw, list[str](), Streak()
-
-        def end(shard_id: str, outcome: Outcome) -> None:
-            writer.outcomes[shard_id] = outcome
-            if cause := streak.why_stop(outcome.failure):
-                raise ShardsFailedError(cause, failed_shards(writer.outcomes))
-
-        for shard_id in draw.shards_to_open():
-            prices = price(shard_id)
-            if prices[0].fetch_bytes:  # Fetched episodes must make room for the next download.
-                for settled in list(filter(draw.is_settled, unsettled)):
-                    unsettled.remove(settled)
-                    end(settled, writer.fill(settled))
-            try:
-                with writer.route.admitting(shard_id, prices, least=0):
-                    draw.open(shard_id, open_shard(shard_id))
-                unsettled.append(shard_id)
-                streak.note_success()
-            except UsageError:
-                raise
-            except (PointWorldError, OSError) as error:
-                if not (failure := writer.route.blame(shard_id, error)).is_own:
-                    raise
-                writer.project.listener.say(f"{shard_id} failed, so others take its place: {failure.message}")
-                draw.leave_out(shard_id)
-                end(shard_id, writer.fail(shard_id, failure))
-        for shard_id in self._wanted.keys() - draw.chosen.keys() - writer.outcomes.keys():
+        writer, quota = self._writer, self._request.quota
+        if quota.balance and plan.worst_case and plan.shortfalls:
+            raise PointWorldError(
+                f"{plan.shortfalls[0]} A balanced set is written only once it is all drawn, so nothing was downloaded. "
+                "Lower --limit, free some space or raise DISK_BUDGET."
+            )
+        schedule = Schedule(self._draw, self._forecast)
+        if schedule.needed:
+            most = min(writer.workers, len(self._candidates))
+            workers = next((n for n in range(most, 1, -1) if not replace(plan, at_once=n).shortfalls), 1)
+            Crew(writer, self._shards, schedule, workers).work()
+        for shard_id in self._candidates.keys() - self.chosen.keys() - writer.outcomes.keys():
             writer.route.release(shard_id)
-        if column := self._request.quota.balance:
-            self._request.notes += describe_balance(column, draw.counts)
+        if quota.balance:
+            self._request.notes += describe_balance(quota.balance, self._draw.counts)
 
-
-def _usual_clips(entries: Iterable[str]) -> list[str]:
-    """With the usual clips in place of each episode."""
-    clip_ids = []
-    for entry in entries:
-        clip_ids += [f"{entry}-{key}" for key in _USUAL_KEYS] if entry == episode_in(entry) else [entry]
-    return clip_ids
+    def _without_leaks(self, clip_ids: list[str]) -> list[str]:
+        leaking = leaking_clips({one: self._split.label(one) for one in clip_ids})
+        return [one for one in clip_ids if one not in leaking or self._request.may_overlap(one)]

@@ -6,7 +6,9 @@ what a lower one chose. Shards are ranked only by what is known before any downl
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import cache
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -18,6 +20,10 @@ CLIPS_PER_EPISODE = 12
 """The release's average."""
 ANY_VALUE = ""
 """The value of every clip when there is no balance, and of clips whose value is not known before their download."""
+Offered = Mapping[str, str]
+"""The clips of one shard that a limit may take, each with its value in the balanced column."""
+Queues = Mapping[str, Callable[[], Sequence[str]]]
+"""By value, what gives those clips in the order in which they are taken. It is called once that value's turn comes."""
 _MOST_CLIPS = 10**9
 
 
@@ -78,6 +84,64 @@ def as_value(cell: object) -> str | None:
     return None if cell is None else str(cell) or None
 
 
+class _Ranking:
+    """What follows from the offers alone. A draw's forks share it."""
+
+    def __init__(self, quota: Quota, offers: Mapping[str, Offer]) -> None:
+        self.offers = offers
+        self.totals: Counter[str] = Counter()
+        self._quota = quota
+        self._offering: dict[str, list[str]] = defaultdict(list)
+        for shard_id, offer in offers.items():
+            self.totals.update(offer.clips)
+            for value in offer.clips:
+                self._offering[value].append(shard_id)
+        self.shards_for = cache(self._shards_for)
+        self._value_key = cache(self.shuffle_key)
+
+    def turn(self, value: str, count: int) -> tuple[int, int, str, str]:
+        return count, self.totals[value], self._value_key(value), value
+
+    def shuffle_key(self, name: str) -> str:
+        return digest_bytes(f"{self._quota.seed}:{name}".encode(errors="replace"))
+
+    def _shards_for(self, value: str) -> list[str]:
+        """The best first."""
+        if value not in self._offering:
+            return self.shards_for(ANY_VALUE) if ANY_VALUE in self._offering else []
+        if len(shard_ids := self._offering[value]) == 1:
+            return shard_ids
+        return sorted(shard_ids, key=lambda one: (-self._worth(one, value), self.shuffle_key(one)))
+
+    def _worth(self, shard_id: str, value: str) -> float:
+        """Clips for a byte. Other values count too, as far as they are scarce and would be taken alongside."""
+        offer = self.offers[shard_id]
+        own = min(offer.clips[value], self._quota.per_shard or _MOST_CLIPS)
+        others = (
+            min(count, own) * min(1, self.totals[value] / self.totals[other])
+            for other, count in sorted(offer.clips.items())
+            if other != value
+        )
+        return (own + sum(others) / 2) / max(offer.packed_bytes, 1)
+
+
+_ByShard = dict[str, deque[str] | None]
+
+
+class _Waiting(dict[str, _ByShard]):
+    """The clips that may still be taken, by value and by shard. None stands for all that were offered.
+
+    A fork copies a value's clips from its `origin` only when it comes to that value.
+    """
+
+    def __init__(self, origin: Mapping[str, _ByShard]) -> None:
+        self._origin = origin
+
+    def __missing__(self, value: str) -> _ByShard:
+        self[value] = {shard_id: copy(clips) for shard_id, clips in self._origin.get(value, {}).items()}
+        return self[value]
+
+
 class Draw:
     """Takes a clip for each value in turn, the rarest first. It opens a shard only when a value has run dry."""
 
@@ -85,55 +149,69 @@ class Draw:
         self, quota: Quota, offers: Mapping[str, Offer], earlier: Mapping[str, Collection[str]] | None = None
     ) -> None:
         """`earlier` are clips, by shard, that are taken before all others if they still may be."""
+        self.quota = quota
         self._earlier = earlier or {}
-        self._quota = quota
-        self._offers = offers
-        self._totals: Counter[str] = Counter()
-        self._offering: dict[str, list[str]] = defaultdict(list)
-        for shard_id, offer in offers.items():
-            self._totals.update(offer.clips)
-            for value in offer.clips:
-                self._offering[value].append(shard_id)
-        self._ranked: dict[str, Iterator[str]] = {}
-        self._waiting: dict[str, dict[str, deque[str]]] = defaultdict(dict)
-        """The clips that may still be taken, by value and by shard."""
-        self._values_in: dict[str, set[str]] = {}
+        self._ranking = _Ranking(quota, offers)
+        self._unopened: dict[str, Iterator[str]] = {}
+        self._opened: dict[str, Queues] = {}
+        self._waiting = _Waiting({})
         self._of_episode: Counter[str] = Counter()
         self._left_out: set[str] = set()
-        self._turns = [self._turn(value, 0) for value in self._totals]
-        heapq.heapify(self._turns)
+        self._turns = sorted(self._ranking.turn(value, 0) for value in self._ranking.totals)
+        self._in_turn = dict.fromkeys(self._ranking.totals, 0)
+        """The count in each value's turn. Any other entry of the heap `_turns` is void."""
         self.chosen: dict[str, list[str]] = {}
         """By each shard that was opened, in order."""
-        self.counts = Counter(dict.fromkeys(self._totals, 0))
+        self.counts = Counter(self._in_turn)
         """How many were taken of each value."""
         self.taken = 0
 
+    def fork(self, limit: int) -> "Draw":
+        """A draw that goes on from here by itself, to this limit. It serves until this draw goes on."""
+        other = copy(self)
+        other.quota, other._unopened = self.quota.model_copy(update={"limit": limit}), {}
+        for name in ("_opened", "_of_episode", "_left_out", "_turns", "_in_turn", "counts"):
+            setattr(other, name, getattr(self, name).copy())
+        other.chosen = {shard_id: clip_ids.copy() for shard_id, clip_ids in self.chosen.items()}
+        other._waiting = _Waiting(self._waiting)
+        return other
+
     def shards_to_open(self) -> Iterator[str]:
         """The caller answers each with `open` or `leave_out`, before it asks for the next."""
-        yield from sorted((self._earlier.keys() & self._offers.keys()) - self._left_out)
-        while self._turns and self.taken != self._quota.limit:
-            value = self._turns[0][-1]
-            if not self._take(value, leave_room=True):
-                if shard_id := self._best_unopened(value):
-                    yield shard_id
-                    continue
-                if not self._take(value, leave_room=False):
-                    heapq.heappop(self._turns)
-                    continue
-            heapq.heapreplace(self._turns, self._turn(value, self.counts[value]))
-
-    def open(self, shard_id: str, values: Mapping[str, str]) -> None:
-        """`values` are the shard's clips that may be taken, each with its value."""
-        self.chosen[shard_id], self._values_in[shard_id] = [], set(values.values())
-        earlier = set(self._earlier.get(shard_id, ()))
-        for clip_id in self._spread(values):
-            if clip_id in earlier:
-                self._note_taken(shard_id, clip_id, values[clip_id])
+        yield from sorted((self._earlier.keys() & self._ranking.offers.keys()) - self._left_out - self.chosen.keys())
+        while self._turns and self.taken != self.quota.limit:
+            count, _, _, value = self._turns[0]
+            if self._in_turn.get(value) != count:
+                heapq.heappop(self._turns)
+            elif self._take(value, leave_room=True):
+                self._give_turn(value)
+            elif shard_id := self._best_unopened(value):
+                yield shard_id
+            elif self._take(value, leave_room=False):
+                self._give_turn(value)
             else:
-                self._waiting[values[clip_id]].setdefault(shard_id, deque()).append(clip_id)
-        in_turn = {turn[-1] for turn in self._turns} - ({ANY_VALUE} if values and self._quota.balance else set())
-        in_turn |= self._values_in[shard_id]
-        self._turns = sorted(self._turn(value, self.counts[value]) for value in in_turn)
+                del self._in_turn[value]
+
+    def open(self, shard_id: str, offered: Offered) -> None:
+        self.open_queues(shard_id, self.queues_of(offered))
+
+    def queues_of(self, offered: Offered) -> Queues:
+        by_value = defaultdict(list)
+        for clip_id in self._spread(offered):
+            by_value[offered[clip_id]].append(clip_id)
+        return {value: clip_ids.copy for value, clip_ids in by_value.items()}
+
+    def open_queues(self, shard_id: str, queues: Queues) -> None:
+        self.chosen[shard_id] = []
+        self._opened[shard_id] = queues
+        if queues and self.quota.balance:
+            self._in_turn.pop(ANY_VALUE, None)
+        earlier = set(self._earlier.get(shard_id, ()))
+        for value, clip_ids in queues.items():
+            self._waiting[value][shard_id] = deque(one for one in clip_ids() if one not in earlier) if earlier else None
+            for clip_id in (one for one in clip_ids() if one in earlier) if earlier else ():
+                self._note_taken(shard_id, clip_id, value)
+            self._give_turn(value)
 
     def leave_out(self, shard_id: str) -> None:
         """Others take its place. Its offer still counts in the ranking, so it does not matter when this is called."""
@@ -141,17 +219,26 @@ class Draw:
 
     def is_settled(self, shard_id: str) -> bool:
         """Whether an opened shard will give no more."""
-        full = len(self.chosen[shard_id]) == self._quota.per_shard
-        return full or not any(self._waiting[value].get(shard_id) for value in self._values_in[shard_id])
+        full = len(self.chosen[shard_id]) == self.quota.per_shard
+        return full or not any(self._queue(value, shard_id) for value in self._opened[shard_id])
 
-    def _turn(self, value: str, count: int) -> tuple[int, int, str, str]:
-        return count, self._totals[value], self._shuffle_key(value), value
+    def _give_turn(self, value: str) -> None:
+        if self._in_turn.get(value) != self.counts[value]:
+            self._in_turn[value] = self.counts[value]
+            heapq.heappush(self._turns, self._ranking.turn(value, self.counts[value]))
+
+    def _queue(self, value: str, shard_id: str) -> deque[str]:
+        waiting = self._waiting[value].get(shard_id, deque())
+        if waiting is None:
+            waiting = self._waiting[value][shard_id] = deque(self._opened[shard_id][value]())
+        return waiting
 
     def _take(self, value: str, leave_room: bool) -> bool:
-        for shard_id, waiting in list(self._waiting[value].items()):
-            while waiting and self._of_episode[episode_of(waiting[0])] == self._quota.per_episode:
+        for shard_id in list(self._waiting[value]):
+            waiting = self._queue(value, shard_id)
+            while waiting and self._of_episode[episode_of(waiting[0])] == self.quota.per_episode:
                 waiting.popleft()
-            if not waiting or len(self.chosen[shard_id]) == self._quota.per_shard:
+            if not waiting or len(self.chosen[shard_id]) == self.quota.per_shard:
                 del self._waiting[value][shard_id]
             elif not leave_room or self._has_room(shard_id, value):
                 self._note_taken(shard_id, waiting.popleft(), value)
@@ -166,40 +253,24 @@ class Draw:
 
     def _has_room(self, shard_id: str, value: str) -> bool:
         """A common value must not fill a shard's cap that a rarer one needs."""
-        if not self._quota.per_shard:
+        if not self.quota.per_shard:
             return True
-        rarer = (other for other in self._values_in[shard_id] if 2 * self._totals[other] < self._totals[value])
-        needed = sum(len(self._waiting[other].get(shard_id, ())) for other in rarer)
-        return len(self.chosen[shard_id]) + needed < self._quota.per_shard
+        totals = self._ranking.totals
+        rarer = (other for other in self._opened[shard_id] if 2 * totals[other] < totals[value])
+        needed = sum(len(self._queue(other, shard_id)) for other in rarer)
+        return len(self.chosen[shard_id]) + needed < self.quota.per_shard
 
     def _best_unopened(self, value: str) -> str | None:
-        value = value if value in self._offering else ANY_VALUE
-        if value not in self._ranked:
-            ranked = sorted(
-                self._offering.get(value, ()), key=lambda one: (-self._worth(one, value), self._shuffle_key(one))
-            )
-            self._ranked[value] = iter(ranked)
-        return next((one for one in self._ranked[value] if one not in self.chosen and one not in self._left_out), None)
-
-    def _worth(self, shard_id: str, value: str) -> float:
-        """Clips for a byte. Other values count too, as far as they are scarce and would be taken alongside."""
-        offer = self._offers[shard_id]
-        own = min(offer.clips[value], self._quota.per_shard or _MOST_CLIPS)
-        others = (
-            min(count, own) * min(1, self._totals[value] / self._totals[other])
-            for other, count in sorted(offer.clips.items())
-            if other != value
+        if value not in self._unopened:
+            self._unopened[value] = iter(self._ranking.shards_for(value))
+        return next(
+            (one for one in self._unopened[value] if one not in self.chosen and one not in self._left_out), None
         )
-        return (own + sum(others) / 2) / max(offer.packed_bytes, 1)
 
     def _spread(self, clip_ids: Iterable[str]) -> list[str]:
         """In a seeded order that takes one clip of every episode before a second of any."""
-        seen: Counter[str] = Counter()
-        keys = {}
-        for clip_id in sorted(clip_ids, key=self._shuffle_key):
+        shuffle_key, seen, keys = self._ranking.shuffle_key, Counter[str](), {}
+        for clip_id in sorted(clip_ids, key=shuffle_key):
             seen[uuid := episode_of(clip_id)] += 1
-            keys[clip_id] = seen[uuid], self._shuffle_key(uuid)
+            keys[clip_id] = seen[uuid], shuffle_key(uuid)
         return sorted(keys, key=keys.__getitem__)
-
-    def _shuffle_key(self, name: str) -> str:
-        return digest_bytes(f"{self._quota.seed}:{name}".encode(errors="replace"))

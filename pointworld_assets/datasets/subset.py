@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -21,11 +22,13 @@ from pointworld_assets.datasets.choice import (
 )
 from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.condition import Matches
+from pointworld_assets.datasets.crew import Shards
 from pointworld_assets.datasets.description import Description, Provenance, Report
 from pointworld_assets.datasets.destination import Destination, peek_at_folder
-from pointworld_assets.datasets.limit import Limit, Offered
+from pointworld_assets.datasets.forecast import Known
+from pointworld_assets.datasets.limit import Limit
 from pointworld_assets.datasets.matching import make_request
-from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE
+from pointworld_assets.datasets.quota import CLIPS_PER_EPISODE, Offered
 from pointworld_assets.datasets.recipe import Recipe, SplitListing
 from pointworld_assets.datasets.report import (
     build_report,
@@ -83,6 +86,7 @@ class Subset(Writer):
         self._wanted = dict(sorted(self._wanted.items()))
         self._drawn: dict[str, list[str]] | None = None
         """With a limit: the clips that it takes of each shard that it has opened."""
+        self._limit: Limit | None = None
         self._compared: Matches | None = None
         """With a condition that compares clips: what it gave, once that is decided."""
 
@@ -159,11 +163,12 @@ class Subset(Writer):
         facts = facts.model_copy(update={"clips": labels, "about": account.stored()})
         return Outcome(facts, self.out.size_of(name), failure=failure)
 
-    def _part(self, judged: JudgedShard) -> Part:
+    def _part(self, judged: JudgedShard, drawn: Collection[str] | None = None) -> Part:
         shard, wanted = judged.shard, self._wanted[judged.shard.id]
         clips, matches = self._matches(judged)
         judged = clips.judged
-        drawn = None if self._drawn is None else self._drawn[shard.id]
+        if drawn is None and self._drawn is not None:
+            drawn = self._drawn[shard.id]
         choice = choose(clips, wanted, self.request, matches and matches.values, self._most_missing(shard.id), drawn)
         account = choice.sifted.account(
             choice.labels,
@@ -292,10 +297,16 @@ class Subset(Writer):
         if self._must_compare and not self._compare():
             plan.notes.append(_ALL_WAIT)
             plan.at_once, plan.uploads = len(self._wanted), True
-        guessed = self._rehearse_limit(plan) if request.quota.limit and not self._must_compare else False
+        guessed: list[str] = []
+        if request.quota.limit and not self._must_compare:
+            self._limit = self._new_limit()
+            self._drawn, guessed = self._limit.rehearse()
+        if guessed and self.chunk.of > 1:
+            raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
         for name in self.own_parts():
             self.add_to_plan(plan, name)
-        if guessed:
+        if guessed and self._limit:
+            self._limit.count_what_waits(plan)
             plan.prices = [price._replace(certain=False) for price in plan.prices]
             names = self._wanted.keys() - request.excluded_shards
             plan.worst_case = [one for one in names if not os.path.exists(self.project.home.receipt_path(one, EXPORT))]
@@ -326,7 +337,9 @@ class Subset(Writer):
         if compares:
             self._judge_all_candidates(plan)
         if request.quota.limit:
-            self._draw_limit()
+            limit = self._limit if self._limit and not compares else self._new_limit()
+            limit.draw(plan)
+            self._drawn = limit.chosen
         if compares or request.quota.limit:
             plan = self.new_plan()
             for name in (name for name in self.own_parts() if name not in self.outcomes):
@@ -386,8 +399,7 @@ class Subset(Writer):
 
         def judge(shard_id: str) -> tuple[int | None, ShardFailure | None]:
             try:
-                with self.route.admitting(shard_id, self._price_to_open(shard_id), least=0):
-                    self._judge(shard_id)
+                self._open(shard_id)
             except (PointWorldError, OSError) as error:
                 return None, self.route.blame(shard_id, error)
             return self.route.fetched.get(shard_id), None
@@ -406,6 +418,10 @@ class Subset(Writer):
                 (shard_id for shard_id, failure in failures.items() if failure.is_own),
             )
 
+    def _open(self, shard_id: str) -> JudgedShard:
+        with self.route.admitting(shard_id, self._price_to_open(shard_id), least=0):
+            return self._judge(shard_id)
+
     def _price_to_open(self, shard_id: str) -> list[Price]:
         """Of judging and measuring a shard, with a guess at what it then gives."""
         judged, uuids = self.route.predict(shard_id), self._episodes(shard_id)
@@ -415,23 +431,21 @@ class Subset(Writer):
 
     # A limit
 
-    def _rehearse_limit(self, plan: Plan) -> bool:
-        """Returns whether it had to guess at some shard's clips."""
+    def _new_limit(self) -> Limit:
+        shards = Shards(self._look_up, lambda name: self._offer(self._open(name)), self._part_with, self._write_with)
+        return Limit(self, self.request, self._wanted, self._rules.test_split, shards)
 
-        def known(shard_id: str) -> Offered | None:
-            judged = self.route.predict(shard_id)
-            return self._offer(judged) if judged and self._is_measured(judged) else None
+    def _look_up(self, shard_id: str) -> Known | None:
+        judged = self.route.predict(shard_id)
+        return Known(self._offer(judged), judged.certain) if judged and self._is_measured(judged) else None
 
-        limit = Limit(self, self.request, self._wanted)
-        if (guessed := limit.rehearse(plan, known, self._rules.test_split)) and self.chunk.of > 1:
-            raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
-        self._drawn = limit.chosen
-        return guessed
+    def _part_with(self, shard_id: str, drawn: Collection[str]) -> Part:
+        return self._part(self._judge(shard_id), drawn)
 
-    def _draw_limit(self) -> None:
-        limit = Limit(self, self.request, self._wanted)
-        self._drawn = limit.chosen
-        limit.draw(self._price_to_open, lambda shard_id: self._offer(self._judge(shard_id)))
+    def _write_with(self, shard_id: str, drawn: Collection[str]) -> Outcome:
+        """A worker's own draw has not come to the shard."""
+        self._drawn = (self._drawn or {}) | {shard_id: list(drawn)}
+        return self.fill(shard_id)
 
     def _offer(self, judged: JudgedShard) -> Offered:
         clips, matches = self._matches(judged)

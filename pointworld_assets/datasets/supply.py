@@ -12,12 +12,8 @@ from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.fetching.prices import Price
 from pointworld_assets.fetching.route import Origin, Route
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.training.identity import Labelled
+from pointworld_assets.training.identity import labelled
 from pointworld_assets.training.tars import Payload, digest_payloads
-
-
-def labelled(rows: list[Row]) -> list[Labelled]:
-    return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
 
 
 class Supply:

@@ -24,7 +24,7 @@ from pointworld_assets.datasets.chunks import ALL_CHUNKS, Chunk
 from pointworld_assets.datasets.description import Description, Report, with_instructions
 from pointworld_assets.datasets.destination import Destination, output_folder, peek_at_folder
 from pointworld_assets.datasets.folder import OutputFolder
-from pointworld_assets.datasets.supply import Supply, labelled
+from pointworld_assets.datasets.supply import Supply
 from pointworld_assets.droid.flows import Episode, copy_clips
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -38,6 +38,7 @@ from pointworld_assets.fetching.queue import ShardQueue
 from pointworld_assets.fetching.route import Origin, Route
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.training.actions import ClipActions
+from pointworld_assets.training.identity import labelled
 from pointworld_assets.training.index import MIXTURE
 from pointworld_assets.training.tars import JOINTS_MEMBER, Sample, joints_in, stage_tars
 from pointworld_assets.workspace.errors import PointWorldError, UsageError

@@ -6,7 +6,7 @@ from functools import cached_property
 from pointworld_assets.clips.retired import needs_pruning
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
-from pointworld_assets.clips.waiting import run_owner, waiting_files
+from pointworld_assets.clips.waiting import run_owner, waiting_places
 from pointworld_assets.droid.trajectories import USUAL_TRAJECTORY_BYTES, stated_trajectory
 from pointworld_assets.engine.project import Project
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError
@@ -202,7 +202,7 @@ class Shard(StoredShard):
     @property
     def _has_waiting_clips(self) -> bool:
         is_there = os.path.exists(f"{self.home.root}/{RETIRED}/{self.id}")
-        return is_there and bool(waiting_files(self.home, self.id, run_owner(self.entry)))
+        return is_there and bool(waiting_places(self.home, self.id, run_owner(self.entry)))
 
     def _why_restore_again(self) -> str | None:
         """The steps that read the flows files need not wait for that."""

@@ -62,6 +62,8 @@ class Plan:
     """The commonest `instructions` and `words` among the episodes that match."""
     leaving: int = 0
     """How many clips the output folder would retire."""
+    waiting_bytes: int = 0
+    """How much more than now waits in the home for the end of a draw, beside what is kept."""
 
     @property
     def worst_bytes(self) -> int:
@@ -88,7 +90,7 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         passing = [price.passing_bytes + price.keep_bytes * self.uploads for price in self.prices]
-        lasting = self.recording_bytes if self.uploads else self.keep_bytes
+        lasting = max(0, (self.recording_bytes if self.uploads else self.keep_bytes) + self.waiting_bytes)
         return int(_TO_SPARE * (lasting + sum(sorted(passing)[-self.at_once :])))
 
     @cached_property
@@ -98,7 +100,8 @@ class Plan:
         disk = peak, free_space(self.output or home), "is free on the disk"
         if self.output and peak <= disk[1]:  # Downloads land in the home, which may be on another disk.
             passing = sorted(price.passing_bytes for price in self.prices if price.fetch_bytes)
-            disk = sum(passing[-self.at_once :]) + self.recording_bytes, free_space(home), "is free on the home's disk"
+            waiting = max(0, self.keep_bytes + self.waiting_bytes) if self.waiting_bytes else self.recording_bytes
+            disk = sum(passing[-self.at_once :]) + waiting, free_space(home), "is free on the home's disk"
         return [
             f"`{self.command}` does not fit: it needs about {format_bytes(needed)}, and {format_bytes(room)} {what}."
             for needed, room, what in (disk, (peak, Budget(self.project, self.output).left(), "is left of DISK_BUDGET"))

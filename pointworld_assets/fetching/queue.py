@@ -52,7 +52,7 @@ class ShardQueue:
             downloads = shard_id in self._downloads
             if downloads and self.cause:
                 reason = f"not started, since it would fail as another shard did: {self.cause}"
-            elif downloads and running and self._goes_one_by_one():
+            elif downloads and running and self.goes_one_by_one():
                 return None
             elif not (reason := self._why_no_room(shard_id, running)):
                 return self._pending.popleft()
@@ -61,7 +61,7 @@ class ShardQueue:
             self.held_back.append(ShardOutcome(self._pending.popleft(), reason, waiting=True))
         return None
 
-    def _goes_one_by_one(self) -> bool:
+    def goes_one_by_one(self) -> bool:
         """A mistake in a new measurement should cost one download."""
         return any(is_untried_measurement(self._project.home, step) for step in self._project.steps.values())
 
@@ -90,8 +90,8 @@ class RunQueue(ShardQueue):
         is_held = hold and not hold.measurement and hold.time >= self._began
         return bool(is_held and shard.needs_download and not failed_attempt(shard, RESTORE))
 
-    def _goes_one_by_one(self) -> bool:
-        return self._project.settings.keep == "tables" and super()._goes_one_by_one()
+    def goes_one_by_one(self) -> bool:
+        return self._project.settings.keep == "tables" and super().goes_one_by_one()
 
     def _why_no_room(self, shard_id: str, running: Collection[str]) -> str:
         shard, *others = (Shard(self._project, one) for one in (shard_id, *running))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.places import ClipFile, FlowsFile
-from pointworld_assets.clips.staged import ReadyTars
+from pointworld_assets.clips.staged import ReadyTars, thin_waiting
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.clips.waiting import delete_retired, fetched_files, waiting_files, waiting_tars
+from pointworld_assets.clips.waiting import drop_waiting, fetched_files, waiting_places, waiting_tars
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.engine.access import clip_rows
@@ -32,7 +32,7 @@ from pointworld_assets.steps.measurement import require_measurable
 from pointworld_assets.steps.passage import Keeping, Labels, pass_shard
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.training.identity import Labelled
+from pointworld_assets.training.identity import Labelled, labelled
 from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.errors import AllowanceError, MeasurementError, PointWorldError, ReadOnlyHomeError
 from pointworld_assets.workspace.files import digest_value, require_free_space
@@ -185,10 +185,22 @@ class Route:
 
     def release(self, shard_id: str, but: Collection[str] = ()) -> None:
         """Delete the shard's files that waited for this output, except those with the clips or episodes in `but`."""
-        if self._home.writable and waiting_files(self._home, shard_id, self._owner, but):
+        if self._home.writable and waiting_places(self._home, shard_id, self._owner, but):
             with self._home.lock(shard_id):
-                self.budget.take_back(sum(map(delete_retired, waiting_files(self._home, shard_id, self._owner, but))))
+                self.budget.take_back(drop_waiting(self._home, shard_id, self._owner, but))
         self.fetched.pop(shard_id, None)
+
+    def thin(self, shard_id: str, rows: list[Row], but: Collection[str] = ()) -> None:
+        """As `release`, but the clips of these rows go on waiting."""
+        size = sum(row["size"] for row in rows)
+        with self.budget.writing(shard_id, size), self._home.lock(shard_id):
+            thin_waiting(self._home, shard_id, self._owner, labelled(rows), but)
+
+    def waiting_clips(self, shard_id: str) -> int:
+        return sum(len(file.clip_ids()) for file in waiting_places(self._home, shard_id, self._owner))
+
+    def waiting_bytes(self) -> int:
+        return sum(file.path.stat().st_size for file in waiting_places(self._home, "*", self._owner))
 
     def ready_tars(self, shard_id: str, rows: Iterable[Labelled], tar_size: int) -> ReadyTars | None:
         return ReadyTars.find(self._home, shard_id, self._owner, rows, tar_size)

@@ -4,8 +4,9 @@ Each sample has a number, and the id is a hash of their sum. So their order and 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_intdigest
 
@@ -15,6 +16,11 @@ from pointworld_assets.workspace.errors import DamagedError
 ID = re.compile("[0-9a-f]{16}")
 Labelled = tuple[str, str, str | None]
 """A sample's split, key and digest."""
+
+
+def labelled(rows: Iterable[Mapping[str, Any]]) -> list[Labelled]:
+    """From rows of `clips.parquet`."""
+    return [(row["split"], row["clip_id"], row["clip_digest"]) for row in rows]
 
 
 def id_of_samples(samples: Iterable[Labelled]) -> str | None:

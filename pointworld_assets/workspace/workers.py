@@ -101,8 +101,8 @@ def read_ahead(blocks: Generator[bytes, None, None], depth: int = 4) -> Generato
 
 
 def in_workers(
-    work: Callable[[str, Listener], R], take: Callable[[Collection[str]], str | None], workers: int, listener: Listener
-) -> Iterator[tuple[str, R]]:
+    work: Callable[[T, Listener], R], take: Callable[[Collection[T]], T | None], workers: int, listener: Listener
+) -> Iterator[tuple[T, R]]:
     """Yields each task with its result as it ends. With no workers, the caller's own process does the work.
 
     `take` is told which tasks are running, and gives the next one, or None if none may start now.
@@ -114,7 +114,7 @@ def in_workers(
             yield task, work(task, listener)
         return
     context = multiprocessing.get_context("fork")
-    reports, running = context.SimpleQueue(), dict[Future[R], str]()
+    reports, running = context.SimpleQueue(), dict[Future[R], T]()
     others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(workers, context, _start_worker, (work, reports, os.getpid())) as pool:
         try:
@@ -173,15 +173,15 @@ class _Relay(Listener):
         self._reports.put(("say", message))
 
 
-_worker: tuple[Callable[[str, Listener], Any], Listener]
+_worker: tuple[Callable[[Any, Listener], Any], Listener]
 
 
-def _start_worker(work: Callable[[str, Listener], Any], reports: Any, parent: int) -> None:
+def _start_worker(work: Callable[[Any, Listener], Any], reports: Any, parent: int) -> None:
     global _worker
     _follow_parent(parent)
     _worker = work, _Relay(reports)
 
 
-def _do(task: str) -> Any:
+def _do(task: object) -> Any:
     work, listener = _worker
     return work(task, listener)
