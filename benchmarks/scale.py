@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
+from random import Random
 
 import dagster as dg
 
@@ -39,6 +40,15 @@ def put(path, content=b""):
     return len(content), digest_bytes(content)
 
 
+def cameras_file(spec):
+    """Of the release's size, about 2 kB."""
+    rng = Random(spec.number)
+    poses = {serial: {"optimized_extrinsics": [[rng.random() for _ in range(4)] for _ in range(4)]} for serial in "12"}
+    summary = {"initial_loss": 0.2, "final_loss": 0.05, **{f"loss_{n}": rng.random() for n in range(20)}}
+    document = {"uuid": spec.uuid, "scene_path": spec.folder, "optimization_summary": summary, **poses}
+    return json.dumps(document, indent=2).encode()
+
+
 def write_source(folder, times=1):
     """The manifest, the cameras and the instructions of a release of the real shape and sizes, with no shard."""
     shards = real_shards(EPISODES * times, SHARDS * times, frames=66)
@@ -60,7 +70,7 @@ def write_source(folder, times=1):
         folder / "hub" / MANIFEST_PATH,
         json.dumps({"schema": "pointworld_droid_flow_shards_v1", "shards": entries}).encode(),
     )
-    write_package(folder / "hub", CAMERAS, ((cameras_name(spec.uuid), b"{}") for spec in specs))
+    write_package(folder / "hub", CAMERAS, ((cameras_name(spec.uuid), cameras_file(spec)) for spec in specs))
     write_annotations(folder, specs)
     tests = [clip for spec in specs for clip in spec.clip_ids][::10]
     put(folder / "split.json", json.dumps({"schema_version": "wds_manifest.v1", "test_clip_keys": tests}).encode())

@@ -14,7 +14,7 @@ from pointworld_assets.datasets.fetched import fetch_episode
 from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.datasets.recipe import Listed, Recipe
 from pointworld_assets.datasets.report import describe_missing
-from pointworld_assets.droid.calibration import Calibration, cameras_name, read_calibration
+from pointworld_assets.droid.calibration import Calibration, read_calibration
 from pointworld_assets.droid.flows import Clip, Episode
 from pointworld_assets.droid.ids import episode_in, parse_clip_id
 from pointworld_assets.engine.access import open_episode
@@ -82,7 +82,7 @@ class Dataset:
             return stored_calibration(self._snapshot, self.shard_of(uuid), self.episode(uuid))
         self.shard_of(uuid)
         try:
-            return read_calibration(self._home.root / cameras_name(uuid))
+            return read_calibration(self._home.root, uuid)
         except FileNotFoundError:
             raise PointWorldError(f"{uuid} has no cameras file in {self._home.root}.") from None
 

@@ -23,7 +23,7 @@ from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import SNAPSHOTS, BlobWriter, Snapshot, Version, list_versions, version_name
 from pointworld_assets.clips.stored import EXPORT, GATE, SCAN, StoredShard, scan_name
 from pointworld_assets.clips.verdict import MISFITS, KnownMisfits, Verdict
-from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.calibration import read_calibration
 from pointworld_assets.droid.fields import count_idle_frames
 from pointworld_assets.droid.ids import clip_id_in, clip_order, episode_of
 from pointworld_assets.droid.judging import GateFacts, align
@@ -367,7 +367,7 @@ def upgraded_row(home: Home, row: Row) -> Row:
     """A part's first rows had no scene path."""
     if "scene_path" not in row:
         with suppress(DamagedError, FileNotFoundError):
-            return row | {"scene_path": read_calibration(home.root / cameras_name(row["episode_uuid"])).scene_path}
+            return row | {"scene_path": read_calibration(home.root, row["episode_uuid"]).scene_path}
     return row
 
 

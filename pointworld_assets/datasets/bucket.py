@@ -259,7 +259,7 @@ class _Upload(Staging):
 
     def publish(self) -> None:
         for name in [*self._sent, *self._staged]:
-            self._target.put(name, self._staged.get(name), *self.outputs[name])
+            self._target.put(name, self.staged(name) if name in self._staged else None, *self.outputs[name])
         super().publish()
 
     def __exit__(self, error_type: object = None, *rest: object) -> None:

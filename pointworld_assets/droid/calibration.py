@@ -40,15 +40,18 @@ def cameras_digest(episodes: list[str], digests: Mapping[str, str]) -> str:
     return digest_value([[episode, digests.get(cameras_name(episode))] for episode in episodes])
 
 
-def read_calibration(path: Path) -> Calibration:
+def read_calibration(root: Path, uuid: str, with_poses: bool = True) -> Calibration:
+    """From the home at `root`. The poses take most of the time."""
     try:
-        document = json.loads(path.read_bytes())
+        with open(f"{root}/{cameras_name(uuid)}", "rb", buffering=0) as file:
+            document = json.loads(file.read())
         if not isinstance(document, dict):
             raise ValueError("it is no JSON object")
     except (ValueError, RecursionError) as error:
-        raise DamagedError(f"{path.name} is not a readable cameras file ({error})") from error
+        raise DamagedError(f"{uuid}_cameras.json is not a readable cameras file ({error})") from error
     summary = document.get("optimization_summary")
-    poses = {encodable(key): _extrinsic(value) for key, value in sorted(document.items()) if isinstance(value, dict)}
+    cameras = sorted(document.items()) if with_poses else ()
+    poses = {encodable(key): _extrinsic(value) for key, value in cameras if isinstance(value, dict)}
     return Calibration(
         scene_path=encodable(str(document.get("scene_path") or "")),
         succeeded=bool(document.get("optimization_success")),

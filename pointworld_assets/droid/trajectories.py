@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.calibration import read_calibration
 from pointworld_assets.droid.ids import episode_path
 from pointworld_assets.droid.recording import Recording, read_recording
 from pointworld_assets.transfer.bucket_clients import EXTRAS
@@ -47,7 +47,7 @@ def trajectory_name(scene_path: str) -> str | None:
 def stated_trajectory(root: Path, uuid: str) -> str | None:
     """As the episode's cameras file has it. The gate goes by the flows file."""
     with suppress(DamagedError, FileNotFoundError):
-        return trajectory_name(read_calibration(root / cameras_name(uuid)).scene_path)
+        return trajectory_name(read_calibration(root, uuid, with_poses=False).scene_path)
     return None
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from pointworld_assets.clips.known_folders import make_definition_folders
 from pointworld_assets.clips.stored import RESTORE, SCAN
-from pointworld_assets.droid.calibration import CAMERAS_FILE, cameras_digest, cameras_name, read_calibration
+from pointworld_assets.droid.calibration import CAMERAS_FILE, cameras_digest, read_calibration
 from pointworld_assets.droid.ids import SHARD, lab_of
 from pointworld_assets.droid.manifest import (
     CAMERAS,
@@ -42,6 +42,7 @@ from pointworld_assets.workspace.text import format_bytes
 
 CODE_VERSION = 1
 _KEPT = {RESTORE, SCAN}
+_QUICKLY_PINNED = 5000
 _MOST_CAMERAS_BYTES = 4_000_000_000
 
 
@@ -141,6 +142,8 @@ def _fetch_release(project: Project, inputs: Inputs) -> None:
         raise UsageError(
             f"{project.home.root} holds {held} data and SOURCE does not. Give each its own home, with --home."
         )
+    if (episodes := len(manifest.shard_by_episode)) > _QUICKLY_PINNED:
+        project.listener.say(f"Fetching the cameras files of {episodes:,} episodes, once for this release.")
     cameras = _fetch_cameras(project, revision, package_parts(project, files, CAMERAS))
     with project.home.staging(RELEASE) as staging:
         for path, content in contents.items():
@@ -172,12 +175,13 @@ def _fetch_cameras(project: Project, revision: str, parts: list[RemoteFile]) -> 
 
 def _by_shard(project: Project, manifest: Manifest, cameras: Receipt) -> dict[str, CamerasOfShard]:
     digests = {name: digest for name, (_, digest) in cameras.outputs.items()}
-    summary = {}
-    for entry in manifest.shards:
+    summary, size, progress = {}, cameras.size, project.progress("reading the cameras")
+    for done, entry in enumerate(manifest.shards, 1):
         successes = 0
         for episode in entry.episodes:
             with suppress(DamagedError, FileNotFoundError):  # The calibration check reports these.
-                successes += "/success/" in read_calibration(project.home.root / cameras_name(episode)).scene_path
+                successes += "/success/" in read_calibration(project.home.root, episode, with_poses=False).scene_path
+        progress(size * done // len(manifest.shards), size)
         summary[entry.shard_id] = CamerasOfShard(digest=cameras_digest(entry.episodes, digests), successes=successes)
     return summary
 

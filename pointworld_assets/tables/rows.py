@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pointworld_assets.droid.calibration import cameras_name, read_calibration
+from pointworld_assets.droid.calibration import read_calibration
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.droid.judging import allows_export
 from pointworld_assets.droid.scan import EpisodeScan
@@ -29,7 +29,7 @@ def camera_rows(root: Path, shard_id: str, episodes: Iterable[str]) -> tuple[lis
     rows, problems = [], []
     for episode in episodes:
         try:
-            calibration = read_calibration(root / cameras_name(episode))
+            calibration = read_calibration(root, episode)
         except (DamagedError, FileNotFoundError) as error:
             problems.append((episode, str(error) if isinstance(error, DamagedError) else "it has no cameras file"))
             continue

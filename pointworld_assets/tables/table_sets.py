@@ -129,11 +129,11 @@ def inventory_file(home: Home, store: Store) -> Path | None:
 
 
 def _row(home: Home, shard_id: str, uuid: str) -> Row:
-    from pointworld_assets.droid.calibration import cameras_name, read_calibration
+    from pointworld_assets.droid.calibration import read_calibration
 
     row: Row = {"episode_uuid": uuid, "shard_id": shard_id, "lab": lab_of(uuid), "date": date_of(uuid)}
     with suppress(DamagedError, FileNotFoundError):  # The `cameras` step reports these.
-        calibration = read_calibration(home.root / cameras_name(uuid))
+        calibration = read_calibration(home.root, uuid, with_poses=False)
         row |= {"scene_path": calibration.scene_path or None, "final_loss": calibration.final_loss}
         if tail := episode_path(calibration.scene_path):
             row |= {"episode_path": tail, "success": {"success": True, "failure": False}.get(tail.split("/")[1])}

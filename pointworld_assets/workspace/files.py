@@ -4,6 +4,7 @@ Receipts use XXH3-128, which finds damage at many times the speed of SHA-256. Th
 check: package parts and snapshot blobs.
 """
 
+import ctypes
 import errno
 import fcntl
 import json
@@ -39,7 +40,9 @@ _LITTER = {
     "lost+found",
 }
 _SYNC_THREADS = 4
-_MOST_PENDING_SYNCS = 256
+_MOST_SINGLE_SYNCS = 1000
+"""Past so many files, syncing their whole filesystem once costs less."""
+_SYNCFS = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
 
 
 def digest_bytes(content: Bytes) -> str:
@@ -93,7 +96,7 @@ def tree_size(folder: Path | str, but: tuple[str, ...] = ()) -> int:
 class UncachedFile:
     """Fills one aligned buffer while the other is written. Where direct writes are refused, it makes plain ones."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         with suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _DIRECT)
@@ -144,9 +147,9 @@ def _aligned_buffer() -> memoryview:
 
 
 class StagedFile:
-    """A file being written, hashed as it goes."""
+    """A file being written, hashed as it goes. An error names its target."""
 
-    def __init__(self, path: Path, target: Path, cached: bool) -> None:
+    def __init__(self, path: str, target: str, cached: bool) -> None:
         self._file = open(path, "wb") if cached else UncachedFile(path)  # noqa: SIM115 - `Staging.open` closes it
         self._target = target
         self.digest = xxh3_128()
@@ -166,7 +169,7 @@ class StagedFile:
             raise self._naming_target(error) from error
 
     def _naming_target(self, error: OSError) -> OSError:
-        return OSError(error.errno, error.strerror, str(self._target))
+        return OSError(error.errno, error.strerror, self._target)
 
 
 class Staging:
@@ -178,8 +181,10 @@ class Staging:
         self.outputs: Outputs = {}
         self.durable = True
         """If false, files are published unsynced, and a crash of the machine may leave them wrong."""
-        self._staged: dict[str, Path] = {}
+        self._staged: dict[str, str] = {}
+        """As text, since a release has tens of thousands of small files."""
         self._syncs: deque[Future[None]] = deque()
+        self._has_unsynced = False
         # Each file is synced while the next is produced.
         self._syncer = ThreadPoolExecutor(_SYNC_THREADS)
 
@@ -197,7 +202,7 @@ class Staging:
 
     @contextmanager
     def open(self, name: str, cached: bool = True) -> Iterator[StagedFile]:
-        file = StagedFile(self._reserve(name), self.root / name, cached)
+        file = StagedFile(self._reserve(name), f"{self.root}/{name}", cached)
         try:
             yield file
         finally:
@@ -211,7 +216,7 @@ class Staging:
     @contextmanager
     def path(self, name: str) -> Iterator[Path]:
         """A path to fill, for libraries that open their own files."""
-        path = self._reserve(name)
+        path = Path(self._reserve(name))
         yield path
         self._finish(name, path.stat().st_size, digest_file(path))
 
@@ -226,44 +231,47 @@ class Staging:
         return True
 
     def staged(self, name: str) -> Path:
-        return self._staged[name]
+        return Path(self._staged[name])
 
     def rename(self, name: str, new_name: str) -> None:
         self._staged[new_name] = self._staged.pop(name)
 
     def discard(self, name: str) -> None:
         """Delete a staged file. Its size and digest stay in `outputs`."""
-        self._staged.pop(name).unlink()
+        os.unlink(self._staged.pop(name))
 
     def sync(self) -> None:
         while self._syncs:
             self._syncs.popleft().result()
+        if self._has_unsynced:
+            _sync_filesystem(self.folder)
+            self._has_unsynced = False
 
     def publish(self) -> None:
         """Move what is staged into place, in the order it was opened."""
         self.sync()
-        folders = {(self.root / name).parent for name in self._staged}
+        folders = [self.root / name for name in set(map(os.path.dirname, self._staged))]
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)
         for name, path in self._staged.items():
-            move_file(path, self.root / name)
+            move_file(path, f"{self.root}/{name}")
         self._staged.clear()
         for folder in folders:
             _sync(folder)
 
-    def _reserve(self, name: str) -> Path:
+    def _reserve(self, name: str) -> str:
         if name in self._staged:  # It may be a link, and writing to that would change the original.
             self.sync()
-            self._staged[name].unlink(missing_ok=True)
+            self.staged(name).unlink(missing_ok=True)
         # No glob for tars or tables matches it, and a second writer of a lone file cannot publish it.
-        return self._staged.setdefault(name, self.folder / f"{os.urandom(8).hex()}.partial")
+        return self._staged.setdefault(name, f"{self.folder}/{os.urandom(8).hex()}.partial")
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         self.outputs[name] = (size, digest)
-        if self.durable:
+        if self.durable and len(self.outputs) > _MOST_SINGLE_SYNCS and _SYNCFS:
+            self._has_unsynced = True
+        elif self.durable:
             self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
-        if len(self._syncs) > _MOST_PENDING_SYNCS:
-            self._syncs.popleft().result()
 
 
 def clear_staging(folder: Path) -> None:
@@ -324,21 +332,31 @@ def require_free_space(folder: Path, needed: int, purpose: str) -> None:
         )
 
 
-def move_file(path: Path, target: Path) -> None:
+def move_file(path: Path | str, target: Path | str) -> None:
     try:
         os.replace(path, target)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
         # The target's folder is a link to another disk.
-        with staging_beside(target) as staging:
-            with staging.path(target.name) as copy:
+        with staging_beside(Path(target)) as staging:
+            with staging.path(Path(target).name) as copy:
                 shutil.copyfile(path, copy)
             staging.publish()
-        path.unlink()
+        os.unlink(path)
 
 
-def _sync(path: Path) -> None:
+def _sync_filesystem(folder: Path) -> None:
+    assert _SYNCFS
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if _SYNCFS(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
