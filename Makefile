@@ -51,6 +51,6 @@ lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/lint-imports
 
 # Needs zstd, aria2, 25 GB of disk and an idle machine. `make bench BENCH=loader` runs one.
-BENCH ?= chain network loader model_inputs bucket snapshots handing_on scale real_shape
+BENCH ?= chain network quotas commands loader model_inputs bucket snapshots handing_on scale real_shape
 bench: .venv/installed-bench .venv/installed-dev .venv/seaweedfs
 	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit 1; done

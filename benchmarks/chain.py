@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from benchmarks.common import COMMAND, CORES, DATA, clear, environment, heading, measure, release, spread, tree_bytes
+from pointworld_assets.demo.episodes import EpisodeSpec
+from pointworld_assets.demo.replica import write_release
 
 OUT = DATA / "out"
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
@@ -33,7 +35,8 @@ def in_turns(contenders):
             results[name].append(contender())
     for name, runs in results.items():
         cpu = statistics.median(run.cpu_seconds for run in runs)
-        print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU")
+        most = max(run.peak_megabytes for run in runs)
+        print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU, {most:.0f} MB")
     took = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
     print(f"  subset takes {took['subset'] / took['KEEP=training']:.2f} times as long as KEEP=training", flush=True)
     return took
@@ -70,8 +73,17 @@ def speed(source):
         print(f"  KEEP=all takes {took['KEEP=all'] / took['floor']:.2f} times the floor", flush=True)
 
 
+def long_episodes():
+    """Some are just small enough to be read in memory, and one is three times that."""
+    folder = DATA / "long-episodes"
+    if not (folder / "hub/droid/flows-fs-optimized/_shards_manifest.json").exists():
+        frames = [101, 101, 301, 101, 101, 101]
+        write_release(folder, [[EpisodeSpec("Synth", n, frames=f, tracks=26_600) for n, f in enumerate(frames)]])
+    return folder
+
+
 def memory():
-    for source in (release("small-shard", 1, 1), release("large-shard", 1, 10)):
+    for source in (release("small-shard", 1, 1), release("large-shard", 1, 10), long_episodes()):
         clear(OUT)
         print(f"a shard of {shard_sizes(source)[0] / 1e9:.2f} GB: largest process {ours(source).peak_megabytes:.0f} MB")
 

@@ -56,20 +56,23 @@ class Measured:
     cpu_seconds: float
     peak_megabytes: float
     """Of the largest single process."""
+    written_bytes: int
+    """As the kernel counts them, also those of files that were deleted before they reached the disk."""
 
 
-def measure(command, sync=False, **options):
+def measure(command, sync=False, status=(0,), **options):
     began = time.perf_counter()
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **options
     ) as process:
         errors = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        _, ended, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(ended) not in status:
         raise SystemExit(f"{command} failed:\n{errors.decode()}")
     if sync:
         os.sync()
-    return Measured(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
+    seconds = time.perf_counter() - began
+    return Measured(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, 512 * usage.ru_oublock)
 
 
 def timed(function):

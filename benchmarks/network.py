@@ -22,9 +22,9 @@ open(sys.argv[1], "w").write(open("/proc/self/status").read())
 
 
 @contextmanager
-def throttled_hub(release_folder):
+def throttled_hub(release_folder, rate=10e6):
     with Server(release_folder / "hub") as hub, Cdn(release_folder / "hub") as cdn:
-        hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, 10e6
+        hub.cdn, hub.delay, cdn.delay, cdn.rate = cdn, 0.05, 0.05, rate
         with mock.patch.dict(os.environ, HF_ENDPOINT=hub.url, NO_PROXY="127.0.0.1"):
             yield cdn
         assert not cdn.refused

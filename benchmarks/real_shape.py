@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import replace
 from random import Random
 
+from benchmarks.chain import ROUNDS
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, tree_bytes
 from benchmarks.scale import write_source
 from pointworld_assets.workspace.text import format_bytes
@@ -23,6 +24,18 @@ SEARCHES = 10
 RECORDINGS = "http://127.0.0.1:9"
 
 
+def planning(folder, env):
+    def dry_run(quota, *options):
+        return measure([*COMMAND, "subset", "--find", "true", *quota.split(), "--dry-run", *options], env=env)
+
+    first = [dry_run(QUOTAS[3], "--home", folder / f"home-{number}") for number in range(ROUNDS)]
+    print(f"the first dry run: {spread([one.seconds for one in first])}", end="; ")
+    print(f"{spread([one.cpu_seconds for one in first])} of CPU")
+    dry_run("")
+    for quota in (QUOTAS[3], "--limit 15000 --balance date", "--limit 2000 --balance episode_uuid"):
+        print(f"a later one, of {quota}: {spread([dry_run(quota).seconds for _ in range(ROUNDS)])}", flush=True)
+
+
 def prices():
     folder = DATA / "real-shape"
     clear(folder)
@@ -31,6 +44,7 @@ def prices():
     split = {"schema_version": "wds_manifest.v1", "test_clip_keys": Random(0).sample(clip_ids, len(clip_ids) // 10)}
     (folder / "split.json").write_text(json.dumps(split))
     env = environment(folder, folder / "home", trajectories=RECORDINGS, annotations=folder, split=folder / "split.json")
+    planning(folder, env)
     for quota in QUOTAS:
         plans = []
         for search in range(SEARCHES):

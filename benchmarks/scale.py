@@ -1,14 +1,16 @@
 """`status`, `plan`, sensor ticks and queries on a home of the release's size, or of a multiple given as argument.
 
 Every shard is done, which is the slowest case. Restoring that much is out of the question, so the home is made
-of real receipts and tables around empty stand-ins for the flows files, trajectories and tars.
+of real receipts, scans and tables around empty stand-ins for the flows files, trajectories and tars.
 """
 
 import json
 import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from random import Random
 
@@ -16,15 +18,19 @@ import dagster as dg
 
 from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, spread, timed
 from pointworld_assets import build_definitions
+from pointworld_assets.clips.stored import scan_name
+from pointworld_assets.demo.episodes import EpisodeSpec, SyntheticEpisode
 from pointworld_assets.demo.replica import STRAY_FILE, write_annotations, write_package
 from pointworld_assets.droid.calibration import cameras_name
 from pointworld_assets.droid.manifest import CAMERAS, FLOWS, MANIFEST_PATH, flows_name
+from pointworld_assets.droid.scan import EpisodeFile, ShardScan, scan_episode
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps import STEPS, open_project
 from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.rows import gated_rows
 from pointworld_assets.workspace.files import digest_bytes, digest_value, stamp
 from pointworld_assets.workspace.home import Receipt, table_name
 from tests.real_shape import EPISODES, PACKED_BYTES, RESTORED_BYTES, SHARDS, real_shards
@@ -77,22 +83,47 @@ def write_source(folder, times=1):
     return shards
 
 
+@cache
+def scanned_episode():
+    spec = EpisodeSpec("Synth", 0, frames=66, tracks=26_600)
+    with tempfile.TemporaryDirectory() as folder:
+        SyntheticEpisode(spec).write_flows(path := Path(folder, "flows.h5"))
+        return scan_episode(EpisodeFile(path, spec.uuid))
+
+
+def scan_of(spec):
+    """A real scan, under this episode's names."""
+
+    def renamed(number, clip, clip_id):
+        measures = clip.measures | {"grasps": number % 3, "gripper_path_m": spec.number % 89 / (number + 100)}
+        return clip.model_copy(update={"id": clip_id, "measures": measures, "digest": digest_value(clip_id)[:16]})
+
+    scan = scanned_episode()
+    clips = list(map(renamed, range(CLIPS_PER_EPISODE), scan.clips, spec.clip_ids))
+    return scan.model_copy(update={"uuid": spec.uuid, "task": spec.task, "scene_path": spec.folder, "clips": clips})
+
+
 def pretend_done(project, shard_id, specs):
     root, raw = project.home.root, Path(project.settings.trajectories)
-    rows = [
-        {"clip_id": clip, "episode_uuid": spec.uuid, "shard_id": shard_id, "lab": spec.lab, "task": spec.task}
-        | {"grasps": n % 3, "gripper_path_m": spec.number % 89 / (n + 100), "usable": True}
-        for spec in specs
-        for n, clip in enumerate(spec.clip_ids)
+    scans = [scan_of(spec) for spec in specs]
+    alignment = [
+        {"clip_id": clip.id, "episode_uuid": scan.uuid, "shard_id": shard_id, "verdict": "fits", "stride": 2}
+        | {"trajectory_rows": list(range(2 * clip.start, 2 * clip.end, 2)), "reason": None, "idle_frames": 0}
+        for scan in scans
+        for clip in scan.clips
     ]
+    tables = gated_rows(shard_id, scans, alignment, [], project.fetch_split(), project.settings)
+    rows = tables["clips"]
     seen = {}
     for name in (f"{spec.folder}/trajectory.h5" for spec in specs):
         _, digest = put(raw / name)
         seen[name] = [*stamp(raw / name), digest]
     files = {
         "shard": dict.fromkeys((flows_name(spec.uuid) for spec in specs), b""),
-        **{name: {table_name(name, shard_id): encode_table(name, [])} for name in ("cameras", "alignment")},
-        "clips": {table_name("clips", shard_id): encode_table("clips", rows)},
+        "cameras": {table_name("cameras", shard_id): encode_table("cameras", [])},
+        "scan": {scan_name(shard_id): ShardScan(episodes=scans).to_bytes()},
+        "alignment": {table_name("alignment", shard_id): encode_table("alignment", alignment)},
+        "clips": {table_name(name, shard_id): encode_table(name, of_table) for name, of_table in tables.items()},
         "training_shards": {f"wds/{folder}/{shard_id}-{n}": b"" for folder in ("train", "index") for n in range(5)},
     }
     entry = project.manifest.entry(shard_id)
@@ -125,25 +156,29 @@ def pretend_done(project, shard_id, specs):
             put(Path(project.home.receipt_path(shard_id, f"spare/{step}")), receipt.to_bytes())
 
 
-def bench(times):
+def finished_home(times):
+    """It also puts the home's settings into this process's environment."""
     folder = DATA / f"scale-{times}"
     os.environ.update(environment(folder, folder / "home", split=folder / "split.json", annotations=folder))
     project = open_project()
-    if not (folder / "home/dagster").exists():  # It takes minutes to write, so it is kept.
+    if not (folder / "finished").exists():  # It takes minutes to write, so it is kept.
         clear(folder)
         shards = write_source(folder, times)
         pin_release(project)
         for shard_id, specs in shards.items():
             pretend_done(project, shard_id, specs)
+        (folder / "finished").touch()
+    return folder
+
+
+def bench(times):
+    finished_home(times)
+    project = open_project()
     assert {state.state for state in survey(project)} == {"done"}
     os.sync()
     print(f"{SHARDS * times:,} shards, {EPISODES * times:,} episodes, {EPISODES * times * CLIPS_PER_EPISODE:,} clips")
     print(f"  the first search, which builds inventory: {measure([*COMMAND, 'query', SEARCH]).seconds:.2f} s")
-    quota = ["subset", "--limit=2000", "--per-episode=4", "--balance=lab", "--dry-run", "--find"]
-    clear(folder / "new-home")
-    new_home = ["--home", str(folder / "new-home")]
     for name, command in {
-        "planning a quota over all episodes": [*quota, "true", *new_home],
         "status": ["status"],
         "plan": ["plan"],
         "query": ["query", QUERY],

@@ -25,6 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _CALLERS = ("POINTWORLD_", "HF_", "DAGSTER_", "AWS_", "GOOGLE_", "FSSPEC_")
+_MEMORY = "/dev/shm"
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -32,6 +33,15 @@ def pytest_configure():
     # A loader's threads may still be reading when its test has ended, so these hold between the tests too.
     os.environ.update(NO_CLOUD)
     offline.refuse_other_hosts()
+    if _has_room_in_memory():  # Syncing costs nothing there.
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY)
+
+
+def _has_room_in_memory():
+    if not os.access(_MEMORY, os.W_OK):
+        return False
+    found = os.statvfs(_MEMORY)
+    return found.f_bavail * found.f_frsize > 6e9 and not found.f_flag & os.ST_NOEXEC
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +60,10 @@ def own_environment(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def shortcuts(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        take_shortcuts(patch, tmp_path_factory.mktemp("shortcuts"))
+        own = tmp_path_factory.getbasetemp()
+        shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "episodes"
+        shared.mkdir(exist_ok=True)
+        take_shortcuts(patch, tmp_path_factory.mktemp("shortcuts"), shared)
         yield
 
 

@@ -29,3 +29,16 @@ def watch_disk(world, *folders):
     with mock.patch.object(StagedFile, "close", closing):
         yield sizes
     sizes.append(stored_bytes(world, *folders))
+
+
+@contextmanager
+def watch_writes():
+    """Gives the size of each file that this process writes."""
+    sizes, close = [], StagedFile.close
+
+    def closing(file):
+        close(file)
+        sizes.append(file.size)
+
+    with mock.patch.object(StagedFile, "close", closing):
+        yield sizes

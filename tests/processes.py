@@ -13,7 +13,16 @@ from pointworld_assets import cli
 from pointworld_assets.workspace.files import StagedFile
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["pointworld_assets.cli.app", "pointworld_assets.orchestration.runner"])
+_processes.set_forkserver_preload(
+    [
+        "pytest",
+        "pandas",
+        "pointworld_assets.making",
+        "pointworld_assets.cli.app",
+        "pointworld_assets.orchestration.runner",
+        __name__,
+    ]
+)
 
 
 class Command:

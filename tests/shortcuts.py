@@ -1,10 +1,10 @@
 """Spares the tests work that they would repeat with the same result. A command in its own process takes no shortcut."""
 
 import gc
+import os
 import shutil
-import tempfile
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import typer.main
 import typer.testing
@@ -12,28 +12,31 @@ from httpx2._transports import default
 
 from pointworld_assets.demo.episodes import SyntheticEpisode
 from pointworld_assets.orchestration import instance
+from pointworld_assets.workspace.files import digest_value
 
 
-def take_shortcuts(patch, folder):
+def take_shortcuts(patch, folder, shared):
+    """`shared` is a folder of all the session's processes."""
     gc.freeze()
     gc.set_threshold(50_000)
-    patch.setattr("os.fsync", lambda descriptor: None)  # Only a power cut would show the difference.
     patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
     patch.setattr(default, "create_ssl_context", cache(default.create_ssl_context))
-    _draw_each_episode_once(patch, folder)
+    _draw_each_episode_once(patch, shared)
     _create_dagsters_databases_once(patch, folder)
 
 
 def _draw_each_episode_once(patch, folder):
     write_flows = SyntheticEpisode.write_flows
 
-    @cache
-    def drawn(spec):
-        path = Path(tempfile.mkdtemp(dir=folder), "flows.h5")
-        write_flows(SyntheticEpisode(spec), path)
-        return path
+    def copy_of_drawn(episode, path):
+        # Its recording's size and its instructions do not show in a flows file.
+        drawn = folder / digest_value(repr(replace(episode.spec, recording_bytes=0, instructions=())))
+        if not drawn.exists():
+            write_flows(episode, path)
+            os.replace(shutil.copyfile(path, folder / str(os.getpid())), drawn)
+        shutil.copyfile(drawn, path)
 
-    patch.setattr(SyntheticEpisode, "write_flows", lambda episode, path: shutil.copyfile(drawn(episode.spec), path))
+    patch.setattr(SyntheticEpisode, "write_flows", copy_of_drawn)
 
 
 def _create_dagsters_databases_once(patch, folder):

@@ -17,10 +17,11 @@ from dagster._core.scheduler.instigation import (
 )
 
 from pointworld_assets import PointWorldError, build_definitions
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.workspace.home import Home
-from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, tar_keys
+from tests.world import ASSETS, HOSTILE, JITTERY, PLAIN, S0, S1, S2, tar_keys
 
 
 class Daemon:
@@ -214,7 +215,9 @@ def test_launches_stay_within_the_disk_budget_counting_runs_in_flight(world):
 
 
 def test_the_catalog_refreshes_when_something_changed_also_after_a_failure(world):
-    world.build(S1)
+    world.cli("plan")
+    for asset in ASSETS:
+        materialize(world.project(), asset, S1)
     daemon = Daemon()
     assert daemon.tick("catalog_sensor") == [None]
     daemon.launch("refresh_catalog")

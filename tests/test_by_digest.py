@@ -4,9 +4,9 @@ Three rules must hold, by the clips' bytes as `tarfile` and `h5py` read them:
 no write deletes a last copy, no reader gives a misfit, and a folder holds what its table says.
 """
 
-import hashlib
 import json
 import shutil
+import zlib
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +74,7 @@ KILLS = st.sampled_from([0, 0, 0]) | st.integers(1, 150)
 
 
 def digest_of(fields):
-    return hashlib.sha256(repr(sorted((name, bytes(content)) for name, content in fields.items())).encode()).hexdigest()
+    return tuple(sorted((name, len(content), zlib.crc32(content)) for name, content in fields.items()))
 
 
 def in_tars(samples):

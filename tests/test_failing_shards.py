@@ -92,11 +92,15 @@ def test_the_way_past_works_after_the_end_of_the_options(world):
     assert sorted(tar_keys("out")) == clips_of(S0)
 
 
-def test_workers_share_the_count_of_failures(world, hub):
+@pytest.mark.parametrize("quota", [[], ["--limit", 99]])
+def test_workers_share_the_count_of_failures(world, hub, quota):
     world.republish([[replace(MANY[0][0], number=number, frames=11)] for number in range(9)])
     for part in world.hub.glob("*/*/shard-*/*"):
         flip_byte(part)
-    assert "3 shards in a row" in world.cli("subset", "--find", "true", "--out", "out", status=1).stderr
+    assert (
+        "3 shards in a row"
+        in world.cli("subset", "--find", "true", *quota, "--workers", DEFAULT_WORKERS, "--out", "out", status=1).stderr
+    )
     assert 3 <= len(hub.downloads()) <= 2 + DEFAULT_WORKERS
 
 

@@ -111,7 +111,8 @@ def test_what_query_prints_as_csv_reads_back_whole(built, tmp_path, columns):
 
 @pytest.mark.slow
 def test_a_list_at_the_limit_needs_under_2_gb(world):
-    lines = (f"{PLAIN.uuid}-{n}:{n + 12}\n" if n % 2 else f"L{n}{PLAIN.uuid[5:]}-0:11\n" for n in range(3_750_000))
+    uuid = PLAIN.uuid
+    lines = (f"{uuid}-{n}:{n + 12}\n" if n % 2 else f"L{n}{uuid[5:]}-0:11\n" for n in range(3_750_000))
     Path("list.txt").write_text("".join(lines) + PLAIN.clip_ids[0])
     assert 0.9 < Path("list.txt").stat().st_size / lists.MOST_LIST_BYTES < 1
     process = subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out"], stderr=subprocess.PIPE, text=True)

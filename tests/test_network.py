@@ -13,7 +13,7 @@ from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables import splits
 from pointworld_assets.transfer.network import ATTEMPTS
 from pointworld_assets.transfer.sources import RemoteFile
-from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, split_file, tree
+from tests.world import ASSETS, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SETTLED, split_file, tree
 
 PART = f"{S0}/package"
 
@@ -162,7 +162,12 @@ def test_the_papers_split_is_downloaded_once_and_checked(world, serve, tmp_path,
     server.fail("paper", "garble")
     with pytest.raises(PointWorldError, match=r"pinned checksum.*set SPLIT"):
         world.build()
+    assert world.states()[S0] == "missing"
+    server.fail("paper", "garble")
+    with pytest.raises(PointWorldError, match=r"pinned checksum.*set SPLIT"):  # As from the UI, with no `run` before.
+        for asset in ASSETS:
+            materialize(world.project(), asset, S0)
     assert world.states()[S0] == "failed"
     world.build().build()
     assert world.column("SELECT clip_id FROM clips WHERE split = 'test'") == PLAIN.clip_ids[:1]
-    assert len(server.requests) == 2
+    assert len(server.requests) == 3

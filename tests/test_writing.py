@@ -14,6 +14,13 @@ from tests.world import S0, S1
 BUFFER = 8192
 
 
+@pytest.fixture
+def tmp_path():
+    """On the disk, where direct writes must be whole blocks. Other tests may have their files in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("size", [0, 1, 512, BUFFER - 1, BUFFER, 2 * BUFFER, 5 * BUFFER + 77])
 def test_any_size_written_in_any_pieces_arrives_whole_and_only_when_published(tmp_path, monkeypatch, size, cached):

@@ -11,10 +11,12 @@ import tarfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import h5py
 from typer.testing import CliRunner
 
+from pointworld_assets import running
 from pointworld_assets.cli.app import app
 from pointworld_assets.demo.episodes import EpisodeSpec
 from pointworld_assets.demo.replica import write_release
@@ -24,9 +26,8 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
 from pointworld_assets.steps import STEPS, open_project
-from pointworld_assets.steps.release import pin_release
 from pointworld_assets.tables.sql import query
-from pointworld_assets.workspace.errors import BlockedError
+from pointworld_assets.workspace.errors import BlockedError, PointWorldError
 
 HOSTILE_TASK = '=cmd|"/c calc"!A1 <b>bold</b> ![x](http://localhost/x.png) \x1b[31m[red]café'
 PLAIN = EpisodeSpec("Alpha", 0, frames=26, tracks=150, instructions=("Open the drawer", "Pull it out"))
@@ -73,15 +74,21 @@ class World:
         return json.loads(self.cli(*arguments, status=status).stdout)
 
     def build(self, *shard_ids):
-        """What `run` does, without Dagster, for tests that are about something else."""
-        project = self.project()
-        pin_release(project)
-        for shard_id in shard_ids or project.manifest.entries:
+        """`run`, without Dagster. A shard that fails raises its error, and one that is blocked does not."""
+        project, errors = self.project(), []
+
+        def noting_errors(*arguments, **options):
             try:
-                for asset in ASSETS:
-                    materialize(project, asset, shard_id)
-            except BlockedError:
-                continue
+                return materialize(*arguments, **options)
+            except (PointWorldError, OSError) as error:
+                errors.append(error)
+                raise
+
+        with mock.patch.object(running, "materialize", noting_errors):
+            running.run(project, lambda p: list(shard_ids or p.manifest.entries), running.Executor(project), id)
+        for error in errors:
+            if not isinstance(error, BlockedError):
+                raise error
         return self
 
     def states(self):
@@ -150,8 +157,9 @@ class World:
 
 
 def invoke(*arguments):
-    """It may fail, but not crash."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    """It may fail, but not crash. Forking this process is slow, so a test that is about workers asks for them."""
+    defaults = {"subset": {"workers": 1}, "run": {"workers": 1}}
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, default_map=defaults)
 
 
 def way_past(said):

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -167,7 +167,13 @@ def scan_name(shard_id: str) -> str:
 
 def load_scan(home: Home, shard_id: str) -> list[EpisodeScan]:
     path = home.root / scan_name(shard_id)
-    return ShardScan.from_bytes(path.read_bytes(), path).episodes
+    return _parsed_scan(path.read_bytes(), path)
+
+
+@lru_cache(2)
+def _parsed_scan(content: bytes, path: Path) -> list[EpisodeScan]:
+    """Work on a shard looks at it afresh several times, and parsing is most of what a plan costs."""
+    return ShardScan.from_bytes(content, path).episodes
 
 
 def restored_flows(home: Home, restored: Receipt | None) -> list[str]:

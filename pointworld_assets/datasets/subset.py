@@ -303,8 +303,7 @@ class Subset(Writer):
             self._drawn, guessed = self._limit.rehearse()
         if guessed and self.chunk.of > 1:
             raise UsageError(f"A limit is shared by all chunks, so one cannot draw it alone. {_CATALOG_FIRST}")
-        for name in self.own_parts():
-            self.add_to_plan(plan, name)
+        self.add_to_plan(plan, self.own_parts())
         if guessed and self._limit:
             self._limit.count_what_waits(plan)
             plan.prices = [price._replace(certain=False) for price in plan.prices]
@@ -341,9 +340,7 @@ class Subset(Writer):
             limit.draw(plan)
             self._drawn = limit.chosen
         if compares or request.quota.limit:
-            plan = self.new_plan()
-            for name in (name for name in self.own_parts() if name not in self.outcomes):
-                self.add_to_plan(plan, name)
+            plan = self.add_to_plan(self.new_plan(), [name for name in self.own_parts() if name not in self.outcomes])
         super().fill_all(plan)
         if downloads and project.home.writable:
             roll_up(self._home_project.renewed())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,10 +140,7 @@ class Writer(ABC):
         return
 
     def make_plan(self) -> Plan:
-        plan = self.new_plan()
-        for name in self.own_parts():
-            self.add_to_plan(plan, name)
-        return plan
+        return self.add_to_plan(self.new_plan(), self.own_parts())
 
     def fill_all(self, plan: Plan) -> None:
         """Write the chunk's parts that have no outcome yet. One that fails by its own fault holds up no other."""
@@ -297,7 +294,15 @@ class Writer(ABC):
         at_once = shards_at_once(self.project, self.workers)
         return Plan(self.project, self.command_name, [], self.out.disk_path, at_once, self.out.uploads)
 
-    def add_to_plan(self, plan: Plan, name: str) -> None:
+    def add_to_plan(self, plan: Plan, names: list[str]) -> Plan:
+        progress, entries = self.project.progress("planning"), self.project.entries
+        sizes = [entries[name].packed_bytes if name in entries else 0 for name in names]
+        for name, done in zip(names, accumulate(sizes), strict=True):
+            self._add_to_plan(plan, name)
+            progress(done, sum(sizes))
+        return plan
+
+    def _add_to_plan(self, plan: Plan, name: str) -> None:
         expected = self.expect(name)
         if isinstance(expected, Price):
             plan.prices.append(expected)

@@ -385,7 +385,15 @@ def copy_clips(episode: Episode, target: Path, keys: set[str], task: str | None,
                 episode._h5.copy(name, copy)
             elif not _is_clip_key(name):
                 with suppress(KeyError, RuntimeError):
-                    episode._h5.copy(name, copy)
-                    # Groups such as has_gripper_movement hold an attribute per clip.
-                    for key in [key for key in copy[name].attrs if _is_clip_key(key) and key not in keys]:
-                        del copy[name].attrs[key]
+                    _copy_other(episode._h5, name, copy, keys)
+
+
+def _copy_other(file: Any, name: str, copy: Any, keys: set[str]) -> None:
+    """Groups such as has_gripper_movement hold an attribute per clip. A copy of a copy has the same bytes."""
+    if not any(map(_is_clip_key, attributes := file[name].attrs)):
+        file.copy(name, copy)
+        return
+    file.copy(name, copy, without_attrs=True)
+    for key in (key for key in attributes if key in keys or not _is_clip_key(key)):
+        with suppress(*_UNREADABLE):
+            copy[name].attrs[key] = attributes[key]

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _COLOURS = {
     "misfit": "#e5534b",
     "blocked": "#8b6bb8",
 }
+_font = cache(ImageFont.load_default)
 
 
 def clip_png(clip_id: str, fields: Fields) -> bytes:
@@ -54,7 +56,7 @@ def coverage_chart(coverage: Mapping[str, Mapping[str, int]]) -> bytes:
     """A bar per lab, of clips by verdict. `blocked` counts the other clips of blocked shards."""
     left, span, pitch = 110, 540, 26
     image = Image.new("RGB", (left + span + 70, pitch * len(coverage) + 52), _PAPER)
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
+    draw, font = ImageDraw.Draw(image), _font(13)
     x = float(left)
     for verdict, colour in _COLOURS.items():
         draw.rectangle((x, 14, x + 11, 25), colour)
@@ -91,7 +93,7 @@ def _tile(view: Fields, caption: str, scale: int, until: int | None = None) -> I
         for track in np.flatnonzero(seen[t] & seen[t + 1]):
             draw.line(pixels[t : t + 2, track].ravel().tolist(), (255, 235 - 20 * t, 40 + 18 * t))
     draw.rectangle((0, HEIGHT * scale, tile.width, tile.height), _PAPER)
-    draw.text((4, HEIGHT * scale + 2), caption, _INK, ImageFont.load_default(11))
+    draw.text((4, HEIGHT * scale + 2), caption, _INK, _font(11))
     return tile
 
 

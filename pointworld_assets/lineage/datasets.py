@@ -130,9 +130,9 @@ def _remembered(project: Project, matches: Callable[[FolderVersion], bool]) -> l
 
 
 def _written_as(versions: list[FolderVersion]) -> dict[str, Any]:
-    """The first says how the clips were chosen."""
+    """The first that has a recipe says how the clips were chosen. `wds/` has none, and may hold the same."""
     return {
-        "chosen_by": versions[0].origin or None,
+        "chosen_by": next((version.origin for version in versions if version.origin), None),
         "revision": versions[0].revision,
         "written": [
             {"folder": v.folder, "kind": v.kind, "time": v.time.isoformat(timespec="seconds")}

@@ -121,15 +121,19 @@ class ClipsStep(Step[ClipsFacts]):
 
 
 def lacks_clips(
-    shard: Shard, step: str, source: ClipSource, done: Callable[[list[Row]], Collection[str]] = lambda rows: ()
+    shard: Shard,
+    step: str,
+    source: Callable[[], ClipSource],
+    done: Callable[[list[Row]], Collection[str]] = lambda rows: (),
 ) -> bool:
     """Whether a step that reads the usable clips has work to do on some that are not on disk.
 
+    `source` is not called while the scan may be damaged.
     `done` gives the clips that it need not read, if these are the rows of `alignment`.
     """
     if shard.why_outdated(SCAN) or not shard.why_outdated(step) or shard.has_all_flows:
         return False
-    if not (absent := source.missing(shard.scanned_clips)):
+    if not (absent := source().missing(shard.scanned_clips)):
         return False
     if not shard.why_outdated(ClipsStep.name):
         rows, clips = shard.table(GATE), shard.table("clips")

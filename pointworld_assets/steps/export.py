@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.staged import ReadyTars
@@ -101,7 +102,7 @@ class ExportStep(Step[ExportFacts]):
         return ready.bytes_to_add if (ready := _ready_tars(shard, labels)) else labelled_tar_bytes(shard, labels)
 
     def needs_download(self, shard: Shard) -> bool:
-        return lacks_clips(shard, self.name, self._source(shard))
+        return lacks_clips(shard, self.name, partial(self._source, shard))
 
     def _source(self, shard: Shard) -> ClipSource:
         receipt = shard.receipts.get(self.name)

@@ -171,7 +171,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         return shard.home.why_lost(receipt)
 
     def needs_download(self, shard: Shard) -> bool:
-        return lacks_clips(shard, self.name, ClipSource(shard), partial(self.learned, shard))
+        return lacks_clips(shard, self.name, partial(ClipSource, shard), partial(self.learned, shard))
 
 
 def load_steps(home: Home) -> dict[str, MeasurementStep]:

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
+from pointworld_assets.clips.places import TarFile
+from pointworld_assets.clips.retired import needless
 from pointworld_assets.clips.staged import StagedTars
 from pointworld_assets.clips.stored import clip_size
-from pointworld_assets.clips.waiting import UNMEASURED, fetched_name
+from pointworld_assets.clips.waiting import UNMEASURED, delete_retired, fetched_name, waiting_tars
 from pointworld_assets.droid.manifest import ShardEntry, episode_of_file
 from pointworld_assets.droid.restoring import restore_shard
 from pointworld_assets.droid.scan import ClipScan, Encoded, EpisodeFile, outline_episode, scan_episode
@@ -65,12 +67,16 @@ def pass_shard(
                 passage.expected, passage.spare = stack.enter_context(tars()), stack.enter_context(tars())
             passed_over = restore_shard(*origin, entry, passage.receive, progress)
         if keeping.in_home and passage.lacked_room:  # Some of the tars would only be in the export's way.
-            waiting.sync()
             for name in waiting.outputs:
                 waiting.discard(name)
         if learning:
             learning.stage(waiting)
+        earlier = waiting_tars(home, entry.shard_id, keeping.as_tars.owner) if keeping.as_tars else []
         waiting.publish()
+    # A download that was killed at its very end, or whose tars were damaged, has left the same clips.
+    staged = (TarFile(home.root / name) for name in waiting.outputs if name.endswith(".tar") and home.holds(name))
+    for tar in needless(earlier, staged):
+        delete_retired(tar.path)
     return passed_over
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import duckdb
@@ -127,11 +128,17 @@ def _at_best(condition: str, known: _Known) -> str | None:
 
 
 def _parsed(condition: str) -> Node:
+    return dict(json.loads(_serialized(condition)))
+
+
+@lru_cache(256)
+def _serialized(condition: str) -> str:
+    """A command asks several things of one condition, and a connection takes longer than most queries."""
     with duckdb.connect() as connection:
         [(text,)] = connection.execute(
             "SELECT json_serialize_sql(?)", [f"{_FRAME}{expression_of(condition)}"]
         ).fetchall()
-    return dict(json.loads(text))
+    return str(text)
 
 
 def _where(tree: Node) -> Node:

@@ -185,7 +185,8 @@ class Staging:
         """As text, since a release has tens of thousands of small files."""
         self._syncs: deque[Future[None]] = deque()
         self._has_unsynced = False
-        # Each file is synced while the next is produced.
+        self._last: str | None = None
+        # Each file is synced while the next is produced. The last needs no thread, and most stagings have just one.
         self._syncer = ThreadPoolExecutor(_SYNC_THREADS)
 
     def __enter__(self) -> "Staging":
@@ -238,9 +239,13 @@ class Staging:
 
     def discard(self, name: str) -> None:
         """Delete a staged file. Its size and digest stay in `outputs`."""
+        self.sync()
         os.unlink(self._staged.pop(name))
 
     def sync(self) -> None:
+        if self._last:
+            _sync(self._last)
+            self._last = None
         while self._syncs:
             self._syncs.popleft().result()
         if self._has_unsynced:
@@ -260,6 +265,7 @@ class Staging:
             _sync(folder)
 
     def _reserve(self, name: str) -> str:
+        self._begin_syncing()
         if name in self._staged:  # It may be a link, and writing to that would change the original.
             self.sync()
             self.staged(name).unlink(missing_ok=True)
@@ -268,10 +274,16 @@ class Staging:
 
     def _finish(self, name: str, size: int, digest: str) -> None:
         self.outputs[name] = (size, digest)
+        self._begin_syncing()
         if self.durable and len(self.outputs) > _MOST_SINGLE_SYNCS and _SYNCFS:
             self._has_unsynced = True
         elif self.durable:
-            self._syncs.append(self._syncer.submit(_sync, self._staged[name]))
+            self._last = self._staged[name]
+
+    def _begin_syncing(self) -> None:
+        if self._last:
+            self._syncs.append(self._syncer.submit(_sync, self._last))
+            self._last = None
 
 
 def clear_staging(folder: Path) -> None:
