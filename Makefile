@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests are shuffled, and pytest prints the seed. `make test SEED=7` repeats an order.
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal --random-order-bucket=global $(if $(SEED),--random-order-seed=$(SEED))
+PYTEST := $(BIN)/pytest --random-order-bucket=global $(if $(SEED),--random-order-seed=$(SEED))
 
 .PHONY: install demo test test-slow lint bench
 
@@ -22,7 +22,7 @@ demo: .venv/installed-view
 	$(BIN)/pointworld-assets demo $(DEMO)
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 --dist worksteal -m "not slow"
 
 # A real S3 server, for the tests and the benchmark of buckets.
 .venv/seaweedfs: | .venv/installed
@@ -40,9 +40,10 @@ test: .venv/installed-dev
 	$@/bin/python -m pip wheel --quiet --wheel-dir $@/wheels "./loader[s3]" numpy==1.26.4 setuptools
 	rm $@/wheels/pointworld_assets*.whl
 
+# More workers than a small machine has cores, since many of these tests wait for a daemon.
 # Also needs Chromium, Postgres, Redis, zstd, micromamba and torch: .ci/run shows how to install them.
 test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/python310 .venv/seaweedfs
-	$(PYTEST) -m slow
+	$(PYTEST) -n 4 --maxschedchunk 1 -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/ruff check .

@@ -37,6 +37,21 @@ def pytest_configure():
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """Before the tests are selected and shuffled, and after."""
+    seen = set()
+    for item in (item for item in items if item.get_closest_marker("one_quick_case")):
+        if item.function in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(item.function)
+    yield
+    # A worker is given two tests at the start, so this gives each long one to another.
+    for number, item in enumerate([item for item in items if item.get_closest_marker("long")]):
+        items.remove(item)
+        items.insert(2 * number, item)
+
+
 def _has_room_in_memory():
     if not os.access(_MEMORY, os.W_OK):
         return False

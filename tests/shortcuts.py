@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,9 @@ import typer.testing
 from httpx2._transports import default
 
 from pointworld_assets.demo.episodes import SyntheticEpisode
+from pointworld_assets.droid import pictures
 from pointworld_assets.orchestration import instance
-from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.files import digest_bytes, digest_value
 
 
 def take_shortcuts(patch, folder, shared):
@@ -22,6 +24,7 @@ def take_shortcuts(patch, folder, shared):
     patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
     patch.setattr(default, "create_ssl_context", cache(default.create_ssl_context))
     _draw_each_episode_once(patch, shared)
+    _draw_each_contact_sheet_once(patch)
     _create_dagsters_databases_once(patch, folder)
 
 
@@ -37,6 +40,18 @@ def _draw_each_episode_once(patch, folder):
         shutil.copyfile(drawn, path)
 
     patch.setattr(SyntheticEpisode, "write_flows", copy_of_drawn)
+
+
+def _draw_each_contact_sheet_once(patch):
+    draw, drawn = pictures.contact_sheet, {}
+
+    def contact_sheet(clips):
+        key = digest_bytes(pickle.dumps(clips))
+        if key not in drawn:
+            drawn[key] = draw(clips)
+        return drawn[key]
+
+    patch.setattr(pictures, "contact_sheet", contact_sheet)
 
 
 def _create_dagsters_databases_once(patch, folder):

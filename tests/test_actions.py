@@ -71,6 +71,7 @@ def ready(world, annotated):
     return world
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_each_kind_of_folder_has_the_recordings_rows_and_needs_no_home(ready, kind, place, request):
@@ -236,6 +237,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("oddity", [*FAULTS, *HARMLESS])
 def test_under_the_mask_every_sample_has_the_same_fields(world, oddity):
     with h5py.File(world.trajectory(PLAIN), "r+") as file:

@@ -124,6 +124,7 @@ def test_every_condition_can_name_the_columns(built, annotated):
     assert tar_keys("mixed") == [A] and "table=mine" in built.cli("lineage", "mixed").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_snapshots_keep_it_and_a_defined_subset_and_the_ui_follow_it(built):
     add(built, CLEAN)

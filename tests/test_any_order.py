@@ -131,7 +131,7 @@ def toggle(path):
     path.rename(hidden) if path.exists() else hidden.rename(path)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(30, marks=pytest.mark.slow)])
 def test_the_right_settings_bring_every_clip_back_and_no_misfit_gets_out(world, examples):
     split_file(Path("narrow.json"), PLAIN.clip_ids[:1], include_clip_keys=[*PLAIN.clip_ids[:2], *SHIFTED.clip_ids])
     world.set(**RIGHT)

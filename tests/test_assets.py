@@ -181,6 +181,7 @@ def test_without_trajectories_everything_is_exported_with_a_warning(world):
     assert len(world.exported()) == 4
 
 
+@pytest.mark.slow
 def test_a_new_step_is_one_file_and_one_line_as_the_docs_say(built, tmp_path):
     checkout = Path(__file__).parents[1]
     module, line = re.findall(r"```\w+\n(.*?)```", (checkout / "docs/developing.md").read_text(), re.DOTALL)

@@ -20,6 +20,7 @@ from pointworld_assets import PointWorldError, build_definitions
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.steps.catalog import roll_up
+from pointworld_assets.steps.release import pin_release
 from pointworld_assets.workspace.home import Home
 from tests.world import ASSETS, HOSTILE, JITTERY, PLAIN, S0, S1, S2, tar_keys
 
@@ -86,9 +87,16 @@ def settle(path, text):
     os.utime(path, (time.time() - 60,) * 2)
 
 
+def take_steps(world, shard_id):
+    """As a run from the UI does, which leaves the catalog to its sensor."""
+    pin_release(world.project())
+    for asset in ASSETS:
+        materialize(world.project(), asset, shard_id)
+
+
 def fail(world):
     with pytest.raises(PointWorldError):
-        world.build(S0)
+        take_steps(world, S0)
 
 
 def test_everything_is_on_by_default():
@@ -215,9 +223,7 @@ def test_launches_stay_within_the_disk_budget_counting_runs_in_flight(world):
 
 
 def test_the_catalog_refreshes_when_something_changed_also_after_a_failure(world):
-    world.cli("plan")
-    for asset in ASSETS:
-        materialize(world.project(), asset, S1)
+    take_steps(world, S1)
     daemon = Daemon()
     assert daemon.tick("catalog_sensor") == [None]
     daemon.launch("refresh_catalog")

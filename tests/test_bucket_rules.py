@@ -184,6 +184,7 @@ def test_one_503_repeats_one_part_at_google_too(world, google, three_parts):
     assert (world.root / "large.tar").read_bytes() == three_parts.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "requests", "said"), [(503, ATTEMPTS, "Run again later"), (401, 1, "gcloud auth")])
 def test_googles_refusals_meet_one_policy_and_give_one_line(world, google, status, requests, said):
     google.fail("/storage/", *[status] * 999)

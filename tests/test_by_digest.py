@@ -269,7 +269,7 @@ class Datasets(RuleBasedStateMachine):
         return "link"
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_no_last_copy_is_lost_no_misfit_is_read_and_every_folder_is_its_table(world, examples):
     for name, (shards, edit) in reversed(REVISIONS.items()):
         world.republish(shards, edit)

@@ -90,6 +90,7 @@ def test_evict_leaves_alone_what_is_no_dataset_or_would_come_back(built):
     assert built.outputs() == before
 
 
+@pytest.mark.slow
 def test_a_killed_evict_leaves_a_folder_that_readers_refuse_and_is_finished_by_the_next(built):
     built.cli("subset", "--where", "true", "--out", "out"), shutil.copytree("out", "before")
     changes = killed(0, "evict", "out")

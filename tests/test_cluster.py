@@ -58,6 +58,7 @@ def holds_open(group, folder):
     return False
 
 
+@pytest.mark.long
 def test_a_backfill_survives_a_worker_killed_mid_shard(world, hub, postgres, redis, template):
     world.set(postgres_url=postgres, redis_url=redis, sensor_seconds=3, timeout_seconds=300)
     hub.cdn.fail(f"{S1}/package", "stall")

@@ -124,6 +124,7 @@ def test_a_home_with_an_awkward_name_works(world, tmp_path):
     assert world.column("SELECT DISTINCT lab FROM clips ORDER BY 1") == ["Alpha", "Beta"]
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_the_demo_runs_as_meant_in_its_own_home_and_ignores_real_settings(tmp_path):
     world = World(tmp_path)

@@ -63,6 +63,7 @@ def test_arriving_parts_reach_the_catalog_unasked_and_the_schedule_picks_up_a_fa
         assert tar_keys(world.home / "subsets/picked") == JITTERY.clip_ids
 
 
+@pytest.mark.long
 def test_backfills_from_the_ui_work_and_cannot_pass_the_gate(world, hub):
     world.set(sensor_seconds=2)
     with served() as ui:
@@ -86,6 +87,7 @@ def test_ui_stops_on_sigterm_even_as_a_scripts_background_job(world, hub):
         assert ui.process.wait(600) == 0
 
 
+@pytest.mark.long
 def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_status(world, hub, tmp_path):
     world.set(sensor_seconds=1), measure(world, 1, 0)
     good = {spec: world.trajectory(spec).read_bytes() for spec in (PLAIN, JITTERY)}

@@ -103,6 +103,7 @@ def test_a_lone_tar_that_is_written_again_retires_its_only_copies(built):
     assert next(built.home.glob("retired/mixture/*/*/*.tar")).read_bytes() == before
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("name", ["paper.tex", "backup.tar", "text.tar", "out/test/shard-000000-test-00000.tar"])
 def test_a_file_that_we_did_not_write_under_that_name_is_never_replaced(built, name):
     Path("mix.yaml").write_text(EVERYTHING)
@@ -119,6 +120,7 @@ def test_a_file_that_we_did_not_write_under_that_name_is_never_replaced(built, n
         built.cli("snapshot", "export", "v1", "-o", "v1.gz")
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("command", [USABLE, ["subset", "--from", "all", "--where", "usable", "--out"]])
 def test_a_dry_run_counts_the_clips_that_would_leave(built, command):
     built.cli(*USABLE, "all")
@@ -139,6 +141,7 @@ def test_retired_versions_do_not_pile_up(built):
 # A clip is its id and its digest, and has one verdict.
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("known", [True, False], ids=["in a folder that the home knows", "in a copy"])
 def test_a_corrected_package_does_not_clear_the_misfit_in_an_old_snapshot_or_folder(world, known):
     world.set(trajectories="none")
@@ -256,6 +259,7 @@ def test_a_condition_sees_the_present_split(built, where):
     assert (sorted(tar_keys("out", "train")), tar_keys("out", "test")) == (EXPORTED, [])
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "where", ["review IS DISTINCT FROM 'reject'", "clip_id NOT IN (SELECT clip_id FROM reviews)", "begins IS NULL"]
 )
@@ -272,6 +276,7 @@ def test_from_sees_the_homes_tables_or_refuses(built, where):
     assert not Path("none").exists()
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("table", ["clips", "opening"])
 def test_a_condition_that_compares_clips_gives_the_same_in_any_home(world, table):
     column = {"clips": "start_frame", "opening": "begins"}[table]
@@ -418,6 +423,7 @@ def test_a_quota_that_is_killed_under_a_tight_budget_ends_when_it_is_run_again(w
         assert data_files("world/out") == expected, point
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what_fills", ["budget", "disk"])
 def test_four_workers_download_nothing_that_they_cannot_keep(world, hub, monkeypatch, what_fills):
     world.republish([[replace(spec, tracks=3000) for spec in shard] for shard in MANY])

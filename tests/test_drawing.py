@@ -25,6 +25,7 @@ def specs():
     return real_shards(episodes=5600, shards=100)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("quota", "value_of", "share"),
     [
@@ -59,6 +60,7 @@ def test_shards_are_downloaded_side_by_side_and_the_slowest_changes_nothing(worl
     assert report["fetched_bytes"] == sum(entry.packed_bytes for entry in world.project().manifest.shards)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("layout", ["wds", "h5"])
 def test_a_balance_keeps_only_the_clips_that_it_may_take_and_downloads_a_shard_again_if_it_was_wrong(
     world, hub, monkeypatch, layout

@@ -37,6 +37,7 @@ def test_their_check_warns_in_dagster_and_the_blocking_one_passes(world):
     assert world.exported() == SOUND
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("settings", [{}, {"trajectories": "none"}, {"allow_unverified": True, "misfit_share": 1}])
 def test_no_setting_and_no_lost_recording_lets_them_out(world, settings):
     measure(world), world.cli("run", "0")
@@ -63,6 +64,7 @@ def test_a_subset_counts_them_and_keeps_no_flows_file_for_them(world):
     assert (sorted(tar_keys("out")), clip_files(world)) == (SOUND, [])
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("quota", "missing"),
     [(["--limit", 6], []), (["--per-episode", 2], []), (["--per-shard", 6], []), (["--per-episode", 3], LATE)],

@@ -28,6 +28,7 @@ def loaded(world):
     return sorted(s["__key__"] for split in ("train", "test") for s in ClipDataset(world.home / "wds", split=split))
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_keep_tables_catalogs_everything_and_keeps_no_clip(world, hub, template):
     world.set(keep="tables")

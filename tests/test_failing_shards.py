@@ -26,6 +26,7 @@ def clips_of(*shard_ids):
     return sorted(one for shard_id in shard_ids for spec in MANY[int(shard_id[-1])] for one in spec.clip_ids)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("damaged", [S0, S1, S2, S3])
 @pytest.mark.parametrize("quota", [["--limit", 24], ["--limit", 99, "--balance", "lab"], []])
 def test_a_damaged_package_costs_its_shard_and_the_named_command_ends_the_subset(world, hub, quota, damaged):
@@ -92,6 +93,7 @@ def test_the_way_past_works_after_the_end_of_the_options(world):
     assert sorted(tar_keys("out")) == clips_of(S0)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("quota", [[], ["--limit", 99]])
 def test_workers_share_the_count_of_failures(world, hub, quota):
     world.republish([[replace(MANY[0][0], number=number, frames=11)] for number in range(9)])
@@ -121,6 +123,7 @@ def test_a_condition_that_compares_clips_names_the_way_past_too(world):
     assert sorted(tar_keys("out")) == clips_of(S0, S2, S3)[-20:]
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("imported", [False, True])
 def test_a_checkout_writes_the_other_shards_and_names_the_way_past(world, hub, imported):
     world.cli("run", "--all", "--keep", "tables"), world.cli("snapshot", "create", "v1")
@@ -160,6 +163,7 @@ def test_packages_that_were_never_copied_do_not_end_a_limit(world):
     assert sorted(tar_keys("out")) == clips_of(S3)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("measured", [False, True])
 @pytest.mark.parametrize(
     ("command", "folder"),
@@ -182,6 +186,7 @@ def test_a_recording_that_always_fails_costs_its_shard_and_no_second_download(
     assert (len(tar_keys(folder)), hub.downloads()) == (36, [])
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("measured", [False, True])
 @pytest.mark.parametrize("quota", [[], ["--limit", 99]])
 def test_a_server_that_fails_for_every_recording_costs_one_download(world, hub, bucket, quota, measured):

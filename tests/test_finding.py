@@ -146,6 +146,7 @@ def test_untidy_instructions(world, annotated):
     assert "ANNOTATIONS is none" in world.cli("plan", "--find", DRAWER, status=1).stderr
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("setting", ["", "acme/notes", "hf://datasets/acme/notes@main", "URL", "URL/" + FILE])
 def test_instructions_are_fetched_once_and_only_when_needed(built, annotated, serve, setting):
     server = serve(annotated.parent)
@@ -179,6 +180,7 @@ def test_ranking_by_matches_and_running_what_is_found(world, annotated):
     assert world.states() == {S0: "done", S1: "missing", S2: "missing"}
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "where",
     [

@@ -15,6 +15,7 @@ def surface(n, angles, pose=UNTURNED):
     return placed["robot_flows"], placed["robot_normals"]
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("n", [1000, 4000])
 def test_it_lies_within_5_mm_of_nvidias_model_each_way_at_every_angle(n):
     if not (SHARED / "gripper_reference.npz").exists():

@@ -38,6 +38,7 @@ def test_a_shard_that_cannot_match_by_the_scores_is_not_downloaded(world, hub):
     assert (sorted(labels("out")), hub.downloads()) == (sorted(scored[::2]), [])
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "options",
     [
@@ -81,6 +82,7 @@ CONDITIONS = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_no_episode_that_has_a_match_is_ever_ruled_out(built):
     Dataset().add_table("scores", {"clip_id": EXPORTED[::2], "err": [0.1, 0.9, None, 0.3, 0.6]})
     project = built.project()

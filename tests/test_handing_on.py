@@ -252,6 +252,7 @@ def saved(folder, batches_taken=1, **options):
     return loader.clip_ids
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.filterwarnings("ignore:holdout")
 @pytest.mark.parametrize(
     "options", [{"split": "train"}, {"split": "test", "keys": PLAIN.clip_ids[1::2]}, {"split": "val", "holdout": 0.99}]

@@ -111,6 +111,7 @@ def test_when_ranges_keep_being_refused_one_connection_goes_on_from_the_same_byt
     )
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_workers_whose_ranges_are_all_refused_say_so_once(world, cdn, template):
     cdn.allows = lambda asked: asked is None
@@ -127,6 +128,7 @@ def test_ranges_are_in_flight_together_up_to_the_setting(world, cdn):
     assert len(cdn.asked_for(PART)) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [["cut"], [None, None, "stall"], [None, "silence"], [None, 503, "cut", None, 429]])
 def test_a_cut_or_slow_range_is_asked_for_again_without_waiting_for_the_time_out(world, cdn, template, faults):
     world.set(timeout_seconds=100_000)
@@ -140,6 +142,7 @@ def test_a_server_that_caps_its_ranges_is_asked_for_the_rest(world, cdn, templat
     assert restored(world, template)
 
 
+@pytest.mark.slow
 def test_a_pause_that_is_asked_of_one_range_holds_for_the_others(world, cdn, template, monkeypatch):
     pauses = []
     monkeypatch.setattr(network, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
@@ -154,6 +157,7 @@ def test_a_range_that_is_no_longer_wanted_is_not_tried_again(world, hub):
     assert len(hub.asked_for("README")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [[], ["cut", "cut"]])
 def test_a_server_that_ignores_ranges_is_asked_once(world, cdn, template, faults):
     cdn.honours_range = False
@@ -199,6 +203,7 @@ def test_a_refusal_has_the_servers_explanation_and_advice_for_that_host(world, h
     assert "Anonymous caller lacks access" in said and "TRAJECTORIES" in said and "HF_TOKEN" not in said
 
 
+@pytest.mark.slow
 def test_a_listing_that_never_answers_times_out(world, hub):
     world.set(timeout_seconds=0.2)
     hub.fail("/tree/", None, *["silence"] * ATTEMPTS)
@@ -253,6 +258,7 @@ def test_a_manifest_needs_no_remote_prefix(world):
     assert world.build().states() == SETTLED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["run", "0"], ["subset", "list.txt", "--out", "out"]])
 def test_trajectories_are_asked_for_during_the_download_and_ctrl_c_ends_both_while_servers_are_silent(
     world, hub, bucket, arguments

@@ -134,6 +134,7 @@ def test_one_damaged_sample_in_the_only_copy_costs_no_other(only_copy):
     assert Dataset().clip(JITTERY.clip_ids[1]).cameras["20000001"].scene_flows.shape[0] == 11
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("change", "downloads"),
     [("scan", True), ("alignment", False), ("training_shards", False), ("allow_unverified", True), ("split", False)],

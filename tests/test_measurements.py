@@ -41,6 +41,7 @@ def run(*shards):
     return Dataset().run(shards, all=not shards)
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_the_example_is_an_asset_and_a_table_that_conditions_can_name(world):
     world.set(measurements=EXAMPLES / "travel.py")
@@ -120,6 +121,7 @@ def test_a_blocked_shard_loses_its_rows(built, still_set):
     assert not (built.home / f"tables/opening/{S0}.parquet").exists()
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("wrong", "said"),
     [
@@ -141,6 +143,7 @@ def test_a_fault_fails_that_partition_alone_and_names_its_place(world, wrong, sa
     assert world.exported() == EXPORTED
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_under_dagster_too_the_export_does_not_wait_for_it(world):
     measure(world, "1 / 0")
@@ -181,6 +184,7 @@ def test_no_name_of_a_definition_can_be_taken(world):
         measurement(len)
 
 
+@pytest.mark.slow
 def test_commands_that_only_read_load_no_code(built):
     loaded = measure(built).with_suffix(".loaded")
     run()
@@ -235,6 +239,7 @@ def test_snapshots_keep_it_and_diff_sees_it(built):
     assert 1 not in set(Dataset(at="one").table("opening").begins)
 
 
+@pytest.mark.slow
 def test_a_file_imports_what_lies_beside_it_as_python_does(built):
     settle(built.root / "parts/limits.py", "LEAST = 0")
     path = measure(built, "{'begins': limits.LEAST}")
@@ -253,6 +258,7 @@ Dataset().run("0")
     subprocess.run([*COMMAND, "subset", "--find", "lab = 'Alpha'", "--where", "begins = 0", "--out", "out"], check=True)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("old", "new", "warns"),
     [
@@ -283,6 +289,7 @@ def test_the_advice_for_outdated_rows_of_a_measurement_that_has_left_works(built
     built.cli("table", "drop", "opening"), built.cli("snapshot", "create", "one")
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("name", ["record", "learned", "outputs", "order"])
 def test_it_may_print_and_have_any_free_name(world, name):
     path = measure(world, 'print("measuring") or {"begins": clip.start}', name=name)

@@ -148,6 +148,7 @@ def test_what_commands_made_shows_until_it_is_deleted(built, tmp_path):
     assert list(shown.mirror().pane("snapshots")) == ["withdrawn"]
 
 
+@pytest.mark.slow
 def test_every_file_in_subsets_is_built_or_named_with_the_cause(built):
     folder = built.home / "subsets"
     settle(folder / "pick & place.csv", f"clip_id\n{PLAIN.clip_ids[0]}\n{PLAIN.uuid}-1:12\n")
@@ -241,6 +242,7 @@ def test_a_nights_runs_share_a_tag(world):
     assert len({request.tags["pointworld/night"] for request in daemon.last.run_requests}) == 1
 
 
+@pytest.mark.slow
 def test_only_this_homes_runs_are_closed_as_killed(built, monkeypatch):
     daemon = Daemon()
     job, started = daemon.definitions.resolve_job_def("shards"), dg.DagsterRunStatus.STARTED
@@ -252,6 +254,7 @@ def test_only_this_homes_runs_are_closed_as_killed(built, monkeypatch):
     assert [run.run_id for run in daemon.instance.get_runs() if run.is_failure] == [ours.run_id]
 
 
+@pytest.mark.slow
 def test_an_evicted_shard_the_instructions_and_a_search_in_the_ui(built, annotated):
     shown = Shown().mirror()
     built.cli("evict", S0)
@@ -269,6 +272,7 @@ def test_an_evicted_shard_the_instructions_and_a_search_in_the_ui(built, annotat
     assert shown.mirror().pane("annotations")["episodes with an instruction"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["training", "tables"])
 @pytest.mark.parametrize("evict_first", [False, True])
 def test_a_shard_that_is_blocked_and_evicted_has_no_green_files(built, keep, evict_first):
@@ -280,6 +284,7 @@ def test_a_shard_that_is_blocked_and_evicted_has_no_green_files(built, keep, evi
     assert (shown.mirror().statuses("shard")[S0], shown.statuses("alignment")[S0]) == (GREY, RED)
 
 
+@pytest.mark.slow
 def test_an_outage_of_the_trajectories_shows_while_it_lasts_and_is_then_forgotten(built):
     built.cli("subset", "--where", "true", "--out", built.home / "subsets/all")
     shown, away = Shown().mirror(), built.raw.with_name("away")
@@ -298,6 +303,7 @@ def test_an_outage_of_the_trajectories_shows_while_it_lasts_and_is_then_forgotte
     assert built.states()[S0] == "blocked" and shown.mirror().statuses("training_shards")[S0] == RED
 
 
+@pytest.mark.slow
 def test_a_rebuild_that_fails_is_red_with_its_reason_until_one_succeeds(world):
     measure(world, 1, 0), world.cli("run", "0")
     settle(world.home / "subsets/low.sql", "score < 1")
@@ -320,6 +326,7 @@ def test_a_rebuild_that_fails_is_red_with_its_reason_until_one_succeeds(world):
     assert "needs a person" not in shown.pane("catalog")
 
 
+@pytest.mark.slow
 def test_a_terminated_rebuild_is_tried_again_once(built):
     settle(built.home / "subsets/all.sql", "true")
     shown = Shown()
@@ -334,6 +341,7 @@ def test_a_terminated_rebuild_is_tried_again_once(built):
     assert [shown.tick("subsets_sensor") for _ in range(3)] == [["new"], ["new"], []]
 
 
+@pytest.mark.slow
 def test_work_that_needs_no_download_is_done_for_shards_that_are_not_wanted(world, hub):
     world.cli("run", "0-1"), world.cli("evict", "1"), hub.downloads(), measure(world, 1, 0)
     shown = Shown()
@@ -353,6 +361,7 @@ def test_wanting_one_shard_of_a_folder_says_that_the_others_no_longer_are(world)
     assert world.cli("plan", "1", "--save").stderr.endswith("2 shards are now wanted: 0-1.\n")
 
 
+@pytest.mark.slow
 def test_the_catalog_and_status_name_what_needs_a_person(world):
     measure(world, 1, 0), world.cli("run", "0")
     shown, code = Shown(), world.root / "scored.py"

@@ -57,12 +57,14 @@ def test_progress_between_cuts_never_uses_up_the_attempts(world, mirror):
     assert world.build(S0).states()[S0] == "done"
 
 
+@pytest.mark.slow
 def test_a_silent_server_times_out_and_the_download_resumes(world, mirror):
     world.set(timeout_seconds=1)
     mirror.fail(PART, "stall")
     assert world.build(S0).states()[S0] == "done"
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("faults", "cause"),
     [([404], "does not exist"), ([401], "HF_TOKEN"), (["garble"], "sha256"), ([503] * ATTEMPTS, "HTTP 503")],

@@ -50,6 +50,7 @@ def test_no_command_minds_finders_files_anywhere(built):
     assert built.states() == SETTLED and len(ClipLoader("subset", split="train", batch_size=1))
 
 
+@pytest.mark.slow
 def test_the_demo_takes_a_folder_that_finder_has_shown():
     Path("demo").mkdir(), browse("demo")
     prepare_demo_home(Path("demo"))
@@ -58,6 +59,7 @@ def test_the_demo_takes_a_folder_that_finder_has_shown():
     assert Path("demo/settings.toml").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 @pytest.mark.parametrize("command", [["run", "0-1"], ["subset", "--find", "lab = 'Alpha'", "--out", "out"]])
 def test_workers_say_when_they_cannot_work(world, monkeypatch, command):

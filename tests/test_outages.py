@@ -27,6 +27,7 @@ def written(world):
     return sorted(tar_keys(world.home / "wds") + tar_keys(world.home / "a"))
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("away", [AWAY, [503] * len(AWAY)])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_download_that_has_begun_waits_says_so_and_goes_on_from_its_byte(world, hub, command, away):
@@ -45,6 +46,7 @@ def test_the_ranges_of_a_download_wait_together(world, hub, template, monkeypatc
     assert world.flows(PLAIN).read_bytes() == template.flows(PLAIN).read_bytes() and hub.downloads() == [S0]
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 @pytest.mark.parametrize("command", COMMANDS)
 def test_hosts_that_go_away_between_two_shards_are_waited_for(world, hub, bucket, command):
@@ -54,6 +56,7 @@ def test_hosts_that_go_away_between_two_shards_are_waited_for(world, hub, bucket
     assert written(world) == sorted(PLAIN.clip_ids + JITTERY.clip_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["hub", "bucket"])
 def test_a_host_that_answers_503_to_everything_is_away_too(world, hub, bucket, failing):
     world.cli("run", "0")
@@ -62,6 +65,7 @@ def test_a_host_that_answers_503_to_everything_is_away_too(world, hub, bucket, f
     assert sorted(tar_keys("out")) == sorted(PLAIN.clip_ids + JITTERY.clip_ids)
 
 
+@pytest.mark.slow
 def test_the_wait_has_an_end_and_the_next_download_does_not_wait_again(world, hub):
     world.set(outage_seconds=2), world.cli("plan")
     hub.cdn.fail("/shard-", "cut", *["drop"] * 10_000)

@@ -70,6 +70,7 @@ def test_evicting_one_shards_retired_clips_touches_nothing_else(built):
     assert (retired(built), tree(built.home / "wds")) == (sorted(JITTERY.clip_ids + SHORT.clip_ids), exported)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("cause", ["stride", "split", "table"])
 def test_the_same_request_retires_what_it_no_longer_finds_and_gets_it_back(built, cause):
     def grade(*grades):
@@ -118,6 +119,7 @@ def test_a_block_loses_nothing_of_a_mixture_in_the_home(built, change):
     assert (data(mine), retired(built, mine)) == (before, []) or (change and retired(built, mine) == EXPORTED)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_folder_with_refused_clips_is_named_until_its_command_has_mended_it(ready, kind):
     def said():
@@ -145,12 +147,13 @@ def test_a_subset_of_which_nothing_is_left_can_be_mended_too(built):
     assert tar_keys("out") == [] and "To mend it" not in built.cli("status").stdout
 
 
+@pytest.mark.slow
 def test_an_unfinished_folder_is_refused(world, hub):
     world.republish(MANY)
     hub.cdn.fail("shard-000002/package", "stall")
     command = ["subset", "--find", "true", "--out", "out", "--workers", "1"]
     with subprocess.Popen([*COMMAND, *command]) as process:
-        wait_until(lambda: hub.asked_for("shard-000002"))
+        wait_until(lambda: not any(hub.cdn.faults.values()))
         process.kill()
     Path("mix.yaml").write_text("sources: [{shards: out/*/*.tar}]")
     assert len(tar_keys("out")) == 18 and "not whole" in world.cli("mix", "mix.yaml", "-o", "mixed", status=1).stderr
@@ -200,6 +203,7 @@ def test_a_finished_subset_stays_whole_when_one_chunk_is_run_again(built):
         assert (data("out"), loaded("out")) == (before, EXPORTED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_a_subset_finishes_although_its_reader_has_left(world, options):
     command = shlex.join([*COMMAND, "subset", "--find", "lab = 'Alpha'", "--out", "out", *options])
@@ -220,6 +224,7 @@ def test_a_command_reads_one_version_of_a_table_throughout(built, monkeypatch):
     assert loaded("out") == [PLAIN.clip_ids[0], JITTERY.clip_ids[0]]
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_kind_of_folder_describes_itself_and_reads_as_a_dataset(ready, annotated, kind, monkeypatch):
     ready.cli("query", "SELECT instructions FROM inventory")
@@ -351,6 +356,7 @@ def test_a_misfit_that_the_gate_has_not_recorded_yet_reaches_no_reader(ready):
             dataset.clip(PLAIN.clip_ids[0])
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 def test_verify_finds_damage_in_a_folder_outside_the_home_and_its_command_mends_it(ready, kind):
     ready.cli(*WRITERS[kind], "out")

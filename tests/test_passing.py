@@ -41,6 +41,7 @@ def fetch_only(world):
     return sorted(world.home.glob("retired/*/*/*/*.tar"))
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("splits", [[], ["--test", "lab = 'Large'"], ["--val", "episode:1", "--test", "none"]])
 def test_a_subset_of_one_episode_in_ten_writes_its_bytes_once(large, tmp_path, splits):
     measure(large)
@@ -83,6 +84,7 @@ def hold_nothing_in_memory(world, monkeypatch):
     monkeypatch.setattr(passage, "MOST_BYTES_IN_MEMORY", 1000)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("hindrance", [pack_backwards, refuse_links, hold_nothing_in_memory])
 def test_whatever_keeps_an_episode_from_the_quick_way_changes_no_byte(world, monkeypatch, hindrance):
     def made(name):

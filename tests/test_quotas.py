@@ -34,6 +34,7 @@ def take(world, *options, out="out", find="true", status=0):
     return world.json("subset", "--find", find, *options, "--out", out, "--json", status=status)
 
 
+@pytest.mark.slow
 def test_a_balanced_tenth_downloads_at_most_a_quarter_and_is_the_same_in_any_home(world, hub):
     world.republish(UNEVEN)
     limit = sum(len(spec.clip_ids) for shard in UNEVEN for spec in shard) // 10
@@ -162,6 +163,7 @@ def test_a_set_that_is_short_of_matches_says_so_and_succeeds(world):
     assert f"only {len(EXPORTED)} of 100 clips" in said and "the others fill up: Beta (3)" in said
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("choice", [["--where", "usable"], ["--find", GOOD], ["--find", GOOD, "--where", "usable"]])
 @pytest.mark.parametrize("column", ["split", "begins"])
 def test_a_column_of_the_clips_can_be_balanced(built, choice, column):
@@ -274,6 +276,7 @@ def test_ids_as_people_have_them_name_their_episode(built, name):
     assert sorted(tar_keys("rest") + PLAIN.clip_ids) == EXPORTED
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_folder_knows_its_scene_paths_and_test_clips(built, kind):
     Path("mix.yaml").write_text("sources: [{where: 'true', split: all}]")

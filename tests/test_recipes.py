@@ -65,6 +65,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_folders_recipe_alone_gives_its_id_in_a_new_home_with_other_settings(world, annotated, hub, kind):
     by_clip(world), measure(world), Dataset().run("0-1")
@@ -165,6 +166,7 @@ def test_an_earlier_releases_folder_is_mended_under_its_own_split(recorded):
     assert labels("drawers") == before != {}
 
 
+@pytest.mark.slow
 def test_a_recipe_survives_a_kill_and_somebody_elses_is_left_alone(built):
     command = ["subset", *GOOD, "--test", "lab = 'Beta'", "--out"]
     changes = killed(0, *command, "whole")
@@ -187,6 +189,7 @@ def test_a_recipe_says_when_it_cannot_give_its_dataset(built):
     assert set(labels("a")).isdisjoint(JITTERY.clip_ids)
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("folder", ["out", "copy"])
 def test_a_recipe_without_the_gate_lets_no_misfit_through_where_there_is_one(world, folder):
     world.cli("subset", "--find", "true", "--trajectories", "none", "--out", "out")
@@ -204,6 +207,7 @@ def test_a_stricter_recipe_leaves_the_homes_verdicts_alone(world):
     assert labels("again") == labels("out") and (world.exported(), set(world.states().values())) == (before, {"done"})
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("of_a_folder", [True, False])
 def test_a_checkout_names_all_the_gate_settings_that_it_needs_before_any_download(world, hub, of_a_folder):
     world.set(misfit_share=0.5, allow_unverified="true"), world.build()

@@ -25,6 +25,7 @@ def world(tmp_path, request):
     return world
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_plan_has_them_until_they_are_here(world, bucket, command):
     packed = sum(path.stat().st_size for path in world.hub.glob("*/*/shard-*/*"))
@@ -37,6 +38,7 @@ def test_the_plan_has_them_until_they_are_here(world, bucket, command):
     assert world.json("plan", "--json", "--trajectories", world.raw)["recording_bytes"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [USUAL, 3 * USUAL], indirect=True)
 @pytest.mark.parametrize(
     "command", [*COMMANDS, pytest.param([*COMMANDS[0], "--workers", 2], marks=pytest.mark.dagster)]

@@ -36,6 +36,7 @@ def test_a_run_killed_at_any_of_20_points_recovers_to_the_outputs_of_a_clean_one
         assert unfinished_runs(open_instance(Home.open())) == []
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_a_kill_mid_download_shows_as_failed_and_takes_the_workers_along(world, hub, template):
     hub.cdn.fail(f"{S0}/package", "stall")
@@ -52,6 +53,7 @@ def test_a_kill_mid_download_shows_as_failed_and_takes_the_workers_along(world, 
     assert (world.outputs(), debris(world)) == (template.outputs(), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", ["FAILURE", "SUCCESS"])
 @pytest.mark.dagster
 def test_a_run_that_died_with_its_work_done_is_closed_by_a_command_with_nothing_to_do(world, status):
@@ -61,6 +63,7 @@ def test_a_run_that_died_with_its_work_done_is_closed_by_a_command_with_nothing_
     assert ([run.status.value for run in runs], Home.open().run_locks()) == ([status], {})
 
 
+@pytest.mark.slow
 def test_two_processes_on_the_same_shards_fetch_each_once_and_corrupt_nothing(world, hub, template):
     processes = [Command("run", "--all") for _ in range(2)]
     for process in processes:
@@ -69,6 +72,7 @@ def test_two_processes_on_the_same_shards_fetch_each_once_and_corrupt_nothing(wo
     assert len(hub.asked_for("/shard-")) == 3
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("damage", [flip_byte, lambda path: path.unlink()])
 def test_verify_finds_damage_in_every_kind_of_file_and_the_next_build_repairs_it(world, bucket, damage):
     good = world.build().outputs()

@@ -34,6 +34,7 @@ def passing_clips():
     return [c for c, a in alignment.items() if SETTLED[a["shard_id"]] == "done" and a["verdict"] != "unverified"]
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     ("command", "folder"), [(["run", "--all"], "home/wds"), (["subset", "--find", "true", "--out", "out"], "out")]
 )

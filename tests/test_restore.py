@@ -181,6 +181,7 @@ def test_a_disk_that_fills_midway_leaves_nothing_half_written(world, monkeypatch
     world.cli("run", "0")
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_a_shard(world):
     size = 600_000_000
     packed = io.BytesIO()

@@ -112,6 +112,7 @@ def test_one_list_and_one_share_give_the_same_clips_in_any_home(world, share):
     assert data("fresh") == data("after-run") and tar_keys("fresh") == SHIFTED.clip_ids[::2]
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "condition",
     [
@@ -220,6 +221,7 @@ def test_a_mixture_stays_within_the_budget_and_frees_each_shard_after_its_last_c
     assert (hub.downloads(), clip_files(world)) == ([S0, S1, S2], [])
 
 
+@pytest.mark.slow
 def test_two_chunks_at_once_share_the_budget(world):
     world.republish(MANY), world.cli("plan")
     world.set(disk_budget=(limit := 6_000_000))

@@ -59,6 +59,7 @@ def test_a_user_who_may_only_read_writes_subsets_and_checkouts_to_their_own_fold
     assert (sorted(tar_keys("theirs/v1")), tree(world.home)) == (world.exported(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("database", ["event_log.db", "history/runs.db"])
 @pytest.mark.dagster
 def test_a_damaged_history_is_one_line_with_the_way_out(world, database):
@@ -70,6 +71,7 @@ def test_a_damaged_history_is_one_line_with_the_way_out(world, database):
     shutil.rmtree(world.home / "dagster"), world.cli("run", "1")
 
 
+@pytest.mark.slow
 def test_a_history_that_cannot_grow_gives_no_traceback(built):
     open_instance(Home.open()).dispose()
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (60_000, 60_000))

@@ -174,6 +174,7 @@ def test_delete_frees_only_what_no_other_snapshot_uses(built):
     assert store_size(built) == 0
 
 
+@pytest.mark.slow
 def test_delete_is_safe_beside_a_create_that_reuses_its_blobs_and_readers_do_not_wait(built, template):
     snapshot(built, "create", "old", "--with-data")
     home = built.project().home

@@ -86,8 +86,8 @@ LOOSE = {"split": "by-clip.json", "misfit_share": 0.2, "max_stride": 4, "allow_u
 STRICT = {"split": "episode:0.4", "misfit_share": 0, "max_stride": 2, "allow_unverified": False}
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
-def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in_any_home(world, examples):
+@pytest.mark.slow
+def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in_any_home(world):
     world.republish(VARIED)
     clip_ids = [clip_id for spec in EPISODES for clip_id in spec.clip_ids]
     split_file(Path("by-clip.json"), clip_ids[::7])
@@ -101,7 +101,7 @@ def test_splits_share_no_frame_growth_moves_no_clip_and_a_recipe_gives_its_id_in
         assert result.exit_code in (0, 1), result.output
         return labels(f"made/{out}")
 
-    @settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", examples)))
+    @settings(max_examples=int(os.environ.get("ANY_ORDER_EXAMPLES", 12)))
     @given(
         choice=st.sampled_from(CHOICES),
         test=st.none() | st.sampled_from(SPECS),
@@ -218,6 +218,7 @@ def test_the_papers_recipe_is_exact(world, monkeypatch):
     assert tar_keys("val", "val") == sorted(labels("out"))
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("way", ["flag", "environment", "python", "test"])
 def test_a_subset_never_changes_the_homes_labels(world, way):
     world.build(S0)

@@ -139,6 +139,7 @@ def test_a_receipt_of_a_newer_format_is_refused(built):
         built.states()
 
 
+@pytest.mark.slow
 @pytest.mark.dagster
 def test_the_home_can_be_moved(world):
     world.cli("run", "0")
@@ -173,6 +174,7 @@ def restored(request, template, world):
     return root
 
 
+@pytest.mark.one_quick_case
 def test_a_restored_tree_is_used_in_place_with_no_download_copy_or_write(world, hub, restored, template):
     world.set(keep="training")
     before = {path: path.stat().st_mtime_ns for path in (restored, *restored.rglob("*"))}
@@ -183,6 +185,7 @@ def test_a_restored_tree_is_used_in_place_with_no_download_copy_or_write(world, 
     assert {path: path.stat().st_mtime_ns for path in (restored, *restored.rglob("*"))} == before
 
 
+@pytest.mark.one_quick_case
 def test_a_restored_tree_is_checked_against_the_manifest(world, restored):
     world.build()
     path = next(restored.rglob(f"{HOSTILE.uuid}*"))

@@ -61,6 +61,7 @@ def test_only_the_needed_shards_are_fetched_and_nothing_else_is_kept(world, hub,
     assert Path("out/LICENSE.txt").read_bytes() == (world.hub / "LICENSE.txt").read_bytes()
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize("keep", ["all", "training"])
 def test_what_is_on_disk_is_used_first_and_gives_the_same_bytes(world, hub, keep):
     subset(world, CHOSEN, out="fetched")
@@ -164,11 +165,12 @@ def test_chunks_are_disjoint_complete_and_balanced(sizes, count):
     assert max(loads) - min(loads) <= max(sizes, default=0)
 
 
+@pytest.mark.slow
 def test_a_killed_subset_resumes(world, hub):
     subset(world, CHOSEN, out="clean"), shutil.rmtree(world.home), hub.requests.clear()
     hub.cdn.fail(f"{S1}/package", "stall")
     with subprocess.Popen([*COMMAND, "subset", "list.txt", "--out", "out", "--workers", "1"]) as process:
-        wait_until(lambda: hub.asked_for(S1))
+        wait_until(lambda: not any(hub.cdn.faults.values()))
         process.kill()
     assert subset(world, CHOSEN)["found"] == 4
     assert (data("out"), len(hub.asked_for(S0))) == (data("clean"), 1)

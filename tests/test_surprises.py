@@ -86,6 +86,7 @@ def test_a_tree_as_nvidias_script_leaves_it_is_adopted_and_must_add_up(world, te
     assert f"1 {PASSED_OVER}." in world.cli("run", "0").stderr and world.exported() == IN_S0
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "odd",
     [
@@ -146,6 +147,7 @@ def replace_with_a_number(file):
     file["5:16"] = 1
 
 
+@pytest.mark.one_quick_case
 @pytest.mark.parametrize(
     "change",
     [

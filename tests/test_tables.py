@@ -272,6 +272,7 @@ def test_the_reader_reads_an_array_only_when_asked(built):
         _ = camera.scene_flows
 
 
+@pytest.mark.slow
 def test_the_public_api_and_read_only_commands_import_neither_dagster_nor_torch(built):
     code = """
 import json, sys

@@ -95,6 +95,7 @@ def test_a_subsets_folder_needs_no_home(built):
     assert sight.fields and sight.row["verdict"] == "fits" and not sight.fit
 
 
+@pytest.mark.slow
 def test_previews_of_an_episode_and_of_a_clip_that_only_a_subset_holds(world, hub):
     world.cli("subset", "--find", f"episode_uuid = '{PLAIN.uuid}'", "--out", "one")
     hub.requests.clear()
