@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from pointworld_assets import Dataset
 from pointworld_assets.droid.manifest import FLOWS
+from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.workspace.errors import PointWorldError
 from tests.disk import SMALL_FILES, watch_disk
 from tests.test_actions import assert_actions_as_recorded
@@ -243,6 +244,13 @@ class WithTheSource(RuleBasedStateMachine):
     @rule(shards=st.sampled_from(["0", "1", "2", "--all"]))
     def run(self, shards):
         self.as_planned("run", shards)
+
+    @rule(shard_id=SHARD_IDS)
+    def download_and_stop(self, shard_id):
+        """Its clips wait in tars, for whatever comes next."""
+        with self.within_budget(), suppress(PointWorldError):
+            materialize(self.world.project(), "shard", shard_id)
+        assert self.hub.downloads() in ([], [shard_id])
 
     @rule(shards=st.sampled_from(["0", "1", "--all", "--retired"]))
     def evict(self, shards):

@@ -4,12 +4,14 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import dagster as dg
 import pytest
 
 from pointworld_assets import build_definitions
 from pointworld_assets.orchestration.instance import open_instance
+from pointworld_assets.steps import export
 from pointworld_assets.workspace.home import Home
 from tests.world import COMMAND, EMPTY, EXPORTED, HOSTILE, PLAIN, S0, S1, S2, SETTLED, SHIFTED, UNRECORDED
 
@@ -192,3 +194,13 @@ def test_a_new_step_is_one_file_and_one_line_as_the_docs_say(built, tmp_path):
     subprocess.run([*COMMAND, "run", "1"], check=True)
     assert built.project().home.receipt(S1, "barren").facts == {"episodes": [UNRECORDED.uuid, EMPTY.uuid]}
     assert open_instance(Home.open()).get_materialized_partitions(dg.AssetKey("barren")) == {S1}
+
+
+def test_a_run_that_leaves_out_the_export_writes_only_the_flows_files(world):
+    dagster = Dagster()
+    with dagster.instance:
+        dagster.instance.add_dynamic_partitions("shards", [S0, S1])
+        assert dagster.run("manifest", "shard", shard=S0).success and not list(world.home.rglob("*.tar"))
+        with mock.patch.object(export, "stage_tars", side_effect=AssertionError("the staged tars were not used")):
+            assert dagster.run(*WHOLE, shard=S1).success
+    assert world.flows(PLAIN).exists() and len(world.exported()) == 4

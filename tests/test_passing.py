@@ -15,7 +15,7 @@ from pointworld_assets.steps import passage
 from tests.disk import watch_writes
 from tests.test_measurements import measure
 from tests.test_restore import publish
-from tests.world import ASSETS, S0, S2, SHIFTED, EpisodeSpec, data_files, flip_byte, tar_keys, tree
+from tests.world import ASSETS, PLAIN, S0, S2, SHIFTED, EpisodeSpec, data_files, flip_byte, tar_keys, tree
 
 # A clip has over 1 MiB, so no tar is padded.
 LARGE = [EpisodeSpec("Large", number, frames=11, tracks=3000) for number in range(10)]
@@ -130,3 +130,10 @@ def test_a_catalog_with_a_proven_measurement_writes_only_its_contact_sheet(world
     (world.root.parent / "ok").touch(), world.cli("run", "1")
     assert len(world.rows("FROM opening")) == 24 and len(hub.downloads()) == 2 and not tree(world.home / "retired")
     assert len(list(world.home.glob("scans/*.png"))) == 2
+
+
+def test_a_damaged_flows_file_does_not_outlast_a_download_that_saves_none(built, template):
+    flip_byte(built.flows(PLAIN)), built.cli("verify", status=1)
+    built.set(keep="training"), materialize(built.project(), "shard", S0)
+    assert not built.flows(PLAIN).exists()
+    assert tree(built.build().home / "wds") == tree(template.home / "wds")

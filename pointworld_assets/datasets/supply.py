@@ -96,9 +96,9 @@ class Supply:
         is_one_part = self.shard_ids == [shard_id] and not self._as_flows
         return self._route.ready_tars(shard_id, labelled(self._rows), tar_size) if is_one_part else None
 
-    def fetch(self) -> None:
-        """Download now what no place holds."""
-        for shard_id in self.shard_ids:
+    def fetch(self, shard_id: str) -> None:
+        """Download it now, if it has rows that no place holds."""
+        if shard_id in self._by_shard:
             self._supplied_source(shard_id)
 
     def complete_digests(self) -> None:

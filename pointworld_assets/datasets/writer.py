@@ -200,7 +200,7 @@ class Writer(ABC):
 
     def _stage_ready_tars(self, part: Part, supply: Supply, staging: Staging) -> bool:
         was_priced_so = bool(self._ready_tars(part, supply))
-        supply.fetch()
+        supply.fetch(part.name)
         if (ready := self._ready_tars(part, supply)) and ready.stage(staging, ""):
             return True
         if was_priced_so:

@@ -82,6 +82,8 @@ class Project:
         self.run_id = run_id
         self.keeps_labels = False
         """Whether the catalog's clips stay in the splits that they have, whatever SPLIT is now."""
+        self.exports = True
+        """False in a run that leaves out the export. Whoever keeps the flows files then needs no tars."""
         self._instruction_notes: list[str] = []
 
     @cached_property

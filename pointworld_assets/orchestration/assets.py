@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from pointworld_assets.clips.stored import GATE, RESTORE
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import save_wanted, wanted_shards
@@ -159,6 +159,7 @@ def _for_one_shard(
         by_hand = _AUTOMATIC_TAGS.isdisjoint(context.run.tags)
         if step.name == RESTORE and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):
             save_wanted(project, [shard_id])  # So that the schedule finishes it after a failure.
+        project.exports = mount.key(EXPORT) in context.job_def.asset_layer.selected_asset_keys
         outcome = materialize(project, step.name, shard_id, force=force)
     shard = Shard(project, shard_id)
     shard.require_ready(step.name)

@@ -12,6 +12,7 @@ from pointworld_assets.clips.stored import (
     RestoreFacts,
     note_eviction,
     note_flows,
+    restored_flows,
 )
 from pointworld_assets.clips.waiting import run_owner
 from pointworld_assets.droid.judging import allows_export
@@ -29,7 +30,7 @@ from pointworld_assets.steps.measurement import MeasurementStep
 from pointworld_assets.steps.passage import Keeping, Labels, pass_shard
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split
-from pointworld_assets.workspace.files import digest_file, digest_value, require_free_space
+from pointworld_assets.workspace.files import Outputs, digest_file, digest_value, require_free_space
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.settings import Settings
 from pointworld_assets.workspace.text import some_of
@@ -65,7 +66,10 @@ class RestoreStep(Step[RestoreFacts]):
         listed = {name for entry in project.manifest.shards for name in entry.members}
         job.staging.sync()
         retire_flows(shard.home, shard.id, job.staging.outputs, version, listed)
-        note_flows(shard.home, shard.id, dropped=bool(earlier) or passing or shard.settings.keep != "all")
+        unsaved = passing or shard.settings.keep != "all"
+        if unsaved and not earlier:
+            _remove_damaged_flows(shard, job.staging.outputs)
+        note_flows(shard.home, shard.id, dropped=unsaved or bool(earlier))
         if passing and EXPORT not in shard.receipts:
             note_eviction(shard.home, shard.id, True)
         elif not (passing or earlier) and shard.settings.keep != "tables":
@@ -114,7 +118,7 @@ def _as_keep_asks(job: Job) -> tuple[Keeping, Learning]:
     else:
         labeller = partial(_for_contact_sheet, shard)
     own = FetchOrder(set(shard.entry.episodes), run_owner(shard.entry), labeller, admit_more=job.admit_more)
-    exports_next = not job.order and EXPORT in shard.due and bool(shard.why_outdated(EXPORT))
+    exports_next = shard.project.exports and not job.order and EXPORT in shard.due and bool(shard.why_outdated(EXPORT))
     as_files = job.order if job.order and not job.order.labeller else None
     keeping = Keeping(in_home, own if exports_next or not in_home else None, as_files)
     return keeping, Learning(shard, own._replace(for_run_too=True), measured or [])
@@ -156,6 +160,14 @@ def _earlier_restore(shard: Shard) -> Receipt | None:
     due = (shard.project.steps[name] for name in shard.due)
     readers = (step for step in due if step.reads_clips and shard.why_outdated(step.name))
     return None if any(step.needs_download(shard) for step in readers) else shard.receipts[RESTORE]
+
+
+def _remove_damaged_flows(shard: Shard, restored: Outputs) -> None:
+    """No new file replaces them, and the new receipt would vouch for them."""
+    for path in map(Path, restored_flows(shard.home, shard.receipts.get(RESTORE))):
+        listed = restored.get(str(path.relative_to(shard.home.root)))
+        if listed and digest_file(path) != listed[1]:
+            path.unlink()
 
 
 def _adopt(path: Path) -> AdoptedFile:
