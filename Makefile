@@ -40,10 +40,9 @@ test: .venv/installed-dev
 	$@/bin/python -m pip wheel --quiet --wheel-dir $@/wheels "./loader[s3]" numpy==1.26.4 setuptools
 	rm $@/wheels/pointworld_assets*.whl
 
-# More workers than a small machine has cores, since many of these tests wait for a daemon.
 # Also needs Chromium, Postgres, Redis, zstd, micromamba and torch: .ci/run shows how to install them.
 test-slow: .venv/installed-dev .venv/installed-cluster .venv/wheels .venv/python310 .venv/seaweedfs
-	$(PYTEST) -n 4 --maxschedchunk 1 -m slow
+	$(PYTEST) -n 2 --maxschedchunk 1 -m slow
 
 lint: .venv/installed-dev .venv/installed-cluster
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.disk import watch_disk
 from tests.drawing import drawn, real_rows
 from tests.real_shape import real_shards
 from tests.test_quotas import take
-from tests.world import S0, EpisodeSpec, data_files, tar_keys, tree, wait_until
+from tests.world import S0, EpisodeSpec, data_files, flip_byte, tar_keys, tree, wait_until
 
 # Each shard has a lab of its own, so a balance takes a little of every one until its end.
 BY_LAB = [
@@ -86,3 +87,22 @@ def test_a_balance_that_cannot_fit_downloads_nothing(world, hub):
     assert not hub.downloads()
     world.cli(*command, "--disk-budget", 2 * peak, "--workers", 4)
     assert len(tar_keys("out")) == 8 and len(hub.downloads()) == 4
+
+
+def test_a_value_that_gives_no_clip_costs_no_second_download():
+    rows = {f"shard-{s}": {f"A+0+{s}": ("A", 12), f"B+0+{s}": ("B", 0)} for s in range(8)}
+    result = drawn(rows, Quota(limit=12, balance="lab"))
+    assert result.draw.taken == 12 and not result.wasted
+
+
+def test_failures_with_known_shards_between_them_are_not_in_a_row(world):
+    world.republish([[replace(BY_LAB[0][0], number=number, frames=11)] for number in range(7)])
+    world.cli("subset", "--find", "true", "--limit", 7, "--home", "other", "--out", "all")
+    by_time = sorted(
+        world.root.parent.glob("other/receipts/shard-*/shard.json"), key=lambda one: one.stat().st_mtime_ns
+    )
+    for shard_id in [path.parent.name for path in by_time][1:6:2]:
+        flip_byte(world.part(shard_id))
+    world.activate()
+    found = [take(world, "--limit", 4, "--workers", workers, status=1)["found"] for workers in (1, 1, 4)]
+    assert found == [4, 4, 4]

@@ -10,7 +10,9 @@ import pytest
 import zstandard
 
 from pointworld_assets import Dataset
+from pointworld_assets.engine.budget import bytes_to_add
 from pointworld_assets.engine.materialize import materialize
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.steps import passage
 from tests.disk import watch_writes
 from tests.test_measurements import measure
@@ -137,3 +139,21 @@ def test_a_damaged_flows_file_does_not_outlast_a_download_that_saves_none(built,
     built.set(keep="training"), materialize(built.project(), "shard", S0)
     assert not built.flows(PLAIN).exists()
     assert tree(built.build().home / "wds") == tree(template.home / "wds")
+
+
+@pytest.mark.parametrize("keep", ["training", "all"])
+def test_a_run_that_stopped_before_its_export_ends_under_the_budget_that_admitted_it(world, hub, keep):
+    world.republish([LARGE[:3]]), world.set(keep=keep), world.cli("plan")
+    world.set(disk_budget=int(1.2 * bytes_to_add(Shard(world.project(), S0))))
+    assert fetch_only(world)
+    world.cli("run", "0")
+    assert world.exported() == EXPORTED[:3] and hub.downloads() == [S0]
+
+
+def test_only_a_withheld_clip_goes_on_waiting_although_it_was_staged_with_others(world, hub, bucket):
+    world.republish([LARGE[:5]])
+    command = ["subset", "--find", "true", "--out", "out"]
+    world.cli(*command, status=1)
+    assert [key for folder in world.home.glob("retired/*/*") for key in tar_keys(folder)] == LARGE[3].clip_ids
+    world.cli(*command, "--allow-unverified", "true")
+    assert len(tar_keys("out")) == 5 and hub.downloads() == [S0] and not tree(world.home / "retired")

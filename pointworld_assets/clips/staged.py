@@ -5,7 +5,8 @@ one more place that holds the clips.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +16,11 @@ from pointworld_assets.clips.places import FlowsFile, TarFile
 from pointworld_assets.clips.retired import new_mark
 from pointworld_assets.clips.waiting import STAGED_RECORD, delete_retired, fetched_name, staged_folder, waiting_places
 from pointworld_assets.droid.flows import Episode, copy_clips
-from pointworld_assets.droid.ids import episode_of, key_of
+from pointworld_assets.droid.ids import episode_in, episode_of, key_of
 from pointworld_assets.training.identity import Labelled
 from pointworld_assets.training.index import rank_of
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, SplitTars, digest_payloads, stage_metadata
-from pointworld_assets.workspace.files import Staging, digest_bytes, stamp
+from pointworld_assets.workspace.files import Outputs, Staging, digest_bytes, stamp
 from pointworld_assets.workspace.home import Home, Inputs
 from pointworld_assets.workspace.records import Record
 
@@ -108,22 +109,50 @@ class ReadyTars(NamedTuple):
         return name.endswith(".tar") and self.record.files[name].size < LEAST_TAR_BYTES
 
 
-def thin_waiting(home: Home, shard_id: str, owner: str, rows: list[Labelled], but: Collection[str]) -> None:
-    """Replace the owner's waiting files with some that hold only these clips. `but` is as for `waiting_places`."""
-    old = waiting_places(home, shard_id, owner, but)
-    tars = Copies({clip_id: digest for _, clip_id, digest in rows}, (file for file in old if isinstance(file, TarFile)))
-    absent = set(tars.missing(tars.digests))
-    with home.staging(shard_id, "what-waits") as staging:
-        with StagedTars(staging, shard_id, owner, int(home.settings.tar_size)) as staged:
-            for split, clip_id, _ in (row for row in rows if row[1] not in absent):
-                staged.add(split, clip_id, tars.read(clip_id))
-        for file in (file for file in old if isinstance(file, FlowsFile)):
-            if keys := {key_of(clip_id) for clip_id in absent if episode_of(clip_id) == file.uuid}:
-                with Episode(file.path, uuid=file.uuid) as episode, staging.path(file.uuid) as path:
-                    copy_clips(episode, path, keys, None, None)
-                name = fetched_name(shard_id, owner, staging.outputs[file.uuid][1], file.uuid)
-                staging.rename(file.uuid, name)
-                old = [other for other in old if other.path != home.root / name]
-        staging.publish()
-    for replaced in old:
-        delete_retired(replaced.path)
+def thin_waiting(home: Home, shard_id: str, owner: str, rows: list[Labelled], but: Collection[str]) -> int:
+    """Of the owner's waiting clips, keep these rows, and the clips and episodes in `but`. Returns the bytes freed."""
+    names, episodes = set(but), set(map(episode_in, but))
+
+    def is_spared(clip_id: str) -> bool:
+        return clip_id in names or episode_of(clip_id) in names
+
+    files = waiting_places(home, shard_id, owner)
+    flows = [file for file in files if isinstance(file, FlowsFile) and file.uuid not in episodes]
+    tars = [file for file in files if isinstance(file, TarFile) and not _holds_only(file, is_spared)]
+    spare = [("train", *clip) for tar in tars if any(map(is_spared, tar.clip_ids())) for clip in sorted(tar.contents())]
+    spare = [row for row in spare if is_spared(row[1])]
+    written: Outputs = {}
+    if rows or spare:  # Else it needs no free space.
+        with home.staging(shard_id, "what-waits") as staging:
+            for kept in (rows, spare):
+                with StagedTars(staging, shard_id, owner, int(home.settings.tar_size)) as staged:
+                    _copy(kept, tars, staged)
+            for file in flows:
+                _cut(file, rows, staging, partial(fetched_name, shard_id, owner))
+            staging.publish()
+            written = staging.outputs
+    paths = [file.path for file in flows] + [tar.path for tar in tars]
+    replaced = (path for path in paths if str(path.relative_to(home.root)) not in written)
+    return max(0, sum(map(delete_retired, replaced)) - sum(size for size, _ in written.values()))
+
+
+def _holds_only(tar: TarFile, is_spared: Callable[[str], bool]) -> bool:
+    return bool(clip_ids := tar.clip_ids()) and all(map(is_spared, clip_ids))
+
+
+def _copy(rows: Sequence[Labelled], tars: list[TarFile], staged: StagedTars) -> None:
+    """Those of the rows that the tars hold."""
+    copies = Copies({clip_id: digest for _, clip_id, digest in rows}, tars)
+    for split, clip_id, _ in rows:
+        if not copies.missing([clip_id]):
+            staged.add(split, clip_id, copies.read(clip_id))
+
+
+def _cut(file: FlowsFile, rows: list[Labelled], staging: Staging, name_of: Callable[[str, str], str]) -> None:
+    """Stage the file with only its clips among the rows, if it has any. `name_of` takes a checksum and a uuid."""
+    if keys := {key_of(clip_id) for _, clip_id, _ in rows if episode_of(clip_id) == file.uuid}:
+        with Episode(file.path, uuid=file.uuid) as episode, staging.path(file.uuid) as path:
+            copy_clips(episode, path, keys, None, None)
+        size, checksum = staging.outputs.pop(file.uuid)
+        staging.rename(file.uuid, name := name_of(checksum, file.uuid))
+        staging.outputs[name] = size, checksum

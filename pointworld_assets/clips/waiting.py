@@ -3,13 +3,12 @@
 Clips wait in tars, which `staged.py` writes. An episode waits as its flows file only where tars will not do.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pointworld_assets.clips.places import ClipFile, FlowsFile, TarFile
 from pointworld_assets.clips.stored import RESTORE, StoredShard
-from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX, ShardEntry, episode_of_file, flows_name
 from pointworld_assets.training.index import index_name
 from pointworld_assets.workspace.home import RETIRED, Home
@@ -44,16 +43,8 @@ def waiting_tars(home: Home, shard_id: str, owner: str = "*") -> list[TarFile]:
     return [TarFile(path) for path in sorted(paths, key=lambda path: path.parts[-3][-16:], reverse=True)]
 
 
-def waiting_places(home: Home, shard_id: str, owner: str, but: Collection[str] = ()) -> list[ClipFile]:
-    """Files of both kinds. It leaves out those that hold one of the clips or episodes in `but`."""
-    names, episodes = set(but), set(map(episode_in, but))
-
-    def is_spared(tar: TarFile) -> bool:
-        return bool(names) and any(one in names or episode_of(one) in names for one in tar.clip_ids())
-
-    flows = (FlowsFile(path) for path in fetched_files(home, shard_id, owner))
-    tars = (tar for tar in waiting_tars(home, shard_id, owner) if not is_spared(tar))
-    return [*(file for file in flows if file.uuid not in episodes), *tars]
+def waiting_places(home: Home, shard_id: str, owner: str) -> list[ClipFile]:
+    return [*map(FlowsFile, fetched_files(home, shard_id, owner)), *waiting_tars(home, shard_id, owner)]
 
 
 def waiting_originals(shard: StoredShard) -> Iterator[FlowsFile]:
@@ -77,9 +68,9 @@ def delete_retired(path: Path) -> int:
     return size
 
 
-def drop_waiting(home: Home, shard_id: str, owner: str, but: Collection[str] = ()) -> int:
+def drop_waiting(home: Home, shard_id: str, owner: str) -> int:
     """Returns the bytes freed."""
-    return sum(delete_retired(file.path) for file in waiting_places(home, shard_id, owner, but))
+    return sum(delete_retired(file.path) for file in waiting_places(home, shard_id, owner))
 
 
 def checksum_in_name(path: Path) -> str | None:

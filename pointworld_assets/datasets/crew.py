@@ -52,6 +52,9 @@ class Crew:
         self._streak = Streak()
         self._failures: dict[str, ShardFailure] = {}
         self._begun_beside_others: set[str] = set()
+        self._counted = 0
+        """How many of the shards that the draw has reached are in the streak."""
+        self._has_failed = False
 
     def work(self) -> None:
         """Until the draw ends. Raises if it cannot."""
@@ -59,9 +62,10 @@ class Crew:
         writer.project.disconnect()
         for errand, result in in_workers(self._do, self._next, workers, writer.project.listener):
             self._note(errand.task.shard_id, result)
-        for shard_id in self._schedule.left_out:
+            self._count_reached()
+        for shard_id in filter(self._failures.__contains__, self._schedule.reached):
             writer.outcomes[shard_id] = writer.fail(shard_id, self._failures[shard_id])
-        if self._schedule.needed:
+        if self._schedule.needed or self._has_failed:
             raise ShardsFailedError(f"{self._queue.cause}", failed_shards(writer.outcomes))
 
     def _next(self, running: Collection[_Errand]) -> _Errand | None:
@@ -77,10 +81,10 @@ class Crew:
             if result.fetched_bytes is not None:
                 self._writer.route.fetched[shard_id] = result.fetched_bytes
             self._schedule.opened(shard_id, result.offered, result.waiting_clips)
-            self._streak.note_success()
         elif isinstance(result, Outcome):
             self._writer.outcomes[shard_id] = result
-            self._stop_if_it_repeats(result.failure)
+            if result.failure:
+                self._stop_if_it_repeats(result.failure)
         elif result:
             self._note_unopened(shard_id, result)
 
@@ -89,7 +93,6 @@ class Crew:
             self._writer.project.listener.say(f"{shard_id} failed, so others take its place: {failure.message}")
             self._failures[shard_id] = failure
             self._schedule.failed(shard_id)
-            self._stop_if_it_repeats(failure)
         elif shard_id in self._begun_beside_others and not failure.would_repeat:
             # Other shards may have had its room. It is tried again when the draw needs it.
             self._at_once = 1
@@ -98,8 +101,15 @@ class Crew:
         else:
             self._queue.stop(failure.message)
 
+    def _count_reached(self) -> None:
+        """In the draw's order, so that it does not matter which download ended first."""
+        for shard_id in self._schedule.reached[self._counted :]:
+            self._stop_if_it_repeats(self._failures.get(shard_id))
+        self._counted = len(self._schedule.reached)
+
     def _stop_if_it_repeats(self, failure: ShardFailure | None) -> None:
         if cause := self._streak.why_stop(failure):
+            self._has_failed = True
             self._queue.stop(cause)
 
     def _do(self, errand: _Errand, listener: Listener) -> _Result:

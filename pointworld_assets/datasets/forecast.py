@@ -61,6 +61,7 @@ class Forecast:
         self._yields: dict[str, tuple[int, float]] = {}
         """For each known shard, the clips that it gave, and its guess at a scale of 1 for each byte of an episode."""
         self._seen_values: list[str] = []
+        self._promised_values: set[str] = set()
         self.certain: set[str] = set()
         self.failed: set[str] = set()
 
@@ -74,6 +75,7 @@ class Forecast:
     def note(self, shard_id: str, known: Known) -> None:
         self._queues[shard_id] = self._draw.queues_of(known.offered)
         self._unlearned[shard_id] = len(known.offered)
+        self._promised_values.update(self._candidates[shard_id].values.values())
         self._seen_values += known.offered.values()
         if known.certain:
             self.certain.add(shard_id)
@@ -83,10 +85,14 @@ class Forecast:
         return self._chosen(1, lambda shard_id: 1)
 
     def may_take(self) -> dict[str, list[str]]:
-        """The clips by shard that are worth keeping until the draw ends."""
+        """The clips by shard that are worth keeping until the draw ends.
+
+        A value that has given no clip where it might have is taken to give none, so that the others fill up.
+        """
         yields = self._learn()
         rate = sum(clips for clips, _ in yields) / sum(guess for _, guess in yields) if yields else 0
-        return self._chosen(MARGIN, partial(self._scale, rate) if rate else lambda shard_id: 1)
+        barren = self._promised_values - set(self._seen_values) - {ANY_VALUE}
+        return self._chosen(MARGIN, partial(self._scale, rate) if rate else lambda shard_id: 1, barren)
 
     def sure_to_open(self, but: Collection[str]) -> Iterator[str]:
         """The shards that the draw needs even if every unknown one gives as much as the best so far.
@@ -115,18 +121,20 @@ class Forecast:
         assert self._draw.quota.limit
         return self._draw.fork(round(times * self._draw.quota.limit))
 
-    def _chosen(self, times: float, scale: Scale) -> dict[str, list[str]]:
+    def _chosen(self, times: float, scale: Scale, barren: Collection[str] = ()) -> dict[str, list[str]]:
         draw = self._fork(times)
-        for _ in self._rehearse(draw, scale):
+        for _ in self._rehearse(draw, scale, barren=barren):
             pass
         return draw.chosen
 
-    def _rehearse(self, draw: Draw, scale: Scale, seed: int = 0) -> Iterator[str]:
+    def _rehearse(self, draw: Draw, scale: Scale, seed: int = 0, barren: Collection[str] = ()) -> Iterator[str]:
         for shard_id in self.failed:
             draw.leave_out(shard_id)
         for shard_id in draw.shards_to_open():
-            queues = self.known(shard_id)
-            draw.open_queues(shard_id, self._guess(shard_id, scale(shard_id), seed) if queues is None else queues)
+            if (queues := self.known(shard_id)) is None:
+                guessed = self._guess(shard_id, scale(shard_id), seed)
+                queues = {value: queue for value, queue in guessed.items() if value not in barren}
+            draw.open_queues(shard_id, queues)
             yield shard_id
 
     def _scale(self, rate: float, shard_id: str) -> float:

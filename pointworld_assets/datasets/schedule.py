@@ -38,8 +38,8 @@ class Schedule:
         self._unwritten: list[str] = []
         self._unthinned: dict[str, int] = {}
         """The shards whose candidates all wait, and how many those are."""
-        self.left_out: list[str] = []
-        """The shards that failed, as far as the draw came to them."""
+        self.reached: list[str] = []
+        """The shards that the draw has opened or left out, in its own order."""
         self.needed = next(self._to_open, None)
         """The shard that the draw waits for. None once it has ended."""
         self._advance()
@@ -52,6 +52,8 @@ class Schedule:
             return task
         if sum(task.work is Work.open for task in running) >= at_once:
             return None
+        if self.needed in self._started and not self._forecast.failed <= set(self.reached):
+            return None  # The source may be at fault, which shows once the draw comes to those failures.
         for shard_id in self._forecast.sure_to_open(self._started) if self.needed in self._started else [self.needed]:
             if shard_id not in self._forecast.certain:
                 self._started.add(shard_id)
@@ -78,12 +80,12 @@ class Schedule:
         while shard_id := self.needed:
             if shard_id in forecast.failed:
                 self._draw.leave_out(shard_id)
-                self.left_out.append(shard_id)
             elif (queues := forecast.known(shard_id)) is not None and shard_id in forecast.certain:
                 self._draw.open_queues(shard_id, queues)
                 self._unwritten.append(shard_id)
             else:
                 return
+            self.reached.append(shard_id)
             self.needed = next(self._to_open, None)
 
     def _next_to_write(self, running: Collection[Task]) -> Task | None:

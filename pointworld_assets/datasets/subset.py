@@ -181,7 +181,7 @@ class Subset(Writer):
         )
         # A clip that is off the stride stays withheld under any setting, unless its whole shard is.
         withheld = {item["id"] for item in account.missing if item["reason"] == WITHHELD}
-        waiting = withheld if judged.refusal else withheld - shard.verdict.off_stride.keys()
+        waiting = self._episodes(shard.id) if judged.refusal else withheld - shard.verdict.off_stride.keys()
         rows = [row | _USABLE for row in folder_rows(shard, choice.labels, judged.alignment)]
         return Part(shard.id, rows, account.stored(), judged.certain, waiting)
 

@@ -16,12 +16,13 @@ from pydantic import Field
 
 from pointworld_assets.clips.folder import KINDS, MIXTURES, SUBSETS
 from pointworld_assets.clips.known_folders import known_folders
+from pointworld_assets.clips.places import TarFile
 from pointworld_assets.clips.stored import EXPORT, RESTORE
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status
 from pointworld_assets.workspace.errors import PointWorldError, RepeatingError
-from pointworld_assets.workspace.files import disk_of, free_space, require_free_space, tree_size
+from pointworld_assets.workspace.files import disk_of, free_space, require_free_space, stamp, tree_size
 from pointworld_assets.workspace.home import DATA_FOLDERS
 from pointworld_assets.workspace.records import Model, Record
 from pointworld_assets.workspace.text import format_bytes
@@ -64,7 +65,11 @@ def bytes_to_add(shard: Shard) -> int:
     """About what a run of the shard adds."""
     exports = EXPORT in shard.todo and EXPORT not in shard.receipts
     restores = (RESTORE in shard.todo or shard.needs_download) and not shard.settings.restored
-    return int(shard.entry.raw_member_bytes * (exports * shard.entry.tar_growth + restores)) + shard.recording_bytes
+    tars = int(shard.entry.raw_member_bytes * shard.entry.tar_growth) if exports else 0
+    if exports and not restores:  # Its download may have written them already.
+        staged = (stamp(file.path) for file in shard.waiting if isinstance(file, TarFile))
+        tars = max(0, tars - sum(size for size, _ in filter(None, staged)))
+    return tars + shard.entry.raw_member_bytes * restores + shard.recording_bytes
 
 
 class Budget:

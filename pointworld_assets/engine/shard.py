@@ -3,6 +3,7 @@
 import os
 from functools import cached_property
 
+from pointworld_assets.clips.places import ClipFile
 from pointworld_assets.clips.retired import needs_pruning
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, StoredShard, flows_were_dropped, restored_flows
 from pointworld_assets.clips.verdict import Verdict
@@ -197,12 +198,13 @@ class Shard(StoredShard):
         """Whether KEEP=tables has nothing more to learn from its flows files."""
         if self.settings.keep != "tables" or EXPORT in self.receipts or any(map(self.why_outdated, self.due)):
             return False
-        return not self.evicted or bool(restored_flows(self.home, self.receipts[RESTORE])) or self._has_waiting_clips
+        return not self.evicted or bool(restored_flows(self.home, self.receipts[RESTORE]) or self.waiting)
 
     @property
-    def _has_waiting_clips(self) -> bool:
+    def waiting(self) -> list[ClipFile]:
+        """What its own download has left for the later steps."""
         is_there = os.path.exists(f"{self.home.root}/{RETIRED}/{self.id}")
-        return is_there and bool(waiting_places(self.home, self.id, run_owner(self.entry)))
+        return waiting_places(self.home, self.id, run_owner(self.entry)) if is_there else []
 
     def _why_restore_again(self) -> str | None:
         """The steps that read the flows files need not wait for that."""
@@ -221,5 +223,5 @@ class Shard(StoredShard):
         exported = name == EXPORT and self.settings.keep != "all" and restored_flows(self.home, self.receipts[RESTORE])
         if exported or (name == RESTORE and self.is_ready_to_evict):
             return "its flows files are to be dropped"
-        is_left_over = name == EXPORT and (needs_pruning(self) or self._has_waiting_clips)
+        is_left_over = name == EXPORT and (needs_pruning(self) or self.waiting)
         return "tars that it no longer needs are still in retired/" if is_left_over else None

@@ -13,7 +13,7 @@ from pointworld_assets.clips.clip_source import ClipSource
 from pointworld_assets.clips.places import ClipFile, FlowsFile
 from pointworld_assets.clips.staged import ReadyTars, thin_waiting
 from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.clips.waiting import drop_waiting, fetched_files, waiting_places, waiting_tars
+from pointworld_assets.clips.waiting import fetched_files, waiting_places, waiting_tars
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.droid.manifest import ShardEntry
 from pointworld_assets.engine.access import clip_rows
@@ -184,10 +184,10 @@ class Route:
             source.fetch_again = download
 
     def release(self, shard_id: str, but: Collection[str] = ()) -> None:
-        """Delete the shard's files that waited for this output, except those with the clips or episodes in `but`."""
-        if self._home.writable and waiting_places(self._home, shard_id, self._owner, but):
+        """Delete the shard's clips that waited for this output, except the clips and episodes in `but`."""
+        if self._home.writable and waiting_places(self._home, shard_id, self._owner):
             with self._home.lock(shard_id):
-                self.budget.take_back(drop_waiting(self._home, shard_id, self._owner, but))
+                self.budget.take_back(thin_waiting(self._home, shard_id, self._owner, [], but))
         self.fetched.pop(shard_id, None)
 
     def thin(self, shard_id: str, rows: list[Row], but: Collection[str] = ()) -> None:
