@@ -5,7 +5,7 @@ import os
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
 
 from benchmarks.common import COMMAND, CORES, DATA, clear, environment, heading, measure, release, spread, tree_bytes
@@ -35,8 +35,7 @@ def in_turns(contenders):
             results[name].append(contender())
     for name, runs in results.items():
         cpu = statistics.median(run.cpu_seconds for run in runs)
-        most = max(run.peak_megabytes for run in runs)
-        print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU, {most:.0f} MB")
+        print(f"  {name}: {spread([run.seconds for run in runs])}, {cpu:.1f} s of CPU")
     took = {name: statistics.median(run.seconds for run in runs) for name, runs in results.items()}
     print(f"  subset takes {took['subset'] / took['KEEP=training']:.2f} times as long as KEEP=training", flush=True)
     return took
@@ -77,13 +76,19 @@ def long_episodes():
     """Some are just small enough to be read in memory, and one is three times that."""
     folder = DATA / "long-episodes"
     if not (folder / "hub/droid/flows-fs-optimized/_shards_manifest.json").exists():
-        frames = [101, 101, 301, 101, 101, 101]
+        frames = [86, 86, 251, 86, 86, 86]
         write_release(folder, [[EpisodeSpec("Synth", n, frames=f, tracks=26_600) for n, f in enumerate(frames)]])
     return folder
 
 
+def shards_of_three_sizes():
+    return release("small-shard", 1, 1), release("large-shard", 1, 10), long_episodes()
+
+
 def memory():
-    for source in (release("small-shard", 1, 1), release("large-shard", 1, 10), long_episodes()):
+    with ProcessPoolExecutor(1) as pool:  # This process's own peak would be counted as its children's.
+        sources = pool.submit(shards_of_three_sizes).result()
+    for source in sources:
         clear(OUT)
         print(f"a shard of {shard_sizes(source)[0] / 1e9:.2f} GB: largest process {ours(source).peak_megabytes:.0f} MB")
 
@@ -103,7 +108,8 @@ def peak_disk(source):
 
 def main():
     heading("The chain")
-    source = release("chain", 4, 11)
+    with ProcessPoolExecutor(1) as pool:
+        source = pool.submit(release, "chain", 4, 11).result()
     speed(source), memory(), peak_disk(source), clear(OUT)
 
 

@@ -6,8 +6,8 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
-from benchmarks.chain import PROCESSORS, in_turns, ours, subset
-from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, release
+from benchmarks.chain import PROCESSORS, ROUNDS, in_turns, long_episodes, ours, subset
+from benchmarks.common import COMMAND, DATA, clear, environment, heading, measure, release, spread
 from tests.servers import Cdn, Server
 
 OUT, HUB = DATA / "out", "hf://datasets/acme/replica"
@@ -18,6 +18,11 @@ from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.steps import open_project
 materialize(open_project(), "shard", "shard-000000")
 open(sys.argv[1], "w").write(open("/proc/self/status").read())
+"""
+NOTING_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[2:], check=True)
+open(sys.argv[1], "w").write(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
 """
 
 
@@ -64,9 +69,24 @@ def four_shards():
         )
 
 
+def worker_memory():
+    """At its worst: the longest episodes that are read in memory, behind a download that is ahead of them."""
+    source = long_episodes()
+    run, take = ["run", "--all", "--keep", "training"], ["subset", "--find", "true", "--out", OUT / "subsets/all"]
+    with throttled_hub(source, rate=None):
+        for command in (run, [*take, "--test", "lab = 'IRIS'"]):
+            peaks = []
+            for _ in range(ROUNDS):
+                clear(OUT)
+                env = environment(source, OUT, source=HUB, annotations="none")
+                measure([sys.executable, "-c", NOTING_PEAK, DATA / "peak", *COMMAND, *command], env=env)
+                peaks.append(int((DATA / "peak").read_text()) / 1000)
+            print(f"{command[0]}, of long episodes: largest process {spread(peaks, 'MB')}", flush=True)
+
+
 def main():
     heading("The network")
-    one_shard(), four_shards(), clear(OUT)
+    one_shard(), four_shards(), worker_memory(), clear(OUT)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ from pointworld_assets.transfer.sources import Source
 from pointworld_assets.workspace.files import Staging, free_space
 from pointworld_assets.workspace.home import Home
 
-MOST_BYTES_IN_MEMORY = 160_000_000
-"""Twice the usual episode. A larger one is read from a file, which goes again unless somebody keeps it."""
+MOST_BYTES_IN_MEMORY = 135_000_000
+"""With it, a worker stays under 500 MB. A larger episode is read from a file, which goes unless somebody keeps it."""
 Labels = Mapping[str, str | None]
 
 

@@ -15,7 +15,7 @@ Read = Callable[[int, int | None, Callable[[bool], None], Callable[[], bool]], G
 """Gives the bytes from a start to an end. It tells its third argument whether the server honours ranges, and asks its
 fourth before each request whether they are still wanted."""
 
-_WINDOW_BYTES = 128 << 20
+_WINDOW_BYTES = 64 << 20
 """The most that is held ahead of the reader."""
 _RANGE_BYTES = 8 << 20
 _LEAST_RANGE_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class _Range:
 
 def fetch_ranges(read: Read, size: int, connections: int, first: int = 0) -> Generator[bytes, None, None]:
     """The bytes from `first` on. While it waits it gives empty blocks, so that its reader can stop."""
-    length = max(_LEAST_RANGE_BYTES, min(_RANGE_BYTES, _WINDOW_BYTES // (2 * connections), -(-size // connections)))
+    length = max(_LEAST_RANGE_BYTES, min(_RANGE_BYTES, _WINDOW_BYTES // connections, -(-size // connections)))
     starts = range(first, size, length) if connections > 1 and size else [first]
     ranges = [_Range(at, None if at == starts[-1] else at + length) for at in starts]
     fetch = _Fetch(read, ranges, connections, _WINDOW_BYTES // length)
