@@ -32,7 +32,7 @@ ON_ANY_HOME = [
     "subset --where 'grasps > 0' --dry-run",
     "subset --where 'grasps > 0' --limit 2000 --balance lab --dry-run",
     "subset --find true --limit 2000 --per-episode 4 --balance lab --dry-run",
-    "subset --find 'md5_number(episode_uuid) % 20 = 0' --where 'gripper_path_m > 0.2' --dry-run",
+    "subset --find 'hash(episode_uuid) % 2 = 0' --where 'gripper_path_m > 0.2' --dry-run",
     "snapshot create tables",
     "snapshot show tables",
     "snapshot delete tables",
