@@ -93,8 +93,9 @@ class Supply:
 
     def ready_tars(self, shard_id: str, tar_size: int) -> ReadyTars | None:
         """If the rows are all of this shard, and its download has staged them just so."""
-        is_one_part = self.shard_ids == [shard_id] and not self._as_flows
-        return self._route.ready_tars(shard_id, labelled(self._rows), tar_size) if is_one_part else None
+        if self.shard_ids != [shard_id]:
+            return None
+        return self._route.ready_tars(shard_id, labelled(self._rows), tar_size)
 
     def fetch(self, shard_id: str) -> None:
         """Download it now, if it has rows that no place holds."""

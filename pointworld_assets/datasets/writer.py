@@ -297,9 +297,10 @@ class Writer(ABC):
     def add_to_plan(self, plan: Plan, names: list[str]) -> Plan:
         progress, entries = self.project.progress("planning"), self.project.entries
         sizes = [entries[name].packed_bytes if name in entries else 0 for name in names]
+        total = sum(sizes)
         for name, done in zip(names, accumulate(sizes), strict=True):
             self._add_to_plan(plan, name)
-            progress(done, sum(sizes))
+            progress(done, total)
         return plan
 
     def _add_to_plan(self, plan: Plan, name: str) -> None:

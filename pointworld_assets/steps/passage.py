@@ -80,6 +80,10 @@ def pass_shard(
     return passed_over
 
 
+def _if_it_wants(order: FetchOrder | None, uuid: str) -> FetchOrder | None:
+    return order if order and uuid in order.episodes else None
+
+
 class _Passage:
     expected: StagedTars
     spare: StagedTars
@@ -96,7 +100,8 @@ class _Passage:
 
     def receive(self, name: str, size: int, blocks: Iterator[memoryview]) -> None:
         uuid, learning = episode_of_file(name), self._learning
-        as_tars, as_files = (o if o and uuid in o.episodes else None for o in self._keeping[1:])
+        as_tars = _if_it_wants(self._keeping.as_tars, uuid)
+        as_files = _if_it_wants(self._keeping.as_files, uuid)
         if not (self._keeping.in_home or as_tars or as_files or (learning and learning.reads_every_episode)):
             self._hash(name, size, blocks, lambda block: None)
             return
