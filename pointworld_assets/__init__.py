@@ -1,6 +1,7 @@
 """PointWorld-DROID as verified, searchable, versioned, training-ready data.
 
 The names in `__all__` are the public API. Each is imported on first use, and none loads dagster until it is called.
+`PointWorldResource` is public too. It does load dagster, so `import *` leaves it out.
 """
 
 from importlib import import_module
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from pointworld_assets.droid.calibration import Calibration
     from pointworld_assets.droid.flows import Camera, Clip, Episode
     from pointworld_assets.orchestration.guest import build_definitions
+    from pointworld_assets.orchestration.resource import PointWorldResource as PointWorldResource
     from pointworld_assets.training.batches import SamplePoints, stack
     from pointworld_assets.training.clip_dataset import ClipDataset
     from pointworld_assets.training.gripper import GripperPoints
@@ -48,6 +50,7 @@ _MODULES = {
     "droid.calibration": ("Calibration",),
     "droid.flows": ("Camera", "Clip", "Episode"),
     "orchestration.guest": ("build_definitions",),
+    "orchestration.resource": ("PointWorldResource",),
     "user_tables.measurements": ("measurement",),
     "training.batches": ("SamplePoints", "stack"),
     "training.clip_dataset": ("ClipDataset",),

@@ -158,6 +158,7 @@ class Dataset:
         allow_overlap: bool | None = None,
         format: Layout | None = None,
         confidence: bool = False,
+        choose_again: bool = False,
         dry_run: bool = False,
         limit: int | None = None,
         per_episode: int | None = None,
@@ -175,9 +176,9 @@ class Dataset:
         if is_mixture_recipe(ids):
             if find or where or exclude is not None or any(value is not None for value in options.values()):
                 raise UsageError(f"{ids} is a mixture's recipe, which takes no options.")
-            mixing = MixtureWriter(Mixture(self._to_fill(), Path(str(ids))))
+            mixing = MixtureWriter(Mixture(self._to_fill(), Path(str(ids)), choose_again))
             return mixing.plan(place).as_report() if dry_run or not place else mixing.write(place)
-        recipe = Recipe.of(ids, find, where, [] if exclude is None else [exclude], **options)
+        recipe = Recipe.of(ids, find, where, [] if exclude is None else [exclude], choose_again, **options)
         home = (self._own_home() or self._project).home if self._folder else self._to_fill().home
         work = subset_writer(home, self._progress, recipe)
         if dry_run or not place:

@@ -1,6 +1,5 @@
-"""What the folders of subsets and mixtures hold now, and those that a file defines, such as `subsets/NAME.csv`."""
+"""The subsets and mixtures that a file in the home defines, such as `subsets/NAME.csv`."""
 
-import json
 import os
 import re
 import time
@@ -10,103 +9,42 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from pointworld_assets.clips.folder import DEFINITION, MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.reading import Reading
 from pointworld_assets.clips.stored import GATE
-from pointworld_assets.datasets.choice import FAILED
 from pointworld_assets.datasets.matching import make_request
-from pointworld_assets.datasets.recipe import Recipe
-from pointworld_assets.datasets.report import count_reasons
+from pointworld_assets.datasets.recipe import Recipe, is_recipe_file
 from pointworld_assets.datasets.subset import Subset
+from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.writer import Writer
+from pointworld_assets.datasets.written import failure_in, read_folder
 from pointworld_assets.droid.manifest import RELEASE
 from pointworld_assets.engine.failures import Attempt
+from pointworld_assets.engine.history import report_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.step import Check, Finding, Rows, Shown, warning
 from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.mixtures.mixture_writer import MixtureWriter
 from pointworld_assets.mixtures.sources import find_streams
-from pointworld_assets.mixtures.spec import read_spec
+from pointworld_assets.mixtures.spec import MixSpec, read_spec
 from pointworld_assets.mixtures.streams import TarStream
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.tables.sql import versions_read
-from pointworld_assets.training.index import TRAINER_SPLITS
+from pointworld_assets.upgrade import reading_of
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
-from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, is_litter, stamp
+from pointworld_assets.workspace.files import digest_file, digest_value, is_litter, stamp
 from pointworld_assets.workspace.home import Inputs, Receipt, Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
-from pointworld_assets.workspace.text import encodable, for_terminal, format_bytes
+from pointworld_assets.workspace.text import MOST_RECIPE_BYTES, encodable, for_terminal, read_user_file
 
 _YAML = (".yaml", ".yml")
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
-_FILE, _VERDICTS = "its file", "the verdict on its shards"
+_FILE = "its file"
+_LONGEST_NAME = 200
 _REMOTE_SECONDS = 900
-
-
-class FolderState(NamedTuple):
-    problem: str | None
-    """Why the folder is not whole."""
-    report: dict[str, Any]
-    version: str = ""
-
-
-def read_folder(store: Store) -> FolderState:
-    if not store.bookkeeping.is_dir():
-        return FolderState(f"{store.root} does not exist", {})
-    for receipt in store.all_receipts():
-        if damage := store.why_unsound(receipt):
-            return FolderState(damage, {})
-    try:
-        content = (store.root / "report.json").read_bytes()
-        report = json.loads(content)
-    except (OSError, ValueError):
-        return FolderState("it was interrupted, or the gate has refused some of its clips", {})
-    problem = _failure_in(report)
-    if not problem and report.get("found") == 0:
-        problem = f"none of its {report['expected']} ids was found ({count_reasons(report)})"
-    return FolderState(problem, report, digest_bytes(content))
-
-
-def _failure_in(report: dict[str, Any]) -> str | None:
-    return next((item["detail"] for item in report.get("missing", ()) if item["reason"] == FAILED), None)
-
-
-def show_subset(report: dict[str, Any]) -> Shown:
-    revisions = {shard.get("revision") or report["revision"] for shard in report["shards"] if shard["found"]}
-    labs = report.get("labs", {})
-    splits = next(iter(labs.values()), TRAINER_SPLITS)
-    return {
-        "id": report.get("id"),
-        "revision": ", ".join(sorted(revisions)),
-        "expected": report["expected"],
-        "found": report["found"],
-        "size": format_bytes(report["bytes"]),
-        "labs": Rows(["lab", *splits], ([lab, *counts.values()] for lab, counts in labs.items())),
-        "notes": " ".join(report.get("notes", ())) or "none",
-        "missing": Rows(["id", "reason", "detail"], (item.values() for item in report["missing"])),
-        "shards": Rows(["shard", "clips"], ([shard["shard_id"], shard["found"]] for shard in report["shards"])),
-    }
-
-
-def show_mixture(report: dict[str, Any]) -> Shown:
-    names = ["source", "asked", "achieved", "written", "unread"]
-    shares = Rows(names, ([source[name] for name in names] for source in report["sources"]))
-    return {name: report.get(name) for name in ("id", "written", "seed", "stopped")} | {
-        "shares": shares,
-        "notes": " ".join(report.get("notes", ())) or "none",
-    }
-
-
-COMPLETE = Check("subset_is_complete", "Warns of ids that the subset asks for and lacks.")
-
-
-def subset_finding(report: dict[str, Any]) -> Finding:
-    examples = ([item["id"], item["detail"] or item["reason"]] for item in report["missing"])
-    meaning = f"of {report['expected']} ids are missing ({count_reasons(report)})"
-    return warning(COMPLETE, report["expected"] - report["found"], meaning, examples)
 
 
 class _RemoteTars(Record):
@@ -128,15 +66,37 @@ class Definition:
     @cached_property
     def digest(self) -> str:
         """Of the file, and of the lists that a request in it names."""
-        named = (self._recipe.listed, *self._recipe.exclude) if self._recipe else ()
-        lists = (path for path in named if isinstance(path, Path) and path != self.path and path.is_file())
-        return digest_value(list(map(digest_file, (self.path, *lists))))
+        return digest_value(list(map(digest_file, (self.path, *self._named_files))))
+
+    def names(self, other: Path) -> bool:
+        """Whether it is a recipe that reads the other file. One with a mistake does if it has that file's name."""
+        if self.kind != SUBSETS or not is_recipe_file(self.path) or is_recipe_file(other):
+            return False
+        if self._recipe:
+            return any(map(other.samefile, self._named_files))
+        with suppress(UsageError):
+            return os.fsencode(other.name) in read_user_file(self.path, MOST_RECIPE_BYTES)
+        return False
+
+    @cached_property
+    def _named_files(self) -> list[Path]:
+        if not (recipe := self._recipe):
+            return []
+        named = [recipe.listed, *recipe.exclude, Path(recipe.split) if isinstance(recipe.split, str) else None]
+        return [path for path in named if isinstance(path, Path) and path != self.path and path.is_file()]
 
     @cached_property
     def _recipe(self) -> Recipe | None:
         """None for a mixture, and for a file with a mistake, which its run will report."""
         with suppress(UsageError):
             return Recipe.of(self.path) if self.kind == SUBSETS else None
+        return None
+
+    @cached_property
+    def _spec(self) -> MixSpec | None:
+        """Likewise, for a mixture."""
+        with suppress(UsageError):
+            return read_spec(self.path) if self.kind == MIXTURES else None
         return None
 
     @property
@@ -154,57 +114,54 @@ class Definition:
         return bool(self.receipt and self.receipt.inputs[_FILE] != self.digest)
 
     @property
-    def tables_changed(self) -> bool:
-        """Whether the folder was chosen by another version of one of the user's tables."""
-        then = self.receipt.inputs if self.receipt else {}
-        return any(then.get(name, edition) != edition for name, edition in self._table_inputs.items())
+    def reading(self) -> Reading:
+        return reading_of(self.store, report_of(self.store))
 
     @property
-    def why_stale(self) -> str | None:
-        """For `status` and the UI, which do not look at a mixture's tars."""
+    def why_changed(self) -> str | None:
+        """The file or the settings. For `status` and the UI, which do not look at a mixture's tars."""
         if (receipt := self.receipt) and (changed := self.store.why_outdated(receipt, receipt.inputs | self._inputs)):
-            return f"{changed}, and the folder still holds its old clips".replace(_FILE, self.path.name, 1)
-        own = self.project.tables.own
-        notes = (self.project.tables.outdated_rows(own[name]) for name in self.tables if name in own)
-        return next((f"it reads outdated values. {note.rstrip('.')}" for note in notes if note), None)
+            return changed.replace(_FILE, self.path.name, 1)
+        return None
+
+    def why_values_outdated(self, versions: Versions) -> str | None:
+        """A build would refuse, until the shards that this names are run."""
+        searches = []
+        if self._spec and not self._spec.expected:
+            searches = [(condition, condition) for condition in self._spec.conditions]
+        with suppress(UsageError):  # The run will report it.
+            if self._recipe and self.reads_catalog and self._recipe.where_sql:
+                searches = [(self._recipe.choosing_sql, self._recipe.where_sql)]
+            return next(filter(None, (versions.why_outdated(*search) for search in searches)), None)
+        return None
 
     @cached_property
     def inputs(self) -> Inputs:
-        """All that the folder is made from."""
+        """What the folder is made from, besides the tables and shards that its `reading` has."""
         return self._inputs | ({"its tars": digest_value(self._source_tars())} if self.kind == MIXTURES else {})
 
     @property
     def _inputs(self) -> Inputs:
         project = self.project
-        catalog = project.home.receipt(CATALOG, CATALOG) if self.reads_catalog else None
         return {
             _FILE: self.digest,
             **{name.upper(): digest_value(value) for name, value in project.settings.shaping.items()},
             "the split's file": list(stamp(project.settings.split) or ()),
             "the release": project.pinned and project.pinned.revision,
-            **({"the catalog": catalog.version} if catalog else {}),
-            **self._table_inputs,
             **self._shard_inputs,
         }
 
     @property
-    def _table_inputs(self) -> Inputs:
-        return {f"the table {name}": edition for name, edition in self.tables.items()}
-
-    @property
     def _shard_inputs(self) -> Inputs:
-        """The verdicts on a subset's shards, and whether they are stale. A build may renew them."""
+        """Whether the verdicts on a subset's shards are stale. A build may renew them."""
         shards = (Shard(self.project, name) for name in self.store.parts() if name in self.project.entries)
         judged = [shard for shard in shards if GATE in shard.receipts]
-        return {
-            _VERDICTS: digest_value([shard.receipts[GATE].version for shard in judged]),
-            "what its shards are judged by": digest_value(list(filter(None, (s.own_reason(GATE) for s in judged)))),
-        }
+        return {"what its shards are judged by": digest_value(list(filter(None, (s.own_reason(GATE) for s in judged))))}
 
     @property
     def was_cut_short(self) -> bool:
         """Whether the build for its present inputs was terminated, or never began."""
-        return not self.attempt.error if self.attempt else bool(self.store.why_outdated(self.receipt, self.inputs))
+        return not self.attempt.error if self.attempt else self._is_outdated
 
     @property
     def whole(self) -> bool:
@@ -213,13 +170,21 @@ class Definition:
     @property
     def is_built(self) -> bool:
         """From all that it draws on as that is now."""
-        return not self.store.why_outdated(self.receipt, self.inputs) and self.whole
+        return not self._is_outdated and self.whole
+
+    @cached_property
+    def _is_outdated(self) -> bool:
+        outdated = self.store.why_outdated(self.receipt, self.inputs)
+        return bool(outdated or Versions(self.project).why_changed(self.reading))
 
     @property
     def launch_key(self) -> str:
         """It differs whenever another build could end otherwise. The catalog stands for all shards' verdicts."""
         catalog = self.project.home.receipt(CATALOG, CATALOG)
-        return digest_value([self.inputs | {_VERDICTS: catalog and catalog.version}, self.damage])
+        sql = next((parsed.sql for parsed in (self._recipe, self._spec) if parsed), "")
+        return digest_value(
+            [self.inputs, catalog and catalog.version, versions_read(self.project.tables, sql), self.damage]
+        )
 
     @property
     def attempt(self) -> Attempt | None:
@@ -240,16 +205,6 @@ class Definition:
         """A mark for each of the folder's receipts that is damaged, or whose files are."""
         return [str(receipt and receipt.time) for receipt in filter(self.store.why_unsound, self.store.all_receipts())]
 
-    @cached_property
-    def tables(self) -> dict[str, str]:
-        """The versions of the tables that its conditions read."""
-        try:
-            if self.kind == MIXTURES:
-                return versions_read(self.project.tables, read_spec(self.path).sql)
-            return versions_read(self.project.tables, self._recipe.sql) if self._recipe else {}
-        except UsageError:  # The run will report it.
-            return {}
-
     def missing_input(self) -> str | None:
         """What a build would lack now that running shards may bring."""
         try:
@@ -263,6 +218,11 @@ class Definition:
             return str(error)
         return None
 
+    def writer(self) -> Writer:
+        if self.kind == MIXTURES:
+            return MixtureWriter(Mixture(self.project, self.path))
+        return Subset(self.project, self._own_recipe())
+
     def build(self) -> None:
         home, name, folder = self.project.home, self._attempt_name, self.store.root
         with home.lock(name):
@@ -272,11 +232,7 @@ class Definition:
             home.save_record(RELEASE, name, attempt)
             try:
                 inputs = self.inputs
-                if self.kind == MIXTURES:
-                    report = MixtureWriter(Mixture(self.project, self.path)).write(folder, defined=True)
-                else:
-                    report = Subset(self.project, self._own_recipe()).write(folder, defined=True)
-                if failure := _failure_in(report):
+                if failure := failure_in(self.writer().write(folder, defined=True)):
                     raise PointWorldError(failure)
             except Exception as error:
                 with suppress(OSError):  # The disk may be full; the first error is the one to tell.
@@ -330,15 +286,27 @@ def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], l
         path for path in project.home.root.glob(f"{kind}/*") if not (os.path.isdir(path) or is_litter(path.name))
     )
     causes = {path: _why_no_definition(kind, path) for path in files}
+    found = {path: Definition(project, kind, path) for path, cause in causes.items() if not cause}
+    for path in found:
+        # A list that a recipe or a setting reads is no subset, and is nothing to complain of.
+        if str(path) == project.settings.split or any(other.names(path) for other in found.values()):
+            del causes[path]
     names = Counter(path.stem for path, cause in causes.items() if not cause)
     for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):
         causes[path] = f"another file is also named {path.stem}; keep one"
     passed_over = [for_terminal(f"{kind}/{path.name} is not built: {why}.") for path, why in causes.items() if why]
-    return [Definition(project, kind, path) for path, cause in causes.items() if not cause], passed_over
+    return [found[path] for path, cause in causes.items() if not cause], passed_over
 
 
 def was_defined(store: Store) -> bool:
     return DEFINITION in store.steps(DEFINITION)
+
+
+def why_no_name(name: str) -> str | None:
+    """For a definition that is yet to be saved."""
+    if not name or name != name.strip() or "/" in name or not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
+        return f"give 1 to {_LONGEST_NAME} bytes of plain text, with no / and no space at either end"
+    return "it is that of a hidden or temporary file" if _TEMPORARY.fullmatch(name) else None
 
 
 def _why_no_definition(kind: str, path: Path) -> str | None:

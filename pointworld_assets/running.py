@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import GATE
+from pointworld_assets.datasets.versions import Versions
 from pointworld_assets.defined import Definition, survey_definitions
 from pointworld_assets.engine.action_files import add_export_actions
 from pointworld_assets.engine.evicting import finish_evictions
@@ -146,13 +147,15 @@ def assets_to_run(shard: Shard, recheck: bool) -> list[str]:
 
 def _rebuild_folders(project: Project, executor: Executor) -> None:
     """Those that files define, if they are damaged or were chosen by a table that has changed."""
-    warn = project.listener.say
+    warn, versions = project.listener.say, Versions(project)
     for kind in (SUBSETS, MIXTURES):
         for definition in survey_definitions(project, kind)[0]:
             if definition.damage:
                 executor.rebuild(definition)
-            elif definition.tables_changed:
+            elif definition.receipt and versions.changed_tables(definition.reading):
                 try:
+                    if outdated := definition.why_values_outdated(versions):
+                        raise PointWorldError(outdated)
                     executor.rebuild(definition)
                     warn(f"{kind}/{definition.name} was chosen again, since a table that it reads has changed.")
                 except PointWorldError as error:

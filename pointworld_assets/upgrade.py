@@ -19,6 +19,7 @@ from pydantic import Field
 from pointworld_assets.clips.folder import CHECKOUT, DEFINITION, KINDS, SUBSET, Folder, PartFacts, part_inputs
 from pointworld_assets.clips.known_folders import folders_in_home, known_folders, note_folder, noted_folders
 from pointworld_assets.clips.places import ClipFile, FlowsFile, SnapshotBlobs, TarFile
+from pointworld_assets.clips.reading import Reading, stored_reading
 from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import SNAPSHOTS, BlobWriter, Snapshot, Version, list_versions, version_name
 from pointworld_assets.clips.stored import EXPORT, GATE, SCAN, StoredShard, scan_name
@@ -400,6 +401,17 @@ def upgraded_report(report: Mapping[str, Any]) -> dict[str, Any]:
     provenance = {"revision": report.get("revision", "unknown"), "settings": {}, "synthetic": False}
     stated = {"origin": {name: str(value) for name, value in origin.items()}, **report}
     return stated | {"provenance": report.get("provenance") or provenance}
+
+
+def reading_of(folder: Folder, report: Mapping[str, Any]) -> Reading:
+    """A folder that has no record of what its recipe read still names its tables and its sources."""
+    if stored := stored_reading(folder):
+        return stored
+    mixed = folder.part(MIXTURE) if folder.kind == MIXTURE else None
+    about = about_part(mixed) if mixed else report
+    editions = {name: version.partition(", rows ")[0] for name, version in about.get("tables", {}).items()}
+    sources = (tars.rpartition("/")[0] for tars in about.get("folders", ()))
+    return Reading(sql=" ".join(editions), tables=editions, folders=dict.fromkeys(sources))
 
 
 def _upgrade_definition(folder: Folder) -> None:

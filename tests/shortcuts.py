@@ -14,6 +14,7 @@ from httpx2._transports import default
 from pointworld_assets.demo.episodes import SyntheticEpisode
 from pointworld_assets.droid import pictures
 from pointworld_assets.orchestration import instance
+from pointworld_assets.user_tables.reviews import Edit, save_reviews
 from pointworld_assets.workspace.files import digest_bytes, digest_value
 
 
@@ -65,3 +66,7 @@ def _create_dagsters_databases_once(patch, folder):
         return connect(settings, history)
 
     patch.setattr(instance, "_connect", connect_to_a_copy)
+
+
+def save_review(home, clip_id, column, value, replaces=None):
+    save_reviews(home, [Edit(clip=clip_id, column=column, value=value, replaces=replaces)])

@@ -10,10 +10,10 @@ import h5py
 import pytest
 
 from pointworld_assets import BlockedError, DamagedError, Dataset, PointWorldError
-from pointworld_assets.user_tables.reviews import save_review
 from pointworld_assets.workspace.home import Store
 from tests.disk import SMALL_FILES, stored_bytes
 from tests.processes import Command, killed
+from tests.shortcuts import save_review
 from tests.test_handing_on import edit_file, hand_on, id_of
 from tests.test_keeping import remove_packages, retired
 from tests.test_measurements import measure

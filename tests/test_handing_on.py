@@ -15,8 +15,8 @@ from pointworld_assets.clips.snapshot_store import open_snapshot
 from pointworld_assets.droid.ids import episode_of
 from pointworld_assets.snapshots import snapshot_file
 from pointworld_assets.tables.sql import query
-from pointworld_assets.user_tables.reviews import save_review
 from tests.conftest import as_hub
+from tests.shortcuts import save_review
 from tests.test_keeping import remove_packages
 from tests.test_measurements import measure
 from tests.world import (

@@ -16,8 +16,8 @@ from pointworld_assets.engine.materialize import retire_refused
 from pointworld_assets.steps.catalog import roll_up, show_catalog
 from pointworld_assets.training.index import TarIndex
 from pointworld_assets.transfer.buckets import place_at
-from pointworld_assets.user_tables.reviews import save_review
 from tests.processes import killed
+from tests.shortcuts import save_review
 from tests.test_keeping import remove_packages, retired
 from tests.test_mirror import GREEN, RED, Shown
 from tests.test_route import MANY

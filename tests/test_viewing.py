@@ -10,11 +10,12 @@ from PIL import Image
 
 from pointworld_assets import DamagedError, Dataset
 from pointworld_assets.droid.ids import clip_order
-from pointworld_assets.user_tables.reviews import read_reviews, save_review
+from pointworld_assets.user_tables.reviews import read_reviews
 from pointworld_assets.viewer import panel
 from pointworld_assets.viewer.gallery import open_gallery
 from pointworld_assets.viewer.session import Request, Session
 from pointworld_assets.workspace.text import format_bytes
+from tests.shortcuts import save_review
 from tests.world import (
     BESIDE_SHIFTED,
     EXPORTED,

@@ -29,9 +29,10 @@ def status(as_json: Json = False) -> None:
     from pointworld_assets.clips.known_folders import describe_retired, retired_in_folders
     from pointworld_assets.clips.retired import survey_retired
     from pointworld_assets.datasets.fetched import describe_fetched, survey_fetched
-    from pointworld_assets.engine.selection import spell_ranges
+    from pointworld_assets.engine.selection import describe_wanted, name_ranges, spell_ranges
     from pointworld_assets.engine.status import describe_notes, describe_refused, survey
-    from pointworld_assets.overview import describe_wanted, needs_a_person, survey_folders
+    from pointworld_assets.folder_states import survey_folders
+    from pointworld_assets.problems import needs_a_person
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.catalog import shard_summary
 
@@ -42,6 +43,7 @@ def status(as_json: Json = False) -> None:
     refused = describe_refused(project, (status.shard for status in states))
     folders = survey_folders(project, states)
     problems = needs_a_person(project, states, folders)
+    say(*problems)
     if as_json:
         retired = {shard_id: held._asdict() for shard_id, held in survey_retired(project.home).items()}
         revision = project.pinned and project.pinned.revision
@@ -55,7 +57,7 @@ def status(as_json: Json = False) -> None:
                 "fetched": survey_fetched(project.home),
                 "folders_to_mend": refused,
                 "folders": [{"kind": one.kind, "name": one.name, **one.state._asdict()} for one in folders],
-                "wanted": describe_wanted(project),
+                "wanted": describe_wanted(project, spell_ranges),
                 "needs_a_person": problems,
             }
         )
@@ -63,14 +65,11 @@ def status(as_json: Json = False) -> None:
         if listed := [shard for shard in shards if shard["state"] != "evicted"]:
             print_table(["shard_id", "state", "episodes", "exported", "detail"], map(_status_cells, listed))
         if catalogued := [shard["shard_id"] for shard in shards if shard["state"] == "evicted"]:
-            show(f"Only catalogued (evicted): {spell_ranges(catalogued)}. Queries see them; `run` fetches their clips.")
+            show(f"Only catalogued (evicted): {name_ranges(catalogued)}. Queries see them; `run` fetches their clips.")
         show(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
-        stale = (
-            f"{one.kind}/{one.name} is stale: {one.state.reason}." for one in folders if one.state.state == "stale"
-        )
+        stale = (f"{one.kind}/{one.name} is stale. {one.state.reason}" for one in folders if one.state.state == "stale")
         space = [*describe_retired(project.home), *describe_fetched(project.home)]
         show(*describe_notes(states), *space, *refused, *stale, f"Wanted shards: {describe_wanted(project)}.")
-    say(*problems)
     if not shards:
         say(f"{project.home.root} has no release yet. `pointworld-assets plan` fetches its manifest.")
 

@@ -62,7 +62,7 @@ def plan(
         show(describe_plan(rows))
     say(*notes)
     if save or forget:
-        say(change_wanted(project, (row["shard_id"] for row in rows), wanted=save))
+        say(change_wanted(project, [row["shard_id"] for row in rows], wanted=save))
 
 
 def run(

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from pointworld_assets.workspace.home import Home
 
 _SPEC_HELP = "The test clips: a condition, COLUMN:FRACTION, paper or none."
+ChooseAgain = Annotated[
+    bool,
+    typer.Option("--choose-again", help="Try a folder's recipe on today's tables, in place of the clips it lists."),
+]
 
 
 def subset(
@@ -63,6 +67,7 @@ def subset(
     ] = None,
     chunk: Annotated[str, typer.Option(metavar="I/N", help="Do only one of N disjoint, balanced shares.")] = "1/1",
     confidence: Confidence = False,
+    choose_again: ChooseAgain = False,
     workers: Workers = DEFAULT_WORKERS,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -85,8 +90,8 @@ def subset(
     if listed and is_mixture_recipe(listed):
         if find or where or exclude or share.of > 1 or any(value is not None for value in options.values()):
             raise UsageError(f"{listed} is a mixture's recipe, which takes the options of `mix`.")
-        return _mix(listed, out or "-", {}, dry_run=dry_run, as_json=as_json)
-    recipe = Recipe.of(listed, find, where, exclude or (), **options)
+        return _mix(listed, out or "-", {}, choose_again, dry_run=dry_run, as_json=as_json)
+    recipe = Recipe.of(listed, find, where, exclude or (), choose_again, **options)
     with naming_the_way_past(context), Bars() as bars:
         work = subset_writer(_home_for_one_call(context), bars, recipe, share, workers)
         if dry_run or not folder:
@@ -135,6 +140,7 @@ def mix(
     ] = None,
     shuffle: Annotated[int | None, typer.Option(min=0, max=10**7, help="The output's shuffle buffer size.")] = None,
     seed: Annotated[int | None, typer.Option(help="Instead of the spec's seed.")] = None,
+    choose_again: ChooseAgain = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Name each sample as it is written.")] = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -144,13 +150,14 @@ def mix(
         raise UsageError("--json goes with --dry-run.")
     options = {"count": count, "shuffle": shuffle, "seed": seed, "skip": skip}
     flags = {name: value for name, value in options.items() if value is not None}
-    _mix(spec_file, output, flags, verbose, dry_run, as_json)
+    _mix(spec_file, output, flags, choose_again, verbose, dry_run, as_json)
 
 
 def _mix(
     spec_file: Path,
     output: str,
     flags: dict[str, int],
+    choose_again: bool,
     verbose: bool = False,
     dry_run: bool = False,
     as_json: bool = False,
@@ -172,7 +179,7 @@ def _mix(
         place = None if output == "-" else place_at(output)
         folder = place if place and not is_tar(place) else None
         with retiring_refused(project, None if dry_run else folder):
-            mixture = Mixture(project, spec_file, **flags)
+            mixture = Mixture(project, spec_file, choose_again, **flags)
         writer = (MixtureWriter if folder else LoneTar)(mixture, on_sample)
         if dry_run:
             print_plan(writer.plan(place), as_json)

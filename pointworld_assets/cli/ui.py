@@ -81,15 +81,16 @@ def view(
     if any(is_select(condition) and "clips" in names_in(condition) for condition in where or ()):
         say(f"{describe_search(gallery.project)} `clips` has no rows of blocked shards; `alignment` has.")
     say(*gallery.project.tables.notes)
+    from pointworld_assets.viewer.secret import viewer_secret
     from pointworld_assets.viewer.server import serve_viewer
     from pointworld_assets.viewer.session import Session
 
     def on_ready(address: str) -> None:
-        say(f"The viewer has {len(chosen)} to show at {address}. Ctrl-C stops it.")
-        say(f"Reviews go to {gallery.project.home.root}.")
+        say(f"The viewer has {len(chosen)} to show at {address}")
+        say(f"Whoever has that address can review. Reviews go to {gallery.project.home.root}. Ctrl-C stops it.")
 
     with suppress(KeyboardInterrupt):
-        serve_viewer(Session(gallery, chosen, [what, where]), port, on_ready)
+        serve_viewer(Session(gallery, chosen, [what, where]), port, viewer_secret(gallery.project.home), on_ready)
 
 
 def preview(

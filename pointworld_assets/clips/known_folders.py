@@ -56,7 +56,7 @@ def note_folder(home: Home, folder: Folder, defined: bool = False) -> None:
         if not defined:
             # The real path, since a link may come to lead elsewhere.
             root = str(folder.root.resolve()).removeprefix(f"{home.root.resolve()}/")
-            path = home.root / _NOTES / f"{digest_value(_identity(folder))}.json"
+            path = home.root / _NOTES / f"{digest_value(address_of(folder))}.json"
             _Note(folder=root, kind=folder.kind, command=folder.command).save(path)
             _Held(clips=folder.all_clips()).save(_held_path(path))
             earlier.discard(path)
@@ -71,7 +71,7 @@ def forget_folder(home: Home, folder: Folder) -> None:
 
 
 def is_same_folder(one: Folder, other: Folder) -> bool:
-    return _identity(one) == _identity(other)
+    return address_of(one) == address_of(other)
 
 
 def follow_folder(home: Home, root: Path) -> Folder | None:
@@ -147,8 +147,8 @@ def _notes_on(home: Home, folder: Folder) -> set[Path]:
     return {path for path, other in _notes(home) if is_same_folder(other, folder)}
 
 
-def _identity(folder: Folder) -> str:
-    """The chunks of a folder in a bucket each have a mirror, and share its address."""
+def address_of(folder: Folder) -> str:
+    """The same for every way to it. The chunks of a folder in a bucket each have a mirror, and share its address."""
     return folder.address if folder.uploads else str(folder.root.resolve())
 
 

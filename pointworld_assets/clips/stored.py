@@ -23,6 +23,7 @@ from pointworld_assets.workspace.records import Model, Record
 RESTORE, SCAN, GATE, EXPORT = "shard", "scan", "alignment", "training_shards"
 EVICTION = "clips.evicted"
 """The record of a shard that is kept as tables only."""
+_ASKED_BACK = "clips.asked-back"
 _FLOWS_STATE = "flows.custody"
 _ADDED = "scan.digests"
 _BYTES_PER_TRACK = FRAMES * (6 + 3 + 3 + 1 + 1)
@@ -85,6 +86,10 @@ class StoredShard:
     @property
     def evicted(self) -> bool:
         return EVICTION in self.records
+
+    @property
+    def stays_evicted(self) -> bool:
+        return self.evicted and _ASKED_BACK not in self.records
 
     @property
     def restored(self) -> RestoreFacts | None:
@@ -203,6 +208,16 @@ def note_eviction(home: Home, shard_id: str, evicted: bool) -> None:
     path = Path(home.receipt_path(shard_id, EVICTION))
     if evicted:
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    else:
+        path.unlink(missing_ok=True)
+        note_asked_back(home, shard_id, False)
+
+
+def note_asked_back(home: Home, shard_id: str, asked: bool) -> None:
+    """The daemon leaves an evicted shard as it is, unless somebody has asked for it since."""
+    path = Path(home.receipt_path(shard_id, _ASKED_BACK))
+    if asked and os.path.exists(home.receipt_path(shard_id, EVICTION)):
         path.touch()
     else:
         path.unlink(missing_ok=True)

@@ -46,24 +46,34 @@ def audit(rows: Collection[Row], excluded: Iterable[str] = ()) -> Audit:
 def audit_lines(found: Audit | None) -> list[str]:
     if not found or not found["splits"]:
         return []
-    splits, unplaced = found["splits"], found["clips_without_scene"]
-    names = [name for name in _COLUMNS if any(counts[name] for counts in splits.values())]
+    splits, names = found["splits"], _counted_columns(found)
     lines = table_lines(
         ["split", *names], {split: [counts[name] for name in names] for split, counts in splits.items()}
     )
-    groups = [name for name in _GROUPS if name in names]
-    if len(splits) > 2 and not any(pair[name] for pair in found["shared"] for name in groups):
-        lines.append(f"No two splits share a {_listed(['frame', *(name.removesuffix('s') for name in groups)], 'or')}.")
-    else:
-        lines += [_describe_shared(pair, groups) for pair in found["shared"]]
+    lines += describe_sharing(found)
     if len(found["labs"]) > 1:
         lines += table_lines(["lab", *splits], {lab: list(counts.values()) for lab, counts in found["labs"].items()})
+    return lines + describe_doubts(found)
+
+
+def describe_sharing(found: Audit) -> list[str]:
+    groups = [name for name in _GROUPS if name in _counted_columns(found)]
+    if len(found["splits"]) > 2 and not any(pair[name] for pair in found["shared"] for name in groups):
+        return [f"No two splits share a {_listed(['frame', *(name.removesuffix('s') for name in groups)], 'or')}."]
+    return [_describe_shared(pair, groups) for pair in found["shared"]]
+
+
+def describe_doubts(found: Audit) -> list[str]:
     doubts = {
-        "Clips whose scene is not known": unplaced if "scenes" in names else 0,
+        "Clips whose scene is not known": found["clips_without_scene"] if "scenes" in _counted_columns(found) else 0,
         "Clips that share frames with an excluded clip": found["clips_sharing_frames_with_excluded"],
         "Clips whose camera calibration disagrees with their data": found["clips_whose_calibration_disagrees"],
     }
-    return lines + [f"{what}: {count}." for what, count in doubts.items() if count]
+    return [f"{what}: {count}." for what, count in doubts.items() if count]
+
+
+def _counted_columns(found: Audit) -> list[str]:
+    return [name for name in _COLUMNS if any(counts[name] for counts in found["splits"].values())]
 
 
 def table_lines(header: Sequence[str], rows: Mapping[str, Sequence[int]]) -> list[str]:

@@ -145,6 +145,7 @@ class Recipe(RecipeSettings, Quota):
         find: str | Iterable[str] | None = None,
         where: str | Iterable[str] | None = None,
         exclude: Iterable[Listed] = (),
+        choose_again: bool = False,
         **options: Any,
     ) -> "Recipe":
         """`listed` may also be a `.sql` file with a condition, or a `.yaml` file with a recipe.
@@ -156,6 +157,8 @@ class Recipe(RecipeSettings, Quota):
             raise UsageError("--exclude takes a list of ids. Put a condition's opposite in --where.")
         if is_recipe_file(listed):
             base = read_recipe(str(listed))
+            if choose_again:
+                base = base.model_copy(update={"result": None})
         elif _suffix(listed) == ".sql":
             base = cls(where=[read_text(Path(str(listed)), MOST_SPEC_BYTES)])
         else:
@@ -199,6 +202,11 @@ class Recipe(RecipeSettings, Quota):
     def sql(self) -> str:
         """All its text that may name tables and columns."""
         return "\n".join([*self.find, *self.where, *filter(None, [self.balance, self.test, self.val])])
+
+    @property
+    def choosing_sql(self) -> str:
+        """What a search of the catalog tries on the stored tables. Its splits are decided later, shard by shard."""
+        return "\n".join([*self.where, self.balance or ""])
 
     @property
     def searches_catalog(self) -> bool:

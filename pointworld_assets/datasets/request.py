@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pointworld_assets.clips.reading import Reading
 from pointworld_assets.datasets.condition import Condition
 from pointworld_assets.datasets.quota import ANY_VALUE, Quota
 from pointworld_assets.datasets.recipe import IdList, Recipe
@@ -43,6 +44,7 @@ class Request:
     """A digest of what it found, if another home could find otherwise. The folder's recipe then lists its clips."""
     earlier: list[str] = field(default_factory=list)
     """Clips that the limit takes first, since the set that it grows has them."""
+    reading: Reading | None = None
 
     @cached_property
     def quota(self) -> Quota:

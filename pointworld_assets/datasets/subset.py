@@ -71,6 +71,8 @@ class Subset(Writer):
     def __init__(self, project: Project, recipe: Recipe, chunk: Chunk = ALL_CHUNKS, workers: int = 1) -> None:
         request, self._rules = make_request(project, recipe)
         super().__init__(self._rules.project, recipe.format, chunk, workers)
+        self.reading = request.reading
+        self.is_replay = request.is_replay
         self.request = request
         self._home_project = project
         self._confidence = recipe.confidence
@@ -324,14 +326,6 @@ class Subset(Writer):
 
     def fill_all(self, plan: Plan) -> None:
         project, request, downloads = self.project, self.request, plan.downloads
-        read = versions_read(project.tables, request.recipe.sql, with_rows=False)
-        if not request.condition and any(
-            project.tables.outdated_rows(own) for own in project.tables.own.values() if own.name in read
-        ):
-            request.notes.append(
-                "Warning: a measurement has a new version, and its old values chose these clips. "
-                "Run this command again once the new ones are stored."
-            )
         compares = request.condition and not request.condition.is_local
         if compares:
             self._judge_all_candidates(plan)

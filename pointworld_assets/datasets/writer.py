@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.clip_source import ClipSource, Copies
 from pointworld_assets.clips.folder import Layout, PartFacts, clips_in, part_inputs
 from pointworld_assets.clips.places import Digests
+from pointworld_assets.clips.reading import Reading, store_reading, stored_reading
 from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import decode_payloads
@@ -25,6 +26,7 @@ from pointworld_assets.datasets.description import Description, Report, with_ins
 from pointworld_assets.datasets.destination import Destination, output_folder, peek_at_folder
 from pointworld_assets.datasets.folder import OutputFolder
 from pointworld_assets.datasets.supply import Supply
+from pointworld_assets.datasets.versions import Versions
 from pointworld_assets.droid.flows import Episode, copy_clips
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -85,6 +87,10 @@ class Writer(ABC):
     route: Route
     origin: Origin | None = None
     """Where its shards are downloaded from, if not from the pinned release."""
+    reading: Reading | None = None
+    """What its recipe has read. A checkout reads nothing that can change."""
+    is_replay = False
+    """Whether its recipe lists the clips that it once gave, and so chooses nothing."""
     with_misfits = False
     copies_flows = True
     """Whether its flows files are cut from flows files, as opposed to made from the clips' arrays."""
@@ -468,6 +474,8 @@ class Writer(ABC):
         clip_ids = {clip_id for outcome in self.outcomes.values() for clip_id in outcome.facts.clips}
         # After a failure that changed nothing, the old description still fits a folder that holds other clips.
         if not (failed and out.is_described and any(clips_in(part).keys() - clip_ids for part in out.parts().values())):
+            if not (failed or pending):
+                self._keep_reading()
             out.seal(description, clip_ids, whole=not (failed or pending))
         if pending and all_have_run:
             raise PointWorldError(
@@ -475,6 +483,16 @@ class Writer(ABC):
                 "between the chunks, so they do not cover one choice. Run them again, with the same arguments."
             )
         return description.report
+
+    def _keep_reading(self) -> None:
+        """Writing a folder's own clips again does not make their choice any newer."""
+        if not (reading := self.reading):
+            return
+        if self.is_replay:
+            earlier = stored_reading(self.out)
+            reading = earlier if earlier and earlier.sql == reading.sql else Reading(folders=reading.folders)
+        taken_from = Versions(self.project).of_shards(self.outcomes, reading.by_labels)
+        store_reading(self.out, reading.model_copy(update={"shards": reading.shards | taken_from}))
 
     def _take_other_chunks_parts(self) -> list[str]:
         """Returns those that are not written yet."""

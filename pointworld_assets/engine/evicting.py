@@ -10,7 +10,7 @@ from pointworld_assets.clips.folder import FETCHED, KINDS, REPORT, SUBSET, Folde
 from pointworld_assets.clips.known_folders import known_folders
 from pointworld_assets.clips.removal import evict
 from pointworld_assets.clips.retired import empty_retired
-from pointworld_assets.clips.stored import EVICTION, EXPORT
+from pointworld_assets.clips.stored import EVICTION, EXPORT, note_asked_back
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.workspace.home import RETIRED
@@ -28,6 +28,7 @@ def evict_shards(project: Project, shard_ids: Iterable[str]) -> FreedSpace:
     freed = FreedSpace()
     for shard_id in shard_ids:
         with project.home.lock(shard_id):
+            note_asked_back(project.home, shard_id, False)
             shard = Shard(project, shard_id)
             if size := evict(shard) + _evict_fetched(project, shard_id):
                 freed.shard_ids.append(shard_id)

@@ -52,6 +52,13 @@ def read_report(path: Path, origin: str = "") -> dict[str, Any]:
         raise DamagedError(f"{origin or path} is damaged. Run the command that wrote it again.") from None
 
 
+def report_of(folder: Folder) -> dict[str, Any]:
+    """Empty if it has none that can be read."""
+    with suppress(DamagedError, OSError):
+        return read_report(folder.root / REPORT_FILE)
+    return {}
+
+
 def remember(home: Home, folder: Folder, indexes: list[TarIndex], report: Mapping[str, Any]) -> None:
     """A command that has no home, or may only read it, leaves no record."""
     if not (indexes and home.root.is_dir() and home.writable):

@@ -47,13 +47,15 @@ def choose_launches(
     refusal, probing = download_hold(project), False
     for shard_id in sorted(project.manifest.entries):
         shard = Shard(project, shard_id)
-        from_disk = shard.evicted or shard_id not in wanted
+        from_disk = shard.stays_evicted or shard_id not in wanted
         steps = shard.todo_without_download if from_disk else list(shard.todo)
         if not steps and shard_id not in wanted:
             launches.held["not wanted (see `pointworld-assets plan --save`)"] += 1
             continue
         if not steps:
-            launches.held.update(["evicted (Materialize fetches them again)"] if shard.todo else [])
+            launches.held.update(
+                ["evicted (Materialize, or wanting them anew, fetches them again)"] if shard.todo else []
+            )
             continue
         downloads = not from_disk and shard.needs_download
         reason = "in flight" if shard_id in in_flight else _why_held(Status(shard), steps, retry_failed)

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
+from pointworld_assets.clips.stored import note_asked_back
 from pointworld_assets.droid.ids import lab_of, parse_id, shard_number
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL, Release
 from pointworld_assets.engine.project import Project
 from pointworld_assets.transfer.sources import abilities_of
-from pointworld_assets.workspace.errors import PointWorldError, UsageError
+from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
 
 _RANGE = re.compile(r"(?:shard-)?([0-9]{1,6})(?:-(?:shard-)?([0-9]{1,6}))?", re.IGNORECASE)
@@ -103,9 +104,20 @@ def _shards_in(ranges: Iterable[range]) -> Iterator[str]:
 
 def spell_ranges(shard_ids: Iterable[str]) -> str:
     """As commands take them: `0-9, 12`."""
+    runs = _runs_of(shard_ids)
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs) or "none"
+
+
+def name_ranges(shard_ids: Iterable[str]) -> str:
+    """For people, who would take a bare 0 for a count: `shard-000000 to shard-000009, shard-000012`."""
+    named = (list(_shards_in([run])) for run in _runs_of(shard_ids))
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else run[0] for run in named) or "none"
+
+
+def _runs_of(shard_ids: Iterable[str]) -> list[range]:
     numbers = enumerate(sorted(map(shard_number, shard_ids)))
     runs = ([number for _, number in run] for _, run in groupby(numbers, lambda pair: pair[1] - pair[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs) or "none"
+    return [range(run[0], run[-1] + 1) for run in runs]
 
 
 def select_shards(release: Release, ranges: list[range], labs: Sequence[str], episodes: Sequence[str]) -> list[str]:
@@ -141,6 +153,13 @@ def wanted_shards(project: Project) -> set[str]:
     return set(project.manifest.entries) if abilities_of(project.settings.source).own_copy else set()
 
 
+def describe_wanted(project: Project, spell: Callable[[Iterable[str]], str] = name_ranges) -> str:
+    try:
+        return spell(wanted_shards(project) & project.entries.keys())
+    except DamagedError as error:
+        return str(error)
+
+
 def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True) -> set[str]:
     path = project.home.root / WANTED
     with project.home.lock("wanted"):
@@ -153,8 +172,10 @@ def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True)
     return shards
 
 
-def change_wanted(project: Project, shard_ids: Iterable[str], wanted: bool) -> str:
-    """Saves the change, and says what it did."""
+def change_wanted(project: Project, shard_ids: list[str], wanted: bool) -> str:
+    """Saves the change, and says what it did. An evicted shard that is wanted anew will be fetched again."""
+    for shard_id in shard_ids:
+        note_asked_back(project.home, shard_id, wanted and project.settings.keep != "tables")
     before = wanted_shards(project) if wanted and not (project.home.root / WANTED).exists() else set()
     now = save_wanted(project, shard_ids, wanted)
     said = f"{len(now)} shards are now wanted: {spell_ranges(now)}."

@@ -125,6 +125,11 @@ class Step(ABC, Generic[F]):
     is_measurement = False
     """True for a user's measurement. Built-in steps never depend on one."""
 
+    @property
+    def source_code(self) -> Callable[..., object]:
+        """The function that the UI links to."""
+        return self.build
+
     def facts_of(self, shard: Shard) -> F:
         return shard.receipts[self.name].facts_as(self.facts)
 
@@ -152,6 +157,10 @@ class Step(ABC, Generic[F]):
         return {}
 
     # Most steps need none of the rest.
+
+    def remark(self, shard: Shard) -> str | None:
+        """What one should know of a current result, and what can change while it stays current."""
+        return None
 
     def is_due(self, shard: Shard) -> bool:
         """Whether the settings ask for it."""

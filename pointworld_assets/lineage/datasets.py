@@ -15,7 +15,7 @@ from pointworld_assets.clips.folder import CHECKOUT, KINDS, SUBSET, Folder
 from pointworld_assets.clips.known_folders import known_folders, noted_folders
 from pointworld_assets.clips.places import Digests, TarFile
 from pointworld_assets.clips.snapshot_store import list_versions, open_snapshot
-from pointworld_assets.defined import read_folder, show_subset
+from pointworld_assets.datasets.written import read_folder, show_subset
 from pointworld_assets.droid.ids import id_of_sample
 from pointworld_assets.engine.history import FolderVersion, folder_versions, remember_as_it_is, remember_export
 from pointworld_assets.engine.project import Project

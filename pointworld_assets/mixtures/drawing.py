@@ -15,6 +15,7 @@ import numpy as np
 from pointworld_assets.clips.stored_episode import is_whole_clip
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.datasets.description import Report
+from pointworld_assets.datasets.versions import Versions
 from pointworld_assets.droid.ids import caseless, clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -82,16 +83,24 @@ class _Source:
 
 
 class Mixture:
-    def __init__(self, project: Project, spec_file: Path, **overrides: int) -> None:
+    def __init__(self, project: Project, spec_file: Path, choose_again: bool = False, **overrides: int) -> None:
         self.spec = read_spec(spec_file).model_copy(update=overrides)
+        if choose_again:
+            self.spec = self.spec.model_copy(update={"result": None})
         self.command = ["mix", str(spec_file.absolute()), *(f"--{name}={value}" for name, value in overrides.items())]
         if self.spec.stated_settings:
             project = self.spec.working_project(project)
             # A condition must see the splits of the present SPLIT. Listed clips bring their own.
             project.keeps_labels = bool(self.spec.expected)
         self.project = project
+        versions = Versions(project)
+        conditions = [] if self.spec.expected else self.spec.conditions
+        for condition in conditions:
+            versions.require_current(condition, condition)
+        self.reading = versions.read(self.spec.sql, searches_catalog=bool(conditions), by_labels=True)
         self._found, self._notes = kept_apart(find_all(project, self.spec), self.spec.allow_overlap)
         self._sources = self._open()
+        self.reading.folders = versions.of_folders({tar.rsplit("/", 2)[0] for tar in self.tars})
         self._splits: dict[str, str] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._stopped = ""

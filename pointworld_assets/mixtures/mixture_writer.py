@@ -39,6 +39,8 @@ class MixtureWriter(Writer):
         super().__init__(mixture.project)
         self._mixture = mixture
         self._on_sample = on_sample
+        self.reading = mixture.reading
+        self.is_replay = bool(mixture.spec.expected and mixture.spec.conditions)
         self._tables = versions_read(self.project.tables, mixture.spec.sql)
         self._staged: PartFacts | None = None
 

@@ -125,8 +125,12 @@ class MixSpec(RecipeSettings, Strict):
         return spec
 
     @property
+    def conditions(self) -> list[str]:
+        return [source.where for source in self.sources if source.where]
+
+    @property
     def sql(self) -> str:
-        return "\n".join(source.where or "" for source in self.sources)
+        return "\n".join(self.conditions)
 
     @model_validator(mode="after")
     def _some_weight(self) -> Self:

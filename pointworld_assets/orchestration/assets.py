@@ -2,40 +2,46 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import dagster as dg
+from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
 from pydantic import Field
 
-from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE
+from pointworld_assets.clips.stored import EXPORT, GATE, RESTORE, note_asked_back
 from pointworld_assets.engine.materialize import materialize
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import save_wanted, wanted_shards
 from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
 from pointworld_assets.engine.step import Asset, Step
+from pointworld_assets.folder_states import survey_folders
+from pointworld_assets.orchestration.automation import RETRY_SECONDS
 from pointworld_assets.orchestration.metadata import (
     Result,
     as_metadata,
     check_result,
     home_metadata,
     overall_result,
-    overview_metadata,
     result,
     shard_metadata,
 )
 from pointworld_assets.orchestration.mount import ATTENDED_TAG, FROM_DISK_TAG, SHARDS, Mount, plain_failures
-from pointworld_assets.overview import survey_folders
+from pointworld_assets.problems import UNATTENDED, needs_a_person, note_problems, noting_problems, problems_finding
 from pointworld_assets.snapshots.contents import show_snapshots, snapshots_version
 from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps.catalog import CATALOG
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.user_table import UserTable
+from pointworld_assets.user_tables.added import add_table
+from pointworld_assets.user_tables.reviews import save_reviews
 from pointworld_assets.workspace.errors import BlockedError, PointWorldError, UsageError
 from pointworld_assets.workspace.text import for_markdown
 
 _VERDICT_TAG = "pointworld/verdict"
-_AUTOMATIC_TAGS = {ATTENDED_TAG, "dagster/sensor_name", "dagster/schedule_name"}
+_SENSOR_TAG = "dagster/sensor_name"
+_AUTOMATIC_TAGS = {ATTENDED_TAG, _SENSOR_TAG, "dagster/schedule_name"}
 
 
 class SnapshotConfig(dg.Config):
@@ -48,19 +54,35 @@ class SnapshotConfig(dg.Config):
 def home_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
     step = HOME_STEPS[name]
 
-    @mount.asset(name, step.asset, filter(None, [step.asset.after]), code_version=str(step.code_version))
+    @mount.asset(name, step.asset, filter(None, [step.asset.after]), step.build, code_version=str(step.code_version))
     def build(context: dg.AssetExecutionContext) -> Result:
         project = mount.project(context)
-        with plain_failures(context):
+        # Nothing but the sensor's next try will tell whether the cause has gone.
+        is_for_a_sensor = _SENSOR_TAG in context.run.tags
+        noting = noting_problems(project.home, name, RETRY_SECONDS) if is_for_a_sensor else nullcontext()
+        with plain_failures(context), noting:
             outcome = step.build(project)
+        note_problems(project.home, name, [])
         mount.add_partitions(context.instance, SHARDS, project.entries)
-        shown = home_metadata(mount, project, name, outcome.receipt)
-        if name == CATALOG:
-            overview = overview_metadata(project, states := survey(project), survey_folders(project, states))
-            shown = {label: text for label, text in overview.items() if text} | shown
-        return result(outcome, shown)
+        return result(outcome, home_metadata(mount, project, name, outcome.receipt))
 
     return build
+
+
+def problems_check(mount: Mount) -> dg.AssetChecksDefinition:
+    @dg.asset_check(
+        asset=mount.key(CATALOG),
+        name=UNATTENDED.name,
+        description=UNATTENDED.description,
+        required_resource_keys={mount.name("project")},
+    )
+    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+        project = mount.project(context.op_execution_context)
+        with plain_failures():
+            states = survey(project)
+            return check_result(problems_finding(needs_a_person(project, states, survey_folders(project, states))))
+
+    return check
 
 
 def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
@@ -68,7 +90,7 @@ def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
         "Named, immutable versions of the catalog. To add one, name it in the launchpad.", "versions", "parquet"
     )
 
-    @mount.asset("snapshots", declared, ["catalog", *mount.user_assets])
+    @mount.asset("snapshots", declared, ["catalog", *mount.user_assets], create_snapshot)
     def snapshots(context: dg.AssetExecutionContext, config: SnapshotConfig) -> Result:
         project, name = mount.project(context), config.name or time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         with plain_failures(context):
@@ -91,7 +113,8 @@ def snapshots_asset(mount: Mount) -> dg.AssetsDefinition:
 def table_asset(mount: Mount, own: UserTable) -> dg.AssetSpec:
     """An added table comes from outside, so nothing materializes it: the mirror reports its versions."""
     declared = Asset(for_markdown(own.table.description), "own", "parquet", own.table)
-    return dg.AssetSpec(mount.key(own.name), **mount.spec_options(declared))
+    code = save_reviews if own.kind == "reviews" else add_table
+    return dg.AssetSpec(mount.key(own.name), **mount.spec_options(own.name, declared, (), code))
 
 
 class ShardConfig(dg.Config):
@@ -103,7 +126,7 @@ def shard_asset(mount: Mount, name: str) -> dg.AssetsDefinition:
     assert step.asset
     spec = dg.AssetSpec(
         key,
-        **mount.spec_options(step.asset, mount.steps.parents(name)),
+        **mount.spec_options(name, step.asset, mount.steps.parents(name), step.source_code),
         partitions_def=partitions,
         code_version=".".join(str(part.code_version) for part in mount.steps.steps_of(name)),
         skippable=True,
@@ -157,8 +180,8 @@ def _for_one_shard(
         return
     if context.selected_asset_keys:
         by_hand = _AUTOMATIC_TAGS.isdisjoint(context.run.tags)
-        if step.name == RESTORE and by_hand and project.manifest.entry(shard_id).shard_id not in wanted_shards(project):
-            save_wanted(project, [shard_id])  # So that the schedule finishes it after a failure.
+        if step.name == RESTORE and by_hand:
+            _leave_to_the_schedule(before)
         project.exports = mount.key(EXPORT) in context.job_def.asset_layer.selected_asset_keys
         outcome = materialize(project, step.name, shard_id, force=force)
     shard = Shard(project, shard_id)
@@ -171,10 +194,28 @@ def _for_one_shard(
         context.instance.add_run_tags(context.run.run_id, {_VERDICT_TAG: shard.verdict.block_notice})
         yield from checks
         raise BlockedError(shard.verdict.explanation)
-    if outcome:
+    if outcome and outcome.reused and shard.is_evicted(step.name):
+        context.log.warning(f"{shard_id} is evicted, and was not fetched: {_why_not_fetched(shard)}")
+        # With this mark, Dagster goes on to the later steps and logs no materialization.
+        yield dg.MaterializeResult(metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
+    elif outcome:
         yield result(outcome, shard_metadata(mount, shard, step), checks, mount.key(step.name))
     else:
         yield from checks
+
+
+def _leave_to_the_schedule(shard: Shard) -> None:
+    """It then finishes a download that was launched by hand and fails."""
+    if shard.id not in wanted_shards(shard.project):
+        save_wanted(shard.project, [shard.id])
+    if shard.why_build(RESTORE):
+        note_asked_back(shard.home, shard.id, True)
+
+
+def _why_not_fetched(shard: Shard) -> str:
+    if shard.held_by_gate:
+        return f"its clips could not be used. {shard.verdict.explanation} `force: true` fetches it all the same."
+    return f"KEEP is {shard.settings.keep}, and {shard.eviction_notice}."
 
 
 def _over_all_shards(project: Project, step: Step[Any], chosen: set[str]) -> Iterator[dg.AssetCheckResult]:

@@ -19,18 +19,20 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.instance import PARTITION_TAG, fail_dead_runs, unfinished_runs
 from pointworld_assets.orchestration.mount import FROM_DISK_TAG, SHARDS, Mount
+from pointworld_assets.problems import note_problems, noting_problems
 from pointworld_assets.steps.catalog import CATALOG, catalog_goal
 from pointworld_assets.steps.release import release_goal
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.files import digest_value
+from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal
 
 Tick = Callable[[dg.SensorEvaluationContext, Project], dg.SensorResult]
 
 _HUB_TICKS = 6
 """The Hub limits requests, so it is asked on one tick in this many."""
-_RETRY_SECONDS = 300
+RETRY_SECONDS = 300
 _QUEUED_PER_DOWNLOAD = 3
 _NIGHT_TAG = "pointworld/night"
 _SCHEDULE = "nightly_backfill"
@@ -40,20 +42,26 @@ _LONGEST_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.1
 
 
-def sensor(
-    mount: Mount, tick: Tick, job: Any = None, open_project: Callable[[], Project] | None = None
-) -> dg.SensorDefinition:
-    """A sensor that is on by default, and shows a user's error as its reason to skip."""
+def sensor(mount: Mount, tick: Tick, job: Any, needs_release: bool = True) -> dg.SensorDefinition:
+    """A user's error is its reason to skip, and shows in `status` and on the catalog's page."""
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         try:
-            return tick(context, (open_project or mount.open)())
+            with noting_problems(Home(mount.settings), tick.__name__):
+                project = mount.open()
+                if needs_release and not project.pinned:
+                    return skip("There is no release yet.")
+                return tick(context, project)
         except (PointWorldError, OSError) as error:
             return skip(explain(error))
 
+    return sensor_of(mount, tick.__name__, tick.__doc__, evaluate, job)
+
+
+def sensor_of(mount: Mount, name: str, description: str | None, evaluate: Any, job: Any = None) -> dg.SensorDefinition:
     return dg.SensorDefinition(
-        name=mount.name(tick.__name__),
-        description=tick.__doc__,
+        name=mount.name(name),
+        description=description,
         evaluation_fn=evaluate,
         job=job,
         minimum_interval_seconds=mount.settings.sensor_seconds,
@@ -71,14 +79,19 @@ class Automation:
 
     def release_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
         """Notices a new revision or a changed manifest, and adds partitions. On a fresh home it fetches the release."""
-        self.mount.add_partitions(context.instance, SHARDS, project.entries)
+        if new := self.mount.new_partitions(context.instance, SHARDS, project.entries):
+            return dg.SensorResult(dynamic_partitions_requests=new)
         if self._is_under_way(context.instance, project, "pin_release"):
             return skip("The release is being fetched.")
         if abilities_of(project.settings.source).rate_limited:
             if time.time() - float(context.cursor or 0) < _HUB_TICKS * project.settings.sensor_seconds:
                 return skip("The Hub was asked a moment ago.")
             context.update_cursor(str(time.time()))
-        inputs, reason = release_goal(project)
+        try:
+            with noting_problems(project.home, "source"):  # It must outlast the ticks on which the Hub is not asked.
+                inputs, reason = release_goal(project)
+        except (PointWorldError, OSError) as error:
+            return skip(explain(error))
         if not reason:
             return skip(f"Revision {inputs['revision']} is pinned.")
         return _one_run([inputs, reason, str(project.pinned and project.pinned.receipt.time)])
@@ -92,10 +105,16 @@ class Automation:
         launches = choose_launches(
             project, in_flight, room, retry_failed=False, spent=lambda key: _was_run(context, self.mount.name(key))
         )
+        # While shards are under way, room may yet come free.
+        is_stuck = launches.over_budget and not (launches.shards or in_flight)
+        note_problems(project.home, "budget", [launches.over_budget] if is_stuck else [])
         if not launches.shards:
             return skip(launches.message)
         context.log.info(launches.message)
-        return dg.SensorResult([self._shard_run(launches, shard, launch_key(shard)) for shard in launches.shards])
+        return dg.SensorResult(
+            [self._shard_run(launches, shard, launch_key(shard)) for shard in launches.shards],
+            dynamic_partitions_requests=self.mount.new_partitions(context.instance, SHARDS, project.entries),
+        )
 
     def catalog_sensor(self, context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
         """Refreshes the catalog over whatever is done, also when other shards fail."""
@@ -116,6 +135,7 @@ class Automation:
                 project = self.mount.open()
                 in_flight = self._shards_in_flight(context.instance, project)
                 launches = choose_launches(project, in_flight, project.settings.backfill_cap, retry_failed=True)
+                self.mount.add_partitions(context.instance, SHARDS, project.entries)  # A schedule cannot return them.
             except (PointWorldError, OSError) as error:
                 yield dg.SkipReason(for_terminal(explain(error)))
                 return
@@ -141,11 +161,10 @@ class Automation:
             raise UsageError(f"BACKFILL_CRON cannot be {cron!r}. Write five fields: 0 2 * * *") from None
 
     def _shards_in_flight(self, instance: dg.DagsterInstance, project: Project) -> set[str]:
-        """Also tidies up after killed runs, and adds the partitions that a launch needs."""
+        """Also tidies up after killed runs."""
         fail_dead_runs(instance, project.home)
         project.home.sweep()
         finish_evictions(project)
-        self.mount.add_partitions(instance, SHARDS, project.manifest.entries)
         runs = unfinished_runs(instance, project.home)
         return {run.tags.get(PARTITION_TAG, "") for run in runs} & project.manifest.entries.keys()
 
@@ -170,7 +189,7 @@ def _was_run(context: dg.SensorEvaluationContext, run_key: str) -> bool:
 
 def _one_run(goal: object) -> dg.SensorResult:
     # A failed run uses up its key, so the key changes now and then.
-    return dg.SensorResult([dg.RunRequest(run_key=digest_value([goal, time.time() // _RETRY_SECONDS]))])
+    return dg.SensorResult([dg.RunRequest(run_key=digest_value([goal, time.time() // RETRY_SECONDS]))])
 
 
 def is_ticking(instance: dg.DagsterInstance, name: str) -> bool:

@@ -4,32 +4,39 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import dagster as dg
 
-from pointworld_assets.clips.folder import MIXTURES, SUBSETS, Folder
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import EXPORT
-from pointworld_assets.defined import (
+from pointworld_assets.datasets.subset import Subset
+from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.written import (
     COMPLETE,
-    Definition,
     FolderState,
     read_folder,
     show_mixture,
     show_subset,
     subset_finding,
-    survey_definitions,
 )
+from pointworld_assets.defined import Definition, survey_definitions
+from pointworld_assets.drafts import Draft
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.step import Finding
+from pointworld_assets.engine.selection import name_ranges
+from pointworld_assets.engine.step import Asset, Finding
+from pointworld_assets.fetching.prices import Plan
+from pointworld_assets.folder_states import command_to_choose_again, named_folders
+from pointworld_assets.mixtures.drawing import Mixture
 from pointworld_assets.orchestration.automation import Tick, skip
 from pointworld_assets.orchestration.instance import PARTITION_TAG, unfinished_runs
 from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, overall_result
 from pointworld_assets.orchestration.mount import SHARDS, Mount, plain_failures
-from pointworld_assets.overview import named_folders
+from pointworld_assets.tables.schemas import FOLDER_CLIPS
 from pointworld_assets.transfer.sources import has_settled
-from pointworld_assets.workspace.errors import PointWorldError
+from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Store
 from pointworld_assets.workspace.text import for_terminal, some_of
@@ -38,8 +45,13 @@ _RETRY_SECONDS = 3600
 _UNFIT_FOR_KEYS = re.compile(r"[,%|\[\]\x00-\x1f\udc80-\udcff]|\.(?=\.\.)")
 _READS = {SUBSETS: ["catalog", "shard", "alignment", "clips"], MIXTURES: ["catalog", "clips", SUBSETS]}
 _DESCRIPTIONS = {
-    SUBSETS: "The clips that a list or a `.sql` file in subsets/ names, as a training folder beside it.",
-    MIXTURES: "The weighted mixture that a YAML file in mixtures/ describes, as a training folder beside it.",
+    SUBSETS: "Chosen clips as a training folder. To make one, open the launchpad, add a partition and give a `recipe`.",
+    MIXTURES: "A weighted mixture as a training folder. To make one, open the launchpad, as for a subset.",
+}
+_CODE: dict[str, Callable[..., object]] = {SUBSETS: Subset.choose, MIXTURES: Mixture.samples}
+_EXAMPLES = {
+    SUBSETS: "{find: lab = 'IRIS', where: grasps > 0, limit: 2000, test: 'scene_id:0.1'}",
+    MIXTURES: "{sources: [{where: success, weight: 3}, {where: NOT success}]}",
 }
 
 
@@ -59,18 +71,18 @@ def folder_findings(kind: str, written: FolderState) -> list[Finding]:
 
 def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
     key, partitions = mount.key(kind), mount.partitions(kind)
-    spec = dg.AssetSpec(
-        key,
-        deps=[
-            dg.AssetDep(mount.key(name), partition_mapping=dg.AllPartitionMapping())
-            for name in (*_READS[kind], EXPORT, *mount.user_assets)
-        ],
-        description=_DESCRIPTIONS[kind],
-        group_name=mount.name("training"),
-        kinds={"webdataset"},
-        partitions_def=partitions,
-        skippable=True,
-    )
+    declared = Asset(_DESCRIPTIONS[kind], "training", "webdataset", FOLDER_CLIPS)
+    options = mount.spec_options(kind, declared, (), _CODE[kind])
+    options["deps"] = [
+        dg.AssetDep(mount.key(name), partition_mapping=dg.AllPartitionMapping())
+        for name in (*_READS[kind], EXPORT, *mount.user_assets)
+    ]
+    spec = dg.AssetSpec(key, **options, partitions_def=partitions, skippable=True)
+    recipe_help = f"As in a file, such as {_EXAMPLES[kind]}. It is saved as {kind}/PARTITION.yaml."
+    config = {
+        "recipe": dg.Field(dg.Any, {}, description=f"{recipe_help} If empty, the file that is there is built."),
+        "dry_run": dg.Field(bool, False, description="Only log what it would download and keep."),
+    }
     check = dg.AssetCheckSpec(COMPLETE.name, asset=key, description=COMPLETE.description, partitions_def=partitions)
 
     @dg.multi_asset(
@@ -78,6 +90,7 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
         specs=[spec],
         check_specs=[check] if kind == SUBSETS else [],
         can_subset=True,
+        config_schema=config,
         required_resource_keys={mount.name("project")},
     )
     def build(context: dg.AssetExecutionContext) -> Iterator[Any]:
@@ -86,7 +99,8 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
             if not context.selected_asset_keys:
                 yield _check_stored(project, context.partition_key if context.has_partition_key else None)
                 return
-            definition = _definition(project, kind, context.partition_key)
+            if not (definition := _definition_to_build(context, project, kind)):
+                return
             definition.build()
             written = read_folder(definition.store)
             findings = folder_findings(kind, written) if context.selected_asset_check_keys else []
@@ -102,8 +116,40 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
     return build
 
 
-def folders_by_partition(project: Project, kind: str) -> dict[str, tuple[Folder, Definition | None]]:
-    return {partition_of(name): folder for name, folder in named_folders(project, kind).items()}
+def _definition_to_build(context: dg.AssetExecutionContext, project: Project, kind: str) -> Definition | None:
+    """None after a dry run."""
+    if not context.has_partition_key:
+        raise UsageError(f"Choose a partition of {kind}, or add one. It is the name of the folder.")
+    config, key = context.op_execution_context.op_config, context.partition_key
+    if not isinstance(config["recipe"], dict | str | None):
+        raise UsageError(f"recipe must have keys and values, such as {_EXAMPLES[kind]}.")
+    if config["recipe"]:
+        name = unquote(key)
+        if partition_of(name) != key:
+            raise UsageError(
+                f"Name the partition {partition_of(key)}, or choose a name without % | [ ] and dots in a row."
+            )
+        draft = Draft(project, kind, name, config["recipe"])
+        _log_plan(context, draft.plan())
+        definition = None if config["dry_run"] else draft.save()
+    else:
+        definition = _definition(project, kind, key)
+        if config["dry_run"]:
+            _log_plan(context, definition.writer().plan(definition.store.root))
+    if config["dry_run"]:
+        context.log.info("This was a dry run, so nothing was saved or written.")
+        return None
+    return definition
+
+
+def _log_plan(context: dg.AssetExecutionContext, plan: Plan) -> None:
+    downloads = (
+        [f"It would fetch {name_ranges(shard_ids)}."]
+        if (shard_ids := plan.downloads & plan.project.entries.keys())
+        else []
+    )
+    for line in (plan.summary, *downloads, *plan.notes, *plan.shortfalls):
+        context.log.info(for_terminal(line))
 
 
 def folder_tick(mount: Mount, kind: str) -> Tick:
@@ -120,7 +166,9 @@ def folder_tick(mount: Mount, kind: str) -> Tick:
                 continue
             again, at_once = definition.launch_key == last.key, definition.was_cut_short and not last.again
             retry_in = 0 if at_once else last.time + _RETRY_SECONDS - time.time()
-            if wait := "is being built" if key in under_way else _why_wait(definition, last, busy, retry_in):
+            if key in under_way or definition.is_being_built:
+                notes.append(f"{definition.path.name} is being built.")
+            elif wait := _why_wait(definition, last, busy, retry_in):
                 notes.append(f"{definition.path.name} {wait}.")
             else:
                 launched[key] = _Launch(definition.digest, definition.launch_key, time.time(), again)
@@ -129,11 +177,11 @@ def folder_tick(mount: Mount, kind: str) -> Tick:
             return skip(" ".join(notes) or f"Nothing in {kind}/ is new or changed.")
         for note in notes:
             context.log.info(for_terminal(note))
-        mount.add_partitions(context.instance, kind, keys)
         # Ahead of queued shards: it is small, and somebody is waiting for it.
         tags = {"dagster/priority": "1"}
         requests = [dg.RunRequest(digest_value([key, time.time()]), tags=tags, partition_key=key) for key in keys]
-        return dg.SensorResult(requests, cursor=json.dumps(launched))
+        new = mount.new_partitions(context.instance, kind, keys)
+        return dg.SensorResult(requests, cursor=json.dumps(launched), dynamic_partitions_requests=new)
 
     tick.__name__ = f"{kind}_sensor"
     tick.__doc__ = f"Builds each file in the home's {kind}/ folder, and again when it or the catalog changes."
@@ -150,6 +198,8 @@ class _Launch(NamedTuple):
 def _why_wait(definition: Definition, last: _Launch, busy: list[str], retry_in: float) -> str | None:
     if not has_settled(definition.path):
         return "is still being written"
+    if outdated := definition.why_values_outdated(Versions(definition.project)):
+        return f"waits for current values. {outdated.rstrip('.')}"
     if definition.launch_key == last.key and retry_in > 0:
         return (
             "is not whole: its build failed or was cancelled, or its folder was deleted. It is tried again in "
@@ -163,21 +213,21 @@ def _why_wait(definition: Definition, last: _Launch, busy: list[str], retry_in: 
 
 
 def _definition(project: Project, kind: str, key: str) -> Definition:
-    store, definition = folders_by_partition(project, kind).get(key, (None, None))
-    if not definition:
-        advice = (
-            f"A command wrote {store.address}: run that again."
-            if store
-            else " ".join(survey_definitions(project, kind)[1])
-        )
-        raise PointWorldError(f"No file in {project.home.root / kind} defines {key!r}. {advice}".strip())
-    return definition
+    folder = next((one for one in named_folders(project, kind) if partition_of(one.name) == key), None)
+    if folder and folder.definition:
+        return folder.definition
+    advice = " ".join(["Give a `recipe` in the launchpad.", *survey_definitions(project, kind)[1]])
+    if folder:
+        advice = f"A command wrote it. To choose its clips again, run {command_to_choose_again(folder.store)}."
+    raise PointWorldError(f"No file in {project.home.root / kind} defines {key!r}. {advice}")
 
 
 def _check_stored(project: Project, key: str | None) -> dg.AssetCheckResult:
     """For one subset, or over all."""
-    stores = {name: store for name, (store, _) in folders_by_partition(project, SUBSETS).items() if key in (None, name)}
-    found = {name: folder_findings(SUBSETS, read_folder(store)) for name, store in stores.items()}
+    stores = {partition_of(folder.name): folder.store for folder in named_folders(project, SUBSETS)}
+    found = {
+        name: folder_findings(SUBSETS, read_folder(store)) for name, store in stores.items() if key in (None, name)
+    }
     if key and found.get(key):
         return check_result(found[key][0], key)
     return overall_result(COMPLETE, {name: findings for name, findings in found.items() if findings}, SUBSETS)

@@ -10,10 +10,8 @@ import dagster as dg
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Outcome, Project
 from pointworld_assets.engine.shard import Shard
-from pointworld_assets.engine.status import Status
 from pointworld_assets.engine.step import Check, Finding, Picture, Rows, Shown, Step
 from pointworld_assets.orchestration.mount import Mount, column_schema
-from pointworld_assets.overview import FolderStatus, describe_wanted, needs_a_person
 from pointworld_assets.steps.catalog import CATALOG, CatalogFacts
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.tables.parquet import read_rows
@@ -25,7 +23,8 @@ from pointworld_assets.workspace.text import for_markdown, for_terminal, some_of
 Metadata = dict[str, Any]
 Result = dg.MaterializeResult[Any]
 
-NEEDS_A_PERSON = "needs a person"
+STATE = "state"
+"""The label of every note. A pane merges all notes since the last materialization, and shows the newest of a label."""
 _SAMPLE_ROWS = 5
 _LINKED_SHARDS = 10
 _MOST_ROWS = 100
@@ -68,7 +67,8 @@ def markdown_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> d
 
 
 def shard_metadata(mount: Mount, shard: Shard, step: Step[Any]) -> Metadata:
-    shown: Metadata = {"revision": shard.revision}
+    shown: Metadata = {STATE: remark} if (remark := step.remark(shard)) else {}
+    shown["revision"] = shard.revision
     if step.asset and (table := step.asset.table):
         rows = shard.table(table.name)
         shown |= {"dagster/partition_row_count": len(rows), **_table_metadata(table, rows)}
@@ -94,12 +94,13 @@ def neighbours(mount: Mount, asset: str, shard_id: str) -> Metadata:
 
 
 def home_metadata(mount: Mount, project: Project, name: str, receipt: Receipt) -> Metadata:
-    """For the catalog, the first blocked shards stand in plain view. Markdown is behind a click."""
+    """For the catalog, the first blocked and failed shards stand in plain view. Markdown is behind a click."""
     of_step = as_metadata(HOME_STEPS[name].show(project, receipt))
     if name != CATALOG:
         return of_step
-    shown: Metadata = {}
-    for shard_id, why in receipt.facts_as(CatalogFacts).blocked[:_LINKED_SHARDS]:
+    facts = receipt.facts_as(CatalogFacts)
+    shown: Metadata = {f"failed: {shard_id}": for_terminal(why) for shard_id, why in facts.failed[:_LINKED_SHARDS]}
+    for shard_id, why in facts.blocked[:_LINKED_SHARDS]:
         shown |= {
             f"blocked: {shard_id}": for_terminal(why),
             f"blocked: {shard_id}, its page": mount.link(GATE, shard_id),
@@ -110,14 +111,6 @@ def home_metadata(mount: Mount, project: Project, name: str, receipt: Receipt) -
         for table in (INVENTORY, *TABLES.values())
     )
     return shown | of_step | {"tables": dg.MetadataValue.md("\n\n".join(tables))}
-
-
-def overview_metadata(project: Project, states: list[Status], folders: list[FolderStatus]) -> dict[str, str]:
-    """For the top of the catalog's page."""
-    return {
-        NEEDS_A_PERSON: some_of(needs_a_person(project, states, folders), _LINKED_SHARDS, " "),
-        "wanted shards": describe_wanted(project),
-    }
 
 
 def check_result(finding: Finding, partition: str | None = None, found: datetime | None = None) -> dg.AssetCheckResult:

@@ -1,8 +1,8 @@
-"""One home's place in a Dagster project: its steps, its definitions' names, and the resource that assets are given."""
+"""One home's place in a Dagster project: its steps, its definitions' names, and how they fail."""
 
-import time
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,27 +11,23 @@ from urllib.parse import quote
 
 import dagster as dg
 
-from pointworld_assets.droid.flows import Clip
-from pointworld_assets.engine.access import usable_clips
 from pointworld_assets.engine.budget import OverBudgetError
 from pointworld_assets.engine.project import Graph, Project
 from pointworld_assets.engine.step import Asset
-from pointworld_assets.overview import note_daemon_problems
 from pointworld_assets.steps import open_project
-from pointworld_assets.steps.measurement import load_steps
+from pointworld_assets.tables.column_sources import column_sources
 from pointworld_assets.tables.schemas import Table
 from pointworld_assets.tables.user_table import UserTable, user_tables
 from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import Settings
-from pointworld_assets.workspace.text import Listener, for_terminal, format_bytes
+from pointworld_assets.workspace.text import Listener, for_terminal
 
 HOME_TAG = "pointworld/home"
 SHARDS = "shards"
 ATTENDED_TAG = "pointworld/attended"
 FROM_DISK_TAG = "pointworld/no_download"
-_LOG_SECONDS = 30
 _DISK_WAIT_SECONDS = 60
 _MOST_DISK_WAITS = 24 * 60
 
@@ -79,36 +75,41 @@ class Mount:
         """With the settings and the measurements as they are now. A new measurement waits for a reload."""
         return open_project(open_home(home or self.settings.home, **self.flags), load=True, only=self.steps.assets)
 
-    def open_to_look(self) -> Project:
-        """Also if the user's code cannot be loaded. It tells `status` of that, and of what waits for a reload."""
-        home, reload = open_home(self.settings.home, **self.flags), "Deployment, then Reload"
-        try:
-            new = [name for name in load_steps(home) if name not in self.steps.assets]
-            problems = [f"The measurement {name} waits until the UI reloads its definitions: {reload}." for name in new]
-            project = self.open()
-        except UsageError as error:
-            problems, project = [str(error)], open_project(home)
-        note_daemon_problems(home, problems)
-        return project
-
     def project(self, context: dg.AssetExecutionContext | dg.OpExecutionContext) -> Project:
-        project: Project = getattr(context.resources, self.name("project"))
+        project: Project = getattr(context.resources, self.name("project")).project
         return project
 
     def asset(
-        self, name: str, declared: Asset, deps: Iterable[str], **options: Any
+        self, name: str, declared: Asset, deps: Iterable[str], code: Callable[..., object], **options: Any
     ) -> Callable[[Any], dg.AssetsDefinition]:
-        options |= self.spec_options(declared, deps) | {"required_resource_keys": {self.name("project")}}
+        options |= self.spec_options(name, declared, deps, code) | {"required_resource_keys": {self.name("project")}}
         return lambda function: dg.asset(function, key=self.key(name), **options)
 
-    def spec_options(self, declared: Asset, deps: Iterable[str] = ()) -> dict[str, Any]:
+    def spec_options(
+        self, name: str, declared: Asset, deps: Iterable[str], code: Callable[..., object]
+    ) -> dict[str, Any]:
+        """`code` is the function that does the asset's work."""
+        source = inspect.unwrap(code).__code__
+        reference = dg.LocalFileCodeReference(file_path=source.co_filename, line_number=source.co_firstlineno)
+        metadata: dict[str, Any] = {
+            "dagster/code_references": dg.CodeReferencesMetadataValue(code_references=[reference])
+        }
+        if declared.table:
+            metadata["dagster/column_schema"] = column_schema(declared.table)
+            metadata["dagster/column_lineage"] = self._column_lineage(name, declared.table)
         return {
             "deps": list(map(self.key, deps)),
             "description": declared.description,
             "group_name": self.name(declared.group),
             "kinds": {declared.kind},
-            "metadata": {"dagster/column_schema": column_schema(declared.table)} if declared.table else None,
+            "metadata": metadata,
         }
+
+    def _column_lineage(self, asset: str, table: Table) -> dg.TableColumnLineage:
+        sources = column_sources(asset, table, is_measurement=asset in self.steps and self.steps[asset].is_measurement)
+        return dg.TableColumnLineage(
+            {name: [dg.TableColumnDep(self.key(one.asset), one.column) for one in own] for name, own in sources.items()}
+        )
 
     def job(self, name: str, assets: Iterable[str], description: str) -> Any:
         selection = list(map(self.key, assets))
@@ -125,39 +126,20 @@ class Mount:
         path = "/".join(self.key(asset).path)
         return dg.MetadataValue.url(f"/assets/{path}?view=partitions&partition={quote(partition)}")
 
-    def add_partitions(self, instance: dg.DagsterInstance, kind: str, keys: Iterable[str]) -> list[str]:
-        """Returns those that were new."""
-        if added := sorted(set(keys) - set(instance.get_dynamic_partitions(self.name(kind)))):
-            instance.add_dynamic_partitions(self.name(kind), added)
-        return added
+    def new_partitions(
+        self, instance: dg.DagsterInstance, kind: str, keys: Iterable[str]
+    ) -> list[dg.AddDynamicPartitionsRequest]:
+        """For a sensor to return. It is empty if Dagster has them all."""
+        new = sorted(set(keys) - set(instance.get_dynamic_partitions(self.name(kind))))
+        return [self.partitions(kind).build_add_request(new)] if new else []
+
+    def add_partitions(self, instance: dg.DagsterInstance, kind: str, keys: Iterable[str]) -> None:
+        for request in self.new_partitions(instance, kind, keys):
+            instance.add_dynamic_partitions(request.partitions_def_name, request.partition_keys)
 
 
 def column_schema(table: Table) -> dg.TableSchema:
     return dg.TableSchema([dg.TableColumn(c.name, c.type, c.explained) for c in table.columns])
-
-
-class ProjectResource(Project):
-    """What our assets work on, and what a lab's own assets read clips through."""
-
-    def clips(self, shard_id: str) -> Iterator[Clip]:
-        """A shard's usable clips. It fails the step if the gate has not passed the shard."""
-        with plain_failures():
-            return usable_clips(self, shard_id)
-
-
-def project_resource(mount: Mount) -> dg.ResourceDefinition:
-    description = "The home folder, with the settings as they are when the run starts."
-
-    @dg.resource(config_schema={"home": str}, description=description)
-    def project(context: dg.InitResourceContext) -> Iterator[Project]:
-        with plain_failures():
-            opened = mount.open(context.resource_config["home"])
-        run, listener = context.run, mount.listener or _RunLog(context)
-        in_one_process = run and (not mount.guest or run.tags.get(HOME_TAG) == str(opened.home.root))
-        with opened.home.running(run.run_id) if run and in_one_process else nullcontext():
-            yield ProjectResource(opened.home, opened.steps, opened.state_of, listener, run.run_id if run else None)
-
-    return project.configured({"home": str(mount.settings.home)}, description=description)
 
 
 @contextmanager
@@ -172,18 +154,3 @@ def plain_failures(context: dg.AssetExecutionContext | dg.OpExecutionContext | N
         if context:
             context.log.error(message)
         raise dg.Failure(message, {"wrong setting": isinstance(error, UsageError)}, allow_retries=False) from None
-
-
-class _RunLog(Listener):
-    def __init__(self, context: dg.InitResourceContext) -> None:
-        assert context.log
-        self._log = context.log
-        self._logged = time.monotonic()
-
-    def progress(self, label: str, done: int, total: int) -> None:
-        if time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged = time.monotonic()
-            self._log.info(f"{label}: {format_bytes(done)} of {format_bytes(total)}")
-
-    def say(self, message: str) -> None:
-        self._log.warning(for_terminal(message))

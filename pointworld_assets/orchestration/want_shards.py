@@ -2,15 +2,16 @@
 
 import dagster as dg
 
-from pointworld_assets.engine.selection import Selection, change_wanted
+from pointworld_assets.engine.selection import Selection, change_wanted, name_ranges
 from pointworld_assets.fetching.prices import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.orchestration.mount import Mount, plain_failures
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import for_terminal
 
+_OCTAL_TEN = 0o10
 # YAML reads `0` as a number and `[0, 1]` as a list, which dg.Config cannot take in one field.
 _CONFIG = {
-    "shards": dg.Field(dg.Any, "", description="Such as 7, 0-9, shard-000007, or a list of them."),
+    "shards": dg.Field(dg.Any, "", description='Such as "12", 0-9, shard-000012, or a list of them.'),
     "labs": dg.Field(dg.Any, "", description="The shards that hold this lab's episodes, or these labs'."),
     "episodes": dg.Field(dg.Any, "", description="The shards that hold this episode, or these."),
     "all": dg.Field(bool, False, description="Every shard."),
@@ -27,6 +28,7 @@ def want_shards_job(mount: Mount) -> dg.JobDefinition:
     def choose(context: dg.OpExecutionContext) -> None:
         project, config = mount.project(context), context.op_config
         with plain_failures(context):
+            _refuse_doubtful_numbers(config["shards"])
             shards, labs, episodes = (_texts(config[name]) for name in ("shards", "labs", "episodes"))
             selection = Selection(shards, labs, episodes, config["all"], config["find"])
             if config["top"] is not None and config["top"] < 1:
@@ -37,9 +39,10 @@ def want_shards_job(mount: Mount) -> dg.JobDefinition:
             outcome = (
                 "This was a dry run, so nothing has changed."
                 if config["dry_run"]
-                else change_wanted(project, (row["shard_id"] for row in rows), wanted=not config["forget"])
+                else change_wanted(project, [row["shard_id"] for row in rows], wanted=not config["forget"])
             )
-        for line in (f"{describe_plan(rows)} {outcome}", *plan_notes(project, rows)):
+        chosen = name_ranges(row["shard_id"] for row in rows)
+        for line in (f"Chosen: {chosen}. {describe_plan(rows)} {outcome}", *plan_notes(project, rows)):
             context.log.info(for_terminal(line))
 
     @dg.job(
@@ -52,6 +55,16 @@ def want_shards_job(mount: Mount) -> dg.JobDefinition:
         choose()
 
     return want_shards
+
+
+def _refuse_doubtful_numbers(given: object) -> None:
+    """The launchpad reads 000010 as octal, and hands on the 8. Only 0 to 7 are the same either way."""
+    for one in given if isinstance(given, list) else [given]:
+        if isinstance(one, int) and one >= _OCTAL_TEN:
+            raise UsageError(
+                f"shards has the number {one}, which is also how YAML reads {one:06o}. "
+                f'Put it in quotation marks, or write its name: "{one}" or shard-{one:06d}.'
+            )
 
 
 def _texts(given: object) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
@@ -9,11 +10,14 @@ from pydantic import Field
 from pointworld_assets.clips.stored import EXPORT, GATE
 from pointworld_assets.engine.history import remember_export
 from pointworld_assets.engine.project import Outcome, Project
-from pointworld_assets.engine.selection import spell_ranges
+from pointworld_assets.engine.selection import name_ranges
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.engine.status import Status, describe_notes, describe_refused, survey
 from pointworld_assets.engine.step import Picture, Rows, Shown
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.steps.export import ExportStep
+from pointworld_assets.training.index import TRAINER_SPLITS, TarIndex
+from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Inputs, Receipt
 from pointworld_assets.workspace.records import Model
@@ -41,6 +45,8 @@ def catalog_goal(project: Project, states: list[Status]) -> tuple[Inputs, str | 
     """The catalog's inputs, and why it is outdated if it is."""
     inputs = _inputs(project, states, lambda status: status.state)
     inputs["notes"] = digest_value([describe_notes(states), [s.shard.id for s in states if s.shard.evicted]])
+    if lost := {s.shard.id: exported_clips(s.shard) for s in states if _has_lost_tars(s.shard)}:
+        inputs["lost tars"] = lost
     if refused := describe_refused(project, (status.shard for status in states)):
         inputs[_REFUSED] = refused
     return inputs, project.home.why_outdated(project.home.receipt(CATALOG, CATALOG), inputs)
@@ -87,7 +93,7 @@ def show_catalog(project: Project, receipt: Receipt) -> Shown:
         "revision": receipt.inputs["revision"],
         "coverage": Picture(coverage_chart(facts.coverage)),
         "shards": ", ".join(f"{count} {state}" for state, count in sorted(facts.states.items())),
-        "evicted, so kept as tables only": spell_ranges(facts.evicted),
+        "evicted, so kept as tables only": name_ranges(facts.evicted),
         "left out or warned about": " ".join([*receipt.inputs.get(_REFUSED, ()), *facts.notes]) or "nothing",
         "dagster/row_count": facts.rows.get("clips", 0),
         **{f"{table} rows": count for table, count in facts.rows.items()},
@@ -112,9 +118,26 @@ def shard_summary(status: Status) -> dict[str, Any]:
         "attempts": status.failure.attempt.count if status.failure else 0,
         "episodes": len(shard.entry.members),
         "verdicts": gate and gate.verdicts,
-        "exported": export and export.counts,
+        "exported": export and exported_clips(shard),
         "test_clips_sharing_frames_with_train": export and export.overlapping,
     }
+
+
+def exported_clips(shard: Shard) -> dict[str, int]:
+    """By split, in those of its tars that are on disk. It must have been exported."""
+    if not _has_lost_tars(shard):
+        return ExportStep().facts_of(shard).counts
+    counts = dict.fromkeys(TRAINER_SPLITS, 0)
+    for name, (size, _) in shard.receipts[EXPORT].outputs.items():
+        path = shard.home.root / name
+        with suppress(DamagedError, OSError):
+            if name.endswith(".tar") and path.stat().st_size == size:
+                counts[path.parent.name] += len(TarIndex(path))
+    return counts
+
+
+def _has_lost_tars(shard: Shard) -> bool:
+    return EXPORT in shard.receipts and EXPORT in shard.todo and bool(shard.home.why_lost(shard.receipts[EXPORT]))
 
 
 def summarize(states: list[Status]) -> CatalogFacts:
@@ -123,12 +146,11 @@ def summarize(states: list[Status]) -> CatalogFacts:
     coverage: dict[str, Counter[str]] = {}
     overlapping = 0
     for shard in (status.shard for status in states):
-        if ClipsStep.name in shard.receipts:
+        if not shard.why_absent(ClipsStep.name):
             rows.update(ClipsStep().facts_of(shard).rows)
         if EXPORT in shard.receipts:
-            export = ExportStep().facts_of(shard)
-            exported.update(export.counts)
-            overlapping += export.overlapping
+            exported.update(exported_clips(shard))
+            overlapping += ExportStep().facts_of(shard).overlapping
         for lab, verdicts in shard.verdict.facts.by_lab.items() if shard.verdict.facts else ():
             for verdict, count in verdicts.items():
                 held = shard.verdict.blocked and verdict in ("fits", "jitter")

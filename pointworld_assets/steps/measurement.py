@@ -1,7 +1,7 @@
 """A user's measurement as a step, with a table of its name. Also lists and drops all of the user's tables."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -75,6 +75,10 @@ class MeasurementStep(Step[MeasuredFacts]):
         self.own = own
         self.code = code
         self._code_digest = code_digest
+
+    @property
+    def source_code(self) -> Callable[..., object]:
+        return self.code.function if self.code else self.build
 
     def inputs(self, shard: Shard) -> Inputs:
         judged = shard.receipts[ClipsStep.name].inputs

@@ -39,7 +39,12 @@ from pointworld_assets.workspace.text import some_of
 class RestoreStep(Step[RestoreFacts]):
     name = RESTORE
     facts = RestoreFacts
-    asset = Asset("The shard's flows files, restored and checksummed.", "source", "hdf5", after="manifest")
+    asset = Asset(
+        "The shard's package, fetched and checksummed. KEEP says if its flows files stay.",
+        "source",
+        "hdf5",
+        after="manifest",
+    )
 
     def inputs(self, shard: Shard) -> Inputs:
         return {"manifest entry": shard.entry.digest}
@@ -79,10 +84,16 @@ class RestoreStep(Step[RestoreFacts]):
     def show(self, shard: Shard) -> Shown:
         facts = self.facts_of(shard)
         return show_entry(shard.entry) | {
-            "origin": "adopted from RESTORED" if facts.adopted else "restored and checksummed",
+            "origin": "adopted from RESTORED" if facts.adopted else "fetched and checksummed",
             "passed over, since they are of no episode": some_of(facts.passed_over) or "nothing",
             "MB per second": round(shard.entry.raw_member_bytes / 1e6 / facts.seconds, 1),
         }
+
+    def remark(self, shard: Shard) -> str | None:
+        receipt = shard.receipts[self.name]
+        if not receipt.outputs or restored_flows(shard.home, receipt):
+            return None
+        return f"Its flows files were dropped. `pointworld-assets run {shard.id} --keep all` fetches them again."
 
     def notes(self, shard: Shard) -> dict[str, int]:
         return {PASSED_OVER: len(self.facts_of(shard).passed_over)}

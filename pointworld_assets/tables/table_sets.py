@@ -240,8 +240,14 @@ class HomeTables(Tables):
             return []
         return list(filter(None, (self.home.receipt(path.stem, own.name) for path in own.files(self.home))))
 
+    def outdated_shards(self, own: UserTable) -> list[str]:
+        """Those whose rows are of another version of a measurement."""
+        shard_ids = [path.stem for path in own.files(self.home)] if own.kind == "measurement" else []
+        receipts = ((shard_id, self.home.receipt(shard_id, own.name)) for shard_id in shard_ids)
+        return [one for one, receipt in receipts if receipt and receipt.inputs["code version"] != own.version]
+
     def outdated_rows(self, own: UserTable) -> str | None:
-        old = sum(receipt.inputs["code version"] != own.version for receipt in self.receipts_of(own))
+        old = len(self.outdated_shards(own))
         advice = way_to_measure(self.home, own)
         return f"In {old} shards, {own.name} is not of version {own.version}. {advice}" if old else None
 

@@ -1,5 +1,7 @@
 """The table `reviews`: what people said of clips in the viewer."""
 
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
@@ -20,6 +22,7 @@ from pointworld_assets.user_tables.saved_files import as_text
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.home import Home
+from pointworld_assets.workspace.records import Model
 
 MOST_NOTE_LENGTH = 10_000
 
@@ -34,24 +37,44 @@ def read_reviews(home: Home) -> dict[str, Row]:
     raise damaged_table(home, REVIEWS)
 
 
-def save_review(
-    home: Home, clip_id: str, column: Literal["review", "note"], value: str | None, replaces: str | None = None
-) -> None:
-    """Changes that one value in the table as it is now, whoever else is writing.
+class Edit(Model):
+    clip: str
+    column: Literal["review", "note"]
+    value: str | None
+    replaces: str | None = None
+    """The note as its writer last had it. What somebody else has written since then stays."""
 
-    `replaces` is the note as its writer last saw it. Lines that somebody else has added since then stay.
-    """
-    if value and len(value) > max(MOST_NOTE_LENGTH, len(replaces or "")):  # Two merged notes may be longer.
-        raise UsageError(f"A note can be up to {MOST_NOTE_LENGTH:,} characters long.")
+
+def save_reviews(home: Home, edits: Iterable[Edit]) -> None:
+    """Changes just those values in the table as it is now, whoever else is writing."""
     with home.lock(TABLES_SCOPE):
-        rows, value = read_reviews(home), as_text(value or "")
-        row = rows.pop(clip_id, {"clip_id": clip_id, "review": None, "note": None})
-        if column == "note" and replaces is not None:
-            known = {*as_text(replaces).split("\n"), *value.split("\n"), ""}
-            others = [line for line in (row["note"] or "").split("\n") if line not in known]
-            value = "\n".join(filter(None, [*others, value]))
-        row[column] = value or None
-        _store(home, rows | ({clip_id: row} if row["review"] or row["note"] else {}))
+        rows = read_reviews(home)
+        for edit in edits:
+            value = as_text(edit.value or "")
+            if len(value) > max(MOST_NOTE_LENGTH, len(edit.replaces or "")):  # Two merged notes may be longer.
+                raise UsageError(f"A note can be up to {MOST_NOTE_LENGTH:,} characters long.")
+            row = rows.pop(edit.clip, {"clip_id": edit.clip, "review": None, "note": None})
+            if edit.column == "note" and edit.replaces is not None:
+                value = _merged(row["note"] or "", as_text(edit.replaces), value)
+            row[edit.column] = value or None
+            if row["review"] or row["note"]:
+                rows[edit.clip] = row
+        _store(home, rows)
+
+
+def _merged(stored: str, before: str, after: str) -> str:
+    """The stored note, with the lines changed that the writer changed. Sending an edit twice does no harm."""
+    if stored == before:
+        return after
+    lines, old, new = (list(filter(None, text.split("\n"))) for text in (stored, before, after))
+    removed = list(((Counter(old) - Counter(new)) & Counter(lines)).elements())
+    added = list((Counter(new) - Counter(old)).elements())
+    if not removed:
+        return "\n".join([*lines, *(line for line in added if line not in lines)])
+    place = min(map(lines.index, removed))
+    for line in removed:
+        lines.remove(line)
+    return "\n".join([*lines[:place], *added, *lines[place:]])
 
 
 def restore_reviews(home: Home) -> int:

@@ -75,6 +75,8 @@ class Gallery:
 
     def clips_of(self, uuid: str) -> list[str]:
         """The episode's clips that the gate has seen, or else that a subset holds."""
+        if self._folder and uuid not in self.project.shard_ids:
+            return [clip_id for clip_id in self._folder.rows if episode_of(clip_id) == uuid]
         shard = Shard(self.project, self.project.release.shard_of(uuid))
         if scanned := shard.scanned_episodes.get(uuid):
             return [clip.id for clip in scanned.clips]
@@ -195,7 +197,19 @@ def open_gallery(project: Project, what: str | None, where: str | None) -> tuple
     if not chosen:
         also = " The clips of blocked shards were tried too." if where and not (folder or is_select(where)) else ""
         raise PointWorldError(f"There is no clip to show. {describe_search(project)}{also}")
-    return gallery, chosen
+    return gallery, _as_clips(project, chosen)
+
+
+def _as_clips(project: Project, chosen: list[str]) -> list[str]:
+    """With each episode that the gate has judged as its clips."""
+    episodes = {one for one in chosen if one == episode_in(one)}
+    clip_ids = defaultdict(list)
+    for uuid, clip_id in query(project.tables, "SELECT episode_uuid, clip_id FROM alignment")[1] if episodes else ():
+        if uuid in episodes:
+            clip_ids[uuid].append(clip_id)
+    return list(
+        dict.fromkeys(clip for one in chosen for clip in sorted(clip_ids.get(one, ()), key=clip_order) or [one])
+    )
 
 
 def _named(gallery: Gallery, named: Id) -> list[str]:

@@ -3,6 +3,10 @@
 "use strict";
 
 const POLL_MS = 1000;
+const LOOK_MS = 300; // Nobody has seen a clip that has been drawn for less than this.
+const AFTERTHOUGHT_MS = 1000; // A note that is begun so soon after a verdict is about that verdict's clip.
+const MENUS = "select, [data-expanded], [aria-expanded=true]"; // Ours while it has the focus, and the scene's while open.
+const MOVED = "The viewer has a new address. Open the one that it printed in this tab, which keeps your reviews.";
 const element = (id) => document.getElementById(id);
 const kept = JSON.parse(sessionStorage.getItem("viewer") ?? "{}");
 
@@ -10,7 +14,9 @@ let outbox = kept.outbox ?? [];
 let sent = outbox.length; // So many changes may have reached the server, and so must stay as they are.
 let shown = null;
 let move = null; // A step from the clip on screen, or a place to go to.
-let reviewed = null;
+let last = kept.last ?? null; // The last verdict: its clip, its words, the reviews that it replaced, and its time.
+let drawn = null; // The clip whose points are in the picture, and since when.
+let hint = "";
 let fetchOrder = null;
 let stage = null;
 let loadedAfter = null; // The stage that the page had when it last began to load the scene.
@@ -19,7 +25,8 @@ let wake = () => {};
 let isDue = false;
 
 function keep() {
-  sessionStorage.setItem("viewer", JSON.stringify({ outbox, at: shown?.clip ?? kept.at, filter: element("filter").value }));
+  const at = shown?.clip ?? kept.at;
+  sessionStorage.setItem("viewer", JSON.stringify({ outbox, at, last, filter: element("filter").value }));
 }
 
 function send() {
@@ -29,27 +36,77 @@ function send() {
   wake();
 }
 
-function review(value) {
-  if (!shown || shown.cannot_review) return;
-  outbox.push({ home: shown.home, clip: shown.clip, column: "review", value });
-  shown.review = value;
-  reviewed = shown.clip;
-  if (value) move ??= { step: 1 };
+function setReviews(reviews) {
+  for (const [clip, value] of Object.entries(reviews)) {
+    const change = { home: shown.home, clip, column: "review", value };
+    outbox.push(change);
+    apply(change);
+  }
+}
+
+function apply({ clip, column, value }) {
+  if (column === "note") shown.notes[clip] = value;
+  else if (clip in shown.episode) shown.episode[clip] = value;
+}
+
+function judge(value, wholeEpisode = false) {
+  if (element("reject").disabled) {
+    const cause = element("veil").hidden && !drawn ? "there is nothing to draw" : "the clip was not drawn yet";
+    hint = shown?.cannot_review ? "" : `That did not count, since ${cause}.`;
+    draw();
+    return;
+  }
+  const clips = wholeEpisode ? Object.keys(shown.episode) : [shown.clip];
+  const replaced = Object.fromEntries(clips.map((clip) => [clip, shown.episode[clip]]));
+  const verdict = value === "keep" ? "Kept" : "Rejected";
+  const isRepeated = move && last?.clip === shown.clip;
+  last = {
+    clip: shown.clip,
+    words: wholeEpisode ? `${verdict} all ${clips.length} clips of the episode of` : verdict,
+    replaced: { ...replaced, ...(isRepeated ? last.replaced : {}) },
+    time: Date.now(),
+  };
+  setReviews(Object.fromEntries(clips.map((clip) => [clip, value])));
+  go(wholeEpisode ? { step: 1, leaves_episode: true } : (move ?? { step: 1 }));
+}
+
+function clear() {
+  setReviews({ [shown.clip]: null });
+  if (last?.clip === shown.clip) last = null;
   send();
 }
 
-function note() {
-  const value = element("note").value;
-  const last = outbox.length > sent && outbox.at(-1);
-  if (last?.clip === shown.clip && last.column === "note") last.value = value;
-  else outbox.push({ home: shown.home, clip: shown.clip, column: "note", value, replaces: shown.note });
-  shown.note = value;
-  move = null; // The page must not turn in the middle of a word.
+function undo() {
+  if (!shown || !last) return;
+  const { clip, replaced } = last;
+  last = null;
+  setReviews(replaced);
+  go({ goto: clip });
+}
+
+// A field keeps its own text while it has the focus, so that two people who type in one note each change their own.
+function note(field, clip) {
+  const unsent = outbox.length > sent && outbox.at(-1);
+  if (unsent?.clip === clip && unsent.column === "note") unsent.value = field.value;
+  else outbox.push({ home: shown.home, clip, column: "note", value: field.value, replaces: field.dataset.text });
+  shown.notes[clip] = field.dataset.text = field.value;
   send();
+}
+
+function fill(field, clip) {
+  if (field === document.activeElement) return;
+  field.dataset.text = shown.notes[clip] ?? "";
+  if (field.value !== field.dataset.text) field.value = field.dataset.text;
+}
+
+function beginNote() {
+  const isAfterthought = last && (Date.now() - last.time < AFTERTHOUGHT_MS || !element("veil").hidden || move);
+  element(isAfterthought ? "last-note" : "note").focus();
 }
 
 function go(to) {
   move = to;
+  hint = "";
   send();
 }
 
@@ -60,21 +117,26 @@ function draw() {
     element("status").textContent = problem;
     return;
   }
-  const verdict = { keep: "Kept", reject: "Rejected" }[shown.review] ?? "Not reviewed";
+  const review = shown.episode[shown.clip];
+  const verdict = { keep: "Kept", reject: "Rejected" }[review] ?? "Not reviewed";
+  const noted = shown.notes[shown.clip] ? ", with a note" : "";
   const saving = outbox.length ? (problem ? " Not saved yet." : " Saving.") : "";
-  element("status").textContent = shown.cannot_review ?? `${verdict}${shown.note ? ", with a note" : ""}.${saving}`;
-  element("notice").textContent = problem || shown.notice;
+  element("status").textContent = shown.cannot_review ?? `${verdict}${noted}.${saving}`;
+  element("notice").textContent = problem || hint || shown.notice;
   element("number").textContent = `${shown.number} of ${shown.counts.all}:`;
   element("clip").textContent = shown.clip;
   element("home").textContent = `Reviews go to ${shown.home}.`;
   document.title = `${shown.number} of ${shown.counts.all} - pointworld-assets`;
-  for (const id of ["keep", "reject", "clear", "note"]) element(id).disabled = Boolean(shown.cannot_review);
-  for (const id of ["keep", "reject"]) element(id).setAttribute("aria-pressed", shown.review === id);
+  for (const id of ["clear", "note"]) element(id).disabled = Boolean(shown.cannot_review);
+  for (const id of ["keep", "reject"]) element(id).setAttribute("aria-pressed", review === id);
+  element("last").textContent = last ? `${last.words} ${last.clip}` : "No verdict yet.";
+  for (const id of ["undo", "last-note"]) element(id).disabled = !last;
   for (const option of element("filter").options) {
     const label = `${option.value} (${shown.counts[option.value]})`;
     if (option.text !== label) option.text = label;
   }
-  if (element("note").value !== shown.note) element("note").value = shown.note;
+  fill(element("note"), shown.clip);
+  fill(element("last-note"), last?.clip);
   element("fetch").hidden = !shown.panel.can_fetch || Boolean(shown.fetch?.running);
   element("fetching").hidden = !shown.fetch;
   element("fetch-running").hidden = !shown.fetch?.running;
@@ -91,16 +153,16 @@ function show(answer, hasMoved) {
   }
   if (answer.clip !== shown?.clip) element("note").blur();
   shown = { ...answer, panel: answer.panel ?? shown.panel, notice: hasMoved || !shown ? answer.notice : shown.notice };
-  for (const change of outbox.filter((one) => one.clip === shown.clip)) shown[change.column] = change.value;
+  outbox.forEach(apply);
 }
 
 async function exchange() {
   const [asked, order] = [move, fetchOrder];
   sent = outbox.length;
   const request = { changes: outbox, at: shown?.clip ?? kept.at, seen: shown?.drawing, stage, ...asked };
-  const body = JSON.stringify({ ...request, filter: element("filter").value, reviewed, fetch: order });
+  const body = JSON.stringify({ ...request, filter: element("filter").value, reviewed: last?.clip, fetch: order });
   const response = await fetch("answer", { method: "POST", body, signal: AbortSignal.timeout(60_000) });
-  const answer = await response.json();
+  const answer = response.status === 403 ? { error: MOVED } : await response.json();
   problem = answer.error ?? "";
   if (problem) return;
   if (!answer.has_stage && request.stage !== loadedAfter) {
@@ -140,7 +202,12 @@ async function converse() {
 function watchStage() {
   const frame = element("scene");
   const label = frame.contentDocument?.querySelector("[data-stage]")?.dataset;
-  element("veil").hidden = label?.clip === shown?.clip && Boolean(label);
+  const isShown = Boolean(label) && label.clip === shown?.clip;
+  element("veil").hidden = isShown;
+  if (!isShown || !("hasPoints" in label)) drawn = null;
+  else if (drawn?.clip !== label.clip) drawn = { clip: label.clip, since: Date.now() };
+  const isSeen = drawn && Date.now() - drawn.since >= LOOK_MS;
+  for (const id of Object.keys(VERDICTS)) element(id).disabled = !isSeen || Boolean(shown.cannot_review);
   frame.contentDocument && frame.contentWindow.addEventListener("keydown", onKey, true);
   if (label && label.stage !== stage) {
     stage = label.stage;
@@ -149,32 +216,46 @@ function watchStage() {
   }
 }
 
+const VERDICTS = {
+  keep: () => judge("keep"),
+  reject: () => judge("reject"),
+  "reject-episode": () => judge("reject", true),
+};
+
 const ACTIONS = {
-  k: () => review("keep"),
-  r: () => review("reject"),
+  k: VERDICTS.keep,
+  r: VERDICTS.reject,
+  e: VERDICTS["reject-episode"],
+  u: undo,
   n: () => step(1),
   p: () => step(-1),
-  t: () => element("note").focus(),
+  t: beginNote,
 };
 
 function onKey(event) {
+  const target = event.target;
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  if (event.target.matches?.("textarea, input:not([type=checkbox], [readonly])")) {
-    const leaves = event.key === "Escape" || (event.key === "Enter" && !event.shiftKey);
-    if (!leaves || event.target.ownerDocument !== document) return;
-    if (event.key === "Enter" && event.target.id === "goto" && event.target.value.trim()) {
-      go({ goto: event.target.value });
-      event.target.value = "";
-    }
-    event.target.blur();
-    event.preventDefault();
+  if (target.matches?.(MENUS)) return;
+  if (target.ownerDocument === document && target.matches("textarea, input")) {
+    if (event.key === "Escape" || (event.key === "Enter" && !event.shiftKey)) leaveField(event);
     return;
   }
+  // A key that is held down must not review a clip that nobody has looked at.
+  if (event.repeat && target.matches?.("button")) event.preventDefault();
   const key = event.key?.toLowerCase();
   if (!Object.hasOwn(ACTIONS, key)) return;
   event.preventDefault();
-  // A key that is held down must not review a clip that nobody has looked at.
   if (!event.repeat || "np".includes(key)) ACTIONS[key]();
+}
+
+function leaveField(event) {
+  const field = event.target;
+  if (event.key === "Enter" && field.id === "goto" && field.value.trim()) {
+    go({ goto: field.value });
+    field.value = "";
+  }
+  field.blur();
+  event.preventDefault();
 }
 
 function orderFetch(order) {
@@ -185,18 +266,26 @@ function orderFetch(order) {
 element("filter").value = kept.filter ?? "all";
 element("previous").onclick = ACTIONS.p;
 element("next").onclick = ACTIONS.n;
-element("keep").onclick = ACTIONS.k;
-element("reject").onclick = ACTIONS.r;
-element("clear").onclick = () => review(null);
+// The second half of a double click is not meant for the next clip.
+for (const [id, act] of Object.entries(VERDICTS)) element(id).onclick = (event) => event.detail > 1 || act();
+element("undo").onclick = undo;
+element("clear").onclick = clear;
 element("fetch").onclick = () => orderFetch("start");
 element("cancel").onclick = () => orderFetch("cancel");
-element("note").oninput = note;
-element("note").onfocus = () => go(null);
+element("note").oninput = (event) => note(event.target, shown.clip);
+element("note").onfocus = () => go(null); // The page must not turn in the middle of a word.
+element("last-note").oninput = (event) => note(event.target, last.clip);
 element("filter").onchange = (event) => {
   event.target.blur();
   go(event.target.value === "all" ? null : { goto: "" });
 };
+// A menu gives the keys back when it closes, also if nothing new was chosen.
+const isOpen = (menu) => !CSS.supports("selector(:open)") || menu.matches(":open");
+element("filter").onclick = (event) => isOpen(event.currentTarget) || event.currentTarget.blur();
+element("filter").onkeyup = (event) => event.key === "Escape" && event.target.blur();
+// Space or Enter would press a button that kept the focus of a click.
+window.addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
 window.addEventListener("keydown", onKey, true);
 window.addEventListener("beforeunload", (event) => outbox.length && event.preventDefault());
-setInterval(watchStage, 100);
+setInterval(watchStage, 50);
 converse();

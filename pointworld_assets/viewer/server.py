@@ -1,5 +1,6 @@
 """Serves the viewer on one port of this machine: the page, its requests, and viser's scene, which is passed through."""
 
+import hmac
 import ipaddress
 import json
 import socket
@@ -27,7 +28,10 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def __init__(self, session: Session, stages: dict[str, Stage], scene_port: int, *arguments: Any) -> None:
+    def __init__(
+        self, session: Session, stages: dict[str, Stage], scene_port: int, secret: str, *arguments: Any
+    ) -> None:
+        self._secret = secret
         self._session, self._stages, self._scene_port = session, stages, scene_port
         with suppress(ConnectionError):  # The page was closed.
             super().__init__(*arguments)
@@ -35,9 +39,16 @@ class _Handler(BaseHTTPRequestHandler):
     def parse_request(self) -> bool:
         if not super().parse_request():
             return False
-        if not (is_own := _is_own_page(self.headers.get("Host", ""), self.headers.get("Origin"))):
+        if not _is_own_page(self.headers.get("Host", ""), self.headers.get("Origin")):
             self.send_error(HTTPStatus.FORBIDDEN, "Open the viewer itself, at localhost or an IP address")
-        return is_own
+            return False
+        # It is in the path, since a cookie would go to every port of this machine.
+        given, slash, rest = self.path.removeprefix("/").partition("/")
+        if not slash or not hmac.compare_digest(given.encode(), self._secret.encode()):
+            self.send_error(HTTPStatus.FORBIDDEN, "Open the whole address that the viewer printed, up to its last /")
+            return False
+        self.path = f"/{rest}"
+        return True
 
     def do_GET(self) -> None:
         path = urlsplit(self.path).path
@@ -109,9 +120,9 @@ def _is_own_page(host: str, origin: str | None) -> bool:
         return False
 
 
-def serve_viewer(session: Session, port: int, on_ready: Callable[[str], None]) -> None:
+def serve_viewer(session: Session, port: int, secret: str, on_ready: Callable[[str], None]) -> None:
     require_free_port(port)
     stages: dict[str, Stage] = {}
-    with ThreadingHTTPServer((HOST, port), partial(_Handler, session, stages, start_stages(stages))) as server:
-        on_ready(f"http://{HOST}:{port}")
+    with ThreadingHTTPServer((HOST, port), partial(_Handler, session, stages, start_stages(stages), secret)) as server:
+        on_ready(f"http://{HOST}:{port}/{secret}/")
         server.serve_forever()

@@ -14,10 +14,10 @@ from pydantic import BaseModel, Field
 from pointworld_assets.datasets.fetched import fetch_episode
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in
 from pointworld_assets.tables.schemas import Row
-from pointworld_assets.user_tables.reviews import read_reviews, save_review
+from pointworld_assets.user_tables.reviews import Edit, read_reviews, save_reviews
 from pointworld_assets.viewer import panel
 from pointworld_assets.viewer.gallery import ClipView, Gallery
-from pointworld_assets.workspace.errors import RepeatingError, UsageError, explain
+from pointworld_assets.workspace.errors import PointWorldError, RepeatingError, UsageError, explain
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.text import Listener, for_terminal, format_bytes
@@ -27,12 +27,8 @@ _SCOPE = "viewer"
 _STATES = {None: "unreviewed", "keep": "kept", "reject": "rejected"}
 
 
-class Change(BaseModel):
+class Change(Edit):
     home: str
-    clip: str
-    column: Literal["review", "note"]
-    value: str | None
-    replaces: str | None = None
 
 
 class Request(BaseModel):
@@ -40,6 +36,8 @@ class Request(BaseModel):
     at: str | None = None
     """The clip on screen."""
     step: int = 0
+    leaves_episode: bool = False
+    """The step passes over the other clips of this one's episode."""
     goto: str | None = None
     filter: Literal["all", "unreviewed", "kept", "rejected"] = "all"
     reviewed: str | None = None
@@ -90,12 +88,18 @@ class Session:
         self._fetch: Fetch | None = None
         self._lock = threading.Lock()
         self._can_review = self._home.root.is_dir() and self._home.writable
-        read_reviews(self._home)  # Damage is told at once.
+        self._episode_clips: dict[str, list[str]] = {}
+        reviewed = set(map(episode_in, read_reviews(self._home)))  # Damage is told at once.
+        for uuid in reviewed.intersection(chosen):
+            with suppress(PointWorldError):  # It may have left the release.
+                self._spell_out(self._chosen.index(uuid))
 
     def answer(self, request: Request, on_stage: str | None = None) -> tuple[dict[str, Any], ClipView | None]:
         """Also gives the clip's view if the panel or the stage, which shows `on_stage`, needs a new one."""
         for change in request.changes:
-            self._save(change)
+            self._require_sound(change)
+        if request.changes:
+            save_reviews(self._home, request.changes)
         reviews = read_reviews(self._home)
         with self._lock:
             fetch = self._steer_fetch(request)
@@ -113,8 +117,8 @@ class Session:
             "number": place + 1,
             "counts": {"all": count, **{state: counts[state] for state in _STATES.values()}},
             "notice": notice,
-            "review": reviews.get(clip_id, {}).get("review"),
-            "note": reviews.get(clip_id, {}).get("note") or "",
+            "episode": {one: reviews.get(one, {}).get("review") for one in self._clips_beside(clip_id)},
+            "notes": {one: reviews.get(one, {}).get("note") or "" for one in (clip_id, request.reviewed) if one},
             "cannot_review": self._why_no_review(clip_id),
             "fetch": fetch and {"message": fetch.message, "share": fetch.share, "running": fetch.is_running},
             "drawing": drawing,
@@ -122,14 +126,23 @@ class Session:
         }
         return answer, view
 
-    def _save(self, change: Change) -> None:
+    def _require_sound(self, change: Change) -> None:
         if change.home != for_terminal(self._home.root):
             raise UsageError(f"This page has reviews for {change.home}. Start the viewer with that home to save them.")
         if cause := self._why_no_review(change.clip):
             raise UsageError(cause)
         if change.column == "review" and change.value not in _STATES:
             raise UsageError(f"A review cannot be {change.value!r}.")
-        save_review(self._home, change.clip, change.column, change.value, change.replaces)
+
+    def _clips_beside(self, clip_id: str) -> list[str]:
+        """All those of its episode, whether they were chosen or not."""
+        if (uuid := episode_in(clip_id)) == clip_id:
+            return []
+        if uuid not in self._episode_clips:
+            self._episode_clips[uuid] = []
+            with suppress(PointWorldError):  # The panel says why.
+                self._episode_clips[uuid] = self._gallery.clips_of(uuid)
+        return list(dict.fromkeys([*self._episode_clips[uuid], clip_id]))
 
     def _why_no_review(self, clip_id: str) -> str | None:
         if not self._can_review:
@@ -141,6 +154,8 @@ class Session:
             self._fetch.is_cancelled |= request.fetch == "cancel"
         elif request.fetch == "start" and request.at in self._chosen and self._can_review:
             self._fetch = Fetch(self._gallery, episode_in(request.at))
+        if self._fetch:
+            self._episode_clips.clear()  # It may bring clips that were not known.
         return self._fetch
 
     def _move(self, request: Request, reviews: dict[str, Row]) -> tuple[int, str]:
@@ -153,6 +168,8 @@ class Session:
             clip_id = self._chosen[number]
             if request.step < 0 and clip_id == request.reviewed:
                 return True
+            if request.leaves_episode and episode_in(clip_id) == episode_in(self._chosen[place]):
+                return False
             return request.filter in ("all", _STATES[reviews.get(clip_id, {}).get("review")])
 
         if request.goto is not None:
@@ -174,9 +191,13 @@ class Session:
                     else f"This is the start: no {kind} comes before."
                 )
             place = reached[-1] if reached else place
-        if (entry := self._chosen[place]) == episode_in(entry):  # An episode stands for its clips until they are known.
-            self._chosen[place : place + 1] = self._gallery.clips_of(entry) or [entry]
+        self._spell_out(place)
         return place, notice
+
+    def _spell_out(self, place: int) -> None:
+        """An episode stands for its clips until they are known."""
+        if (entry := self._chosen[place]) == episode_in(entry):
+            self._chosen[place : place + 1] = self._gallery.clips_of(entry) or [entry]
 
     def _find(self, text: str) -> int | None:
         """By number, by id, or by the episode's uuid."""
@@ -185,7 +206,6 @@ class Session:
         with suppress(ValueError):
             return self._chosen.index(text)
         named = self._gallery.project.tables.spelled(text)
-        return next(
-            (n for n, one in enumerate(self._chosen) if named in (one, episode_in(one)) or one == episode_in(named)),
-            None,
-        )
+        if (uuid := episode_in(named)) in self._chosen:
+            self._spell_out(self._chosen.index(uuid))
+        return next((n for n, one in enumerate(self._chosen) if named in (one, episode_in(one)) or one == uuid), None)

@@ -86,7 +86,10 @@ class Stage:
     def _set_label(self, text: str = "") -> None:
         """It arrives after the points, and so tells the page which clip is in the picture."""
         drawn = html.escape(self._drawn.id if self._drawn else "")
-        self._label.content = f'<span data-stage="{self.token}" data-clip="{drawn}">{html.escape(text)}</span>'
+        has_points = " data-has-points" if self._drawn and self._drawn.fields and not text else ""
+        self._label.content = (
+            f'<span data-stage="{self.token}" data-clip="{drawn}"{has_points}>{html.escape(text)}</span>'
+        )
 
     def _play(self) -> None:
         if self._playing.value:

@@ -1,2 +1,0 @@
-load_from:
-  - python_module: pointworld_assets.definitions
