@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.request
 from contextlib import closing, contextmanager, suppress
+from urllib.parse import urlsplit
 
 from tests.world import COMMAND, wait_until
 
@@ -42,28 +43,31 @@ def running(command, **options):
 
 
 @contextmanager
-def delayed(url, seconds):
-    """A forwarded port on which all that is sent, either way, takes so long."""
+def delayed(url, seconds, held=None):
+    """A forwarded port on which all that is sent, either way, takes so long. While `held` is set, websockets wait."""
 
     async def carry(reader, writer):
-        queue = asyncio.Queue()
+        queue, is_websocket = asyncio.Queue(), False
 
         async def deliver():
             while (item := await queue.get())[1]:
                 await asyncio.sleep(item[0] - time.monotonic())
+                while is_websocket and held and held.is_set():
+                    await asyncio.sleep(0.02)
                 writer.write(item[1])
             writer.close()
 
         delivering = asyncio.create_task(deliver())
         with suppress(OSError):
             while block := await reader.read(1 << 16):
+                is_websocket |= block.startswith(b"HTTP/1.1 101")
                 queue.put_nowait((time.monotonic() + seconds, block))
         queue.put_nowait((0, b""))
         await delivering
 
     async def forward(reader, writer):
         with closing(writer), suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
             await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
 
     async def serve():
@@ -72,7 +76,7 @@ def delayed(url, seconds):
 
     listening, done = socket.create_server(("127.0.0.1", 0)), threading.Event()
     thread = threading.Thread(target=lambda: asyncio.run(serve()))
-    address = f"http://127.0.0.1:{listening.getsockname()[1]}"
+    address = f"http://127.0.0.1:{listening.getsockname()[1]}{urlsplit(url).path}"
     thread.start()
     try:
         yield address
@@ -115,12 +119,25 @@ class Ui:
         others = {asset: found[asset]["failedPartitions"] if status != "failed" else () for asset in found}
         return {asset: set(found[asset][f"{status}Partitions"]).difference(others[asset]) for asset in found}
 
-    def notes(self, asset, partition=None):
-        """The materializations that its pane can show."""
-        query = """query($key: [String!]!, $partitions: [String!]) { assetNodeOrError(assetKey: {path: $key}) {
-            ... on AssetNode { assetMaterializations(partitions: $partitions) { description } } } }"""
-        found = self.graphql(query, key=[asset], partitions=partition and [partition])
-        return found["assetNodeOrError"]["assetMaterializations"]
+    def events(self, asset, partition=None):
+        """Its materializations and observations, newest first, each with its tags and its metadata's texts."""
+        fields = "partition timestamp tags { key value } metadataEntries { label ... on TextMetadataEntry { text } }"
+        query = f"""query($key: [String!]!, $partitions: [String!]) {{ assetNodeOrError(assetKey: {{path: $key}}) {{
+            ... on AssetNode {{ made: assetMaterializations(partitions: $partitions, limit: 1000) {{ {fields} }}
+            noted: assetObservations(partitions: $partitions, limit: 1000) {{ {fields} }} }} }} }}"""
+        found = self.graphql(query, key=[asset], partitions=partition and [partition])["assetNodeOrError"]
+        events = [
+            event
+            | {"is_made": kind == "made", "tags": {tag["key"]: tag["value"] for tag in event["tags"]}}
+            | {"texts": {entry["label"]: entry.get("text") for entry in event["metadataEntries"]}}
+            for kind in found
+            for event in found[kind]
+        ]
+        return sorted(events, key=lambda event: -int(event["timestamp"]))
+
+    def note(self, asset, partition):
+        """The state that its last event gives."""
+        return next((event["texts"].get("state") for event in self.events(asset, partition)), None) or ""
 
     def terminate(self, run):
         self.graphql("mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run["id"])

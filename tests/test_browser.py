@@ -9,9 +9,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.services import browser, served
-from tests.world import JITTERY, PLAIN, S0, S1, S2, wait_until
+from tests.world import JITTERY, PLAIN, S0, S1, S2, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
+ENDED = ("SUCCESS", "FAILURE")
 
 
 def visible(page, text):
@@ -43,10 +44,11 @@ def test_materializing_partitions_and_finding_the_one_that_the_gate_blocked(worl
         page.screenshot(path="gate.png")
 
         for asset in ("clips", "training_shards"):
-            wait_until(lambda asset=asset: ui.notes(asset, S2))
+            wait_until(lambda asset=asset: not ui.materialized("failed")[asset])
             page.goto(f"{ui.url}/assets/{asset}?view=partitions&partition={S2}")
             expect(page.get_by_text("Materialized (1)")).to_be_visible()
-            expect(page.get_by_role("row", name="blocked").first).to_contain_text(f"{S2} is blocked by the gate")
+            expect(page.get_by_text("Missing (2)")).to_be_visible()
+            assert not ui.events(asset, S2)
 
         page.goto(f"{ui.url}/assets/clips?view=partitions&partition={S0}")
         page.get_by_role("row", name="sample rows").get_by_text("[Show Markdown]").click()
@@ -72,8 +74,9 @@ def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(wo
         # The table of all blocked shards, further down, repeats the sentence.
         expect(page.get_by_text(f"{S2} is blocked by the gate: 1 of 4 clips misfit").first).to_be_in_viewport()
         page.screenshot(path="catalog.png")
-        wait_until(lambda: any(run["jobName"] == "checks_skipped" for run in ui.runs()))
-        page.goto(ui.url + page.locator(f"a[href*='partition={S2}']").first.get_attribute("href"))
+        wait_until(lambda: ui.note("alignment", S2))
+        assert {run["jobName"] for run in ui.runs()} == {"pin_release", "shards", "refresh_catalog"}
+        page.goto(ui.url + page.locator(f"a[href*='={S2}']").first.get_attribute("href"))
         expect(visible(page, "MISFIT_SHARE=0.25 lets the other clips through")).to_be_visible()
         page.screenshot(path="blocked.png")
 
@@ -93,12 +96,12 @@ def test_the_printed_link_a_blocked_run_a_withdrawn_partition_and_execute_all(wo
 
         world.trajectory(PLAIN).write_bytes(world.trajectory(JITTERY).read_bytes())
         ui.backfill(["alignment"], [S0])
-        wait_until(lambda: ui.materialized("failed")["training_shards"] == {S0, S2})
+        wait_until(lambda: ui.materialized("failed")["training_shards"] == {S0})
         # A run of the sensor may turn it red before the mirror writes its note, and an open pane never updates.
-        wait_until(lambda: "blocked" in (ui.notes("training_shards", S0)[0]["description"] or ""))
+        wait_until(lambda: ui.note("training_shards", S0).startswith("blocked"))
         page.goto(f"{ui.url}/assets/training_shards?view=partitions&partition={S0}")
         expect(page.get_by_text("Materialized (1)")).to_be_visible()
-        expect(page.get_by_role("row", name="blocked").first).to_contain_text(f"{S0} is blocked by the gate")
+        expect(page.get_by_role("row", name="state").first).to_contain_text(f"{S0} is blocked by the gate")
         page.screenshot(path="withdrawn.png")
 
 
@@ -110,14 +113,12 @@ def test_a_home_where_a_subset_fetched_three_shards_of_ten_looks_sound(world, hu
     world.cli("subset", "three.txt", "--out", world.home / "subsets/three")
     with served() as ui, browser() as page:
         wait_until(lambda: len(ui.materialized()["clips"]) == 3 and ui.materialized()["subsets"])
-        wait_until(lambda: ui.notes("training_shards", S2) and not ui.materialized()["training_shards"])
         page.goto(f"{ui.url}/assets/training_shards?view=partitions&partition={S2}")
-        expect(page.get_by_role("row", name="evicted").first).to_contain_text(f"{S2} is evicted")
         expect(page.get_by_text("Missing (10)")).to_be_visible(), page.screenshot(path="evicted.png")
-        wait_until(lambda: ui.notes("catalog"))
+        wait_until(lambda: ui.events("catalog"))
         page.goto(f"{ui.url}/assets/catalog?view=events")
         (
-            expect(page.get_by_role("row", name="evicted, so kept")).to_contain_text("0-2"),
+            expect(page.get_by_role("row", name="evicted, so kept")).to_contain_text(f"{S0} to {S2}"),
             page.screenshot(path="catalog.png"),
         )
         page.goto(f"{ui.url}/assets/alignment?view=lineage&lineageScope=neighbors")
@@ -125,3 +126,47 @@ def test_a_home_where_a_subset_fetched_three_shards_of_ten_looks_sound(world, hu
         page.screenshot(path="graph.png")
         assert not any(ui.materialized("failed").values())
         assert not [run for run in ui.runs() if run["status"] == "FAILURE"]
+
+
+def test_a_subset_is_priced_and_made_from_the_launchpad(built):
+    def launch(dry_run):
+        page.locator(".CodeMirror").first.click(), page.keyboard.press("Control+a")
+        config = f"{{dry_run: {dry_run}, recipe: {{where: lab = 'Alpha', limit: 3, test: none}}}}"
+        page.keyboard.insert_text(f"ops: {{subsets: {{config: {config}}}}}")
+        expect(page.locator(".CodeMirror").first).to_contain_text(f"dry_run: {dry_run}")
+        earlier = {run["id"] for run in launched()}
+        page.get_by_role("dialog").get_by_role("button", name="Materialize").click()
+        [run] = wait_until(lambda: [r for r in launched() if r["id"] not in earlier and r["status"] in ENDED])
+        assert run["status"] == "SUCCESS"
+        return run
+
+    def launched():
+        return [run for run in ui.runs() if run["tags"].get("dagster/partition") == "alpha"]
+
+    def open_launchpad():
+        page.goto(f"{ui.url}/assets/subsets")
+        page.get_by_role("button", name="Materialize").first.click(modifiers=["Shift"])
+        expect(page.locator(".CodeMirror").first).to_contain_text("recipe")
+
+    built.set(sensor_seconds=1)
+    with served() as ui, browser() as page:
+        wait_until(lambda: ui.events("catalog"))
+        open_launchpad()
+        page.get_by_role("button", name="Add new partition").click()
+        page.get_by_role("dialog").last.get_by_role("textbox").fill("alpha")
+        page.get_by_role("button", name="Save").click()
+        expect(page.get_by_text("partition: alpha")).to_be_visible()
+        page.goto(f"{ui.url}/runs/{launch('true')['id']}")
+        expect(visible(page, "`subset` downloads 0 shards")).to_be_visible()
+        assert not list((built.home / "subsets").iterdir())
+
+        open_launchpad()
+        page.get_by_role("combobox", name="Partition").click(), visible(page, "alpha").click()
+        expect(page.get_by_text("partition: alpha")).to_be_visible()
+        launch("false")
+        assert len(tar_keys(built.home / "subsets/alpha", "train")) == 3
+        page.goto(f"{ui.url}/assets/subsets?view=partitions&partition=alpha")
+        expect(page.get_by_text(built.json("datasets", "--json")[0]["id"], exact=True)).to_be_visible()
+        expect(page.get_by_role("row", name="recipe: where")).to_contain_text("lab = 'Alpha'")
+        expect(page.get_by_role("row", name="audit: train")).to_contain_text("3 clips")
+        page.screenshot(path="subset.png")

@@ -106,7 +106,11 @@ def test_a_killed_evict_leaves_a_folder_that_readers_refuse_and_is_finished_by_t
 def test_status_has_one_line_for_all_shards_that_are_only_catalogued(world):
     world.cli("subset", *GOOD, "--out", "out")
     lines = world.cli("status").stdout.splitlines()
-    assert [line for line in lines if "fetches" in line] == [line for line in lines if "(evicted): 0-1." in line] != []
+    assert (
+        [line for line in lines if "fetches" in line]
+        == [line for line in lines if f"(evicted): {S0} to {S1}." in line]
+        != []
+    )
     assert not any(S0 in line or S1 in line for line in lines)
 
 

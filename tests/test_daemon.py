@@ -12,6 +12,8 @@ from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepo
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus, ScheduleInstigatorData
 
 from pointworld_assets.defined import Definition
+from pointworld_assets.engine.history import folder_versions
+from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.services import served
@@ -92,6 +94,7 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
     world.set(sensor_seconds=1), measure(world, 1, 0)
     good = {spec: world.trajectory(spec).read_bytes() for spec in (PLAIN, JITTERY)}
     other_history = ["--history", tmp_path / "elsewhere"]
+    on_disk = set()
 
     def command(*arguments):
         assert subprocess.run([*COMMAND, *map(str, arguments)]).returncode in (0, 1)
@@ -143,17 +146,50 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
             wait_until(terminated)
         wait_until(lambda: not Definition(world.project(), "subsets", definition.path).edited)
 
+    def write_by_hand():
+        Path("mix.yaml").write_text("sources: [{shards: 'mine/*/*.tar'}]")
+        world.cli("subset", "--where", "score < 1", "--out", "mine"), world.cli("mix", "mix.yaml", "-o", "mixed")
+        wait_until(lambda: str(tmp_path / "mixed") in ui.materialized()["mixtures"])
+
+    def outdate_every_folder():
+        raise_the_version(2, 5)
+        wait_until(lambda: "low" in ui.materialized("failed")["subsets"])
+        assert {one["state"] for one in world.json("status", "--json")["folders"] if "/" in one["name"]} == {"stale"}
+
     def agrees():
         status, green, red = world.json("status", "--json"), ui.materialized(), ui.materialized("failed")
         states = [(asset, s["shard_id"], state) for s in status["shards"] for asset, state in s["assets"].items()]
         for shard in status["shards"]:
             assert shard["state"] != "done" or set(shard["assets"].values()) == {"current"}
+        for shard in (one.shard for one in survey(world.project())):
+            on_disk.update((asset, shard.id, receipt.version) for asset, receipt in shard.receipts.items())
         states += [(folder["kind"], folder["name"], folder["state"]) for folder in status["folders"]]
-        return all(
-            (key in green[asset]) == (state == "current")
-            and (state == "missing" or (key in red[asset]) == (state in ("blocked", "failed", "lost")))
-            for asset, key, state in states
-        )
+        events = {asset: ui.events(asset) for asset in {asset for asset, _, _ in states}}
+
+        def is_shown(asset, key, state):
+            own = [event for event in events[asset] if event["partition"] == key]
+            was_made = any(event["is_made"] for event in own)
+            is_red = state in ("failed", "lost") or (state == "blocked" and (was_made or asset == "alignment"))
+            if (key in green[asset], key in red[asset]) != (state == "current", is_red):
+                return False
+            # Whatever is not current has a note for its last event, and never a materialization.
+            is_noted = own and not own[0]["is_made"] and own[0]["texts"]["state"].startswith(state)
+            return state == "current" or not (was_made or is_red) or is_noted
+
+        return all(is_shown(*one) for one in states)
+
+    def assert_no_event_is_invented():
+        ids = {version.id for version in folder_versions(world.project().home)}
+        for asset in (*ASSETS, "scored", "subsets", "mixtures"):
+            made = [event for event in ui.events(asset) if event["is_made"]]
+            assert made
+            for event in made:
+                version = event["tags"]["dagster/data_version"]
+                assert (asset, event["partition"], version) in on_disk or event["texts"]["id"] in ids
+        assert not any(event["is_made"] for asset in ASSETS[3:] for event in ui.events(asset, S2))
+        assert {
+            run["jobName"] for run in ui.runs() if run["tags"].get("dagster/sensor_name") == "mirror_sensor"
+        } == set()
 
     changes = [
         lambda: (swap_a_trajectory(), wait_until(agrees), put_it_back()),
@@ -163,17 +199,23 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
         lambda: from_the_ui(ASSETS, S2),
         fetch_a_subset,
         lose_the_trajectories_for_a_while,
-        lambda: (raise_the_version(2, 5), wait_until(lambda: "low" in ui.materialized("failed")["subsets"])),
+        outdate_every_folder,
         lambda: raise_the_version(3, "1 / 0"),
     ]
     with served() as ui:
         wait_until(ui.partitions)
         command("run", "0-1", *other_history), settle(world.home / "subsets/low.sql", "score < 1")
         wait_until(lambda: "low" in ui.materialized()["subsets"])
-        for change in (terminate_a_rebuild, *random.Random(4).sample(changes, len(changes)), put_it_back):
+        for change in (
+            write_by_hand,
+            terminate_a_rebuild,
+            *random.Random(4).sample(changes, len(changes)),
+            put_it_back,
+        ):
             change()
             wait_until(agrees)
         assert S0 in ui.materialized()["training_shards"]
+        assert_no_event_is_invented()
 
 
 def test_terminate_in_the_ui_ends_a_download_from_a_silent_server(world, hub):

@@ -14,7 +14,7 @@ from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.tables.user_table import UserTable, require_no_clash
 from tests.test_automation import Daemon, settle
-from tests.test_mirror import GREEN, RED, Shown
+from tests.test_mirror import GREEN, GREY, Shown
 from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, python, tar_keys, tree
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -54,7 +54,7 @@ def test_the_example_is_an_asset_and_a_table_that_conditions_can_name(world):
     assert sorted(tar_keys("far")) == sorted(row["clip_id"] for row in rows if row["travel_m"] >= middle) != EXPORTED
     assert "version 1 of travel.py" in world.cli("lineage", "far").stdout
     shown = Shown().mirror()
-    assert shown.statuses("travel") == {S0: GREEN, S1: GREEN, S2: RED}
+    assert shown.statuses("travel") == {S0: GREEN, S1: GREEN, S2: GREY}
     pane = shown.pane("travel", S0)
     assert [column.name for column in pane["dagster/column_schema"].columns] == ["clip_id", "travel_m", "moved_points"]
     assert pane["dagster/partition_row_count"] == 6 and "sample rows" in pane
@@ -307,7 +307,8 @@ def test_whatever_reads_outdated_values_says_so_before_any_run(built):
     for command in (*reading, ["snapshot", "create", "edited", "--from", "out"]):
         assert "from before its file was edited" in built.cli(*command).stderr
     measure(built, '{"begins": 1}', version=2)
-    assert all("opening is not of version 2" in built.cli(*command).stderr for command in reading)
+    assert "opening is not of version 2" in built.cli(*reading[0]).stderr
+    assert "opening is not of version 2" in built.cli(*reading[1], status=1).stderr
     assert "earlier version" in built.cli("snapshot", "create", "early", status=1).stderr
     run(), built.cli("snapshot", "create", "late", "--from", "out")
     shown = built.cli("snapshot", "show", "late").stdout

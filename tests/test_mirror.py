@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import dagster as dg
 import pytest
@@ -31,6 +32,10 @@ def measure(world, version, score):
     world.set(measurements=path)
 
 
+def problems(shown):
+    return "\n".join(text for label, text in shown.pane("catalog").items() if label.startswith("needs a person"))
+
+
 class Shown(Daemon):
     def mirror(self):
         self.tick("mirror_sensor")
@@ -42,6 +47,11 @@ class Shown(Daemon):
         }:
             green = {key for key, colour in self.statuses(asset).items() if colour == GREEN}
             assert green == {shard["shard_id"] for shard in status["shards"] if shard["assets"][asset] == "current"}
+        for kind in ("subsets", "mixtures"):
+            green = {unquote(key) for key, colour in self.statuses(kind).items() if colour == GREEN}
+            assert green == {
+                one["name"] for one in status["folders"] if (one["kind"], one["state"]) == (kind, "current")
+            }
         return self
 
     def statuses(self, asset):
@@ -50,10 +60,33 @@ class Shown(Daemon):
         found = self.instance.get_status_by_partition(dg.AssetKey(asset), keys, partitions) or dict.fromkeys(keys)
         return {key: status and status.value for key, status in found.items()}
 
-    def pane(self, asset, partition=None):
+    def events(self, asset, partition=None):
+        """Newest first."""
         wanted = dg.AssetRecordsFilter(dg.AssetKey(asset), asset_partitions=partition and [partition])
-        [record] = self.instance.fetch_materializations(wanted, limit=1).records
-        return {label: item.value for label, item in record.asset_materialization.metadata.items()}
+        fetchers = (self.instance.fetch_materializations, self.instance.fetch_observations)
+        records = sorted((r for fetch in fetchers for r in fetch(wanted, 1000).records), key=lambda r: -r.storage_id)
+        return [record.asset_materialization or record.asset_observation for record in records]
+
+    def made(self, asset, partition=None):
+        return [event for event in self.events(asset, partition) if isinstance(event, dg.AssetMaterialization)]
+
+    def pane(self, asset, partition=None):
+        """A partition's merges its notes into its last materialization. Otherwise, the page opens on the last event."""
+        shown = {}
+        for event in self.events(asset, partition):
+            shown |= {label: item.value for label, item in event.metadata.items() if label not in shown}
+            if isinstance(event, dg.AssetMaterialization) or not partition:
+                break
+        return shown
+
+    def note(self, asset, partition, state):
+        """The reason that its pane leads with."""
+        label, text = next(iter(self.pane(asset, partition).items()))
+        assert label == "state" and text.startswith(f"{state}: ")
+        return text
+
+    def made_up(self):
+        return [run for run in self.instance.get_runs() if run.tags.get("dagster/sensor_name") == "mirror_sensor"]
 
     def check(self, asset, name):
         key = dg.AssetCheckKey(dg.AssetKey(asset), name)
@@ -67,10 +100,6 @@ class Shown(Daemon):
     def alerts(self):
         """What a run_failure_sensor reads."""
         return self.instance.fetch_run_status_changes(dg.DagsterEventType.RUN_FAILURE, limit=100).records
-
-    def last_run(self, asset, partition):
-        planned = self.instance.get_latest_planned_materialization_info(dg.AssetKey(asset), partition)
-        return self.instance.get_run_by_id(planned.run_id)
 
     def last_result(self, asset, name):
         key = dg.AssetCheckKey(dg.AssetKey(asset), name)
@@ -87,17 +116,18 @@ class Shown(Daemon):
 
 def test_work_done_under_another_history_shows_with_its_metadata_checks_and_links(built):
     shown = Shown().mirror()
-    assert shown.statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: RED}
+    assert shown.statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: GREY}
     assert shown.statuses("alignment") == {S0: GREEN, S1: GREEN, S2: RED}
     pane = shown.pane("clips", S0)
     assert (pane["usable"], pane["used by training_shards"]) == (
         6,
         f"/assets/training_shards?view=partitions&partition={S0}",
     )
-    label, why = next(iter(shown.pane("alignment", S2).items()))
-    assert label == "blocked" and "1 of 4 clips misfit" in why and "MISFIT_SHARE=0.25" in why
+    why = shown.note("alignment", S2, "blocked")
+    assert "1 of 4 clips misfit" in why and "MISFIT_SHARE=0.25" in why
     assert shown.check("alignment", "stride_fits") == {S0: "SUCCEEDED", S1: "SUCCEEDED", S2: "FAILED"}
-    assert shown.pane("release")["shards"] == 3 and shown.pane("clips", S2)["blocked"] == why
+    assert shown.pane("release")["shards"] == 3 and shown.pane("catalog")[f"blocked: {S2}"] in why
+    assert not (shown.made("alignment", S2) or shown.events("clips", S2) or shown.instance.get_runs())
     assert not shown.alerts() and all("(Found on 20" in one for one in shown.last_result("alignment", "stride_fits"))
 
 
@@ -108,17 +138,17 @@ def test_what_leaves_the_disk_is_withdrawn_and_shows_again_when_it_is_back(built
     built.edit_manifest(lambda manifest: manifest["shards"].pop(1)), built.cli("plan")
     shown.mirror()
     for asset in ("clips", "training_shards"):
-        assert shown.statuses(asset) == {S0: RED, S1: RED, S2: RED}
-        for shard_id, cause in ((S0, "blocked by the gate"), (S1, "no longer in the release's manifest")):
-            label, why = next(iter(shown.pane(asset, shard_id).items()))
-            assert label == {S0: "blocked", S1: "withdrawn"}[shard_id] and cause in why
-    assert shown.check("clips", "clips_meet_contract") == {S0: "SKIPPED"}
+        assert shown.statuses(asset) == {S0: RED, S1: RED, S2: GREY}
+        assert "blocked by the gate" in shown.note(asset, S0, "blocked")
+        assert "no longer in the release's manifest" in shown.note(asset, S1, "lost")
+        assert len(shown.made(asset)) == 2  # A lab's assets downstream would fire on another.
+    assert "EXECUTION_FAILED" not in shown.check("clips", "clips_meet_contract").values()
     built.trajectory(PLAIN).write_bytes(good)
     built.build()
     assert shown.mirror().statuses("training_shards")[S0] == GREEN
-    assert shown.check("clips", "clips_meet_contract") == {S0: "SUCCEEDED"} and shown.last_run("clips", S0).is_success
+    assert shown.check("alignment", "stride_fits")[S0] == "SUCCEEDED" and "state" not in shown.pane("clips", S0)
     next(built.home.glob("wds/test/*.tar")).unlink()
-    assert "is missing" in shown.mirror().pane("training_shards", S0)["withdrawn"]
+    assert "is missing" in shown.mirror().note("training_shards", S0, "lost") and not shown.made_up()
 
 
 def test_a_partition_names_the_revision_that_its_data_came_from(world, hub):
@@ -142,10 +172,10 @@ def test_what_commands_made_shows_until_it_is_deleted(built, tmp_path):
     assert shown.pane("snapshots")["snapshots"] == "one, two"
     shutil.rmtree("a,b"), built.cli("snapshot", "delete", "one")
     assert shown.mirror().statuses("subsets") == {key: GREY}
-    assert "does not exist" in shown.pane("subsets", key)["withdrawn"]
-    assert list(shown.pane("snapshots").items())[:2] == [("withdrawn", "one was deleted"), ("snapshots", "two")]
+    assert "does not exist" in shown.note("subsets", key, "missing")
+    assert shown.pane("snapshots")["snapshots"] == "two"
     built.cli("snapshot", "delete", "two")
-    assert list(shown.mirror().pane("snapshots")) == ["withdrawn"]
+    assert not shown.mirror().events("snapshots") and not shown.made_up()
 
 
 @pytest.mark.slow
@@ -184,7 +214,7 @@ def test_every_file_in_subsets_is_built_or_named_with_the_cause(built):
     settle(folder / "cups, bowls.txt", PLAIN.uuid)
     assert shown.tick("subsets_sensor") == ["cups%2C bowls"]  # Its run is cancelled.
     assert shown.mirror().statuses("subsets") == {"cups%2C bowls": GREY, "nothing": RED, "pick & place": GREEN}
-    assert "old clips" in shown.pane("subsets", "cups%2C bowls")["stale"]
+    assert "old clips" in shown.note("subsets", "cups%2C bowls", "stale")
 
 
 def test_a_new_definition_waits_only_for_what_it_needs_and_says_so(world):
@@ -259,9 +289,9 @@ def test_an_evicted_shard_the_instructions_and_a_search_in_the_ui(built, annotat
     shown = Shown().mirror()
     built.cli("evict", S0)
     assert shown.mirror().statuses("training_shards")[S0] == GREY and shown.statuses("clips")[S0] == GREEN
-    said = shown.pane("training_shards", S0)["evicted"]
-    assert f"{S0} is evicted" in said and f"`pointworld-assets run {S0}`" in said and "Materialize" in said
-    assert shown.pane("catalog")["evicted, so kept as tables only"] == "0" and not shown.alerts()
+    said = shown.note("training_shards", S0, "evicted")
+    assert f"`pointworld-assets run {S0}`" in said and "Materialize" in said
+    assert shown.pane("catalog")["evicted, so kept as tables only"] == S0 and not shown.alerts()
     assert Dagster().run("training_shards", shard=S0).success
     assert shown.mirror().statuses("shard")[S0] == shown.statuses("training_shards")[S0] == GREEN
 
@@ -293,10 +323,10 @@ def test_an_outage_of_the_trajectories_shows_while_it_lasts_and_is_then_forgotte
     assert shown.tick("shard_sensor") == [S0, S1, S2]
     shown.launch("shards", succeeds=False), shown.tick("catalog_sensor"), shown.launch("refresh_catalog")
     assert set(shown.mirror().statuses("alignment").values()) == {RED} and GREEN not in shown.statuses("clips").values()
-    assert "not a folder" in shown.pane("alignment", S0)["failed"] and f"blocked: {S2}" in shown.pane("catalog")
+    assert "not a folder" in shown.note("alignment", S0, "failed") and f"blocked: {S2}" in shown.pane("catalog")
     assert shown.last_result("alignment", "stride_fits") == results and shown.statuses("subsets") == {"all": GREY}
     away.rename(built.raw)
-    assert shown.mirror().statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: RED}
+    assert shown.mirror().statuses("training_shards") == {S0: GREEN, S1: GREEN, S2: GREY}
     built.spoil_trajectory(PLAIN)
     assert shown.tick("shard_sensor") == [S0]
     shown.launch("shards", succeeds=False)
@@ -312,15 +342,15 @@ def test_a_rebuild_that_fails_is_red_with_its_reason_until_one_succeeds(world):
     assert [shown.follow(kind) for kind in kinds] == [["low"]] * 2 and shown.mirror()
     measure(world, 2, 5)
     assert shown.mirror().statuses("scored")[S0] == GREY
-    assert all("scored is not of version 2" in shown.pane(kind, "low")["stale"] for kind in kinds)
+    assert all("scored is not of version 2" in shown.note(kind, "low", "stale") for kind in kinds)
     world.cli("run", "0")
     for kind in kinds:
         shown.follow(kind)
-        assert shown.mirror().statuses(kind) == {"low": RED} and "old clips" in shown.pane(kind, "low")["failed"]
-        assert f"{kind}/low failed" in world.cli("status").stderr and kind in shown.pane("catalog")["needs a person"]
+        assert shown.mirror().statuses(kind) == {"low": RED} and "old clips" in shown.note(kind, "low", "failed")
+        assert f"{kind}/low failed" in world.cli("status").stderr and f"{kind}/low failed" in problems(shown)
         assert shown.follow(kind) == []
     measure(world, 3, "1 / 0"), world.cli("run", "0", status=1)
-    assert shown.mirror().statuses("scored")[S0] == RED and "division by zero" in shown.pane("scored", S0)["failed"]
+    assert shown.mirror().statuses("scored")[S0] == RED and "division by zero" in shown.note("scored", S0, "failed")
     measure(world, 4, 0), world.cli("run", "0")
     assert [shown.mirror().statuses(kind) for kind in kinds] == [{"low": GREEN}] * 2
     assert "needs a person" not in shown.pane("catalog")
@@ -334,8 +364,8 @@ def test_a_terminated_rebuild_is_tried_again_once(built):
     built.set(split="episode:0")
     assert [shown.tick("subsets_sensor") for _ in range(3)] == [["all"], ["all"], []]  # None of them is run.
     assert "tried again in 60 minutes" in shown.last.skip_message
-    assert (
-        shown.mirror().statuses("subsets") == {"all": GREY} and "SPLIT changed" in shown.pane("subsets", "all")["stale"]
+    assert shown.mirror().statuses("subsets") == {"all": GREY} and "SPLIT changed" in shown.note(
+        "subsets", "all", "stale"
     )
     settle(built.home / "subsets/new.sql", "success")
     assert [shown.tick("subsets_sensor") for _ in range(3)] == [["new"], ["new"], []]
@@ -367,7 +397,7 @@ def test_the_catalog_and_status_name_what_needs_a_person(world):
     shown, code = Shown(), world.root / "scored.py"
 
     def told(*words):
-        page, printed = shown.mirror().pane("catalog")["needs a person"], world.cli("status").stderr
+        page, printed = problems(shown.mirror()), world.cli("status").stderr
         return all(word in page and word in printed for word in words)
 
     os.truncate(world.part(S1), 10), os.utime(world.part(S1), (0, 0))
@@ -381,7 +411,9 @@ def test_the_catalog_and_status_name_what_needs_a_person(world):
     ):
         code.write_text(text)
         assert told(*words)
-    assert shown.pane("catalog")["wanted shards"] == world.json("status", "--json")["wanted"] == "0-2"
+    assert (
+        shown.pane("catalog")["wanted shards"] == f"{S0} to {S2}" and world.json("status", "--json")["wanted"] == "0-2"
+    )
 
 
 def test_an_unnamed_snapshot_says_what_it_is_and_counts_what_a_checkout_gives(built):
@@ -400,6 +432,11 @@ def test_storage_like_that_of_dagster_plus_is_mirrored_as_far_as_it_allows(built
 
     monkeypatch.setattr(EventLog, "get_asset_check_partition_info", unsupported)
     monkeypatch.setattr(EventLog, "can_write_asset_status_cache", lambda self: False)
-    built.cli("evict", S0)
     shown = Shown().mirror()
-    assert shown.statuses("training_shards") == {S0: RED, S1: GREEN, S2: RED} and not shown.alerts()
+    built.cli("evict", S0), built.spoil_trajectory(JITTERY)
+    real = Dagster().run("alignment", shard=S1).run_id
+    assert shown.mirror().statuses("training_shards") == {S0: RED, S1: RED, S2: GREY}
+    assert [alert.run_id for alert in shown.alerts()] == [real]
+    logs = ["\n".join(entry.message for entry in shown.instance.all_logs(run.run_id)) for run in shown.made_up()]
+    assert any("is evicted" in log for log in logs) and all("executed nothing" in log for log in logs)
+    assert any(f"{S1} is blocked by the gate" in log and f"the run {real}" in log for log in logs)

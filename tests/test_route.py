@@ -284,7 +284,8 @@ def test_a_search_of_the_catalog_says_when_a_block_is_out_of_date(built):
     assert "1 blocked by a verdict that is out of date" in built.cli(*command, "--misfit-share", 0.5).stderr
 
 
-def test_a_choice_by_measurements_that_its_download_replaces_says_so(built):
+def test_a_choice_by_outdated_values_of_evicted_shards_names_the_run_that_leaves_them_evicted(built):
     measure(built), Dataset().run("0-1"), built.cli("evict", "--all")
     measure(built, '{"begins": -1}', version=2)
-    assert "its old values chose" in built.cli("subset", "--where", "begins >= 0", "--out", "out").stderr
+    said = built.cli("subset", "--where", "begins >= 0", "--out", "out", status=1).stderr
+    assert "`pointworld-assets run 0-1 --keep tables`" in said and not Path("out").exists()

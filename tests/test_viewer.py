@@ -5,8 +5,11 @@ import json
 import random
 import re
 import shutil
+import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx2
 import numpy as np
@@ -15,7 +18,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from pointworld_assets.demo.episodes import EpisodeSpec
-from tests.services import accepts, browser, delayed, free_port, running
+from tests.services import browser, delayed, free_port, running
 from tests.world import COMMAND, HOSTILE, PLAIN, S1, SHARDS, SHIFTED, SHORT, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow
@@ -25,10 +28,12 @@ SCENE = {"x": 0, "y": 0, "width": 780, "height": 950}
 
 @contextmanager
 def viewer(*arguments, port=None):
-    port = port or free_port()
-    with running([*COMMAND, "view", *arguments, "--port", port]) as process:
-        wait_until(lambda: process.poll() is not None or accepts(port))
-        yield f"http://127.0.0.1:{port}"
+    """Gives the address that it prints."""
+    command = [*COMMAND, "view", *arguments, "--port", port or free_port()]
+    with tempfile.NamedTemporaryFile("w+") as said, running(command, stderr=said) as process:
+        yield wait_until(
+            lambda: process.poll() is not None or re.findall(r"http://\S+(?=\n)", Path(said.name).read_text())
+        )[0]
         assert process.poll() is None
         process.kill()
 
@@ -39,6 +44,13 @@ def scene_of(page):
     expect(page.locator("#veil")).to_be_hidden()
     scene.get_by_role("checkbox").first.uncheck()
     return scene
+
+
+def ready(page, clip_id=None):
+    """Waits until a verdict would count."""
+    if clip_id:
+        expect(page.locator("#clip")).to_have_text(clip_id)
+    expect(page.locator("#reject")).to_be_enabled()
 
 
 def picture(page):
@@ -96,9 +108,9 @@ def test_a_clip_plays_is_rejected_and_stays_out_of_a_subset(world, annotated):
             other = page.context.browser.new_page()
             other.set_default_timeout(600_000)
             other.goto(url), scene_of(other)
-            other.get_by_label("Note").fill("<b>blurred</b>")
-            expect(page.get_by_label("Note")).to_have_value("<b>blurred</b>")
-            scrubber.press("r")  # The keys also work while the scene has the focus.
+            other.get_by_label("Note", exact=True).fill("<b>blurred</b>")
+            expect(page.get_by_label("Note", exact=True)).to_have_value("<b>blurred</b>")
+            ready(page), scrubber.press("r")  # The keys also work while the scene has the focus.
             expect(other.get_by_text("Rejected, with a note.")).to_be_visible()
             expect(page.get_by_text(FULL_SIZE.clip_ids[1])).to_be_visible()
             other.close()
@@ -174,16 +186,17 @@ def test_another_site_is_refused_and_a_forwarded_port_is_not(built):
 
     def status(url, **headers):
         change = {"home": str(built.home), "clip": PLAIN.clip_ids[0], "column": "review", "value": "keep"}
-        return httpx2.post(f"{url}/answer", json={"changes": [change]}, headers=headers, timeout=600).status_code
+        return httpx2.post(f"{url}answer", json={"changes": [change]}, headers=headers, timeout=600).status_code
 
     with viewer() as url, delayed(url, 0) as forwarded:
+        origin = forwarded.rsplit("/", 2)[0]
         with pytest.raises(InvalidStatus, match="403"):
-            connect(url.replace("http", "ws"), origin="https://other.example", open_timeout=600)
+            connect(url.replace("http", "ws") + "scene/", origin="https://other.example", open_timeout=600)
         assert status(url, Origin="https://other.example") == status(url, Origin="null") == 403
         assert status(url, Origin="http://127.0.0.1:1") == status(url, Host="rebound.example") == 403
         assert built.rows("FROM reviews") == []
-        connect(forwarded.replace("http", "ws"), origin=forwarded, open_timeout=600).close()
-        assert status(forwarded, Origin=forwarded) == 200 and built.column("SELECT review FROM reviews") == ["keep"]
+        connect(forwarded.replace("http", "ws") + "scene/", origin=origin, open_timeout=600).close()
+        assert status(forwarded, Origin=origin) == 200 and built.column("SELECT review FROM reviews") == ["keep"]
 
 
 # It notes the heading in the very event of each click and keystroke, before the page's own code runs.
@@ -191,9 +204,10 @@ WITNESS = """
 const heading = () => document.querySelector("h1").innerText.split(/\\s+/).at(-1);
 const verdicts = { keep: "keep", reject: "reject", k: "keep", r: "reject" };
 const typing = (event) => event.target.matches("textarea, input");
+const counts = () => !document.getElementById("reject").disabled;
 const note = (column, value) => value && console.log(JSON.stringify([heading(), column, value]));
 addEventListener("click", (event) => note("review", verdicts[event.target.id]), true);
-addEventListener("keydown", (event) => typing(event) || note("review", verdicts[event.key]), true);
+addEventListener("keydown", (event) => typing(event) || !counts() || note("review", verdicts[event.key]), true);
 addEventListener("input", (event) => event.target.id === "note" && note("note", event.target.value), true);
 """
 
@@ -212,23 +226,28 @@ def test_quick_reviews_over_a_slow_line_land_on_the_clip_that_was_on_screen(worl
 
     def review_until(count):
         while len(expected) < count:
+            ready(page)
             number = page.inner_text("#number")
             if rng.random() < 0.5:
-                page.get_by_label("Note").click(), page.keyboard.type(f"a quick remark, no. {rng.randrange(999)}")
+                (
+                    page.get_by_label("Note", exact=True).click(),
+                    page.keyboard.type(f"a quick remark, no. {rng.randrange(999)}"),
+                )
             if rng.random() < 0.4:
                 act("Next", "n")
             act(*rng.choice([("Keep", "k"), ("Reject", "r")]))
             if rng.random() < 0.8:
                 expect(page.locator("#number")).not_to_have_text(number)
+        ready(page)
 
-    with browser() as page, delayed(f"http://127.0.0.1:{port}", 0.15) as url:
+    with browser() as page, delayed(f"http://127.0.0.1:{port}", 0.15) as slow:
         page.add_init_script(WITNESS), page.on("console", witness)
-        with viewer(port=port):
-            page.goto(url), scene_of(page), review_until(15)
+        with viewer(port=port) as url:
+            page.goto(slow + urlsplit(url).path), scene_of(page), review_until(15)
         expect(page.get_by_text("The viewer does not answer")).to_be_visible()
-        page.get_by_label("Note").click(), page.keyboard.type(" while it is down")
+        page.get_by_label("Note", exact=True).click(), page.keyboard.type(" while it is down")
         expect(page.get_by_text("Not saved yet")).to_be_visible()
-        press(page, "Reject"), page.get_by_label("Note").click(), (place := page.inner_text("h1"))
+        press(page, "Reject"), page.get_by_label("Note", exact=True).click(), (place := page.inner_text("h1"))
         with viewer(port=port):
             expect(page.get_by_role("status")).to_have_text("Rejected, with a note.")
             press(page, "Previous"), expect(page.locator("h1")).not_to_contain_text(place.split()[-1]), scene_of(page)

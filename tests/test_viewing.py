@@ -156,8 +156,8 @@ def test_two_writers_of_one_note_lose_nothing(built):
     typed = [("", "go"), ("", "bad"), ("go", "good"), ("go", "good"), ("bad", "bad light"), ("good", "good grasp")]
     for replaces, note in typed:
         save_review(home, clip_id, "note", note, replaces)
-    assert read_reviews(home)[clip_id]["note"] == "bad light\ngood grasp"
-    save_review(home, clip_id, "note", "", "bad light\ngood grasp")
+    assert read_reviews(home)[clip_id]["note"] == "good grasp\nbad light"
+    save_review(home, clip_id, "note", "", "good grasp\nbad light")
     assert read_reviews(home) == {}
 
 

@@ -9,7 +9,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.assets import home_asset, problems_check, shard_asset, snapshots_asset, table_asset
 from pointworld_assets.orchestration.automation import Automation, sensor, sensor_of, skip
 from pointworld_assets.orchestration.folder_assets import folder_asset, folder_tick
-from pointworld_assets.orchestration.mirror import Mirror
+from pointworld_assets.orchestration.mirror import MIRROR, Mirror
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resource import resource_of
 from pointworld_assets.orchestration.want_shards import want_shards_job
@@ -20,8 +20,6 @@ from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.upgrade import open_home
 from pointworld_assets.workspace.errors import PointWorldError, UsageError, explain
 from pointworld_assets.workspace.home import Home
-
-_MIRROR = "mirror_sensor"
 
 
 def standalone_definitions() -> dg.Definitions:
@@ -49,7 +47,7 @@ def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
         try:
             mirror.mend(_open_to_look(mount))
         except (PointWorldError, OSError) as error:
-            note_problems(Home(mount.settings), _MIRROR, [explain(error)])
+            note_problems(Home(mount.settings), MIRROR, [explain(error)])
             mirror.mend(None)
             return skip(explain(error))
         if not mirror.mended and not mirror.waiting:
@@ -74,7 +72,7 @@ def definitions_of(mount: Mount, automatic: bool = True) -> dg.Definitions:
             sensor(mount, automation.shard_sensor, jobs[SHARDS]),
             sensor(mount, automation.catalog_sensor, jobs["refresh_catalog"]),
             *(sensor(mount, folder_tick(mount, kind), jobs[f"build_{kind}"]) for kind in (SUBSETS, MIXTURES)),
-            sensor_of(mount, _MIRROR, "Makes the UI show what is on disk, whoever did the work.", mirror_sensor),
+            sensor_of(mount, MIRROR, "Makes the UI show what is on disk, whoever did the work.", mirror_sensor),
         ]
         if automatic
         else [],
@@ -97,5 +95,5 @@ def _open_to_look(mount: Mount) -> Project | None:
         project = mount.open()
     except UsageError as error:
         problems, project = [str(error)], open_project(home)
-    note_problems(home, _MIRROR, problems)
+    note_problems(home, MIRROR, problems)
     return project if project.pinned else None

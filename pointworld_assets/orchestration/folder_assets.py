@@ -80,7 +80,7 @@ def folder_asset(mount: Mount, kind: str) -> dg.AssetsDefinition:
     spec = dg.AssetSpec(key, **options, partitions_def=partitions, skippable=True)
     recipe_help = f"As in a file, such as {_EXAMPLES[kind]}. It is saved as {kind}/PARTITION.yaml."
     config = {
-        "recipe": dg.Field(dg.Any, {}, description=f"{recipe_help} If empty, the file that is there is built."),
+        "recipe": dg.Field(dg.Any, "", description=f"{recipe_help} If empty, the file that is there is built."),
         "dry_run": dg.Field(bool, False, description="Only log what it would download and keep."),
     }
     check = dg.AssetCheckSpec(COMPLETE.name, asset=key, description=COMPLETE.description, partitions_def=partitions)

@@ -103,7 +103,7 @@ def home_metadata(mount: Mount, project: Project, name: str, receipt: Receipt) -
     for shard_id, why in facts.blocked[:_LINKED_SHARDS]:
         shown |= {
             f"blocked: {shard_id}": for_terminal(why),
-            f"blocked: {shard_id}, its page": mount.link(GATE, shard_id),
+            f"blocked: {shard_id}, its page": mount.link(GATE, shard_id, to_events=True),
         }
     tables = (
         f"### {table.name}\n\n{table.description}\n\n"

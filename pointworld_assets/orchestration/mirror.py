@@ -5,30 +5,27 @@ observation. Dagster cannot forget one partition, so grey and red are written in
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dagster as dg
-from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.storage.partition_status_cache import AssetPartitionStatus, get_and_update_asset_status_cache_value
 
 from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.snapshot_store import SNAPSHOTS
 from pointworld_assets.engine.project import Project
-from pointworld_assets.engine.step import Finding
 from pointworld_assets.folder_states import named_folders
 from pointworld_assets.orchestration.folder_assets import partition_of
-from pointworld_assets.orchestration.metadata import check_result
+from pointworld_assets.orchestration.metadata import STATE
+from pointworld_assets.orchestration.mirrored_checks import MirroredChecks
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.on_disk import MISSING, DiskState, of_problems, of_project
-from pointworld_assets.orchestration.stand_ins import StandIns
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.text import for_markdown
 
+MIRROR = "mirror_sensor"
 VERSION_TAG = "dagster/data_version"
 _NOTE_TAG = "pointworld/note"
 _MOST_SECONDS = 20
@@ -49,10 +46,9 @@ class Mirror:
         self._mount = mount
         self._instance = instance
         self._log = instance.event_log_storage
-        self._stand_ins = StandIns(mount, instance, definitions)
+        self._definitions = definitions
         self._kinds = dict.fromkeys(mount.steps.assets, SHARDS) | {SUBSETS: SUBSETS, MIXTURES: MIXTURES}
-        self._check_keys = list(definitions.resolve_asset_graph().asset_check_keys)
-        self._checks: dict[tuple[dg.AssetKey, str | None], dict[str, Any]] = defaultdict(dict)
+        self._checks = MirroredChecks(instance, list(definitions.resolve_asset_graph().asset_check_keys))
         self.mended = self.waiting = 0
 
     def mend(self, project: Project | None) -> None:
@@ -61,19 +57,17 @@ class Mirror:
         # Dagster first and the disk after it, so that work which ends in between is not taken for undone.
         shown = {asset: {None: self._shown_whole(asset)} for asset in (*HOME_STEPS, SNAPSHOTS, *tables)}
         by_partition = self._match_partitions(project) if project else {}
-        with suppress(NotImplementedError):  # As on Dagster+, where checks are then reported only with their asset.
-            for info in self._log.get_asset_check_partition_info(self._check_keys):
-                self._checks[info.check_key.asset_key, info.partition_key][info.check_key.name] = info
         states = of_project(self._mount, project, by_partition) if project else [of_problems(self._mount)]
         for state in states:
             seen = by_partition[state.asset][state.partition] if state.partition else shown[state.asset][None]
             if seen.colour == AssetPartitionStatus.IN_PROGRESS or self._is_in_line(state, seen):
                 continue
-            self.waiting += 1
             if time.monotonic() < deadline and not state.is_busy():
                 with suppress(DamagedError, OSError):  # One damaged table must not hold up the others.
                     self._bring_in_line(state, seen)
-                    self.mended, self.waiting = self.mended + 1, self.waiting - 1
+                    self.mended += 1
+                    continue
+            self.waiting += 1
 
     def _colour(self, state: DiskState, seen: _Shown) -> AssetPartitionStatus | None:
         if state.version:
@@ -91,33 +85,26 @@ class Mirror:
         return digest_value(state.note) if state.note and (seen.version or seen.note or not state.is_quiet) else None
 
     def _is_in_line(self, state: DiskState, seen: _Shown) -> bool:
-        if seen != _Shown(self._colour(state, seen), state.version or seen.version, self._note(state, seen)):
-            return False
-        checks = self._checks[self._mount.key(state.asset), state.partition].values()
-        return all(map(_stands, checks)) or not state.findings()
+        wanted = _Shown(self._colour(state, seen), state.version or seen.version, self._note(state, seen))
+        return seen == wanted and self._checks.are_in_line(self._mount.key(state.asset), state)
 
     def _bring_in_line(self, state: DiskState, seen: _Shown) -> None:
         key, report = self._mount.key(state.asset), self._instance.report_runless_asset_event
-        if state.state == MISSING and not state.partition and seen.version:
+        if state.state == MISSING and not state.partition and seen.version:  # That is the only grey that it can have.
             self._instance.wipe_assets([key])
             seen = _Shown()
         colour, note = self._colour(state, seen), self._note(state, seen)
-        is_found = state.version and (seen[:2] != (_GREEN, state.version) or (seen.note and not note))
+        is_shown = seen.colour == _GREEN and seen.version == state.version
+        # Only a materialization clears the notes from a pane.
+        is_found = bool(state.version) and (not is_shown or bool(seen.note and not note))
         if is_found:
             metadata = state.metadata() | {"work": "found on disk"}
             report(dg.AssetMaterialization(key, None, metadata, state.partition, {VERSION_TAG: f"{state.version}"}))
         if note and (is_found or note != seen.note):
-            description = for_markdown(next(iter(state.note.values())))
-            report(
-                dg.AssetObservation(key, description, state.note | state.metadata(), state.partition, {_NOTE_TAG: note})
-            )
+            report(dg.AssetObservation(key, None, state.note | state.metadata(), state.partition, {_NOTE_TAG: note}))
         if not state.version and colour != seen.colour and not self._paint(state, colour):
-            self._stand_ins.fail(state)
-        checks = self._checks[key, state.partition]
-        for finding in state.findings():
-            earlier = checks.get(finding.check.name)
-            if is_found or not state.partition or not (earlier and _stands(earlier, finding)):
-                self._evaluate(state, finding, is_first=not earlier and bool(self._checks))
+            self._make_up_failure(state)
+        self._checks.bring_in_line(key, state, is_found)
 
     def _paint(self, state: DiskState, colour: AssetPartitionStatus | None) -> bool:
         """Dagster rebuilds this cache when partitions are added. The next tick then paints them again."""
@@ -136,30 +123,22 @@ class Mirror:
         self._instance.update_asset_cached_status_data(key, changed)
         return True
 
-    def _evaluate(self, state: DiskState, finding: Finding, is_first: bool) -> None:
-        key, result = self._mount.key(state.asset), check_result(finding, state.partition, state.found)
-        made = dg.AssetRecordsFilter(key, asset_partitions=[state.partition] if state.partition else None)
-        targets = (
-            AssetCheckEvaluationTargetMaterializationData(
-                storage_id=r.storage_id, run_id=r.run_id, timestamp=r.timestamp
-            )
-            for r in self._instance.fetch_materializations(made, limit=1).records
+    def _make_up_failure(self, state: DiskState) -> None:
+        """Where the cache cannot be painted, only a failed run is red. It logs no failure, so sets off no alert."""
+        mount, instance, whole = self._mount, self._instance, self._definitions
+        job = dg.define_asset_job(
+            mount.name("not_on_disk"), dg.AssetSelection.assets(mount.key(state.asset)).without_checks()
         )
-        evaluation = dg.AssetCheckEvaluation(
-            asset_key=key,
-            check_name=finding.check.name,
-            passed=result.passed,
-            metadata=result.metadata,
-            target_materialization_data=next(targets, None),
-            severity=result.severity,
-            description=result.description,
-            partition=state.partition,
-        )
-        # Without a run, Dagster stores just one result for each partition, ever.
-        if is_first or not state.partition:
-            self._instance.report_runless_asset_event(evaluation)
-        else:
-            self._stand_ins.carry(state, evaluation)
+        # A range, so that it is not listed among the runs that worked on the partition.
+        tags = {f"dagster/asset_partition_range_{end}": state.partition for end in ("start", "end") if state.partition}
+        tags |= {"dagster/max_retries": "0", "dagster/sensor_name": mount.name(MIRROR), **mount.tags}
+        alone = dg.Definitions(whole.assets, jobs=[job], resources=whole.resources)
+        run = instance.create_run_for_job(alone.resolve_job_def(job.name), tags=tags)
+        for event in (dg.DagsterEventType.RUN_START, dg.DagsterEventType.RUN_FAILURE):
+            instance.run_storage.handle_run_event(run.run_id, dg.DagsterEvent(event.value, run.job_name))
+        real = f"the run {state.run_id}" if state.run_id else "a command, or a change on disk"
+        said = f"This run executed nothing: it only turns {state.asset} red. That is {state.note.get(STATE, 'missing')}"
+        instance.report_engine_event(f"{said.rstrip('.')}. It came about through {real}.", run)
 
     def _match_partitions(self, project: Project) -> dict[str, dict[str, _Shown]]:
         """They are added here and now, since the cache that this resets must be painted in the same tick."""
@@ -207,9 +186,3 @@ class Mirror:
 def _notes_in(records: Iterable[dg.EventLogRecord]) -> dict[str | None, str | None]:
     observations = filter(None, (record.asset_observation for record in records))
     return {observation.partition: observation.tags.get(_NOTE_TAG) for observation in observations}
-
-
-def _stands(check: Any, finding: Finding | None = None) -> bool:
-    """Whether Dagster shows a result for the check, and with a finding, whether it is that one."""
-    results = ("SUCCEEDED", "FAILED") if not finding else ["SUCCEEDED" if finding.passed else "FAILED"]
-    return bool(check.is_current and check.latest_execution_status.value in results)

@@ -122,9 +122,10 @@ class Mount:
             executor_def=dg.in_process_executor,
         )
 
-    def link(self, asset: str, partition: str) -> dg.UrlMetadataValue:
-        path = "/".join(self.key(asset).path)
-        return dg.MetadataValue.url(f"/assets/{path}?view=partitions&partition={quote(partition)}")
+    def link(self, asset: str, partition: str, to_events: bool = False) -> dg.UrlMetadataValue:
+        """Only its events show a note on a partition that was never materialized."""
+        view = "events&partitions[]" if to_events else "partitions&partition"
+        return dg.MetadataValue.url(f"/assets/{'/'.join(self.key(asset).path)}?view={view}={quote(partition)}")
 
     def new_partitions(
         self, instance: dg.DagsterInstance, kind: str, keys: Iterable[str]

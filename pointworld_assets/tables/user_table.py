@@ -33,7 +33,7 @@ _MOST_CODE_BYTES = 10_000_000
 _RESERVED = """
     release annotations confidence shard scan training_shards catalog subsets mixtures snapshots inventory reviews spare
     shards pin_release refresh_catalog restore_confidence build_subsets build_mixtures want_shards choose
-    not_on_disk found_on_disk catalog_nothing_needs_a_person
+    not_on_disk catalog_nothing_needs_a_person
     context conf config meta arg_dict dict input_arg_dict output_arg_dict int str float bool input output type
 """
 

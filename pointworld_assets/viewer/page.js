@@ -67,7 +67,7 @@ function judge(value, wholeEpisode = false) {
     time: Date.now(),
   };
   setReviews(Object.fromEntries(clips.map((clip) => [clip, value])));
-  go(wholeEpisode ? { step: 1, leaves_episode: true } : (move ?? { step: 1 }));
+  go(move?.step && !wholeEpisode ? move : { step: 1, leaves_episode: wholeEpisode });
 }
 
 function clear() {
