@@ -104,6 +104,7 @@ if __name__ == "__main__" and sys.argv[1] == "compare":
     compare()
 elif __name__ == "__main__":
     port = free_port()
-    with running([*COMMAND, *sys.argv[1:], "--port", port]) as server:
-        wait_until(lambda: server.poll() is not None or accepts(port))
-        assert urllib.request.urlopen(f"http://127.0.0.1:{port}").status == 200
+    with open("said.txt", "w") as said, running([*COMMAND, *sys.argv[1:], "--port", port], stderr=said) as server:
+        wait_until(lambda: server.poll() is not None or (accepts(port) and "Ctrl-C" in Path("said.txt").read_text()))
+        print(printed := Path("said.txt").read_text(), file=sys.stderr)
+        assert urllib.request.urlopen(re.search(r"http://\S+", printed)[0]).status == 200
