@@ -141,7 +141,7 @@ def test_after_any_change_from_the_ui_or_a_command_every_partition_agrees_with_s
 
         wait_until(lambda: not started())  # The subset turns green a moment before its first run ends.
         definition = Definition(world.project(), "subsets", world.home / "subsets/low.sql")
-        with world.project().home.lock(definition._attempt_name):  # It holds the run up.
+        with definition.store.lock("claim"):  # It holds the run up.
             settle(definition.path, "score < 1.5")
             wait_until(terminated)
         wait_until(lambda: not Definition(world.project(), "subsets", definition.path).edited)
