@@ -39,6 +39,8 @@ from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
 from pointworld_assets.workspace.text import MOST_RECIPE_BYTES, encodable, for_terminal, read_user_file
 
+DRAFT_PREFIX = ".draft-"
+"""Of a recipe from the launchpad, while it is tried."""
 _YAML = (".yaml", ".yml")
 _SUFFIXES = {SUBSETS: (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".sql", *_YAML), MIXTURES: _YAML}
 _TEMPORARY = re.compile(r"[.#].*|~\$.*|.*~", re.DOTALL)
@@ -75,7 +77,8 @@ class Definition:
         if self._recipe:
             return any(map(other.samefile, self._named_files))
         with suppress(UsageError):
-            return os.fsencode(other.name) in read_user_file(self.path, MOST_RECIPE_BYTES)
+            whole_name = rb"(?<![\w.-])%s(?![\w.-])" % re.escape(os.fsencode(other.name))
+            return bool(re.search(whole_name, read_user_file(self.path, MOST_RECIPE_BYTES)))
         return False
 
     @cached_property
@@ -126,13 +129,11 @@ class Definition:
 
     def why_values_outdated(self, versions: Versions) -> str | None:
         """A build would refuse, until the shards that this names are run."""
-        searches = []
-        if self._spec and not self._spec.expected:
-            searches = [(condition, condition) for condition in self._spec.conditions]
         with suppress(UsageError):  # The run will report it.
-            if self._recipe and self.reads_catalog and self._recipe.where_sql:
-                searches = [(self._recipe.choosing_sql, self._recipe.where_sql)]
-            return next(filter(None, (versions.why_outdated(*search) for search in searches)), None)
+            if self._recipe:
+                return versions.why_outdated_for(self._recipe.replay or self._recipe)
+            if self._spec and not self._spec.expected:
+                return versions.why_outdated_for_any(self._spec.conditions)
         return None
 
     @cached_property
@@ -285,11 +286,13 @@ def survey_definitions(project: Project, kind: str) -> tuple[list[Definition], l
     files = sorted(
         path for path in project.home.root.glob(f"{kind}/*") if not (os.path.isdir(path) or is_litter(path.name))
     )
-    causes = {path: _why_no_definition(kind, path) for path in files}
+    causes = {path: _why_no_definition(kind, path) for path in files if not path.name.startswith(DRAFT_PREFIX)}
     found = {path: Definition(project, kind, path) for path, cause in causes.items() if not cause}
-    for path in found:
-        # A list that a recipe or a setting reads is no subset, and is nothing to complain of.
-        if str(path) == project.settings.split or any(other.names(path) for other in found.values()):
+    for path, file in found.items():
+        # A list that a recipe or a setting reads is no subset, unless it has been built as one, such as a test set.
+        readers = [other for other in found.values() if other.names(path)]
+        is_built = was_defined(file.store) and all(reader.name != file.name for reader in readers)
+        if (readers or str(path) == project.settings.split) and not is_built:
             del causes[path]
     names = Counter(path.stem for path, cause in causes.items() if not cause)
     for path in (path for path, cause in causes.items() if not cause and names[path.stem] > 1):

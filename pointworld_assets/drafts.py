@@ -1,12 +1,11 @@
 """A recipe that is typed into the UI. It becomes a file in `subsets/` or `mixtures/`, and is built as those are."""
 
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pointworld_assets.defined import Definition, survey_definitions, was_defined, why_no_name
+from pointworld_assets.defined import DRAFT_PREFIX, Definition, was_defined, why_no_name
 from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.workspace.errors import UsageError
@@ -29,7 +28,7 @@ class Draft:
         self._require_free_name()
         own.path.parent.mkdir(parents=True, exist_ok=True)
         # It lies where it will be saved, since the files that it names are looked for beside it.
-        with tempfile.NamedTemporaryFile(dir=own.path.parent, prefix=".#", suffix=".yaml") as file:
+        with tempfile.NamedTemporaryFile(dir=own.path.parent, prefix=DRAFT_PREFIX, suffix=".yaml") as file:
             file.write(self._content)
             file.flush()
             try:
@@ -46,8 +45,8 @@ class Draft:
 
     def _require_free_name(self) -> None:
         own = self._definition
-        taken = [one.path for one in survey_definitions(own.project, own.kind)[0] if one.name == own.name]
-        for path in {*taken, *([own.path] if os.path.lexists(own.path) else [])}:
+        taken = [path for path in own.path.parent.glob("*.*") if path.stem == own.name and not path.is_dir()]
+        for path in taken:
             if path != own.path or not _is_as_saved(path):
                 raise UsageError(f"{path} is somebody's file, and is left as it is. Edit it, or choose another name.")
         if not taken and own.store.bookkeeping.is_dir() and not was_defined(own.store):

@@ -1,10 +1,12 @@
 """The one answer to "is this subset or mixture current?", whether a command wrote it or a file defines it."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 from pointworld_assets.clips.folder import MIXTURES, SUBSETS, Folder
 from pointworld_assets.clips.known_folders import address_of, folders_in_home, noted_folders
+from pointworld_assets.clips.reading import Reading
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.datasets.versions import Versions
 from pointworld_assets.datasets.written import FolderState, read_folder
@@ -15,7 +17,6 @@ from pointworld_assets.upgrade import reading_of
 from pointworld_assets.workspace.text import for_shell, some_of
 
 _PASSED_ON = ("stale", "blocked", "failed")
-"""A source that was deleted does not outdate its copies."""
 
 
 class NamedFolder(NamedTuple):
@@ -97,26 +98,33 @@ class _Survey:
             return AssetState("failed" if written.report else "lost", written.problem)
         if waiting := [shard.id for shard, _ in held_in(store, self._unjudged)]:
             return AssetState("stale", f"It has clips of {some_of(waiting)}, which the gate must judge again.")
-        if not (changed := self._why_changed(folder, written, copied_to)):
+        reading = reading_of(store, written.report)
+        if definition and (changed := definition.why_changed):
+            changed = f"Since it was built, {changed}."
+        elif not (changed := self._why_changed(reading, {*copied_to, address_of(store)})):
             return AssetState("current")
-        way_out = "The folder still holds its old clips."
-        if not definition:
-            way_out = f"To choose its clips again, run {command_to_choose_again(store)}."
-        return AssetState("stale", f"{changed} {way_out}")
+        if definition:
+            return AssetState("stale", f"{changed} The folder still holds its old clips.")
+        if gone := [one for one in reading.folders if not self._is_there(one) and not Path(one).is_dir()]:
+            return AssetState("stale", f"{changed} It cannot be chosen again without {some_of(gone)}.")
+        return AssetState("stale", f"{changed} To choose its clips again, run {command_to_choose_again(store)}.")
 
-    def _why_changed(self, folder: NamedFolder, written: FolderState, copied_to: Collection[str]) -> str | None:
-        if folder.definition and (changed := folder.definition.why_changed):
-            return f"Since it was built, {changed}."
-        reading = reading_of(folder.store, written.report)
+    def _why_changed(self, reading: Reading, copied_to: Collection[str]) -> str | None:
         if changed := self._versions.why_changed(reading):
             return changed
-        copied_to = {*copied_to, address_of(folder.store)}
-        for address, dataset_id in reading.folders.items():
-            if address in copied_to or address not in self._by_address:
+        for address, then in reading.folders.items():
+            if address in copied_to:
+                continue
+            if not self._is_there(address):
+                if then.reading and self._why_changed(then.reading, {*copied_to, address}):
+                    return f"It copies from {address}, which would be stale."
                 continue
             source = self.status(self._by_address[address], copied_to)
             if source.state.state in _PASSED_ON:
                 return f"It copies from {address}, which is {source.state.state}. Mend that first."
-            if dataset_id and source.written.report.get("id") not in (None, dataset_id):
+            if then.id and source.written.report.get("id") not in (None, then.id):
                 return f"It copies from {address}, which has other clips now."
         return None
+
+    def _is_there(self, address: str) -> bool:
+        return address in self._by_address and self._by_address[address].store.bookkeeping.is_dir()

@@ -26,7 +26,7 @@ UNATTENDED = Check("nothing_needs_a_person", "Warns of what stops the work, and 
 _LABEL = "needs a person"
 _NOTED = "daemon.problems."
 _SILENT_TICKS = 8
-_LONGEST_TICK_SECONDS = 120
+_SLACK_SECONDS = 120
 
 
 class _Noted(Record):
@@ -66,7 +66,7 @@ def note_problems(home: Home, topic: str, sentences: list[str], asked_again_in: 
     path = Path(home.receipt_path(RELEASE, _NOTED + topic))
     with suppress(OSError):  # The disk may be full, and the tick still says why.
         if sentences:
-            silence = _SILENT_TICKS * home.settings.sensor_seconds + _LONGEST_TICK_SECONDS + asked_again_in
+            silence = _SILENT_TICKS * home.settings.sensor_seconds + _SLACK_SECONDS + asked_again_in
             path.parent.mkdir(parents=True, exist_ok=True)
             _Noted(sentences=sentences, until=time.time() + silence).save(path)
         else:

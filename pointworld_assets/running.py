@@ -152,7 +152,7 @@ def _rebuild_folders(project: Project, executor: Executor) -> None:
         for definition in survey_definitions(project, kind)[0]:
             if definition.damage:
                 executor.rebuild(definition)
-            elif definition.receipt and versions.changed_tables(definition.reading):
+            elif (reading := definition.reading).tables and versions.why_changed(reading):
                 try:
                     if outdated := definition.why_values_outdated(versions):
                         raise PointWorldError(outdated)

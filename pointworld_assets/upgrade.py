@@ -19,7 +19,7 @@ from pydantic import Field
 from pointworld_assets.clips.folder import CHECKOUT, DEFINITION, KINDS, SUBSET, Folder, PartFacts, part_inputs
 from pointworld_assets.clips.known_folders import folders_in_home, known_folders, note_folder, noted_folders
 from pointworld_assets.clips.places import ClipFile, FlowsFile, SnapshotBlobs, TarFile
-from pointworld_assets.clips.reading import Reading, stored_reading
+from pointworld_assets.clips.reading import Reading, Source, stored_reading
 from pointworld_assets.clips.retired import retired_files
 from pointworld_assets.clips.snapshot_store import SNAPSHOTS, BlobWriter, Snapshot, Version, list_versions, version_name
 from pointworld_assets.clips.stored import EXPORT, GATE, SCAN, StoredShard, scan_name
@@ -411,7 +411,7 @@ def reading_of(folder: Folder, report: Mapping[str, Any]) -> Reading:
     about = about_part(mixed) if mixed else report
     editions = {name: version.partition(", rows ")[0] for name, version in about.get("tables", {}).items()}
     sources = (tars.rpartition("/")[0] for tars in about.get("folders", ()))
-    return Reading(sql=" ".join(editions), tables=editions, folders=dict.fromkeys(sources))
+    return Reading(sql=" ".join(editions), tables=editions, folders={address: Source() for address in sources})
 
 
 def _upgrade_definition(folder: Folder) -> None:

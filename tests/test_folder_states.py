@@ -11,14 +11,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from pointworld_assets import Dataset
+from pointworld_assets.clips.folder import Folder
+from pointworld_assets.clips.reading import stored_reading
 from tests.shortcuts import save_review
 from tests.test_any_order import attempt, limits
 from tests.test_automation import settle
 from tests.test_mirror import GREEN, GREY, Shown, measure
-from tests.world import EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SHORT, invoke, tar_keys
+from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SHARDS, SHORT, invoke, tar_keys
 
 EARLY, LATE = "float(clip.start == 0)", "float(clip.start > 0)"
 HIGH = ["subset", "--where", "score > 0.5", "--allow-overlap", "--out"]
+BY_SCORE = "episode_uuid IN (SELECT episode_uuid FROM clips JOIN scored USING (clip_id) WHERE score > 0.5)"
 FIRSTS = sorted(spec.clip_ids[0] for spec in (PLAIN, HOSTILE, JITTERY, SHORT))
 
 
@@ -60,6 +63,8 @@ def test_a_new_version_outdates_a_subset_and_its_copies_until_their_commands_are
     assert sorted(tar_keys("copy")) == sorted(set(EXPORTED) - set(FIRSTS))
     world.cli("evict", out), world.cli("evict", "--all")
     assert states() == {"mixed": "current", "copy": "current"}
+    measure(world, 3, EARLY)
+    assert states() == {"mixed": "stale", "copy": "stale"} and "cannot be chosen again" in folders()["mixed"]["reason"]
 
 
 def test_each_folder_goes_by_what_its_own_recipe_read(world):
@@ -83,6 +88,39 @@ def test_each_folder_goes_by_what_its_own_recipe_read(world):
     assert stale() == {"reviewed"} and JITTERY.clip_ids[0] in set(tar_keys("searched")) & set(tar_keys("mixed"))
     world.revise_first_shard(), world.build(S0)
     assert stale() == set(states()) and f"of {S0} have changed" in folders()["listed"]["reason"]
+    world.cli("subset", "searched/recipe.yaml", "--out", "searched")
+    assert "searched" in stale()
+
+
+@pytest.mark.slow
+def test_new_episodes_exports_values_and_instructions_outdate_what_would_find_them(world, annotated):
+    world.republish(SHARDS[:1]), world.build()
+    Path("mix.yaml").write_text(f"sources: [{{shards: '{world.home}/wds/*/*.tar'}}]")
+    world.cli("subset", "--find", DRAWER, "--out", "found"), world.cli("mix", "mix.yaml", "-o", "mixed")
+    assert "annotations" in stored_reading(Folder(Path("found"), "subset")).tables
+    world.republish(SHARDS[:2]), world.cli("plan")
+    assert states() == {"found": "stale", "mixed": "current"}
+    world.build().cli("subset", "--where", "true", "--out", "all")
+    assert states()["mixed"] == "stale"
+    measure(world, 1, EARLY), run("0"), world.cli(*HIGH, "part", "--from", "all")
+    world.cli("subset", "--find", BY_SCORE, "--out", "episodes")
+    assert states()["part"] == states()["episodes"] == "current"
+    run("1")
+    assert (states()["part"], states()["episodes"], states()["all"]) == ("stale", "stale", "current")
+    world.republish(SHARDS[:1]), world.cli("plan")
+    assert states()["all"] == "stale"
+
+
+@pytest.mark.slow
+def test_a_file_that_lists_the_clips_it_gave_is_built_once_and_stays_current(built):
+    settle(file := built.home / "subsets/a.yaml", "where: review IS NULL")
+    shown = Shown()
+    shown.follow("subsets"), settle(file, (built.home / "subsets/a/recipe.yaml").read_text())
+    save_review(built.project().home, EXPORTED[0], "review", "reject")
+    assert (shown.follow("subsets"), shown.follow("subsets"), states()) == (["a"], [], {"a": "current"})
+    settle(built.home / "subsets/test.txt", PLAIN.uuid), shown.follow("subsets")
+    settle(built.home / "subsets/train.yaml", "{where: 'true', exclude: test.txt}"), shown.follow("subsets")
+    assert states() == dict.fromkeys(("a", "test", "train"), "current")
 
 
 def test_a_folder_with_no_record_of_its_reading_goes_by_its_report(world):
@@ -104,10 +142,12 @@ def test_nothing_chooses_by_outdated_values_of_shards_that_matter(world):
         [*HIGH, "out"],
         [*HIGH, "out", "--from", "all"],
         ["subset", "--where", "true", "--limit", 2, "--balance", "score", "--out", "out"],
+        ["subset", "--find", BY_SCORE, "--out", "out"],
         ["mix", "mix.yaml", "-o", "out"],
     ):
         said = world.cli(*command, status=1).stderr
         assert f"In {S1}, scored is not of version 2. Run `pointworld-assets run 1`" in said and not tar_keys("out")
+    world.cli(*HIGH, "out", "--exclude", S1)
     world.cli(*HIGH, "out", "--where", f"shard_id = '{S0}'")
     assert sorted(tar_keys("out")) == sorted(PLAIN.clip_ids[1:] + HOSTILE.clip_ids[1:]) and states()["out"] == "current"
 

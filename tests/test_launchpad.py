@@ -42,6 +42,13 @@ def test_a_recipe_is_priced_then_saved_and_built_and_its_pane_describes_it(world
     assert pane["audit: train"].startswith("7 clips, 2 episodes")
     assert launch(shown, "build_subsets", {"recipe": "find: lab = 'Alpha'\nlimit: 2"}, "alpha")[0].success
     assert len(tar_keys(folder / "alpha")) == 2
+    assert not launch(shown, "build_subsets", {"recipe": {"fnd": "true"}, "dry_run": True}, "alpha")[0].success
+    assert shown.mirror().statuses("subsets") == {"alpha": GREEN} and len(shown.made("subsets")) == 2
+
+    (folder / "alpha.yaml").unlink()
+    assert shown.mirror().statuses("subsets") == {}
+    shown.instance.add_dynamic_partitions("subsets", ["alpha"])
+    assert shown.mirror().statuses("subsets") == {"alpha": GREY}
 
 
 @pytest.mark.slow
@@ -60,6 +67,7 @@ def test_a_recipe_with_a_mistake_or_a_taken_name_changes_nothing(built):
     built.cli("subset", "--where", "true", "--out", folder / "by-hand"), settle(folder / "listed.csv", PLAIN.uuid)
     launch(shown, "build_subsets", {"recipe": ALPHA}, "edited")
     settle(folder / "edited.yaml", (folder / "edited.yaml").read_text() + "limit: 3\n")
+    settle(folder / "listed.txt", PLAIN.uuid)
     before = built.outputs()
     for name, recipe, said in [
         ("new", {"fnd": "true"}, "The recipe: fnd"),
@@ -69,7 +77,7 @@ def test_a_recipe_with_a_mistake_or_a_taken_name_changes_nothing(built):
         ("../out", ALPHA, "cannot be a name"),
         (".hidden", ALPHA, "cannot be a name"),
         ("a%2Fb", ALPHA, "Name the partition"),
-        ("listed", ALPHA, "listed.csv is somebody's file"),
+        ("listed", ALPHA, "is somebody's file"),
         ("edited", ALPHA, "edited.yaml is somebody's file"),
         ("by-hand", ALPHA, "A command wrote"),
         ("by-hand", "", "--choose-again"),

@@ -176,6 +176,9 @@ def test_what_commands_made_shows_until_it_is_deleted(built, tmp_path):
     assert shown.pane("snapshots")["snapshots"] == "two"
     built.cli("snapshot", "delete", "two")
     assert not shown.mirror().events("snapshots") and not shown.made_up()
+    for receipt in built.home.glob("receipts/catalog/catalog.json"):
+        receipt.write_text("{")
+    assert len(shown.mirror().made("catalog")) == len(shown.made_up()) == 1
 
 
 @pytest.mark.slow

@@ -161,6 +161,15 @@ def test_two_writers_of_one_note_lose_nothing(built):
     assert read_reviews(home) == {}
 
 
+def test_changes_that_a_page_sends_again_are_saved_once_and_blank_lines_stay(built):
+    session, home = Session(*open_gallery(built.project(), "0", None)), built.project().home
+    same = {"home": str(home.root), "clip": EXPORTED[0], "column": "note"}
+    changes = [same | {"id": new, "replaces": old, "value": new} for old, new in (("", "a"), ("a", "a\n\nb"))]
+    for batch in (changes, changes, [same | {"replaces": "", "value": "other"}]):
+        session.answer(Request(changes=batch))
+    assert read_reviews(home)[EXPORTED[0]]["note"] == "a\n\nb\nother"
+
+
 def test_moves_follow_the_filter_and_the_ends_say_so(built):
     def session():
         return Session(*open_gallery(built.project(), "0", None), "0")

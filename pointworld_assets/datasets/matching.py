@@ -12,7 +12,7 @@ from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.datasets.recipe import IdList, Recipe
 from pointworld_assets.datasets.request import Request
 from pointworld_assets.datasets.rules import Rules
-from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.versions import Versions, refuse_outdated
 from pointworld_assets.droid.ids import SHARD, episode_in, parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import describe_search
@@ -37,9 +37,9 @@ def make_request(project: Project, stated: Recipe) -> tuple[Request, Rules]:
     rules = Rules(project, recipe)
     project, recipe = rules.project, recipe.with_settings(project.settings.shaping)
     versions = Versions(project)
-    if recipe.searches_catalog:  # Any other request measures its candidates first.
-        versions.require_current(recipe.choosing_sql, recipe.where_sql)
-    reading = versions.read(stated.sql, recipe.searches_catalog)
+    refuse_outdated(versions.why_outdated_for(recipe))
+    reads_catalog = recipe.searches_catalog or versions.reads_shards(recipe.find_sql or "")
+    reading = versions.read(stated.sql, None if reads_catalog else (), finds=bool(recipe.find))
     reads_split = "split" in sql.names_in(f"{recipe.where_sql} {recipe.balance}")
     with rules.catalog(reads_split) if recipe.searches_catalog else nullcontext() as among:
         request = search(project.tables, recipe.model_copy(update={"split": rules.portable_split}), notes, among)

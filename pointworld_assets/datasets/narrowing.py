@@ -16,7 +16,7 @@ from pointworld_assets.datasets.quota import ANY_VALUE, Draw, Offer, as_value
 from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.datasets.recipe import Recipe, SplitListing
 from pointworld_assets.datasets.report import build_report, commonest_instructions, describe_balance, describe_subset
-from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.versions import Versions, refuse_outdated
 from pointworld_assets.datasets.writer import Actions, Part, Writer
 from pointworld_assets.droid.ids import clip_order, episode_in, episode_of
 from pointworld_assets.engine.access import clip_rows
@@ -49,9 +49,9 @@ class FolderSubset(Writer):
         recipe, notes = with_lists_read(replay or stated)
         recipe = recipe.with_settings({**source.provenance.settings, "tar_size": self.tar_size})
         source.join_home(project, recipe.sql)
-        versions = Versions(project)
-        versions.require_current(recipe.sql, among=project.shards_of(source.rows))
-        self.reading = versions.read(stated.sql)
+        versions, among = Versions(project), set(project.shards_of(source.rows)) - recipe.excluded_shards
+        refuse_outdated(versions.why_outdated(recipe.sql, among=among))
+        self.reading = versions.read(stated.sql, among)
         self.reading.folders = versions.of_folders([real_address(source.place)])
         self.is_replay = bool(replay)
         self._rows = _relabelled(project, source, recipe)

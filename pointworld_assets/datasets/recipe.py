@@ -204,9 +204,10 @@ class Recipe(RecipeSettings, Quota):
         return "\n".join([*self.find, *self.where, *filter(None, [self.balance, self.test, self.val])])
 
     @property
-    def choosing_sql(self) -> str:
-        """What a search of the catalog tries on the stored tables. Its splits are decided later, shard by shard."""
-        return "\n".join([*self.where, self.balance or ""])
+    def excluded_shards(self) -> set[str]:
+        """Those that it names by themselves, or in lists that have been read."""
+        ids = (one for listed in self.exclude if isinstance(listed, IdList) for one in listed.ids)
+        return {one for one in ids if re.fullmatch(SHARD, one)}
 
     @property
     def searches_catalog(self) -> bool:

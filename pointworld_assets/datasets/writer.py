@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from pointworld_assets.clips.clip_source import ClipSource, Copies
 from pointworld_assets.clips.folder import Layout, PartFacts, clips_in, part_inputs
 from pointworld_assets.clips.places import Digests
-from pointworld_assets.clips.reading import Reading, store_reading, stored_reading
+from pointworld_assets.clips.reading import Reading
 from pointworld_assets.clips.staged import ReadyTars
 from pointworld_assets.clips.stored import StoredShard
 from pointworld_assets.clips.stored_episode import decode_payloads
@@ -26,7 +26,7 @@ from pointworld_assets.datasets.description import Description, Report, with_ins
 from pointworld_assets.datasets.destination import Destination, output_folder, peek_at_folder
 from pointworld_assets.datasets.folder import OutputFolder
 from pointworld_assets.datasets.supply import Supply
-from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.versions import Versions, reading_of_replay
 from pointworld_assets.droid.flows import Episode, copy_clips
 from pointworld_assets.droid.ids import key_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
@@ -294,7 +294,7 @@ class Writer(ABC):
             finally:
                 out.ask_the_gate()
             with out.lock("finish"):
-                return self._finish(before)
+                return self._finish(before, defined)
 
     def new_plan(self) -> Plan:
         at_once = shards_at_once(self.project, self.workers)
@@ -452,7 +452,7 @@ class Writer(ABC):
         is_shared = has_sibling or ALL_CHUNKS in writers or len(writers) > 1
         return sorted(parts.keys() - (set(self.part_names()) if is_shared else own))
 
-    def _finish(self, retired_before: set[Path]) -> Report:
+    def _finish(self, retired_before: set[Path], defined: bool) -> Report:
         out, failed, all_have_run = self.out, any(one.failure for one in self.outcomes.values()), False
         if not failed:
             for name in self._other_parts():
@@ -474,8 +474,9 @@ class Writer(ABC):
         clip_ids = {clip_id for outcome in self.outcomes.values() for clip_id in outcome.facts.clips}
         # After a failure that changed nothing, the old description still fits a folder that holds other clips.
         if not (failed and out.is_described and any(clips_in(part).keys() - clip_ids for part in out.parts().values())):
-            if not (failed or pending):
-                self._keep_reading()
+            if self.reading and not (failed or pending):
+                reading = reading_of_replay(out, self.reading, defined) if self.is_replay else self.reading
+                Versions(self.project).store(out, reading, {*self.outcomes, *self.project.shards_of(clip_ids)})
             out.seal(description, clip_ids, whole=not (failed or pending))
         if pending and all_have_run:
             raise PointWorldError(
@@ -483,16 +484,6 @@ class Writer(ABC):
                 "between the chunks, so they do not cover one choice. Run them again, with the same arguments."
             )
         return description.report
-
-    def _keep_reading(self) -> None:
-        """Writing a folder's own clips again does not make their choice any newer."""
-        if not (reading := self.reading):
-            return
-        if self.is_replay:
-            earlier = stored_reading(self.out)
-            reading = earlier if earlier and earlier.sql == reading.sql else Reading(folders=reading.folders)
-        taken_from = Versions(self.project).of_shards(self.outcomes, reading.by_labels)
-        store_reading(self.out, reading.model_copy(update={"shards": reading.shards | taken_from}))
 
     def _take_other_chunks_parts(self) -> list[str]:
         """Returns those that are not written yet."""

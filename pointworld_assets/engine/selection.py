@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
-from pointworld_assets.clips.stored import note_asked_back
+from pointworld_assets.clips.stored import RESTORE, note_asked_back
 from pointworld_assets.droid.ids import lab_of, parse_id, shard_number
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL, Release
 from pointworld_assets.engine.project import Project
+from pointworld_assets.engine.shard import Shard
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.records import Record
@@ -174,11 +175,14 @@ def save_wanted(project: Project, shard_ids: Iterable[str], wanted: bool = True)
 
 def change_wanted(project: Project, shard_ids: list[str], wanted: bool) -> str:
     """Saves the change, and says what it did. An evicted shard that is wanted anew will be fetched again."""
-    for shard_id in shard_ids:
-        note_asked_back(project.home, shard_id, wanted and project.settings.keep != "tables")
+    shards = [Shard(project, shard_id) for shard_id in shard_ids]
+    for shard in shards:
+        note_asked_back(project.home, shard.id, wanted and RESTORE in shard.todo)
     before = wanted_shards(project) if wanted and not (project.home.root / WANTED).exists() else set()
     now = save_wanted(project, shard_ids, wanted)
     said = f"{len(now)} shards are now wanted: {spell_ranges(now)}."
+    if wanted and (blocked := [shard.id for shard in shards if shard.evicted and shard.held_by_gate]):
+        said += f" Blocked, so not fetched again: {name_ranges(blocked)}."
     if dropped := before - now:
         said += f" The other {len(dropped)} were wanted while no list was saved, and are not now."
         said += " `pointworld-assets plan --all --save` wants them all again."

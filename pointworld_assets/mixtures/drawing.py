@@ -15,7 +15,7 @@ import numpy as np
 from pointworld_assets.clips.stored_episode import is_whole_clip
 from pointworld_assets.clips.verdict import Verdict
 from pointworld_assets.datasets.description import Report
-from pointworld_assets.datasets.versions import Versions
+from pointworld_assets.datasets.versions import Versions, refuse_outdated
 from pointworld_assets.droid.ids import caseless, clip_id_in, episode_of
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -35,6 +35,7 @@ from pointworld_assets.training.index import TarIndex
 from pointworld_assets.training.tars import Payload, Sample, digest_payloads, joints_in
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.files import Bytes, digest_value
+from pointworld_assets.workspace.home import WDS
 from pointworld_assets.workspace.images import WIDE_MODES, decode_image, open_image
 
 T = TypeVar("T")
@@ -95,12 +96,14 @@ class Mixture:
         self.project = project
         versions = Versions(project)
         conditions = [] if self.spec.expected else self.spec.conditions
-        for condition in conditions:
-            versions.require_current(condition, condition)
-        self.reading = versions.read(self.spec.sql, searches_catalog=bool(conditions), by_labels=True)
+        refuse_outdated(versions.why_outdated_for_any(conditions))
+        self.reading = versions.read(self.spec.sql, None if conditions else (), by_labels=bool(conditions))
         self._found, self._notes = kept_apart(find_all(project, self.spec), self.spec.allow_overlap)
         self._sources = self._open()
-        self.reading.folders = versions.of_folders({tar.rsplit("/", 2)[0] for tar in self.tars})
+        folders = {tar.rsplit("/", 2)[0] for tar in self.tars}
+        if not self.spec.conditions and str((project.home.root / WDS).resolve()) in folders:
+            self.reading = versions.read("", None, by_labels=True)  # `wds/` follows the catalog.
+        self.reading.folders = versions.of_folders(folders)
         self._splits: dict[str, str] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._stopped = ""

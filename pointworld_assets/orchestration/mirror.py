@@ -1,7 +1,7 @@
 """Brings Dagster's view in line with the disk, whoever did the work.
 
 It reports a materialization only for files that it finds current. All else that it has to say is a note, which is an
-observation. Dagster cannot forget one partition, so grey and red are written into its cache of partition statuses.
+observation. Dagster cannot forget one partition, so its colour is written into its cache of partition statuses.
 """
 
 import time
@@ -20,7 +20,7 @@ from pointworld_assets.orchestration.folder_assets import partition_of
 from pointworld_assets.orchestration.metadata import STATE
 from pointworld_assets.orchestration.mirrored_checks import MirroredChecks
 from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.on_disk import MISSING, DiskState, of_problems, of_project
+from pointworld_assets.orchestration.on_disk import DELETED, DiskState, of_no_folder, of_problems, of_project
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
@@ -90,21 +90,28 @@ class Mirror:
 
     def _bring_in_line(self, state: DiskState, seen: _Shown) -> None:
         key, report = self._mount.key(state.asset), self._instance.report_runless_asset_event
-        if state.state == MISSING and not state.partition and seen.version:  # That is the only grey that it can have.
+        if state.state == DELETED and not state.partition and seen.version:  # That is the only grey that it can have.
             self._instance.wipe_assets([key])
             seen = _Shown()
         colour, note = self._colour(state, seen), self._note(state, seen)
-        is_shown = seen.colour == _GREEN and seen.version == state.version
         # Only a materialization clears the notes from a pane.
-        is_found = bool(state.version) and (not is_shown or bool(seen.note and not note))
+        is_found = bool(state.version) and (state.version != seen.version or bool(seen.note and not note))
+        if colour != seen.colour and not is_found and not self._paint(state, colour):
+            if colour == _RED:
+                self._make_up_failure(state)
+            is_found = colour == _GREEN
         if is_found:
             metadata = state.metadata() | {"work": "found on disk"}
             report(dg.AssetMaterialization(key, None, metadata, state.partition, {VERSION_TAG: f"{state.version}"}))
         if note and (is_found or note != seen.note):
-            report(dg.AssetObservation(key, None, state.note | state.metadata(), state.partition, {_NOTE_TAG: note}))
-        if not state.version and colour != seen.colour and not self._paint(state, colour):
-            self._make_up_failure(state)
+            self._observe(state)
         self._checks.bring_in_line(key, state, is_found)
+
+    def _observe(self, state: DiskState) -> None:
+        key, tags = self._mount.key(state.asset), {_NOTE_TAG: digest_value(state.note)}
+        self._instance.report_runless_asset_event(
+            dg.AssetObservation(key, None, state.note | state.metadata(), state.partition, tags)
+        )
 
     def _paint(self, state: DiskState, colour: AssetPartitionStatus | None) -> bool:
         """Dagster rebuilds this cache when partitions are added. The next tick then paints them again."""
@@ -117,7 +124,9 @@ class Mirror:
         materialized = cached.deserialize_materialized_partition_subsets(partitions) - one
         failed = cached.deserialize_failed_partition_subsets(partitions) - one
         changed = cached._replace(
-            serialized_materialized_partition_subset=materialized.serialize(),
+            serialized_materialized_partition_subset=(
+                materialized | one if colour == _GREEN else materialized
+            ).serialize(),
             serialized_failed_partition_subset=(failed | one if colour == _RED else failed).serialize(),
         )
         self._instance.update_asset_cached_status_data(key, changed)
@@ -148,8 +157,10 @@ class Mirror:
             keys = [partition_of(folder.name) for folder in named_folders(project, kind)]
             mount.add_partitions(instance, kind, keys)
             for key, seen in self._shown_by_partition(kind).items():
-                # One that never was a folder has been added by hand, for the launchpad.
-                if key not in keys and (seen.version or seen.note):
+                gone = of_no_folder(kind, key)
+                # One that needs no such note has been added by hand, for the launchpad.
+                if key not in keys and self._note(gone, seen) != seen.note:
+                    self._observe(gone)
                     instance.delete_dynamic_partition(mount.name(kind), key)
         return {asset: self._shown_by_partition(asset) for asset in self._kinds}
 

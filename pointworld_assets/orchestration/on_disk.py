@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.snapshot_store import SNAPSHOTS, VERSIONS
 from pointworld_assets.clips.stored import GATE
 from pointworld_assets.engine.project import Project
@@ -31,7 +32,7 @@ from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal
 
-_CURRENT, MISSING = AssetState("current"), AssetState("missing")
+_CURRENT, DELETED = AssetState("current"), AssetState("missing")
 
 
 @dataclass
@@ -68,6 +69,9 @@ def of_project(mount: Mount, project: Project, partitions: Mapping[str, Collecti
     folders = survey_folders(project, list(states.values()))
     yield from _of_home(mount, project, needs_a_person(project, list(states.values()), folders))
     yield from (_of_folder(one) for one in folders if partition_of(one.name) in partitions[one.kind])
+    for kind in (SUBSETS, MIXTURES):
+        keys = {partition_of(one.name) for one in folders if one.kind == kind}
+        yield from (of_no_folder(kind, key) for key in partitions[kind] if key not in keys)
     for shard_id in sorted(partitions[GATE]):
         for name in (name for name in mount.steps.assets if name in project.steps.assets):
             if shard_id in states:
@@ -75,6 +79,10 @@ def of_project(mount: Mount, project: Project, partitions: Mapping[str, Collecti
             else:
                 gone = AssetState("lost", f"{shard_id} is no longer in the release's manifest")
                 yield DiskState(name, shard_id, gone, is_quiet=True)
+
+
+def of_no_folder(kind: str, key: str) -> DiskState:
+    return DiskState(kind, key, AssetState("missing", "nothing defines it"), is_quiet=True)
 
 
 def of_problems(mount: Mount) -> DiskState:
@@ -121,7 +129,7 @@ def _of_home(mount: Mount, project: Project, problems: list[str]) -> Iterator[Di
     home = project.home
     for name in HOME_STEPS:
         if not (receipt := home.receipt(name, name)):
-            shown = DiskState(name, None, MISSING)
+            shown = DiskState(name, None, AssetState("missing", "it has not been made"), is_quiet=name != CATALOG)
         elif reason := home.why_unsound(receipt):
             shown = DiskState(name, None, AssetState("lost", reason))
         else:
@@ -136,8 +144,8 @@ def _of_home(mount: Mount, project: Project, problems: list[str]) -> Iterator[Di
         if own := project.tables.own.get(name):
             yield DiskState(name, None, _CURRENT, own.version, partial(user_table_metadata, home, own))
         else:
-            yield DiskState(name, None, MISSING)
-    shown = DiskState(SNAPSHOTS, None, MISSING, is_busy=partial(home.is_locked, SNAPSHOTS))
+            yield DiskState(name, None, DELETED)
+    shown = DiskState(SNAPSHOTS, None, DELETED, is_busy=partial(home.is_locked, SNAPSHOTS))
     if any(home.root.glob(f"{VERSIONS}/[!.]*.json")):
         shown.state, shown.version = _CURRENT, snapshots_version(home)
         shown.metadata = lambda: as_metadata(show_snapshots(home))

@@ -66,7 +66,7 @@ def _merged(stored: str, before: str, after: str) -> str:
     """The stored note, with the lines changed that the writer changed. Sending an edit twice does no harm."""
     if stored == before:
         return after
-    lines, old, new = (list(filter(None, text.split("\n"))) for text in (stored, before, after))
+    lines, old, new = (text.split("\n") if text else [] for text in (stored, before, after))
     removed = list(((Counter(old) - Counter(new)) & Counter(lines)).elements())
     added = list((Counter(new) - Counter(old)).elements())
     if not removed:

@@ -38,10 +38,13 @@ function send() {
 
 function setReviews(reviews) {
   for (const [clip, value] of Object.entries(reviews)) {
-    const change = { home: shown.home, clip, column: "review", value };
-    outbox.push(change);
-    apply(change);
+    post({ clip, column: "review", value });
   }
+}
+
+function post(change) {
+  outbox.push({ ...change, home: shown.home, id: `${Date.now()}-${Math.random()}` });
+  apply(change);
 }
 
 function apply({ clip, column, value }) {
@@ -88,7 +91,7 @@ function undo() {
 function note(field, clip) {
   const unsent = outbox.length > sent && outbox.at(-1);
   if (unsent?.clip === clip && unsent.column === "note") unsent.value = field.value;
-  else outbox.push({ home: shown.home, clip, column: "note", value: field.value, replaces: field.dataset.text });
+  else post({ clip, column: "note", value: field.value, replaces: field.dataset.text });
   shown.notes[clip] = field.dataset.text = field.value;
   send();
 }

@@ -29,6 +29,8 @@ _STATES = {None: "unreviewed", "keep": "kept", "reject": "rejected"}
 
 class Change(Edit):
     home: str
+    id: str | None = None
+    """A page sends a change again if it got no answer."""
 
 
 class Request(BaseModel):
@@ -88,6 +90,7 @@ class Session:
         self._fetch: Fetch | None = None
         self._lock = threading.Lock()
         self._can_review = self._home.root.is_dir() and self._home.writable
+        self._saved: set[str] = set()
         self._episode_clips: dict[str, list[str]] = {}
         reviewed = set(map(episode_in, read_reviews(self._home)))  # Damage is told at once.
         for uuid in reviewed.intersection(chosen):
@@ -98,8 +101,10 @@ class Session:
         """Also gives the clip's view if the panel or the stage, which shows `on_stage`, needs a new one."""
         for change in request.changes:
             self._require_sound(change)
-        if request.changes:
-            save_reviews(self._home, request.changes)
+        with self._lock:
+            if new := [change for change in request.changes if change.id not in self._saved]:
+                save_reviews(self._home, new)
+                self._saved.update(change.id for change in new if change.id)
         reviews = read_reviews(self._home)
         with self._lock:
             fetch = self._steer_fetch(request)
