@@ -111,7 +111,7 @@ def test_status_has_one_line_for_all_shards_that_are_only_catalogued(world):
         == [line for line in lines if f"(evicted): {S0} to {S1}." in line]
         != []
     )
-    assert not any(S0 in line or S1 in line for line in lines)
+    assert not any(S0 in line or S1 in line for line in lines if not line.startswith(("Only catalogued", "Wanted")))
 
 
 def test_the_scoring_loop_needs_no_shell(world):

@@ -44,6 +44,9 @@ def test_a_recipe_is_priced_then_saved_and_built_and_its_pane_describes_it(world
     assert len(tar_keys(folder / "alpha")) == 2
     assert not launch(shown, "build_subsets", {"recipe": {"fnd": "true"}, "dry_run": True}, "alpha")[0].success
     assert shown.mirror().statuses("subsets") == {"alpha": GREEN} and len(shown.made("subsets")) == 2
+    assert not launch(shown, "build_subsets", {"recipe": {"fnd": "true"}}, "bad")[0].success
+    assert shown.mirror().check("subsets", "subset_is_complete") == {"alpha": "SUCCEEDED"}
+    shown.instance.delete_dynamic_partition("subsets", "bad")
 
     (folder / "alpha.yaml").unlink()
     assert shown.mirror().statuses("subsets") == {}

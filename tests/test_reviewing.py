@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.services import browser, delayed, free_port
+from tests.shortcuts import save_review
 from tests.test_viewer import press, ready, scene_of, viewer
 from tests.world import HOSTILE, PLAIN, wait_until
 
@@ -79,6 +80,11 @@ def test_the_last_verdict_is_named_and_has_undo_and_its_own_note(reviewing, buil
     keys.press("Enter"), page.reload(), ready(page, CLIPS[1]), keys.press("u"), ready(page, CLIPS[0])
     assert saved(page, built) == {} and page.locator("#undo").is_disabled()
 
+    keys.press("k"), ready(page, CLIPS[1]), keys.press("k"), ready(page, CLIPS[2]), saved(page, built)
+    save_review(built.project().home, CLIPS[0], "review", "reject")  # Somebody else disagrees.
+    keys.press("u"), ready(page, CLIPS[1]), keys.press("u"), ready(page, CLIPS[0])
+    assert saved(page, built) == {CLIPS[0]: "reject"}
+
 
 def test_a_search_by_episode_keeps_its_counts_and_place_and_one_key_rejects_an_episode(page, built):
     search = ["--where", "SELECT episode_uuid FROM inventory WHERE shard_id = 'shard-000000' ORDER BY 1"]
@@ -94,6 +100,8 @@ def test_a_search_by_episode_keeps_its_counts_and_place_and_one_key_rejects_an_e
         page.goto(url), ready(page, HOSTILE.clip_ids[1])
         assert page.locator("option").all_inner_texts() == ["all (6)", "unreviewed (1)", "kept (0)", "rejected (5)"]
         page.get_by_label("Show").select_option("rejected"), ready(page, CLIPS[0])
+    with viewer("0", port=urlsplit(url).port):
+        expect(page.get_by_label("Show")).to_have_value("all")
 
 
 def test_an_open_menu_keeps_its_keys_and_gives_them_back(reviewing, built):
@@ -106,10 +114,9 @@ def test_an_open_menu_keeps_its_keys_and_gives_them_back(reviewing, built):
     keys.press("k"), ready(page, CLIPS[1])
 
     page.get_by_label("Show").focus(), keys.press("e"), keys.press("Escape"), keys.press("k"), ready(page, CLIPS[2])
-    page.get_by_label("Show").focus(), keys.press("u")
-    expect(page.get_by_label("Show")).to_have_value("unreviewed")
+    page.get_by_label("Show").select_option("unreviewed"), ready(page, CLIPS[2])
     keys.press("k"), ready(page, CLIPS[3])
-    page.get_by_label("Show").focus(), keys.press("r")
+    page.get_by_label("Show").focus(), keys.press("ArrowDown"), ready(page, CLIPS[0]), keys.press("r")
     expect(page.get_by_role("alert")).to_have_text("No clip is rejected.")
     assert saved(page, built) == dict.fromkeys(CLIPS[:3], "keep")
 

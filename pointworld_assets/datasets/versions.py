@@ -44,7 +44,9 @@ class Versions:
     def store(self, folder: Folder, reading: Reading, shard_ids: Iterable[str]) -> None:
         """It adds what only the write has brought: the instructions, and the shards that it took clips from."""
         tables = self._editions(reading.sql) | reading.tables
-        shards = self._of_shards(shard_ids, reading) | reading.shards
+        # Choosing again would take nothing from a shard that is blocked by now, so its present version serves.
+        blocked = (one for one in reading.shards if one in self._project.entries and self._shard(one).verdict.blocked)
+        shards = self._of_shards(shard_ids, reading) | reading.shards | self._of_shards(blocked, reading)
         store_reading(folder, reading.model_copy(update={"tables": tables, "shards": shards}))
 
     def of_folders(self, addresses: Collection[str]) -> dict[str, Source]:

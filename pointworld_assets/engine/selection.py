@@ -154,6 +154,11 @@ def wanted_shards(project: Project) -> set[str]:
     return set(project.manifest.entries) if abilities_of(project.settings.source).own_copy else set()
 
 
+def wanted_by_default(project: Project) -> set[str]:
+    """Those that are wanted only since no list is saved yet."""
+    return set() if (project.home.root / WANTED).exists() else wanted_shards(project)
+
+
 def describe_wanted(project: Project, spell: Callable[[Iterable[str]], str] = name_ranges) -> str:
     try:
         return spell(wanted_shards(project) & project.entries.keys())
@@ -178,7 +183,7 @@ def change_wanted(project: Project, shard_ids: list[str], wanted: bool) -> str:
     shards = [Shard(project, shard_id) for shard_id in shard_ids]
     for shard in shards:
         note_asked_back(project.home, shard.id, wanted and RESTORE in shard.todo)
-    before = wanted_shards(project) if wanted and not (project.home.root / WANTED).exists() else set()
+    before = wanted_by_default(project) if wanted else set()
     now = save_wanted(project, shard_ids, wanted)
     said = f"{len(now)} shards are now wanted: {spell_ranges(now)}."
     if wanted and (blocked := [shard.id for shard in shards if shard.evicted and shard.held_by_gate]):

@@ -39,7 +39,7 @@ from pointworld_assets.transfer.sources import has_settled
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Store
-from pointworld_assets.workspace.text import for_terminal, some_of
+from pointworld_assets.workspace.text import counted, for_terminal, some_of
 
 _RETRY_SECONDS = 3600
 _UNFIT_FOR_KEYS = re.compile(r"[,%|\[\]\x00-\x1f\udc80-\udcff]|\.(?=\.\.)")
@@ -148,7 +148,8 @@ def _log_plan(context: dg.AssetExecutionContext, plan: Plan) -> None:
         if (shard_ids := plan.downloads & plan.project.entries.keys())
         else []
     )
-    for line in (plan.summary, *downloads, *plan.notes, *plan.shortfalls):
+    matched = f"It draws on {counted(sum(price.episodes for price in plan.prices), 'episode')}."
+    for line in (plan.summary, matched, *downloads, *plan.notes, *plan.shortfalls):
         context.log.info(for_terminal(line))
 
 

@@ -26,13 +26,13 @@ class MirroredChecks:
     def are_in_line(self, key: dg.AssetKey, state: DiskState) -> bool:
         shown = self._shown[key, state.partition]
         if any(one.latest_execution_status == _Status.PLANNED for one in shown):
-            return not (state.is_withheld or state.findings())
+            return False
         return all(one.is_current for one in shown) or not state.findings()
 
     def bring_in_line(self, key: dg.AssetKey, state: DiskState, was_found: bool) -> None:
         """`was_found` says that it has just been reported as materialized, which clears its results."""
-        if state.is_withheld:  # A check that the gate stopped before it ran would show as failed.
-            self._forget(key, state.partition, execution_status=_Status.PLANNED.value)
+        # A check that never ran, since the gate or an error stopped its run, would show as failed.
+        self._forget(key, state.partition, execution_status=_Status.PLANNED.value)
         shown = self._shown[key, state.partition]
         results = {one.check_key.name: one.latest_execution_status for one in shown if one.is_current}
         for finding in state.findings():

@@ -51,8 +51,6 @@ class DiskState:
     """What can change while the version does not. By default it is the reason for its state."""
     is_quiet: bool = False
     """If it was never materialized, it stays missing and gets no note."""
-    is_withheld: bool = False
-    """It is behind a gate that has blocked its shard."""
     run_id: str | None = None
     """The run that brought it into this state."""
     is_busy: Callable[[], bool] = bool
@@ -101,8 +99,7 @@ def _of_step(mount: Mount, status: Status, step: Step[Any]) -> DiskState:
         cause = "Nothing is broken: `evict`, KEEP=tables or a subset asked for that."
         state = state._replace(reason=f"{state.reason}.{way_back} {cause}")
     shown = DiskState(step.name, shard.id, state, is_busy=partial(shard.home.is_locked, shard.id))
-    shown.is_withheld = state.state == "blocked" and step.name != GATE
-    shown.is_quiet = shown.is_withheld or state.state in ("missing", "evicted")
+    shown.is_quiet = state.state in ("missing", "evicted") or (state.state == "blocked" and step.name != GATE)
     shown.metadata = partial(neighbours, mount, step.name, shard.id)
     if not (receipt := shard.receipts.get(GATE if state.state == "blocked" else step.name)):
         return shown

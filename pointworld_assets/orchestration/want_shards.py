@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from pointworld_assets.engine.selection import Selection, change_wanted, name_ranges
+from pointworld_assets.engine.selection import Selection, change_wanted, name_ranges, wanted_by_default
 from pointworld_assets.fetching.prices import Rank, describe_plan, plan_notes, plan_rows
 from pointworld_assets.orchestration.mount import Mount, plain_failures
 from pointworld_assets.workspace.errors import UsageError
@@ -36,13 +36,14 @@ def want_shards_job(mount: Mount) -> dg.JobDefinition:
             if not (selection or config["top"]):
                 raise UsageError("Say which shards in the launchpad: shards, labs, episodes, find, top or all.")
             rows = plan_rows(project, selection, config["rank"], config["top"])
-            outcome = (
-                "This was a dry run, so nothing has changed."
-                if config["dry_run"]
-                else change_wanted(project, [row["shard_id"] for row in rows], wanted=not config["forget"])
-            )
-        chosen = name_ranges(row["shard_id"] for row in rows)
-        for line in (f"Chosen: {chosen}. {describe_plan(rows)} {outcome}", *plan_notes(project, rows)):
+            shard_ids, wanted = [row["shard_id"] for row in rows], not config["forget"]
+            if config["dry_run"]:
+                outcome = "This was a dry run, so nothing has changed."
+                if wanted and (dropped := wanted_by_default(project) - set(shard_ids)):
+                    outcome += f" The other {len(dropped)} are wanted while no list is saved, and would not be then."
+            else:
+                outcome = change_wanted(project, shard_ids, wanted)
+        for line in (f"Chosen: {name_ranges(shard_ids)}. {describe_plan(rows)} {outcome}", *plan_notes(project, rows)):
             context.log.info(for_terminal(line))
 
     @dg.job(
@@ -63,7 +64,7 @@ def _refuse_doubtful_numbers(given: object) -> None:
         if isinstance(one, int) and one >= _OCTAL_TEN:
             raise UsageError(
                 f"shards has the number {one}, which is also how YAML reads {one:06o}. "
-                f'Put it in quotation marks, or write its name: "{one}" or shard-{one:06d}.'
+                f'Put the one that you mean in quotation marks: "{one}" or "{one:06o}".'
             )
 
 

@@ -42,7 +42,7 @@ class Edit(Model):
     column: Literal["review", "note"]
     value: str | None
     replaces: str | None = None
-    """The note as its writer last had it. What somebody else has written since then stays."""
+    """The value as its writer last had it. What somebody else has written since then stays."""
 
 
 def save_reviews(home: Home, edits: Iterable[Edit]) -> None:
@@ -56,6 +56,8 @@ def save_reviews(home: Home, edits: Iterable[Edit]) -> None:
             row = rows.pop(edit.clip, {"clip_id": edit.clip, "review": None, "note": None})
             if edit.column == "note" and edit.replaces is not None:
                 value = _merged(row["note"] or "", as_text(edit.replaces), value)
+            elif edit.replaces not in (None, row["review"]):
+                value = row["review"]
             row[edit.column] = value or None
             if row["review"] or row["note"]:
                 rows[edit.clip] = row

@@ -7,6 +7,7 @@ const LOOK_MS = 300; // Nobody has seen a clip that has been drawn for less than
 const AFTERTHOUGHT_MS = 1000; // A note that is begun so soon after a verdict is about that verdict's clip.
 const MENUS = "select, [data-expanded], [aria-expanded=true]"; // Ours while it has the focus, and the scene's while open.
 const MOVED = "The viewer has a new address. Open the one that it printed in this tab, which keeps your reviews.";
+const MOST_UNDOS = 100;
 const element = (id) => document.getElementById(id);
 const kept = JSON.parse(sessionStorage.getItem("viewer") ?? "{}");
 
@@ -14,9 +15,11 @@ let outbox = kept.outbox ?? [];
 let sent = outbox.length; // So many changes may have reached the server, and so must stay as they are.
 let shown = null;
 let move = null; // A step from the clip on screen, or a place to go to.
-let last = kept.last ?? null; // The last verdict: its clip, its words, the reviews that it replaced, and its time.
+let verdicts = kept.verdicts ?? []; // Each has its clip, value, words and time, and the reviews that it replaced.
+let search = kept.search;
 let drawn = null; // The clip whose points are in the picture, and since when.
 let hint = "";
+let isMenuKeyDown = false;
 let fetchOrder = null;
 let stage = null;
 let loadedAfter = null; // The stage that the page had when it last began to load the scene.
@@ -24,9 +27,11 @@ let problem = "";
 let wake = () => {};
 let isDue = false;
 
+const last = () => verdicts.at(-1);
+
 function keep() {
   const at = shown?.clip ?? kept.at;
-  sessionStorage.setItem("viewer", JSON.stringify({ outbox, at, last, filter: element("filter").value }));
+  sessionStorage.setItem("viewer", JSON.stringify({ outbox, at, verdicts, search, filter: element("filter").value }));
 }
 
 function send() {
@@ -34,12 +39,6 @@ function send() {
   keep();
   draw();
   wake();
-}
-
-function setReviews(reviews) {
-  for (const [clip, value] of Object.entries(reviews)) {
-    post({ clip, column: "review", value });
-  }
 }
 
 function post(change) {
@@ -54,7 +53,7 @@ function apply({ clip, column, value }) {
 
 function judge(value, wholeEpisode = false) {
   if (element("reject").disabled) {
-    const cause = element("veil").hidden && !drawn ? "there is nothing to draw" : "the clip was not drawn yet";
+    const cause = shown?.panel.is_empty && !move ? "there is nothing to draw" : "the clip was not drawn yet";
     hint = shown?.cannot_review ? "" : `That did not count, since ${cause}.`;
     draw();
     return;
@@ -62,29 +61,25 @@ function judge(value, wholeEpisode = false) {
   const clips = wholeEpisode ? Object.keys(shown.episode) : [shown.clip];
   const replaced = Object.fromEntries(clips.map((clip) => [clip, shown.episode[clip]]));
   const verdict = value === "keep" ? "Kept" : "Rejected";
-  const isRepeated = move && last?.clip === shown.clip;
-  last = {
-    clip: shown.clip,
-    words: wholeEpisode ? `${verdict} all ${clips.length} clips of the episode of` : verdict,
-    replaced: { ...replaced, ...(isRepeated ? last.replaced : {}) },
-    time: Date.now(),
-  };
-  setReviews(Object.fromEntries(clips.map((clip) => [clip, value])));
-  go(move?.step && !wholeEpisode ? move : { step: 1, leaves_episode: wholeEpisode });
+  const words = clips.length > 1 ? `${verdict} all ${clips.length} clips of the episode of` : verdict;
+  verdicts = [...verdicts, { clip: shown.clip, value, words, replaced, time: Date.now() }].slice(-MOST_UNDOS);
+  for (const clip of clips) post({ clip, column: "review", value });
+  go({ step: 1, leaves_episode: wholeEpisode });
 }
 
 function clear() {
-  setReviews({ [shown.clip]: null });
-  if (last?.clip === shown.clip) last = null;
+  post({ clip: shown.clip, column: "review", value: null });
   send();
 }
 
+// The server leaves a verdict that somebody has changed since.
 function undo() {
-  if (!shown || !last) return;
-  const { clip, replaced } = last;
-  last = null;
-  setReviews(replaced);
-  go({ goto: clip });
+  if (!shown || !last()) return;
+  const undone = verdicts.pop();
+  for (const [clip, value] of Object.entries(undone.replaced)) {
+    post({ clip, column: "review", value, replaces: undone.value });
+  }
+  go({ goto: undone.clip });
 }
 
 // A field keeps its own text while it has the focus, so that two people who type in one note each change their own.
@@ -103,7 +98,7 @@ function fill(field, clip) {
 }
 
 function beginNote() {
-  const isAfterthought = last && (Date.now() - last.time < AFTERTHOUGHT_MS || !element("veil").hidden || move);
+  const isAfterthought = last() && (Date.now() - last().time < AFTERTHOUGHT_MS || !element("veil").hidden || move);
   element(isAfterthought ? "last-note" : "note").focus();
 }
 
@@ -132,14 +127,14 @@ function draw() {
   document.title = `${shown.number} of ${shown.counts.all} - pointworld-assets`;
   for (const id of ["clear", "note"]) element(id).disabled = Boolean(shown.cannot_review);
   for (const id of ["keep", "reject"]) element(id).setAttribute("aria-pressed", review === id);
-  element("last").textContent = last ? `${last.words} ${last.clip}` : "No verdict yet.";
-  for (const id of ["undo", "last-note"]) element(id).disabled = !last;
+  element("last").textContent = last() ? `${last().words} ${last().clip}` : "No verdict to undo.";
+  for (const id of ["undo", "last-note"]) element(id).disabled = !last();
   for (const option of element("filter").options) {
     const label = `${option.value} (${shown.counts[option.value]})`;
     if (option.text !== label) option.text = label;
   }
   fill(element("note"), shown.clip);
-  fill(element("last-note"), last?.clip);
+  fill(element("last-note"), last()?.clip);
   element("fetch").hidden = !shown.panel.can_fetch || Boolean(shown.fetch?.running);
   element("fetching").hidden = !shown.fetch;
   element("fetch-running").hidden = !shown.fetch?.running;
@@ -155,6 +150,12 @@ function show(answer, hasMoved) {
     element("facts").innerHTML = answer.panel.facts;
   }
   if (answer.clip !== shown?.clip) element("note").blur();
+  else if (answer.panel) hint = "";
+  if (answer.search !== search) {
+    search = answer.search;
+    verdicts = [];
+    element("filter").value = "all";
+  }
   shown = { ...answer, panel: answer.panel ?? shown.panel, notice: hasMoved || !shown ? answer.notice : shown.notice };
   outbox.forEach(apply);
 }
@@ -163,7 +164,7 @@ async function exchange() {
   const [asked, order] = [move, fetchOrder];
   sent = outbox.length;
   const request = { changes: outbox, at: shown?.clip ?? kept.at, seen: shown?.drawing, stage, ...asked };
-  const body = JSON.stringify({ ...request, filter: element("filter").value, reviewed: last?.clip, fetch: order });
+  const body = JSON.stringify({ ...request, filter: element("filter").value, reviewed: last()?.clip, fetch: order });
   const response = await fetch("answer", { method: "POST", body, signal: AbortSignal.timeout(60_000) });
   const answer = response.status === 403 ? { error: MOVED } : await response.json();
   problem = answer.error ?? "";
@@ -187,7 +188,7 @@ async function converse() {
     try {
       await exchange();
     } catch {
-      problem = "The viewer does not answer. This page keeps your reviews, and saves them once it is back.";
+      problem = "The viewer does not answer. This page keeps your reviews, and goes on once it is back.";
       loadedAfter = undefined; // The scene may have failed to load too.
     }
     keep();
@@ -209,7 +210,7 @@ function watchStage() {
   element("veil").hidden = isShown;
   if (!isShown || !("hasPoints" in label)) drawn = null;
   else if (drawn?.clip !== label.clip) drawn = { clip: label.clip, since: Date.now() };
-  const isSeen = drawn && Date.now() - drawn.since >= LOOK_MS;
+  const isSeen = drawn && !move && Date.now() - drawn.since >= LOOK_MS;
   for (const id of Object.keys(VERDICTS)) element(id).disabled = !isSeen || Boolean(shown.cannot_review);
   frame.contentDocument && frame.contentWindow.addEventListener("keydown", onKey, true);
   if (label && label.stage !== stage) {
@@ -277,15 +278,21 @@ element("fetch").onclick = () => orderFetch("start");
 element("cancel").onclick = () => orderFetch("cancel");
 element("note").oninput = (event) => note(event.target, shown.clip);
 element("note").onfocus = () => go(null); // The page must not turn in the middle of a word.
-element("last-note").oninput = (event) => note(event.target, last.clip);
+element("last-note").oninput = (event) => note(event.target, last().clip);
 element("filter").onchange = (event) => {
-  event.target.blur();
+  if (!isMenuKeyDown) event.target.blur();
   go(event.target.value === "all" ? null : { goto: "" });
 };
 // A menu gives the keys back when it closes, also if nothing new was chosen.
 const isOpen = (menu) => !CSS.supports("selector(:open)") || menu.matches(":open");
 element("filter").onclick = (event) => isOpen(event.currentTarget) || event.currentTarget.blur();
-element("filter").onkeyup = (event) => event.key === "Escape" && event.target.blur();
+// Whoever works the closed menu by keyboard keeps it, until Escape or Enter.
+element("filter").onkeydown = (event) => (isMenuKeyDown = event.key !== "Tab");
+element("filter").onblur = () => (isMenuKeyDown = false);
+element("filter").onkeyup = (event) => {
+  isMenuKeyDown = false;
+  if (event.key === "Escape" || (event.key === "Enter" && !isOpen(event.target))) event.target.blur();
+};
 // Space or Enter would press a button that kept the focus of a click.
 window.addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
 window.addEventListener("keydown", onKey, true);

@@ -118,6 +118,7 @@ class Session:
                 self._home.save_record(_SCOPE, self._place_name, _Place(clip=clip_id))
         answer = {
             "home": for_terminal(self._home.root),
+            "search": self._place_name,
             "clip": clip_id,
             "number": place + 1,
             "counts": {"all": count, **{state: counts[state] for state in _STATES.values()}},
@@ -127,7 +128,13 @@ class Session:
             "cannot_review": self._why_no_review(clip_id),
             "fetch": fetch and {"message": fetch.message, "share": fetch.share, "running": fetch.is_running},
             "drawing": drawing,
-            "panel": view and {"banners": panel.banners(view), "facts": panel.facts(view), "can_fetch": view.can_fetch},
+            "panel": view
+            and {
+                "banners": panel.banners(view),
+                "facts": panel.facts(view),
+                "can_fetch": view.can_fetch,
+                "is_empty": not view.fields,
+            },
         }
         return answer, view
 
