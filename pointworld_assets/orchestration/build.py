@@ -8,7 +8,8 @@ from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.engine.project import Project
 from pointworld_assets.orchestration.assets import home_asset, problems_check, shard_asset, snapshots_asset, table_asset
 from pointworld_assets.orchestration.automation import Automation, sensor, sensor_of, skip
-from pointworld_assets.orchestration.folder_assets import folder_asset, folder_tick
+from pointworld_assets.orchestration.folder_assets import folder_asset
+from pointworld_assets.orchestration.folder_sensors import folder_tick
 from pointworld_assets.orchestration.mirror import MIRROR, Mirror
 from pointworld_assets.orchestration.mount import SHARDS, Mount
 from pointworld_assets.orchestration.resource import resource_of

@@ -1,11 +1,8 @@
-"""Subsets and mixtures: their assets, and the sensors that build what files in the home define."""
+"""The assets of subsets and mixtures, whose launchpads take a recipe."""
 
-import json
-import math
 import re
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
@@ -13,7 +10,6 @@ import dagster as dg
 from pointworld_assets.clips.folder import MIXTURES, SUBSETS
 from pointworld_assets.clips.stored import EXPORT
 from pointworld_assets.datasets.subset import Subset
-from pointworld_assets.datasets.versions import Versions
 from pointworld_assets.datasets.written import (
     COMPLETE,
     FolderState,
@@ -30,18 +26,13 @@ from pointworld_assets.engine.step import Asset, Finding
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.folder_states import command_to_choose_again, named_folders
 from pointworld_assets.mixtures.drawing import Mixture
-from pointworld_assets.orchestration.automation import Tick, skip
-from pointworld_assets.orchestration.instance import PARTITION_TAG, unfinished_runs
 from pointworld_assets.orchestration.metadata import Metadata, as_metadata, check_result, overall_result
-from pointworld_assets.orchestration.mount import SHARDS, Mount, plain_failures
+from pointworld_assets.orchestration.mount import Mount, plain_failures
 from pointworld_assets.tables.schemas import FOLDER_CLIPS
-from pointworld_assets.transfer.sources import has_settled
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
-from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.home import Store
-from pointworld_assets.workspace.text import counted, for_terminal, some_of
+from pointworld_assets.workspace.text import counted, for_terminal
 
-_RETRY_SECONDS = 3600
 _UNFIT_FOR_KEYS = re.compile(r"[,%|\[\]\x00-\x1f\udc80-\udcff]|\.(?=\.\.)")
 _READS = {SUBSETS: ["catalog", "shard", "alignment", "clips"], MIXTURES: ["catalog", "clips", SUBSETS]}
 _DESCRIPTIONS = {
@@ -143,74 +134,12 @@ def _definition_to_build(context: dg.AssetExecutionContext, project: Project, ki
 
 
 def _log_plan(context: dg.AssetExecutionContext, plan: Plan) -> None:
-    downloads = (
-        [f"It would fetch {name_ranges(shard_ids)}."]
-        if (shard_ids := plan.downloads & plan.project.entries.keys())
-        else []
-    )
-    matched = f"It draws on {counted(sum(price.episodes for price in plan.prices), 'episode')}."
-    for line in (plan.summary, matched, *downloads, *plan.notes, *plan.shortfalls):
+    episodes = sum(price.episodes for price in plan.prices)
+    lines = [plan.summary, f"It draws on {counted(episodes, 'episode')}."]
+    if shard_ids := plan.downloads & plan.project.entries.keys():
+        lines.append(f"It would fetch {name_ranges(shard_ids)}.")
+    for line in (*lines, *plan.notes, *plan.shortfalls):
         context.log.info(for_terminal(line))
-
-
-def folder_tick(mount: Mount, kind: str) -> Tick:
-    def tick(context: dg.SensorEvaluationContext, project: Project) -> dg.SensorResult:
-        runs = unfinished_runs(context.instance, project.home)
-        under_way = {run.tags.get(PARTITION_TAG) for run in runs if run.job_name == mount.name(f"build_{kind}")}
-        busy = sorted({run.tags.get(PARTITION_TAG, "") for run in runs if run.job_name == mount.name(SHARDS)})
-        definitions, notes = survey_definitions(project, kind)
-        before, launched, keys = json.loads(context.cursor or "{}"), {}, []
-        for definition in definitions:
-            key = partition_of(definition.name)
-            last = launched[key] = _Launch(*before.get(key, (None, None, 0)))
-            if definition.is_built:
-                continue
-            again, at_once = definition.launch_key == last.key, definition.was_cut_short and not last.again
-            retry_in = 0 if at_once else last.time + _RETRY_SECONDS - time.time()
-            if key in under_way or definition.is_being_built:
-                notes.append(f"{definition.path.name} is being built.")
-            elif wait := _why_wait(definition, last, busy, retry_in):
-                notes.append(f"{definition.path.name} {wait}.")
-            else:
-                launched[key] = _Launch(definition.digest, definition.launch_key, time.time(), again)
-                keys.append(key)
-        if not keys:
-            return skip(" ".join(notes) or f"Nothing in {kind}/ is new or changed.")
-        for note in notes:
-            context.log.info(for_terminal(note))
-        # Ahead of queued shards: it is small, and somebody is waiting for it.
-        tags = {"dagster/priority": "1"}
-        requests = [dg.RunRequest(digest_value([key, time.time()]), tags=tags, partition_key=key) for key in keys]
-        new = mount.new_partitions(context.instance, kind, keys)
-        return dg.SensorResult(requests, cursor=json.dumps(launched), dynamic_partitions_requests=new)
-
-    tick.__name__ = f"{kind}_sensor"
-    tick.__doc__ = f"Builds each file in the home's {kind}/ folder, and again when it or the catalog changes."
-    return tick
-
-
-class _Launch(NamedTuple):
-    digest: str | None
-    key: str | None
-    time: float
-    again: bool = False
-
-
-def _why_wait(definition: Definition, last: _Launch, busy: list[str], retry_in: float) -> str | None:
-    if not has_settled(definition.path):
-        return "is still being written"
-    if outdated := definition.why_values_outdated(Versions(definition.project)):
-        return f"waits for current values. {outdated.rstrip('.')}"
-    if definition.launch_key == last.key and retry_in > 0:
-        return (
-            "is not whole: its build failed or was cancelled, or its folder was deleted. It is tried again in "
-            f"{math.ceil(retry_in / 60)} minutes, or when the file changes; or materialize it now"
-        )
-    if busy and definition.digest == last.digest and definition.whole:  # Not once for each shard that lands.
-        return f"is built again once {some_of(busy)} have ended"
-    if busy and definition.reads_catalog and (lack := definition.missing_input()):
-        return f"waits for {some_of(busy)}: {lack.rstrip('.')}"
-    return None
 
 
 def _definition(project: Project, kind: str, key: str) -> Definition:
