@@ -180,7 +180,7 @@ def test_a_killed_subset_resumes(world, hub):
 def test_h5_output_holds_only_the_chosen_clips(world, template):
     subset(world, CHOSEN, "--format", "h5")
     assert len(list(Path("out").glob("*_flows.h5"))) == 3
-    with h5py.File(f"out/{PLAIN.uuid}_flows.h5") as file, h5py.File(template.flows(PLAIN)) as original:
+    with h5py.File(f"out/{PLAIN.uuid}_flows.h5") as file, h5py.File(template.flows(PLAIN), locking=False) as original:
         assert (list(file), list(file["has_gripper_movement"].attrs)) == (["5:16", "has_gripper_movement"], ["5:16"])
         assert dict(file.attrs) == dict(original.attrs)
         for name in ("joint_torques", "camera_20000002_ext/scene_flows"):
