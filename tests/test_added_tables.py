@@ -12,8 +12,8 @@ import pytest
 from pointworld_assets import Dataset
 from pointworld_assets.tables.parquet import encode_table
 from pointworld_assets.tables.user_table import store_table
+from tests.shown import Shown
 from tests.test_automation import settle
-from tests.test_mirror import Shown
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S1, flip_byte, tar_keys
 
 A, B, C = PLAIN.clip_ids[:3]

@@ -19,8 +19,8 @@ from pointworld_assets.workspace.files import tree_size
 from tests.folders import numbered_folder
 from tests.s3 import KEY, SECRET
 from tests.services import running
+from tests.shown import GREEN, Shown
 from tests.test_automation import Daemon
-from tests.test_mirror import GREEN, Shown
 from tests.test_subsets import data
 from tests.world import COMMAND, EXPORTED, PLAIN, S0, S1, S2, SETTLED, SHORT, flip_byte, tree
 

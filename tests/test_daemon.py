@@ -17,8 +17,8 @@ from pointworld_assets.engine.status import survey
 from pointworld_assets.orchestration.instance import open_instance
 from pointworld_assets.workspace.home import Home
 from tests.services import served
+from tests.shown import measure
 from tests.test_automation import settle
-from tests.test_mirror import measure
 from tests.world import ASSETS, COMMAND, EXPORTED, JITTERY, PLAIN, S0, S1, S2, SETTLED, tar_keys, wait_until
 
 pytestmark = pytest.mark.slow

@@ -14,9 +14,9 @@ from pointworld_assets import Dataset
 from pointworld_assets.clips.folder import Folder
 from pointworld_assets.clips.reading import stored_reading
 from tests.shortcuts import save_review
+from tests.shown import GREEN, GREY, Shown, measure
 from tests.test_any_order import attempt, limits
 from tests.test_automation import settle
-from tests.test_mirror import GREEN, GREY, Shown, measure
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, SHARDS, SHORT, invoke, tar_keys
 
 EARLY, LATE = "float(clip.start == 0)", "float(clip.start > 0)"

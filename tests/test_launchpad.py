@@ -7,9 +7,9 @@ import pytest
 
 from pointworld_assets import PointWorldResource, build_definitions
 from pointworld_assets.engine.selection import wanted_shards
+from tests.shown import GREEN, GREY, Shown, measure
 from tests.test_assets import WHOLE, Dagster, failure, materialized
 from tests.test_automation import settle
-from tests.test_mirror import GREEN, GREY, Shown, measure
 from tests.world import HOSTILE, JITTERY, PLAIN, S0, S1, S2, tar_keys
 
 ALPHA = {"find": "lab = 'Alpha'", "test": "none"}

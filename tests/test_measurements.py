@@ -13,8 +13,8 @@ from pointworld_assets.droid.ids import clip_order
 from pointworld_assets.steps import STEPS
 from pointworld_assets.steps.catalog import roll_up
 from pointworld_assets.tables.user_table import UserTable, require_no_clash
+from tests.shown import GREEN, GREY, Shown
 from tests.test_automation import Daemon, settle
-from tests.test_mirror import GREEN, GREY, Shown
 from tests.world import COMMAND, EXPORTED, HOSTILE, JITTERY, PLAIN, S0, S1, S2, SETTLED, SHORT, python, tar_keys, tree
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -18,8 +18,8 @@ from pointworld_assets.training.index import TarIndex
 from pointworld_assets.transfer.buckets import place_at
 from tests.processes import killed
 from tests.shortcuts import save_review
+from tests.shown import GREEN, RED, Shown
 from tests.test_keeping import remove_packages, retired
-from tests.test_mirror import GREEN, RED, Shown
 from tests.test_route import MANY
 from tests.test_subsets import data, subset
 from tests.world import (

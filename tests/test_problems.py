@@ -5,7 +5,7 @@ import os
 import pytest
 
 from pointworld_assets.steps.catalog import roll_up
-from tests.test_mirror import Shown
+from tests.shown import Shown
 from tests.world import EXPORTED, S0, S1, S2, invoke
 
 SENSORS = ("release", "shard", "catalog", "subsets", "mixtures")
