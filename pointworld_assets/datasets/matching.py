@@ -148,7 +148,6 @@ def _search_catalog(tables: Tables, request: Request, among: sql.Candidates | No
 def _exclude(tables: Tables, request: Request, exclusion: IdList) -> None:
     shard_ids = {entry for entry in exclusion.ids if re.fullmatch(SHARD, entry)}
     ids = [entry for entry in exclusion.ids if entry not in shard_ids]
-    request.excluded_shards |= shard_ids
     request.excluded |= set(ids)
     kept = [entry for entry in request.entries if not request.excludes(entry)]
     name = Path(exclusion.name).name

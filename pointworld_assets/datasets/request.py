@@ -29,8 +29,6 @@ class Request:
     """By entry or episode, the value in the balanced column, if that is known before any download."""
     condition: Condition | None = None
     excluded: set[str] = field(default_factory=set)
-    excluded_shards: set[str] = field(default_factory=set)
-    """Their entries stay in `entries`, so that a quota ranks the other shards as it did."""
     gaps: dict[str, int] = field(default_factory=dict)
     """How many clips have no value in the user's tables that it was chosen by."""
     taken_out: Counter[str] = field(default_factory=Counter)
@@ -49,6 +47,11 @@ class Request:
     @cached_property
     def quota(self) -> Quota:
         return self.recipe.quota
+
+    @cached_property
+    def excluded_shards(self) -> set[str]:
+        """Their entries stay in `entries`, so that a quota ranks the other shards as it did."""
+        return self.recipe.excluded_shards
 
     @cached_property
     def _names(self) -> set[str]:

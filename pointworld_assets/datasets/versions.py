@@ -65,9 +65,8 @@ class Versions:
         if tables := [name for name, edition in editions.items() if then.tables.get(name, edition) != edition]:
             outdated = self.why_outdated(then.sql, among=then.shards) if then.searched_catalog else None
             return f"Since it was chosen, the table {' and '.join(tables)} has changed. {outdated or ''}".strip()
-        if project.pinned and (
-            then.episodes not in (None, self._episodes) or then.shards.keys() - project.entries.keys()
-        ):
+        has_other_episodes = then.episodes and then.episodes != self._episodes
+        if project.pinned and (has_other_episodes or then.shards.keys() - project.entries.keys()):
             return "Since it was chosen, the release has gained or lost episodes."
         now = self._of_shards(then.shards, then) if editions.keys() >= then.tables.keys() else {}
         if changed := [shard_id for shard_id, version in now.items() if then.shards[shard_id] != version]:

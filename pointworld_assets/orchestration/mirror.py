@@ -20,7 +20,7 @@ from pointworld_assets.orchestration.folder_assets import partition_of
 from pointworld_assets.orchestration.metadata import STATE
 from pointworld_assets.orchestration.mirrored_checks import MirroredChecks
 from pointworld_assets.orchestration.mount import SHARDS, Mount
-from pointworld_assets.orchestration.on_disk import DELETED, DiskState, of_no_folder, of_problems, of_project
+from pointworld_assets.orchestration.on_disk import DiskState, of_no_folder, of_problems, of_project
 from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_value
@@ -55,11 +55,11 @@ class Mirror:
         """Without a project, it only says why there is none. It stops after a while, so that a tick ends in time."""
         deadline, tables = time.monotonic() + _MOST_SECONDS, (own.name for own in self._mount.tables)
         # Dagster first and the disk after it, so that work which ends in between is not taken for undone.
-        shown = {asset: {None: self._shown_whole(asset)} for asset in (*HOME_STEPS, SNAPSHOTS, *tables)}
+        whole = {asset: self._shown_whole(asset) for asset in (*HOME_STEPS, SNAPSHOTS, *tables)}
         by_partition = self._match_partitions(project) if project else {}
         states = of_project(self._mount, project, by_partition) if project else [of_problems(self._mount)]
         for state in states:
-            seen = by_partition[state.asset][state.partition] if state.partition else shown[state.asset][None]
+            seen = by_partition[state.asset][state.partition] if state.partition else whole[state.asset]
             if seen.colour == AssetPartitionStatus.IN_PROGRESS or self._is_in_line(state, seen):
                 continue
             if time.monotonic() < deadline and not state.is_busy():
@@ -90,7 +90,7 @@ class Mirror:
 
     def _bring_in_line(self, state: DiskState, seen: _Shown) -> None:
         key, report = self._mount.key(state.asset), self._instance.report_runless_asset_event
-        if state.state == DELETED and not state.partition and seen.version:  # That is the only grey that it can have.
+        if state.was_deleted and seen.version:  # That is the only grey that it can have.
             self._instance.wipe_assets([key])
             seen = _Shown()
         colour, note = self._colour(state, seen), self._note(state, seen)

@@ -32,7 +32,7 @@ from pointworld_assets.steps.whole_home import HOME_STEPS
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import for_terminal
 
-_CURRENT, DELETED = AssetState("current"), AssetState("missing")
+_CURRENT, _MISSING = AssetState("current"), AssetState("missing")
 
 
 @dataclass
@@ -51,6 +51,8 @@ class DiskState:
     """What can change while the version does not. By default it is the reason for its state."""
     is_quiet: bool = False
     """If it was never materialized, it stays missing and gets no note."""
+    was_deleted: bool = False
+    """It has no partitions and is gone on request, so Dagster may forget it."""
     run_id: str | None = None
     """The run that brought it into this state."""
     is_busy: Callable[[], bool] = bool
@@ -101,9 +103,10 @@ def _of_step(mount: Mount, status: Status, step: Step[Any]) -> DiskState:
     shown = DiskState(step.name, shard.id, state, is_busy=partial(shard.home.is_locked, shard.id))
     shown.is_quiet = state.state in ("missing", "evicted") or (state.state == "blocked" and step.name != GATE)
     shown.metadata = partial(neighbours, mount, step.name, shard.id)
-    if not (receipt := shard.receipts.get(GATE if state.state == "blocked" else step.name)):
+    if state.state == "blocked" and GATE in shard.receipts:
+        shown.run_id = shard.receipts[GATE].run_id
+    if not (receipt := shard.receipts.get(step.name)):
         return shown
-    shown.run_id = receipt.run_id if state.state == "blocked" else None
     if state == _CURRENT:
         shown.version, shown.metadata = receipt.version, partial(shard_metadata, mount, shard, step)
         shown.note = {STATE: remark} if (remark := step.remark(shard)) else {}
@@ -141,9 +144,10 @@ def _of_home(mount: Mount, project: Project, problems: list[str]) -> Iterator[Di
         if own := project.tables.own.get(name):
             yield DiskState(name, None, _CURRENT, own.version, partial(user_table_metadata, home, own))
         else:
-            yield DiskState(name, None, DELETED)
-    shown = DiskState(SNAPSHOTS, None, DELETED, is_busy=partial(home.is_locked, SNAPSHOTS))
+            yield DiskState(name, None, _MISSING, was_deleted=True)
     if any(home.root.glob(f"{VERSIONS}/[!.]*.json")):
-        shown.state, shown.version = _CURRENT, snapshots_version(home)
-        shown.metadata = lambda: as_metadata(show_snapshots(home))
+        shown = DiskState(SNAPSHOTS, None, _CURRENT, snapshots_version(home), lambda: as_metadata(show_snapshots(home)))
+    else:
+        shown = DiskState(SNAPSHOTS, None, _MISSING, was_deleted=True)
+    shown.is_busy = partial(home.is_locked, SNAPSHOTS)
     yield shown

@@ -271,7 +271,7 @@ def versions_read(tables: HomeTables, sql: str, with_rows: bool = True) -> dict[
         versions[ANNOTATIONS_STEP] = f"revision {annotations.facts_as(AnnotationsFacts).revision}"
     for own in tables_named(tables.queryable, words):
         versions[own.name] = own.edition
-        if with_rows and (receipts := tables.receipts_of(own)):
+        if with_rows and (receipts := tables.receipts_of(own).values()):
             used = " and ".join(sorted({receipt.inputs["code version"] for receipt in receipts}))
             rows = digest_value([receipt.version for receipt in receipts])
             versions[own.name] = f"{own.model_copy(update={'version': used}).edition}, rows {rows[:16]}"

@@ -234,17 +234,16 @@ class HomeTables(Tables):
             write_atomic(path, memoryview(self._held[table]))
         return path
 
-    def receipts_of(self, own: UserTable) -> list[Receipt]:
-        """A measurement's, for the shards that have its rows."""
+    def receipts_of(self, own: UserTable) -> dict[str, Receipt]:
+        """A measurement's, by the shards that have its rows."""
         if own.kind != "measurement":
-            return []
-        return list(filter(None, (self.home.receipt(path.stem, own.name) for path in own.files(self.home))))
+            return {}
+        found = ((path.stem, self.home.receipt(path.stem, own.name)) for path in own.files(self.home))
+        return {shard_id: receipt for shard_id, receipt in found if receipt}
 
     def outdated_shards(self, own: UserTable) -> list[str]:
         """Those whose rows are of another version of a measurement."""
-        shard_ids = [path.stem for path in own.files(self.home)] if own.kind == "measurement" else []
-        receipts = ((shard_id, self.home.receipt(shard_id, own.name)) for shard_id in shard_ids)
-        return [one for one, receipt in receipts if receipt and receipt.inputs["code version"] != own.version]
+        return [one for one, receipt in self.receipts_of(own).items() if receipt.inputs["code version"] != own.version]
 
     def outdated_rows(self, own: UserTable) -> str | None:
         old = len(self.outdated_shards(own))
@@ -253,7 +252,7 @@ class HomeTables(Tables):
 
     def _edited_rows(self, own: UserTable) -> str | None:
         now = as_written(self.home, own)[1]
-        facts = (receipt.facts for receipt in (self.receipts_of(own) if now else ()))
+        facts = (receipt.facts for receipt in (self.receipts_of(own).values() if now else ()))
         count = sum(one["rows"] for one in facts if one.get("code_digest") not in (None, now))
         return f"{count} {EDITED.format(own.name)}." if count else None
 
