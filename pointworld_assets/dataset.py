@@ -31,7 +31,8 @@ from pointworld_assets.snapshots.upkeep import create_snapshot
 from pointworld_assets.steps import open_project
 from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables.schemas import INVENTORY
-from pointworld_assets.tables.sql import declared_tables, names_in, query_frame, why_empty
+from pointworld_assets.tables.sql import declared_tables, query_frame, why_empty
+from pointworld_assets.tables.sql_text import names_in
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.upgrade import open_home

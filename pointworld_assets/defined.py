@@ -37,7 +37,8 @@ from pointworld_assets.workspace.files import digest_file, digest_value, is_litt
 from pointworld_assets.workspace.home import Inputs, Receipt, Store
 from pointworld_assets.workspace.records import Record
 from pointworld_assets.workspace.settings import scheme_of
-from pointworld_assets.workspace.text import MOST_RECIPE_BYTES, encodable, for_terminal, read_user_file
+from pointworld_assets.workspace.text import encodable, for_terminal, read_user_file
+from pointworld_assets.workspace.yaml_files import MOST_RECIPE_BYTES
 
 DRAFT_PREFIX = ".draft-"
 """Of a recipe from the launchpad, while it is tried."""

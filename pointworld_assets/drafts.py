@@ -10,7 +10,7 @@ from pointworld_assets.engine.project import Project
 from pointworld_assets.fetching.prices import Plan
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.files import digest_bytes, write_atomic
-from pointworld_assets.workspace.text import as_yaml
+from pointworld_assets.workspace.yaml_files import as_yaml
 
 _HEADING = b"# Saved from the launchpad, which replaces it unless it has been edited: %s\n"
 
@@ -20,7 +20,8 @@ class Draft:
         if cause := why_no_name(name):
             raise UsageError(f"{name!r} cannot be a name in {kind}/: {cause}.")
         self._definition = Definition(project, kind, project.home.root / kind / f"{name}.yaml")
-        self._content = _with_heading((recipe if isinstance(recipe, str) else as_yaml(recipe)).encode(errors="replace"))
+        self.text = recipe if isinstance(recipe, str) else as_yaml(recipe, blanks=True)
+        self._content = _with_heading(self.text.encode(errors="replace"))
 
     def plan(self) -> Plan:
         """It saves nothing, and raises if the recipe has a mistake or could not be saved."""

@@ -20,7 +20,8 @@ from pointworld_assets.transfer.buckets import place_at
 from pointworld_assets.workspace.errors import PointWorldError, UsageError
 from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.settings import load_settings
-from pointworld_assets.workspace.text import Listener, parse_yaml
+from pointworld_assets.workspace.text import Listener
+from pointworld_assets.workspace.yaml_files import parse_yaml
 
 
 class _AnyRecipe(BaseModel):

@@ -11,7 +11,9 @@ import pytest
 
 from pointworld_assets import Dataset
 from pointworld_assets.tables.parquet import encode_table
+from pointworld_assets.tables.sql import tables_read
 from pointworld_assets.tables.user_table import store_table
+from pointworld_assets.workspace.text import read_text
 from tests.shown import Shown
 from tests.test_automation import settle
 from tests.world import DRAWER, EXPORTED, HOSTILE, JITTERY, PLAIN, S1, flip_byte, tar_keys
@@ -62,7 +64,7 @@ def test_a_table_reads_the_same_however_it_was_saved(built):
         (["1,234", "0,5"], [1.234, 0.5]),
         (["1.234", "2.000"], [1.234, 2.0]),
         (["−1", "nan"], [-1, None]),
-        (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
+        (["123456789012345678901", "1"], ["123456789012345678901", "1"]),
     ],
 )
 def test_values(built, cells, values):
@@ -187,3 +189,52 @@ def test_two_tables_may_share_a_column(built):
     assert "run1.err_m" in refusal and "run2.err_m" in refusal
     built.cli("subset", "--where", "run1.err_m > 0", "--limit", "2", "--balance", "run2.err_m", "--out", "out")
     assert sorted(tar_keys("out")) == [A, B]
+
+
+def test_ranges_by_scene_path_are_a_table_by_episode(built):
+    def key(folder):
+        path = f"gs://xembodiment_data/r2d2/r2d2-data-full/{folder}"
+        return f"{path}/recordings/MP4--{path}/trajectory.h5"
+
+    ranges = {
+        key(PLAIN.folder): [[0, 24], [31, 171]],
+        key(JITTERY.folder): [],
+        key("Elsewhere/success/2023-01-01/Sun_Jan__1_10:00:00_2023"): [[1, 2]],
+    }
+    said = add(built, json.dumps(ranges))
+    assert "2 rows by episode_uuid, with value BIGINT[][]" in said and "1 ids are unknown" in said
+    assert built.rows("FROM mine") == [
+        {"episode_uuid": PLAIN.uuid, "value": [[0, 24], [31, 171]]},
+        {"episode_uuid": JITTERY.uuid, "value": []},
+    ]
+    assert chosen(built, "len(mine.value) > 1") == sorted(PLAIN.clip_ids)
+    assert "table add" in built.cli("subset", "file", "--dry-run", status=2).stderr
+
+
+def test_the_ids_may_be_paths_in_a_column_of_any_name(built):
+    add(built, f"output,score\n/runs/7/{A}.npz,1\nruns/7/pred_{B.replace(':', '_')}.npz,2\n/home/me/other.npz,3")
+    assert built.rows("FROM mine") == [{"clip_id": A, "score": 1}, {"clip_id": B, "score": 2}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_a_few_accents_are_never_taken_for_another_alphabet(encoding):
+    for text in ("task = 'café'", "90°", "é", f"clip_id,label\n{A},Zoë\n", "Größe – 5 µm"):
+        Path("file").write_bytes(text.encode(encoding))
+        assert read_text(Path("file"), 1000) == text
+
+
+def test_a_file_that_is_not_unicode_is_named(built):
+    assert "was read as Windows-1252" in add(built, CLEAN.encode("cp1252"))
+    assert built.rows("FROM mine") == ROWS
+
+
+def test_a_name_counts_where_duckdb_reads_one(built):
+    add(built, CLEAN)
+    for sql, reads in {
+        "E'it\\'s' <> $$ score $$ /* score */": False,
+        "EXISTS (SELECT 1 AS \"it's\") AND score > 0 AND lab <> ''": True,
+        "lab <> '--' AND \"Score\" > 0": True,
+    }.items():
+        assert ("mine" in tables_read(built.project().tables, sql)) == reads, sql
+        assert chosen(built, sql) == (sorted([A, B]) if reads else EXPORTED)
+    assert "not UTF-8" in built.cli("query", "SELECT '\udcff'", status=2).stderr

@@ -10,7 +10,7 @@ import typer
 
 from pointworld_assets import UsageError
 from pointworld_assets.cli.app import app
-from pointworld_assets.workspace.settings import load_settings
+from pointworld_assets.workspace.settings import Settings, load_settings
 from tests.world import HOSTILE, HOSTILE_TASK, JITTERY, PLAIN, S0, S1, S2, SETTLED, World, split_file, tree
 
 
@@ -158,3 +158,8 @@ def test_the_help_leads_with_every_command_and_ends_with_the_settings(world):
     commands, settings = world.cli("--help").stdout.split("Settings, which every command takes")
     assert all(f"\n  {name} " in commands for name in typer.main.get_command(app).commands)
     assert "--disk-budget" in settings and "--disk-budget" not in commands
+    unattended = world.cli("ui", "--help").stdout
+    for name in Settings.model_fields:
+        flag = f"--{name.replace('_', '-')} VALUE"
+        assert (flag in settings) != (flag in unattended), name
+    assert "--backfill-cron" in unattended and "--redis-url" in world.cli("worker", "--help").stdout

@@ -75,6 +75,7 @@ def test_a_recipe_with_a_mistake_or_a_taken_name_changes_nothing(built):
     for name, recipe, said in [
         ("new", {"fnd": "true"}, "The recipe: fnd"),
         ("new", {"where": "nothing > 1"}, "The SQL failed"),
+        ("new", {"find": "true", "limit": None}, "The recipe, line 3: limit has no value"),
         ("new", ["true"], "recipe must have keys and values"),
         ("new", "", "Give a `recipe` in the launchpad"),
         ("../out", ALPHA, "cannot be a name"),

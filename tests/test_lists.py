@@ -2,14 +2,15 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 import pandas as pd
 import pytest
 
-from pointworld_assets import UsageError
+from pointworld_assets import ClipLoader, Dataset, UsageError
 from pointworld_assets.datasets import lists
 from pointworld_assets.datasets.lists import read_list
-from tests.world import COMMAND, PLAIN, tar_keys
+from tests.world import COMMAND, PLAIN, SHORT, tar_keys
 
 EPISODE = "AUTOLab+t3d58310+2023-08-12-12h-08m-02s"
 A, B = f"{EPISODE}-5:16", "RAIL+ah6fcd56+2023-06-05-16h-11m-49s-0:8"
@@ -39,6 +40,9 @@ def read(tmp_path, content):
         f"note,clip_id\ntotal failure,{A}\nx,{B}",
         f'// picks\n["{A}", "{B}"]',
         f"{A} {B}",
+        f"out/{A}.npz out/{B}.npz",
+        f"my runs/{EPISODE}/{A}.scene_flows.npy\nC:\\clips\\{B.replace(':', '_')}.npy",
+        f"file,size\nexport/{EPISODE}/5:16/tracks.npy,1\nhttps://host/{quote(B)}.npz,2",
         f"clips\n{A};{B}",
         f"sep=;\nMy picks;;\n;;\nNote; Clip ID ;Episode\n1,5;{A};{EPISODE}\n;;\nx;{B};\n",
         f'task,clip_id,similar_to\n"two\nlines, ""quoted""",{A},{EPISODE}-0:11\nx,"{B}",\n',
@@ -62,6 +66,39 @@ def test_lists_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize("header", ["", "clip_id\n"])
 def test_a_mistyped_id_is_kept_to_be_reported_even_on_the_first_line(tmp_path, header):
     assert read(tmp_path, f"{header}{A[:-3]}\n{B}\noops\n") == [A[:-3], B, "oops"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/data/droid/flows-fs-optimized/{}_flows.h5",
+        "export/{}/tracks.npy",
+        "D:\\PointWorld data\\{}_cameras.json",
+        "./{}.mp4",
+        "export/{}/2023_100/",
+        "IPRL/success/2023-08-12/Sat_Aug_12_16:26:07_2023/{}.json",
+        "0a1b2c  flows/{}_flows.h5",
+    ],
+)
+@pytest.mark.parametrize("form", ["{}\n", "path,size\n{},7\n", "name\n{}\n"])
+def test_a_path_names_its_episode(tmp_path, path, form):
+    assert read(tmp_path, form.format(path.format(EPISODE))) == [EPISODE]
+
+
+@pytest.mark.parametrize("path", [f"out/{EPISODE}-5.npy", f"{EPISODE}_flows-5", f"{EPISODE}/{B}.npy"])
+def test_a_path_that_may_mean_less_never_stands_for_an_episode(tmp_path, path):
+    assert read(tmp_path, f"{path}\n{B}") == [path, B]
+
+
+def test_paths_serve_wherever_ids_do(built):
+    paths = [f"/data/{PLAIN.uuid}_flows.h5", f"raw/metadata_{SHORT.uuid.lower()}.json"]
+    Path("paths.txt").write_text("\n".join(paths))
+    built.cli("subset", "paths.txt", "--out", PLAIN.uuid + ".set")
+    Dataset().subset(paths, out="again")
+    assert sorted(tar_keys(PLAIN.uuid + ".set")) == sorted(tar_keys("again")) == sorted(PLAIN.clip_ids + SHORT.clip_ids)
+    assert sorted(ClipLoader("again", split="test", batch_size=1, keys=paths[:1]).clip_ids) == sorted(PLAIN.clip_ids)
+    assert built.json("lineage", paths[0], "--json") == built.json("lineage", PLAIN.uuid, "--json")
+    assert built.json("lineage", PLAIN.uuid + ".set", "--json")["id"] == built.json("lineage", "again", "--json")["id"]
 
 
 def test_no_other_column_stands_in_for_a_blank_clip_id(tmp_path):

@@ -317,3 +317,33 @@ def test_whatever_reads_outdated_values_says_so_before_any_run(built):
         "# Snapshot edited"
         in built.cli("snapshot", "show", json.loads(Path("out/report.json").read_text())["id"]).stdout
     )
+
+
+POOLED = """\
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pointworld_assets import measurement
+
+print("loading")
+
+def double(number):
+    return 2 * number
+
+@measurement(columns={"twice": "INTEGER"})
+def pooled(clip):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("METHOD")) as pool:
+        return {"twice": pool.submit(double, clip.end).result()}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "file"), [("spawn", "json.py"), ("forkserver", "my measure.v2.py")])
+@pytest.mark.parametrize("command", [["run", "0"], ["subset", "--find", "lab = 'Beta'", "--out", "out", "--json"]])
+def test_a_measurement_may_use_a_pool_of_fresh_processes(world, method, file, command):
+    (path := world.root / "code" / file).parent.mkdir()
+    path.write_text(POOLED.replace("METHOD", method))
+    world.set(measurements=path)
+    result = subprocess.run([*COMMAND, *command], capture_output=True, text=True)
+    assert result.returncode == 0 and "loading" not in result.stdout, result.stderr
+    rows = world.rows(f"SELECT twice, end_frame FROM pooled JOIN clips USING (clip_id) WHERE shard_id = '{S0}'")
+    assert [row["twice"] for row in rows] == [2 * row["end_frame"] for row in rows] and len(rows) == 6

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Annotated, Any
 
@@ -18,6 +18,18 @@ from pointworld_assets.workspace.errors import PointWorldError, explain
 from pointworld_assets.workspace.settings import Settings, export_flags
 
 _EPILOG = "Every setting is a flag too, such as --home and --source: `pointworld-assets --help` lists them."
+_UNATTENDED = (
+    "downloads",
+    "backfill_cron",
+    "backfill_cap",
+    "max_attempts",
+    "backoff_seconds",
+    "sensor_seconds",
+    "history",
+    "postgres_url",
+    "redis_url",
+)
+"""The daemon's and the cluster's settings. Only the help of `ui` and `worker` lists them."""
 
 _TASKS = {
     "Try it": ("demo",),
@@ -51,7 +63,7 @@ class _ByTask(TyperGroup):
                 formatter.write_dl(rows)
 
 
-def command(function: Callable[..., None], list_settings: bool = False) -> Callable[..., None]:
+def command(function: Callable[..., None], listed: Collection[str] = ()) -> Callable[..., None]:
     @wraps(function)
     def wrapper(**arguments: Any) -> None:
         try:
@@ -72,7 +84,7 @@ def command(function: Callable[..., None], list_settings: bool = False) -> Calla
             annotation=Annotated[
                 str | None,
                 typer.Option(
-                    f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description, hidden=not list_settings
+                    f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description, hidden=name not in listed
                 ),
             ],
         )
@@ -102,17 +114,16 @@ def _options(
 app = typer.Typer(
     cls=_ByTask,
     help="PointWorld-DROID as verified, searchable, versioned, training-ready data.",
+    epilog="`pointworld-assets ui --help` lists the settings of the daemon and of a cluster.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(command(_options, list_settings=True))
+app.callback()(command(_options, listed=Settings.model_fields.keys() - _UNATTENDED))
 
 for function in (
     ui.demo,
-    ui.ui,
-    ui.worker,
     run.plan,
     run.run,
     run.evict,
@@ -127,6 +138,8 @@ for function in (
     subset.datasets,
 ):
     app.command(cls=StrictCommand)(command(function))
+for function in (ui.ui, ui.worker):
+    app.command(cls=StrictCommand)(command(function, listed=_UNATTENDED))
 
 snapshots = typer.Typer(help="Named, immutable versions of the dataset.", no_args_is_help=True)
 app.add_typer(snapshots, name="snapshot")

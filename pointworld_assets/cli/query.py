@@ -87,10 +87,11 @@ def query(
 ) -> None:
     """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
     from pointworld_assets.tables import sql as engine
+    from pointworld_assets.tables.sql_text import names_in
     from pointworld_assets.upgrade import open_home
 
     home = open_home()
-    tables = _open_tables(home, at, folder, pin="inventory" in engine.names_in(sql))
+    tables = _open_tables(home, at, folder, pin="inventory" in names_in(sql))
     names, rows = engine.query(tables, sql)
     if output == Format.json:
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]

@@ -71,7 +71,7 @@ def view(
     """See clips in 3D in the browser, and keep or reject them."""
     from pointworld_assets.engine.status import describe_search
     from pointworld_assets.steps import open_project
-    from pointworld_assets.tables.sql import is_select, names_in
+    from pointworld_assets.tables.sql_text import is_select, names_in
     from pointworld_assets.viewer.gallery import open_gallery
     from pointworld_assets.workspace.text import ProgressLine
 

@@ -11,6 +11,7 @@ from pointworld_assets.tables import conditions, sql
 from pointworld_assets.tables.foresight import is_local, is_steady, may_meet
 from pointworld_assets.tables.schemas import TABLES, Row
 from pointworld_assets.tables.splits import EpisodeSplit, Split, load_split
+from pointworld_assets.tables.sql_text import is_select, names_in
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.home import Home
@@ -109,9 +110,9 @@ def _parsed(split: str, spec: str, tables: Tables, home: Home) -> HoldOut:
         column = "episode_uuid" if column == "episode" else column
         conditions.clips_where(tables, "true", column, among={})
         return ByFraction(column, float(match[2]), from_the_top=split == "val")
-    if not sql.is_select(spec) and not conditions.is_boolean(tables, spec):
+    if not is_select(spec) and not conditions.is_boolean(tables, spec):
         raise UsageError("It is neither true nor false")
-    if not is_local(spec) or not is_steady(spec) or "state" in sql.names_in(spec):
+    if not is_local(spec) or not is_steady(spec) or "state" in names_in(spec):
         raise UsageError("It compares clips, draws by chance or reads `state`, so a clip could change its split")
     return ByCondition(spec)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, parse_id, scene_in
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, find_id, parse_id, scene_in
 from pointworld_assets.user_tables import saved_files
 from pointworld_assets.user_tables.saved_files import RESEMBLES_ID, Saved, Warn, as_text, bare_name, clean, id_in
 from pointworld_assets.workspace.errors import UsageError
@@ -36,7 +36,13 @@ def read_list(path: Path, warn: Warn = lambda message: None) -> list[str]:
 
 
 def _id_cells(saved: Saved, path: Path) -> Iterator[str]:
-    rows = ([cell if type(cell) is str else as_text(cell) for cell in row] for row in saved.rows)
+    def text_of(cell: object) -> str:
+        # What is listed for an episode may be meant to choose some of its clips.
+        if isinstance(cell, list) and saved.header[1:] == [saved_files.LONE_VALUE]:
+            raise UsageError(f"{path} has a list for each id, so it is a table. Add it with `table add`.")
+        return as_text(cell)
+
+    rows = ([cell if type(cell) is str else text_of(cell) for cell in row] for row in saved.rows)
     sample = list(islice(rows, _SAMPLE_ROWS))
     if (column := _named_column(list(map(bare_name, saved.header)), sample, path)) is not None:
         for row in chain(sample, rows):
@@ -51,10 +57,14 @@ def _ids_in(row: Cells) -> Cells:
     cells = [part for cell in row for part in re.split(r"[,;\t|]", cell)]
     if not any(map(id_in, cells)):
         cells = [word for cell in cells for word in cell.split()]
-    cells = [cell for cell in cells if not scene_in(cell)] if any(parse_id(clean(cell)) for cell in cells) else cells
+    cells = (
+        [cell for cell in cells if find_id(clean(cell)) or not scene_in(cell)]
+        if any(find_id(clean(cell)) for cell in cells)
+        else cells
+    )
     of_clips = {parsed.episode for parsed in map(id_in, cells) if parsed and parsed.key}
     # An episode beside one of its clips describes the clip, and does not ask for the whole episode.
-    return [cell for cell in cells if RESEMBLES_ID.search(cell) and clean(cell) not in of_clips] or [" ".join(row)]
+    return [cell for cell in cells if RESEMBLES_ID.search(cell) and str(id_in(cell)) not in of_clips] or [" ".join(row)]
 
 
 def _cell_at(row: Cells, column: int) -> Cells:

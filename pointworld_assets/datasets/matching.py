@@ -20,6 +20,7 @@ from pointworld_assets.steps.release import pin_unless_pinned
 from pointworld_assets.tables import conditions, sql
 from pointworld_assets.tables.foresight import is_local, is_steady, may_meet
 from pointworld_assets.tables.schemas import TABLES
+from pointworld_assets.tables.sql_text import is_select, names_in
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import tables_named
 from pointworld_assets.workspace.files import digest_value
@@ -40,7 +41,7 @@ def make_request(project: Project, stated: Recipe) -> tuple[Request, Rules]:
     refuse_outdated(versions.why_outdated_for(recipe))
     reads_catalog = recipe.searches_catalog or versions.reads_shards(recipe.find_sql or "")
     reading = versions.read(stated.sql, None if reads_catalog else (), finds=bool(recipe.find))
-    reads_split = "split" in sql.names_in(f"{recipe.where_sql} {recipe.balance}")
+    reads_split = "split" in names_in(f"{recipe.where_sql} {recipe.balance}")
     with rules.catalog(reads_split) if recipe.searches_catalog else nullcontext() as among:
         request = search(project.tables, recipe.model_copy(update={"split": rules.portable_split}), notes, among)
     request.reading = reading
@@ -90,7 +91,7 @@ def search(tables: Tables, recipe: Recipe, notes: list[str], among: sql.Candidat
         request.entries = list(narrowed if listed else found)
         request.why_empty = f"No {'listed ' if listed else ''}episode meets {recipe.chosen_by['find']!r}."
     if _reads_the_home(tables, recipe):
-        versions = {own.name: own.edition for own in tables_named(tables.queryable, sql.names_in(recipe.sql))}
+        versions = {own.name: own.edition for own in tables_named(tables.queryable, names_in(recipe.sql))}
         request.matches = digest_value([sorted(request.entries), versions])
         request.earlier = recipe.grown_from(request.matches)
         if request.earlier:  # No draw from these matches alone gives this set, so further growth starts from it too.
@@ -117,7 +118,7 @@ def _known_only(tables: Tables, listed: IdList) -> IdList:
 
 
 def _reads_the_home(tables: Tables, recipe: Recipe) -> bool:
-    words, found_by = sql.names_in(recipe.sql), sql.names_in(recipe.find_sql or "")
+    words, found_by = names_in(recipe.sql), names_in(recipe.find_sql or "")
     return bool(
         recipe.searches_catalog
         or recipe.source
@@ -134,7 +135,7 @@ def _search_catalog(tables: Tables, request: Request, among: sql.Candidates | No
     place = tables.address if isinstance(tables, FolderReader) else "the catalog"
     request.gaps = sql.count_gaps(tables, condition, among)
     request.why_empty = f"No usable clip in {place} meets {request.recipe.chosen_by.get('where', condition)!r}."
-    if sql.is_select(condition):
+    if is_select(condition):
         request.entries = sql.selected_ids(tables, condition, among)
         return
     rows = conditions.clips_where(tables, condition, "clip_id", "usable", "split", among=among)

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from pointworld_assets.droid.ids import episode_in, episode_of
 from pointworld_assets.workspace.files import digest_bytes
+from pointworld_assets.workspace.yaml_files import Whole
 
 CLIPS_PER_EPISODE = 12
 """The release's average."""
@@ -30,11 +31,11 @@ _MOST_CLIPS = 10**9
 class Quota(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    limit: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
-    per_episode: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
-    per_shard: int | None = Field(default=None, ge=1, le=_MOST_CLIPS)
+    limit: Whole | None = Field(default=None, ge=1, le=_MOST_CLIPS)
+    per_episode: Whole | None = Field(default=None, ge=1, le=_MOST_CLIPS)
+    per_shard: Whole | None = Field(default=None, ge=1, le=_MOST_CLIPS)
     balance: str | None = Field(default=None, pattern=r"^(\w+\.)?\w+$")
-    seed: int = 0
+    seed: Whole = 0
 
     @field_validator("balance")
     @classmethod

@@ -21,15 +21,8 @@ from pointworld_assets.transfer.buckets import BucketPath, place_at
 from pointworld_assets.workspace.errors import UsageError, explain
 from pointworld_assets.workspace.files import digest_value
 from pointworld_assets.workspace.settings import scheme_of
-from pointworld_assets.workspace.text import (
-    MOST_RECIPE_BYTES,
-    MOST_SPEC_BYTES,
-    RECIPE_TITLE,
-    as_yaml,
-    parse_yaml,
-    read_text,
-    read_user_file,
-)
+from pointworld_assets.workspace.text import read_text, read_user_file
+from pointworld_assets.workspace.yaml_files import MOST_RECIPE_BYTES, MOST_SPEC_BYTES, RECIPE_TITLE, as_yaml, parse_yaml
 
 Listed = Path | str | Iterable[str]
 """A list's file, the ids themselves, or a table with a column of them."""

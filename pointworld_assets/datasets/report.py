@@ -12,7 +12,8 @@ from pointworld_assets.datasets.request import Request
 from pointworld_assets.datasets.writer import Outcome
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, date_of, episode_in, episode_of, lab_of, parse_id
 from pointworld_assets.tables.splits import overlapping_test_clips
-from pointworld_assets.tables.sql import describe_gaps, names_in
+from pointworld_assets.tables.sql import describe_gaps
+from pointworld_assets.tables.sql_text import names_in
 from pointworld_assets.tables.table_sets import Coverage
 from pointworld_assets.training.index import SPLITS, TRAINER_SPLITS
 from pointworld_assets.workspace.records import FORMAT

@@ -17,6 +17,7 @@ from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.tables import sql
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit, ListedSplit, Split, is_split_file, load_split
+from pointworld_assets.tables.sql_text import names_in
 
 _COUNTS_TEST_CLIPS = {"test_clips", "has_test_clips"}
 
@@ -35,8 +36,8 @@ class Rules:
         """Takes the shards' steps, and has the tables."""
         self._asked = project.for_dataset(**recipe.asked_of(project.settings))
         self.settings = self._asked.settings
-        reads_split = "split" in sql.names_in(f"{recipe.test} {recipe.val}")
-        is_used = recipe.test is None or reads_split or not _COUNTS_TEST_CLIPS.isdisjoint(sql.names_in(recipe.sql))
+        reads_split = "split" in names_in(f"{recipe.test} {recipe.val}")
+        is_used = recipe.test is None or reads_split or not _COUNTS_TEST_CLIPS.isdisjoint(names_in(recipe.sql))
         self.stated_split = (recipe.split or project.settings.split) if is_used else None
         """What stands in for SPLIT, if the recipe has any use for that."""
         self.split = self._load_split()

@@ -15,7 +15,8 @@ from pointworld_assets.engine.shard import Shard
 from pointworld_assets.steps.clips import ClipsStep
 from pointworld_assets.tables.foresight import may_meet
 from pointworld_assets.tables.schemas import TABLES
-from pointworld_assets.tables.sql import names_in, tables_read, versions_read
+from pointworld_assets.tables.sql import tables_read, versions_read
+from pointworld_assets.tables.sql_text import names_in
 from pointworld_assets.tables.user_table import tables_named, way_to_measure
 from pointworld_assets.upgrade import reading_of
 from pointworld_assets.workspace.errors import PointWorldError

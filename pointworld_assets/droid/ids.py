@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import date
 from functools import cached_property
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from pointworld_assets.workspace.errors import UsageError
 
@@ -14,7 +15,12 @@ SHARD = r"shard-[0-9]{6}"
 CLIP_KEY = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
 PUBLISHED_CLIP_ID = re.compile(rf"{EPISODE}-(?:0|[1-9][0-9]{{0,8}}):[1-9][0-9]{{0,8}}", re.ASCII)
 _ID = re.compile(rf"({EPISODE})(?:_flows(?:\.h5)?)?(?:-{CLIP_KEY.pattern})?", re.ASCII)
-
+_EPISODE_IN_PATH = re.compile(rf"({EPISODE})(?:_flows)?", re.ASCII)
+_KEY_IN_PATH = re.compile(r"[-_/\\]([0-9]{1,9})[-_]([0-9]{1,9})(?![0-9])|.*?(?<![0-9])([0-9]{1,9}):([0-9]{1,9})")
+"""After an episode. A file's name may have another sign than the colon, and the key then follows at once."""
+_REST_OF_A_NAME = re.compile(r"$|[/\\._]|-[A-Za-z]")
+_MOST_CLIP_FRAMES = 11
+_LONGEST_PATH = 4096
 _SCENE_PATH = re.compile(r"([\w-]+)/(success|failure)/(\d{4}-\d\d-\d\d)/([\w:$+.-]+)")
 
 
@@ -34,6 +40,30 @@ def parse_id(text: str) -> Id | None:
     if not match:
         return None
     return Id(match[1], f"{int(match[2])}:{int(match[3])}" if match[2] else None)
+
+
+def find_id(text: str) -> Id | None:
+    """An id by itself, or the one that a path names, as `export/<uuid>/tracks.npy` does. None if it names several."""
+    if parsed := parse_id(text):
+        return parsed
+    if len(text) > _LONGEST_PATH:
+        return None
+    _, *parts = _EPISODE_IN_PATH.split(unquote(text.strip()))
+    episodes = set(parts[::2])
+    if len(episodes) != 1:
+        return None
+    keys = set(filter(None, map(_key_after_episode, parts[1::2])))
+    # Anything else is a clip's id with a mistake, which must not stand for the whole episode.
+    if len(keys) == 1 or (not keys and _REST_OF_A_NAME.match(parts[-1])):
+        return Id(episodes.pop(), min(keys, default=None))
+    return None
+
+
+def _key_after_episode(text: str) -> str | None:
+    if not (match := _KEY_IN_PATH.match(text)):
+        return None
+    start, end = (int(number) for number in match.groups() if number)
+    return f"{start}:{end}" if match[3] or 0 < end - start <= _MOST_CLIP_FRAMES else None
 
 
 def scene_in(text: str) -> str | None:
@@ -63,14 +93,20 @@ class Spelling:
 
     def __call__(self, text: str) -> str:
         """What is no known id stays as it is."""
-        if not (parsed := parse_id(text)):
+        if not (parsed := find_id(text)):
             return self._by_scene.get(scene, text) if (scene := scene_in(text)) else text
         if parsed.episode not in self._uuids:
-            parsed = parsed._replace(episode=self._by_caseless.get(caseless(parsed.episode), parsed.episode))
+            parsed = parsed._replace(episode=self._known(parsed.episode))
         return text if (spelled := str(parsed)) == text else spelled  # A long list must not be held twice.
 
     def knows(self, published_id: str) -> bool:
         return episode_in(published_id) in self._uuids
+
+    def _known(self, episode: str) -> str:
+        """A file's name may have a word before the lab, as raw DROID's `metadata_<uuid>.json` does."""
+        lab, plus, rest = caseless(episode).partition("+")
+        bare = lab.replace("-", "_").rpartition("_")[2]
+        return self._by_caseless.get(lab + plus + rest) or self._by_caseless.get(bare + plus + rest, episode)
 
     @cached_property
     def _by_caseless(self) -> dict[str, str]:

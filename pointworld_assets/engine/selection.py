@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from pointworld_assets.clips.stored import RESTORE, note_asked_back
-from pointworld_assets.droid.ids import lab_of, parse_id, shard_number
+from pointworld_assets.droid.ids import find_id, lab_of, shard_number
 from pointworld_assets.droid.manifest import DEPTH_REFUSAL, Release
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.shard import Shard
@@ -139,7 +139,7 @@ def select_shards(release: Release, ranges: list[range], labs: Sequence[str], ep
             raise UsageError(f"Unknown lab {lab!r}: the release has {known}.")
         chosen |= holding
     for text in episodes:
-        parsed = parse_id(text)
+        parsed = find_id(text)
         if not parsed or parsed.episode not in release.manifest.shard_by_episode:
             raise UsageError(f"Unknown episode {text!r}. The `manifest` table lists them.")
         chosen.add(release.shard_of(parsed.episode))

@@ -1,8 +1,10 @@
 """Where something came from, and all that was made from it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
+from pointworld_assets.datasets.reader import FolderReader
 from pointworld_assets.droid.ids import parse_id
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.selection import Selection, names_a_shard
@@ -15,7 +17,9 @@ from pointworld_assets.workspace.settings import scheme_of
 
 
 def trace(project: Project, text: str) -> dict[str, Any]:
-    if parsed := parse_id(project.tables.spelled(text)):
+    # An output folder or a saved state may be named after an episode.
+    is_ours = FolderReader.is_at(Path(text)) or (text.endswith(".json") and os.path.isfile(text))
+    if (parse_id(text) or not is_ours) and (parsed := parse_id(project.tables.spelled(text))):
         shard = Shard(project, project.release.shard_of(parsed.episode))
         return trace_clip(shard, str(parsed)) if parsed.key else trace_episode(shard, parsed.episode)
     if names_a_shard(text):

@@ -1,12 +1,11 @@
 """A mixture's YAML file: tarmix's keys, and ours."""
 
-import math
 import os
-import re
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import bracex
 from pydantic import Field, field_validator, model_validator
 
 from pointworld_assets.datasets.recipe import Ids, Strict, Text, recipe_content, recipe_text
@@ -14,12 +13,13 @@ from pointworld_assets.datasets.recipe_settings import RecipeSettings
 from pointworld_assets.training.decode import IMAGE_FORMATS, extension
 from pointworld_assets.workspace.errors import without_secrets
 from pointworld_assets.workspace.files import digest_value
-from pointworld_assets.workspace.text import parse_yaml
+from pointworld_assets.workspace.yaml_files import Whole, parse_yaml
 
 MOST_BUFFER = 10_000_000
 MOST_COUNT = 10**15
 MOST_TARS = 1_000_000
 _MOST_BRACES = 100
+_TOO_MANY = f"shards name more than the limit of {MOST_TARS:,} tars"
 
 
 class FieldChange(Strict):
@@ -33,9 +33,9 @@ class SourceSpec(Strict):
     split: Literal["train", "test", "all"] | None = None
     weight: float = Field(1, ge=0, le=1e100)
     probability: float = Field(1, ge=0, le=1)
-    nstreams: int = Field(1, ge=1, le=256)
-    nrepeats: int = Field(1, ge=0, le=MOST_COUNT)
-    shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
+    nstreams: Whole = Field(1, ge=1, le=256)
+    nrepeats: Whole = Field(1, ge=0, le=MOST_COUNT)
+    shuffle: Whole = Field(0, ge=0, le=MOST_BUFFER)
     allow_missing: bool = False
     rename: list[FieldChange] = Field(default_factory=list)
     convert: list[FieldChange] = Field(default_factory=list)
@@ -84,11 +84,11 @@ class MixResult(Strict):
 
 class MixSpec(RecipeSettings, Strict):
     sources: list[SourceSpec] = Field(min_length=1, max_length=1000)
-    shuffle: int = Field(0, ge=0, le=MOST_BUFFER)
-    seed: int = 0
+    shuffle: Whole = Field(0, ge=0, le=MOST_BUFFER)
+    seed: Whole = 0
     stop: Literal["first", "all"] = "first"
-    count: int | None = Field(None, ge=0, le=MOST_COUNT)
-    skip: int = Field(0, ge=0, le=MOST_COUNT)
+    count: Whole | None = Field(None, ge=0, le=MOST_COUNT)
+    skip: Whole = Field(0, ge=0, le=MOST_COUNT)
     allow_overlap: bool = False
     relative_to: str = "."
     """The folder in which its tars are looked for, from that of its file."""
@@ -140,31 +140,22 @@ class MixSpec(RecipeSettings, Strict):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        counts = accumulate(_count_names(pattern) for source in self.sources for pattern in source.shards or ())
+        counts = accumulate(len(names_for(pattern)) for source in self.sources for pattern in source.shards or ())
         if any(count > MOST_TARS for count in counts):
-            raise ValueError(f"shards name more than the limit of {MOST_TARS:,} tars")
+            raise ValueError(_TOO_MANY)
         return self
 
 
-def _count_names(pattern: str) -> int:
-    """How many names its braces stand for, without expanding them."""
+def names_for(pattern: str) -> list[str]:
+    """The names that its braces stand for. A backslash is a plain character, as in tarmix."""
     if pattern.count("{") > _MOST_BRACES:
         raise ValueError(f"a pattern in shards has more than the limit of {_MOST_BRACES} braces")
-
-    def product(text: str) -> int:
-        return math.prod(map(int, re.findall("\0([0-9]+)\0", text)))
-
-    def counted(brace: re.Match[str]) -> str:
-        count = sum(map(product, brace[1].split(",")))
-        if numbers := re.fullmatch(r"(-?[0-9]+)\.\.(-?[0-9]+)(?:\.\.-?([0-9]+))?", brace[1]):
-            count = abs(int(numbers[2]) - int(numbers[1])) // (int(numbers[3] or 1) or 1) + 1
-        elif letters := re.fullmatch(r"([A-Za-z])\.\.([A-Za-z])(\.\..*)?", brace[1]):
-            count = abs(ord(letters[2]) - ord(letters[1])) + 1
-        return f"\0{min(count, MOST_TARS + 1)}\0"
-
-    for _ in range(pattern.count("{")):  # From the innermost outwards.
-        pattern = re.sub(r"\{([^{}]*)\}", counted, pattern)
-    return product(pattern)
+    if pattern.count("{") != pattern.count("}"):
+        raise ValueError(f"shards {without_secrets(pattern)!r} has a brace that is not matched")
+    try:
+        return bracex.expand(pattern.replace("\\", "\\\\"), limit=MOST_TARS) or [pattern]
+    except bracex.ExpansionLimitException:
+        raise ValueError(_TOO_MANY) from None
 
 
 def read_spec(path: Path) -> MixSpec:

@@ -11,12 +11,10 @@ from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from braceexpand import braceexpand
-
 from pointworld_assets.engine.project import Project
 from pointworld_assets.engine.status import follow
 from pointworld_assets.mixtures.foreign_tars import foreign_samples
-from pointworld_assets.mixtures.spec import SourceSpec
+from pointworld_assets.mixtures.spec import SourceSpec, names_for
 from pointworld_assets.training.index import SPLITS, TarIndex, index_name
 from pointworld_assets.training.opening import REPORT_FILE, BucketIndex, require_finished, require_no_other_tars
 from pointworld_assets.training.tars import LEAST_TAR_BYTES, Payload, stored_payloads
@@ -172,10 +170,7 @@ def tar_streams(project: Project, source: SourceSpec, base: Path) -> Found:
             raise UsageError(
                 f"shards cannot be {pattern!r}: no command is run. Give paths, or s3://, gs:// or https://."
             )
-        try:
-            names = list(braceexpand(pattern, escape=False))
-        except ValueError:
-            raise UsageError(f"shards {pattern!r} has a brace that is not matched.") from None
+        names = names_for(pattern)
         if scheme_of(pattern):
             for name, found in zip(names, remote_streams(names, project.settings), strict=True):
                 if not found and not source.allow_missing:
@@ -208,7 +203,7 @@ def from_anywhere(source: SourceSpec, base: Path) -> SourceSpec:
     """With the full path of each tar that was found from the working folder."""
 
     def placed(pattern: str) -> str:
-        names = [] if scheme_of(pattern) else braceexpand(pattern, escape=False)
+        names = [] if scheme_of(pattern) else names_for(pattern)
         is_here = any(Path(name).is_file() and not (base / name).is_file() for name in names)
         return os.path.abspath(pattern) if is_here else pattern
 

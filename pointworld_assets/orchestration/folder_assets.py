@@ -121,6 +121,8 @@ def _definition_to_build(context: dg.AssetExecutionContext, project: Project, ki
                 f"Name the partition {partition_of(key)}, or choose a name without % | [ ] and dots in a row."
             )
         draft = Draft(project, kind, name, config["recipe"])
+        # Dagster has read the launchpad as YAML 1.1, where 010 is 8.
+        context.log.info(f"The recipe: {for_terminal('; '.join(draft.text.splitlines()))}")
         _log_plan(context, draft.plan())
         definition = None if config["dry_run"] else draft.save()
     else:

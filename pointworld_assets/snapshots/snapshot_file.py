@@ -9,10 +9,10 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, groupby, islice
+from itertools import chain, count, groupby, islice, takewhile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,8 +24,10 @@ from pointworld_assets.clips.snapshot_store import BlobWriter, ShardListing, Sna
 from pointworld_assets.datasets.description import public_settings
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, SHARD, clip_order, episode_of
 from pointworld_assets.droid.manifest import RELEASE, ShardEntry
+from pointworld_assets.snapshots.table_lines import LimitError, Meter, from_line, to_lines
 from pointworld_assets.snapshots.upkeep import add_snapshot
-from pointworld_assets.tables.parquet import TYPE, encode_batches, read_columns, typed_batch
+from pointworld_assets.tables.limits import MOST_CELLS
+from pointworld_assets.tables.parquet import TYPE, encode_batches
 from pointworld_assets.tables.schemas import ANNOTATIONS, CONTENTS, INVENTORY, STORED_INVENTORY, TABLES, Row, Table
 from pointworld_assets.tables.user_table import TABLE_NAME, UserTable
 from pointworld_assets.training.identity import Labelled, id_of_samples
@@ -40,7 +42,9 @@ from pointworld_assets.workspace.text import format_bytes
 MOST_FILE_BYTES = 500_000_000
 MOST_TEXT_BYTES = 2_000_000_000
 """The limit on a file once it is unpacked."""
-_MOST_LINE_BYTES = 20_000_000
+_MOST_HEADER_BYTES = 20_000_000
+_MOST_LINE_BYTES = 500_000_000
+"""Files of version 0.1 have 5,000 rows on a line, however wide they are."""
 _MOST_LINES = 200_000
 _KIND = "pointworld-assets snapshot"
 _BUILT_IN = {**TABLES, INVENTORY.name: STORED_INVENTORY, ANNOTATIONS.name: ANNOTATIONS, CONTENTS.name: CONTENTS}
@@ -52,7 +56,7 @@ class _OwnTable(BaseModel):
     kind: Literal["measurement", "file", "reviews"]
     key: Literal["clip_id", "episode_uuid"]
     columns: dict[
-        Annotated[str, Field(pattern=r'^[^"\x00-\x1f]{1,200}$')], Annotated[str, Field(pattern=f"^{TYPE.pattern}$")]
+        Annotated[str, Field(pattern=r'^[^"\x00-\x1f]+$')], Annotated[str, Field(pattern=f"^{TYPE.pattern}$")]
     ]
     version: Text
     origin: Annotated[str, Field(pattern=r"^[^/]*$")]
@@ -80,12 +84,25 @@ def export_snapshot(snapshot: Snapshot, path: Path) -> int:
     if os.path.lexists(path) and not _is_snapshot_file(path):
         raise UsageError(f"{path} exists, and is not a snapshot's file. Choose another name.")
     snapshot.contents(next(iter(snapshot.version.shards)))  # It raises if the snapshot lacks that table.
+    lines = (to_json(line, inf_nan_mode="constants", bytes_mode="base64") + b"\n" for line in _lines_of(snapshot))
     with staging_beside(path.absolute()) as staging:
-        with staging.open(path.name) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:  # type: ignore[call-overload]
-            for line in _lines_of(snapshot):
-                packed.write(to_json(line, inf_nan_mode="constants") + b"\n")
+        try:
+            with staging.open(path.name) as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:  # type: ignore[call-overload]
+                for line in _within_limits(lines):
+                    packed.write(line)
+            _require_small_file(file.size)
+        except LimitError as error:
+            raise UsageError(
+                f"Nobody could import {snapshot.version.name}, since {error}. Nothing was written. "
+                "Make a snapshot of fewer clips, or drop a table first."
+            ) from None
         staging.publish()
     return path.stat().st_size
+
+
+def _require_small_file(size: int) -> None:
+    if size > MOST_FILE_BYTES:
+        raise LimitError(f"its file is larger than the limit of {format_bytes(MOST_FILE_BYTES)}")
 
 
 def _is_snapshot_file(path: Path) -> bool:
@@ -118,10 +135,11 @@ def _lines_of(snapshot: Snapshot) -> Iterator[object]:
     is_choice = version.where is not None or bool(version.origin)
     clip_ids = [row["clip_id"] for one in version.shards for row in snapshot.rows("clips", one)] if is_choice else []
     among = {"episode_uuid": episodes, "uuid": {uuid.lower() for uuid in episodes}, "clip_id": clip_ids}
+    meter = Meter()
     for name, table in _declared(version.own).items():
         for part, blob in version.tables.get(name, {}).items():
             key = next(column for column in table.names if column in among) if is_choice and part == RELEASE else ""
-            for columns in read_columns(snapshot.blobs.checked_path(blob), table, key, among.get(key, ())):
+            for columns in to_lines(snapshot.blobs.checked_path(blob), table, meter, key, among.get(key, ())):
                 yield {"table": name, "part": part, "columns": columns}
 
 
@@ -132,8 +150,7 @@ def _declared(own: dict[str, UserTable]) -> dict[str, Table]:
 def import_snapshot(home: Home, path: Path, name: str | None = None) -> tuple[Version, bool]:
     """Returns the version, and whether it is new to the home."""
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
-            raise ValueError(f"it is larger than the limit of {format_bytes(MOST_FILE_BYTES)}")
+        _require_small_file(path.stat().st_size)
         header, *_ = (line for number, line in enumerate(_read_lines(path)) if not number)  # It checks all the bytes.
         require_known_format(stated.get("format") if isinstance(stated := from_json(header), dict) else None, path)
         version = _version_of(_Header.model_validate(stated), name)
@@ -143,6 +160,8 @@ def import_snapshot(home: Home, path: Path, name: str | None = None) -> tuple[Ve
             if (earlier.name, earlier.imported) == (version.name, version.imported):
                 return earlier, False
         return add_snapshot(home, version.name, lambda writer: _store(path, writer, version))[0], True
+    except LimitError as error:
+        raise UsageError(f"{path} cannot be imported, since {error}. Nothing was imported.") from None
     except (
         ValueError,
         TypeError,
@@ -150,6 +169,7 @@ def import_snapshot(home: Home, path: Path, name: str | None = None) -> tuple[Ve
         AttributeError,
         EOFError,
         OverflowError,
+        RecursionError,
         gzip.BadGzipFile,
         zlib.error,
         pa.ArrowException,
@@ -159,13 +179,29 @@ def import_snapshot(home: Home, path: Path, name: str | None = None) -> tuple[Ve
 
 
 def _read_lines(path: Path) -> Iterator[bytes]:
-    total = 0
     with gzip.open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_BYTES), b"")):
-            total += len(line)
-            if len(line) == _MOST_LINE_BYTES or total > MOST_TEXT_BYTES or number > _MOST_LINES:
-                raise ValueError("it unpacks to more than the limits allow")
-            yield line
+        lines = (file.readline(_most_bytes(number) + 1) for number in count())
+        yield from _within_limits(takewhile(bool, lines))
+
+
+def _most_bytes(line_number: int) -> int:
+    return _MOST_LINE_BYTES if line_number else _MOST_HEADER_BYTES
+
+
+def _within_limits(lines: Iterable[bytes]) -> Iterator[bytes]:
+    total = 0
+    for number, line in enumerate(lines):
+        total += len(line)
+        if total > MOST_TEXT_BYTES or number > _MOST_LINES:
+            raise LimitError(
+                f"it unpacks to more than the limit of {format_bytes(MOST_TEXT_BYTES)} or {_MOST_LINES:,} lines"
+            )
+        # The commas tell how many values a line may have, before they take any memory.
+        if len(line) > _most_bytes(number) or line.count(b",") > MOST_CELLS:
+            raise LimitError(
+                f"a line of it is over the limit of {format_bytes(_most_bytes(number))} or {MOST_CELLS:,} values"
+            )
+        yield line
 
 
 def _version_of(header: _Header, name: str | None) -> Version:
@@ -191,6 +227,7 @@ def _version_of(header: _Header, name: str | None) -> Version:
 def _store(path: Path, writer: BlobWriter, version: Version) -> Version:
     declared, entries = _declared(version.own), dict[str, ShardEntry]()
     held, episodes = defaultdict[str, list[Labelled]](list), defaultdict[str, set[str]](set)
+    meter = Meter()
     lines = (from_json(line, allow_inf_nan=True) for line in islice(_read_lines(path), 1, None))
     for (table, part), group in groupby(lines, lambda line: (line.get("table"), line.get("part"))):
         if table is None:
@@ -198,7 +235,8 @@ def _store(path: Path, writer: BlobWriter, version: Version) -> Version:
             continue
         if not re.fullmatch(f"{SHARD}|{RELEASE}", part) or part in version.tables[table]:
             raise ValueError(f"it has a wrong or repeated part of {table}")
-        batches = [typed_batch(declared[table], line["columns"]) for line in group]
+        meter.begin_part()
+        batches = [from_line(declared[table], line["columns"], meter) for line in group]
         version.tables[table][part] = writer.put(encode_batches(declared[table], batches), compress=False)
         if table == CONTENTS.name:
             held[part] = _checked_contents([row for batch in batches for row in batch.to_pylist()], entries[part])

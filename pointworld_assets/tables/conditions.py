@@ -12,18 +12,8 @@ from pointworld_assets.tables.schemas import (
     TABLES,
     Table,
 )
-from pointworld_assets.tables.sql import (
-    Candidates,
-    connect,
-    declared_tables,
-    explained,
-    is_select,
-    literal,
-    names_in,
-    rows_of,
-    selected_ids,
-    without_semicolon,
-)
+from pointworld_assets.tables.sql import Candidates, connect, declared_tables, explained, rows_of, selected_ids
+from pointworld_assets.tables.sql_text import is_select, literal, names_in, without_semicolon
 from pointworld_assets.tables.table_sets import (
     Tables,
 )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 import duckdb
@@ -10,13 +9,11 @@ import duckdb
 from pointworld_assets.droid.ids import episode_of, lab_of
 from pointworld_assets.tables.conditions import clips_where, expression_of
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Row
-from pointworld_assets.tables.sql import as_candidates, is_select, names_in, query
+from pointworld_assets.tables.sql import as_candidates, query
+from pointworld_assets.tables.sql_text import FRAME, Node, is_select, names_in, nodes_of, parsed
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import tables_named
 
-Node = dict[str, Any]
-"""Of the tree that DuckDB's parser gives."""
-_FRAME = "SELECT 1 WHERE "
 _UNSTEADY = {
     "random",
     "uuid",
@@ -41,7 +38,7 @@ def is_local(condition: str) -> bool:
     if is_select(condition):
         return False
     tree = _parsed(condition)
-    subqueries = (node for node in _nodes(tree) if node.get("class") == "SUBQUERY")
+    subqueries = (node for node in nodes_of(tree) if node.get("class") == "SUBQUERY")
     return not tree["error"] and all(map(_looks_up_own_rows, subqueries))
 
 
@@ -124,32 +121,15 @@ def _at_best(condition: str, known: _Known) -> str | None:
         return None
     with duckdb.connect() as connection:
         [(text,)] = connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()
-    return str(text).removeprefix(_FRAME)
+    return str(text).removeprefix(FRAME)
 
 
 def _parsed(condition: str) -> Node:
-    return dict(json.loads(_serialized(condition)))
-
-
-@lru_cache(256)
-def _serialized(condition: str) -> str:
-    """A command asks several things of one condition, and a connection takes longer than most queries."""
-    with duckdb.connect() as connection:
-        [(text,)] = connection.execute(
-            "SELECT json_serialize_sql(?)", [f"{_FRAME}{expression_of(condition)}"]
-        ).fetchall()
-    return str(text)
+    return parsed(f"{FRAME}{expression_of(condition)}")
 
 
 def _where(tree: Node) -> Node:
     return dict(tree["statements"][0]["node"]["where_clause"])
-
-
-def _nodes(tree: object) -> Iterator[Node]:
-    if isinstance(tree, dict):
-        yield tree
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _nodes(part)
 
 
 def _looks_up_own_rows(subquery: Node) -> bool:

@@ -1,7 +1,7 @@
 """Rows to Parquet and back, by the declared schemas."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,7 @@ from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.files import digest_bytes
 from pointworld_assets.workspace.records import FORMAT
 
-Columns = dict[str, list[Any]]
 _BATCH_ROWS = 100_000
-_COLUMN_ROWS = 5000
 _TYPES = {
     "VARCHAR": pa.string(),
     "BOOLEAN": pa.bool_(),
@@ -27,20 +25,34 @@ _TYPES = {
     "DOUBLE": pa.float64(),
     "DATE": pa.date32(),
     "TIMESTAMP": pa.timestamp("us"),
+    "TIMESTAMP_NS": pa.timestamp("ns"),
+    "TIME": pa.time64("us"),
+    "INTERVAL": pa.duration("us"),
+    "UBIGINT": pa.uint64(),
+    "BLOB": pa.binary(),
 }
+MOST_LIST_DEPTH = 30
+
+TYPE = re.compile(rf"({'|'.join(_TYPES)})(\[\]){{0,{MOST_LIST_DEPTH}}}")
 
 
-TYPE = re.compile(rf"({'|'.join(_TYPES)})(\[\]){{0,3}}")
+def arrow_type(name: str) -> Any:
+    return pa.list_(arrow_type(name.removesuffix("[]"))) if name.endswith("[]") else _TYPES[name]
 
 
-def _type(name: str) -> Any:
-    return pa.list_(_type(name.removesuffix("[]"))) if name.endswith("[]") else _TYPES[name]
+def sql_type(kind: Any) -> str | None:
+    """Of an Arrow type that has one of its own here."""
+    if pa.types.is_large_string(kind):
+        return "VARCHAR"
+    return next((name for name, known in _TYPES.items() if known == kind), None)
 
 
 @cache
-def _schema(table: Table) -> Any:
+def schema_of(table: Table) -> Any:
     fields = [
-        pa.field(column.name, _type(column.type), metadata={"description": column.description, "unit": column.unit})
+        pa.field(
+            column.name, arrow_type(column.type), metadata={"description": column.description, "unit": column.unit}
+        )
         for column in table.columns
     ]
     return pa.schema(fields, metadata={"pointworld_format": str(FORMAT)})
@@ -50,7 +62,7 @@ def encode_table(table: str | Table, rows: Iterable[Row]) -> bytes:
     """Equal rows give equal bytes. Only a batch of them is held at a time."""
     sink, schema, rest = (
         pa.BufferOutputStream(),
-        _schema(TABLES[table] if isinstance(table, str) else table),
+        schema_of(TABLES[table] if isinstance(table, str) else table),
         iter(rows),
     )
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
@@ -60,32 +72,9 @@ def encode_table(table: str | Table, rows: Iterable[Row]) -> bytes:
     return bytes(sink.getvalue())
 
 
-def read_columns(path: Path, table: Table, key: str = "", among: Collection[str] = ()) -> Iterator[Columns]:
-    """The declared columns that the file has, a batch of rows at a time. With `key`, only the rows `among` these."""
-    import pyarrow.compute as pc
-
-    stored = pq.ParquetFile(path).read(use_threads=False)
-    stored = stored.select([name for name in table.names if name in stored.column_names])
-    if key:
-        stored = stored.filter(pc.is_in(stored[key], pa.array(list(among), pa.string())))
-    return (batch.to_pydict() for batch in stored.to_batches(_COLUMN_ROWS))
-
-
-def typed_batch(table: Table, columns: Columns) -> Any:
-    """From values as JSON has them. A column that is absent is null, and one that is not declared is dropped."""
-    count = max(map(len, columns.values()), default=0)
-    arrays = [
-        pa.array(
-            columns.get(field.name, [None] * count), pa.string() if pa.types.is_temporal(field.type) else field.type
-        )
-        for field in _schema(table)
-    ]
-    return pa.record_batch(arrays, table.names).cast(_schema(table))
-
-
 def encode_batches(table: Table, batches: list[Any]) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_batches(batches, _schema(table)), sink, compression="zstd")
+    pq.write_table(pa.Table.from_batches(batches, schema_of(table)), sink, compression="zstd")
     return bytes(sink.getvalue())
 
 

@@ -1,4 +1,4 @@
-"""SQL over the tables, with DuckDB: the connection, whole queries, and which tables a text reads."""
+"""SQL over the tables, with DuckDB: the connection, whole queries, and which tables a query reads."""
 
 import glob
 import re
@@ -21,6 +21,14 @@ from pointworld_assets.tables.schemas import (
     Row,
     Table,
 )
+from pointworld_assets.tables.sql_text import (
+    literal,
+    names_in,
+    reads_as_number,
+    selects_every_column,
+    texts_in,
+    without_semicolon,
+)
 from pointworld_assets.tables.table_sets import (
     ALL_OF_THEM,
     ANNOTATIONS_STEP,
@@ -39,11 +47,6 @@ if TYPE_CHECKING:
 
 Connection = duckdb.DuckDBPyConnection
 
-_LISTING = re.compile(r"\b(show|information_schema|duckdb_\w+)\b")
-_TEXT_OR_COMMENT = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/", re.DOTALL)
-_ALL_COLUMNS = re.compile(
-    r"(\bselect|\bdistinct|[,.])\s*\*|\bcolumns\s*\(|^\s*(from|summarize|table)\b(?!.*\bselect\b)", re.DOTALL
-)
 _CLIPS = TABLES["clips"]
 Candidates = Mapping[str, Path]
 """By shard, a file with rows of `clips`. A condition that is tried on them sees no other clip in any table."""
@@ -53,20 +56,17 @@ def query(tables: Tables, sql: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """Column names and rows."""
     with connect(tables, sql) as connection:
         result = _select(connection, sql)
-        return [column[0] for column in result.description], result.fetchall()
+        names, kinds = zip(*((column[0], str(column[1])) for column in result.description), strict=True)
+        rows = result.fetchall()
+        if "TIMESTAMP_NS" in kinds:  # Python's times end at microseconds, so these are given as text.
+            whole = (f"#{n}::VARCHAR" if kind == "TIMESTAMP_NS" else f"#{n}" for n, kind in enumerate(kinds, 1))
+            rows = connection.execute(f"SELECT {', '.join(whole)} FROM ({without_semicolon(sql)}\n)").fetchall()
+        return list(names), rows
 
 
 def query_frame(tables: Tables, sql: str) -> "pd.DataFrame":
     with connect(tables, sql) as connection:
         return _select(connection, sql).df()
-
-
-def is_select(sql: str) -> bool:
-    """As opposed to a condition."""
-    tokens = [token for token in duckdb.tokenize(sql) if token[1] != duckdb.token_type.comment]
-    return bool(
-        tokens and re.match(rb"(select|with|from|values|pivot|unpivot)\b", sql.encode()[tokens[0][0] :], re.IGNORECASE)
-    )
 
 
 def selected_ids(tables: Tables, sql: str, among: Candidates | None = None) -> list[str]:
@@ -80,12 +80,6 @@ def selected_ids(tables: Tables, sql: str, among: Candidates | None = None) -> l
         if not column:
             raise UsageError("The SELECT must give one column of ids, or a column named clip_id or episode_uuid.")
         return list(dict.fromkeys(tables.spelled(str(row[names.index(column)])) for row in result.fetchall()))
-
-
-def names_in(sql: str) -> set[str]:
-    """The SQL's words outside texts and comments, in lower case, with `EVERY_COLUMN` if it selects them all."""
-    bare = _TEXT_OR_COMMENT.sub(" ", sql.lower())
-    return {*re.findall(r"\w+", bare), *([EVERY_COLUMN] if _ALL_COLUMNS.search(bare) else [])}
 
 
 def declared_tables(tables: Tables) -> dict[str, Table]:
@@ -110,14 +104,19 @@ def connect(
 ) -> Iterator[Connection]:
     """With a view for each table that the SQL names, and those in `also`. If `confined`, no other file can be read."""
     declared, failures = declared_tables(tables), list[PointWorldError]()
-    words = {*re.findall(r"\w+", sql.lower()), *also}
+    words = names_in(sql)
     # An earlier release stored such names, and SQL would read `3d_error` as the number 3.
-    for name in (name for own in tables.own.values() for name in own.columns if re.match(r"\d+[^\W\d]", name)):
-        if re.search(rf'(?<![\w"]){re.escape(name)}\b', _TEXT_OR_COMMENT.sub(" ", sql.lower())):
+    for name in (name for own in tables.own.values() for name in own.columns if name[0].isdigit()):
+        if reads_as_number(sql, name):
             raise UsageError(f'The column {name} begins with a digit, so it needs quotation marks: "{name}".')
-    named = [name for name in declared if name in words or _LISTING.search(sql.lower())]
-    if INVENTORY.name in named:
-        tables.prepare(names_in(sql) if INVENTORY.name in {*names_in(sql), *also} else ())
+    lists_tables = any(word in ("show", "information_schema") or word.startswith("duckdb_") for word in words)
+    # A table may also be named in a text, as in `pragma_table_info('clips')`.
+    mentioned = {*words, *texts_in(sql), *also}
+    named = [name for name in declared if name in mentioned or lists_tables]
+    if INVENTORY.name in {*words, *also}:
+        tables.prepare(words | {EVERY_COLUMN} if selects_every_column(sql) else words)
+    elif INVENTORY.name in named:
+        tables.prepare(())
     paths = {name: tables.files(name) for name in (*named, *([ANNOTATIONS.name] if INVENTORY.name in named else []))}
     if among is not None:
         paths = {name: [p for p in files if p.stem in among or not _is_by_shard(p)] for name, files in paths.items()}
@@ -172,19 +171,18 @@ def rows_of(table: Table, paths: list[Path]) -> str:
         return declared
     listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
     stored = f"read_parquet([{listed}], hive_partitioning = false, union_by_name = true)"
+    durations = [column for column in table.columns if column.type.startswith("INTERVAL")]
+    if durations:
+        converted = (_as_interval(f'"{one.name}"', one.type) + f' AS "{one.name}"' for one in durations)
+        stored = f"(SELECT * REPLACE ({', '.join(converted)}) FROM {stored})"
     return f"{declared} UNION ALL BY NAME SELECT * FROM {stored}"
 
 
-def is_keyword(name: str) -> bool:
-    try:
-        duckdb.SQLExpression(name)
-    except duckdb.ParserException:
-        return bool(name)
-    return False
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+def _as_interval(value: str, kind: str) -> str:
+    """Parquet holds a duration as a number of microseconds."""
+    if kind.endswith("[]"):
+        return f"list_transform({value}, lambda item: {_as_interval('item', kind.removesuffix('[]'))})"
+    return f"to_microseconds({value})"
 
 
 def _select(connection: Connection, sql: str) -> Connection:
@@ -257,11 +255,6 @@ def describe_gaps(gaps: Mapping[str, int]) -> list[str]:
     return [
         f"{count} usable clips have no value in {name} yet, which SQL takes as null." for name, count in gaps.items()
     ]
-
-
-def without_semicolon(sql: str) -> str:
-    last = [place for place, kind in duckdb.tokenize(sql) if kind != duckdb.token_type.comment][-1:]
-    return sql.encode()[: last[0]].decode() if last and sql.encode()[last[0] :].startswith(b";") else sql.strip()
 
 
 def versions_read(tables: HomeTables, sql: str, with_rows: bool = True) -> dict[str, str]:

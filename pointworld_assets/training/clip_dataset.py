@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, episode_of, id_of_sample, lab_of, parse_id
+from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, caseless, episode_of, find_id, id_of_sample, lab_of
 from pointworld_assets.training.actions import ClipActions, require_action_file
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.draws import SharedEpoch, drawing_for
@@ -190,7 +190,7 @@ def _asks_for_rng(transform: Callable[..., Any]) -> bool:
 
 
 def published_keys(keys: Any) -> set[str]:
-    return {str(parse_id(str(key)) or key) for key in ([keys] if isinstance(keys, str) else ids_in_table(keys))}
+    return {str(find_id(str(key)) or key) for key in ([keys] if isinstance(keys, str) else ids_in_table(keys))}
 
 
 def ids_in_table(keys: Any) -> Any:

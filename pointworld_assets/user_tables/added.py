@@ -1,21 +1,20 @@
-"""Adds a table from a file, and finds each column's SQL type. What could be read in two ways is refused."""
+"""Adds a table from a file: finds its ids, and names its columns."""
 
 import hashlib
-import math
 import re
 import reprlib
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, date, datetime
-from decimal import Decimal
-from itertools import chain, islice, repeat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pointworld_assets.droid.ids import PUBLISHED_CLIP_ID, episode_in, episode_of, parse_id
+from pointworld_assets.tables.limits import MOST_CELLS, MOST_COLUMNS, MOST_VALUES
 from pointworld_assets.tables.parquet import encode_table
-from pointworld_assets.tables.sql import is_keyword, query
+from pointworld_assets.tables.sql import query
+from pointworld_assets.tables.sql_text import is_keyword
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.tables.user_table import (
     TABLES_SCOPE,
@@ -25,6 +24,7 @@ from pointworld_assets.tables.user_table import (
     store_table,
     user_tables,
 )
+from pointworld_assets.user_tables.column_types import Typed, decimal_marks, from_text, from_values, why_not_numbers
 from pointworld_assets.user_tables.saved_files import (
     CLIP_COLUMNS,
     EPISODE_COLUMNS,
@@ -41,23 +41,16 @@ from pointworld_assets.workspace.home import Home
 from pointworld_assets.workspace.text import read_user_file, some_of
 
 MOST_TABLE_BYTES = 200_000_000
-MOST_COLUMNS = 1000
-MOST_CELLS = 30_000_000
 _FRAME = "a frame"
+_SAMPLE_ROWS = 1000
 _ROW_NUMBERS = re.compile(r"|unnamed_[0-9]+|index_level_[0-9]+")
 """What pandas and R name the column that they add."""
-_NOTHING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-"}
-_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
-_NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]{0,17})([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
-_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' \u00a0\u202f][0-9]{3})+([.,][0-9]+)?")
-_WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
 
 
 class Added(NamedTuple):
     table: UserTable
     rows: int
     unknown: list[str]
-    """Their rows are kept, and match nothing."""
 
     def describe(self) -> list[str]:
         table = self.table
@@ -75,11 +68,7 @@ class Columns(NamedTuple):
     headers: list[str]
     values: list[list[Any]]
     typed: bool
-
-
-class Typed(NamedTuple):
-    type: str
-    values: list[Any]
+    types: Sequence[str | None]
 
 
 def add_table(home: Home, tables: Tables, name: str, given: Any, warn: Callable[[str], None]) -> Added:
@@ -96,10 +85,13 @@ def add_table(home: Home, tables: Tables, name: str, given: Any, warn: Callable[
         "clip_id" if any(map(PUBLISHED_CLIP_ID.fullmatch, ids)) else "episode_uuid"
     )
     unknown = _unknown(tables, filter(None, ids))
+    # A row whose key is no id has no values, and its key may be a path that should not be handed on.
     rows = [
-        {key: one, **{name: column.values[n] for name, column in columns.items()}} for n, one in enumerate(ids) if one
+        {key: one, **{name: column.values[n] for name, column in columns.items()}}
+        for n, one in enumerate(ids)
+        if parse_id(one)
     ]
-    if len(unknown) == len(rows):
+    if len(unknown) == len(ids) - ids.count(""):
         raise UsageError(f"None of the ids in {path} is in the release: {some_of(unknown)}. Is it the right file?")
     table = UserTable(
         name=name.lower(),
@@ -138,6 +130,8 @@ def _is_in_batches(given: Any) -> bool:
 def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Columns:
     if not (headers := saved.header):
         raise UsageError(f"{path} has no header. It must name its columns, as in the first row clip_id,score")
+    if saved.values > MOST_VALUES:
+        raise UsageError(f"{path} is over the limit of {MOST_VALUES:,} values, with the items of its lists.")
     values, short = [list[Any]() for _ in headers], []
     for number, row in enumerate(saved.rows, 1):
         if len(headers) > MOST_COLUMNS or max(number, saved.length) * len(headers) > MOST_CELLS:
@@ -154,7 +148,7 @@ def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Column
         raise UsageError(f"{path} has a header and no rows.")
     if short:
         warn(f"{path}: {len(short)} rows end early, and have no value in the last columns: {some_of(short)}.")
-    return Columns(headers, values, saved.typed)
+    return Columns(headers, values, saved.typed, saved.types)
 
 
 def _key_column(saved: Columns, path: Path) -> int:
@@ -167,6 +161,9 @@ def _key_column(saved: Columns, path: Path) -> int:
     for header, name, values in zip(saved.headers, names, saved.values, strict=True):
         if name in ("clipid", "episodeuuid"):
             raise UsageError(f"In {path}, {header} holds {reprlib.repr(values[0])}, and no id such as {example}.")
+    holding = [place for place, values in enumerate(saved.values) if any(map(id_in, _texts(values[:_SAMPLE_ROWS])))]
+    if len(holding) == 1:
+        return holding[0]
     raise UsageError(
         f"{path} has no column clip_id or episode_uuid with ids such as {example}. "
         f"Its columns are: {some_of(saved.headers, 10) or 'none'}."
@@ -193,9 +190,8 @@ def _value_columns(
     saved: Columns, key: int, ids: list[str], path: Path, warn: Callable[[str], None]
 ) -> dict[str, Typed]:
     # A row of totals or of units has no id, and must not make a column text.
-    kept = [
-        [value if parse_id(one) else None for one, value in zip(ids, values, strict=True)] for values in saved.values
-    ]
+    has_id = [bool(parse_id(one)) for one in ids]
+    kept = [[value if keep else None for keep, value in zip(has_id, values, strict=True)] for values in saved.values]
     columns, marks = dict[str, Typed](), set() if saved.typed else decimal_marks(kept)
     for place, header in enumerate(saved.headers):
         name = re.sub(r"\W+", "_", unicodedata.normalize("NFC", header).lower()).strip("_")
@@ -204,7 +200,9 @@ def _value_columns(
         # SQL would take these for values, and `3d_error` for the number 3.
         name = f"_{name}" if name[:1].isdigit() or name in ("true", "false", "null") else name
         column = from_values(kept[place]) if saved.typed else from_text(name, kept[place], marks, warn)
-        if saved.typed and column.type == "VARCHAR" and (doubt := _why_not_numbers(kept[place])):
+        if saved.types and all(value is None for value in column.values):
+            column = column._replace(type=saved.types[place] or column.type)
+        if saved.typed and column.type == "VARCHAR" and (doubt := why_not_numbers(kept[place])):
             warn(f"The column {name} is text, since {doubt}.")
         if is_keyword(name):
             warn(f'The column {name} is named like a word of SQL, so write it in quotation marks: "{name}".')
@@ -219,13 +217,6 @@ def _value_columns(
     return columns
 
 
-def _why_not_numbers(values: list[Any]) -> str | None:
-    if any(type(value) in (int, float, bool) for value in values):
-        return "it mixes numbers with other values"
-    cells = _cells(values)
-    return "the file has its numbers as text" if any(cells) and _are_numbers(cells) else None
-
-
 def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
     """A clip counts as known until the gate has seen its episode without it."""
     episodes = {uuid for (uuid,) in query(tables, "SELECT episode_uuid FROM manifest")[1]}
@@ -237,73 +228,3 @@ def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:
         return bool(parse_id(one)) and uuid in episodes and (one == uuid or one in clips or uuid not in judged)
 
     return [one for one in ids if not is_known(one)]
-
-
-def decimal_marks(columns: Iterable[list[Any]]) -> set[str]:
-    """The marks that a file uses where they cannot be a thousands separator."""
-    numeric = (cells for cells in map(_cells, columns) if _are_numbers(cells))
-    sure = (cell for cells in numeric for cell in cells if cell and not _GROUPED.fullmatch(cell))
-    return {mark for cell in sure for mark in ".," if mark in cell}
-
-
-def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str], None]) -> Typed:
-    """For a file whose numbers may be written as text. `marks` are its `decimal_marks`."""
-    cells = _cells(values)
-    filled = list(filter(None, cells))
-    if filled and set(filled) <= {"true", "false"}:
-        return Typed("BOOLEAN", [cell == "true" if cell else None for cell in cells])
-    if filled and all(map(_WHOLE.fullmatch, filled)):
-        return Typed("BIGINT", [int(cell) if cell else None for cell in cells])
-    if _are_numbers(cells):
-        _require_unambiguous(name, filled, marks)
-        if not marks and (doubtful := next(filter(_GROUPED.fullmatch, filled), None)):
-            warn(f"In the column {name}, the point in {doubtful} is read as a decimal point.")
-        return Typed("DOUBLE", [float(cell.replace(",", ".")) if cell else None for cell in cells])
-    words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]  # Digits with a zero in front are among them.
-    if sum(bool(_WITH_UNIT.fullmatch(cell)) for cell in filled) >= len(filled) / 2:
-        warn(f"The column {name} is text and not numbers, because of {some_of(list(map(repr, dict.fromkeys(words))))}.")
-    return Typed(
-        "VARCHAR",
-        [None if value is None else as_text(value).replace("\u00a0", " ").strip() or None for value in values],
-    )
-
-
-def from_values(values: list[Any]) -> Typed:
-    """For values that have types. Those that SQL would not take together become text."""
-    values = [None if isinstance(value, float) and math.isnan(value) else value for value in values]
-    kinds = {type(value) for value in values if value is not None}
-    if kinds == {list}:
-        inner = from_values([item for value in values for item in value or ()])
-        items = iter(inner.values)
-        return Typed(f"{inner.type}[]", [value and list(islice(items, len(value))) for value in values])
-    if kinds in ({bool}, {date}):
-        return Typed("BOOLEAN" if bool in kinds else "DATE", values)
-    if kinds and all(issubclass(kind, datetime) for kind in kinds):
-        in_utc = (value and (value.astimezone(UTC) if value.tzinfo else value) for value in values)
-        return Typed("TIMESTAMP", [value and value.replace(tzinfo=None) for value in in_utc])
-    small = all(abs(value) < 2**63 for value in values if isinstance(value, int))
-    if kinds == {int} and small:
-        return Typed("BIGINT", values)
-    if kinds <= {int, float, Decimal} and small:
-        return Typed("DOUBLE", [None if value is None else float(value) for value in values])
-    return Typed("VARCHAR", [None if value is None else as_text(value) for value in values])
-
-
-def _cells(values: list[Any]) -> list[str]:
-    """In lower case, and empty where there is no value."""
-    cells = (str(value).strip().lower().replace("\u2212", "-") for value in values)
-    return ["" if cell in _NOTHING else cell for cell in cells]
-
-
-def _are_numbers(cells: list[str]) -> bool:
-    return all(_NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in cells if cell)
-
-
-def _require_unambiguous(name: str, cells: list[str], marks: set[str]) -> None:
-    decimal = decimal_marks([cells]) or marks or {"."}
-    for cell in filter(_GROUPED.fullmatch, cells):
-        if not _NUMBER.fullmatch(cell) or decimal != set(cell) & {".", ","}:
-            raise UsageError(
-                f"The column {name} holds {cell!r}, which may have a thousands separator. "
-                "Save its numbers without one, and with a decimal point."
-            )

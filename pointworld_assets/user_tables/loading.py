@@ -7,9 +7,9 @@ from contextlib import redirect_stdout
 from typing import NamedTuple
 
 from pointworld_assets.tables.user_table import code_digest, code_file, syntax_tree
+from pointworld_assets.user_tables.by_path import module_name
 from pointworld_assets.user_tables.measurements import Measurement, line_in, measurements_in
 from pointworld_assets.workspace.errors import UsageError, explain
-from pointworld_assets.workspace.files import digest_value
 
 
 class LoadedFile(NamedTuple):
@@ -27,7 +27,7 @@ def load_measurements(entry: str) -> LoadedFile:
         return _loaded[entry]
     name = entry
     if os.path.isabs(entry):
-        name = f"measurements_{digest_value(entry)[:8]}"
+        name = module_name(path)
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path)

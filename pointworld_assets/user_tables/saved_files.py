@@ -1,17 +1,18 @@
 """The one reader for lists and tables as people save them: CSV with titles and totals, JSON or Parquet."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from pointworld_assets.droid.ids import Id, parse_id, scene_in
+from pointworld_assets.droid.ids import Id, find_id, scene_in
 from pointworld_assets.workspace.errors import UsageError
-from pointworld_assets.workspace.text import open_text, some_of
+from pointworld_assets.workspace.text import CODE_PAGE, decode, some_of
 
 Warn = Callable[[str], None]
 
@@ -19,6 +20,8 @@ CLIP_COLUMNS = {"clipid", "clipids", "clip", "clips", "clipkey", "clipkeys", "ke
 EPISODE_COLUMNS = {"episodeuuid", "episodeuuids", "episode", "episodes", "episodeid", "uuid", "uuids"}
 PATH_COLUMNS = {"scenepath", "scenepaths", "episodepath", "filepath", "episodemetadatafilepath", "path"}
 _ID_COLUMNS = CLIP_COLUMNS | EPISODE_COLUMNS | PATH_COLUMNS
+LONE_VALUE = "value"
+"""The name of the column of a JSON object that maps each id to one value."""
 RESEMBLES_ID = re.compile(r"\w\+\w+\+|\d\dh-\d\dm|(success|failure)[/\\]\d{4}-")
 _PADDING = " \t\"'\u00a0\u200b\ufeff\u201c\u201d\u2018\u2019"
 COMMENT = re.compile(r"[ \t]*(#|//|```)")
@@ -39,6 +42,10 @@ class Saved(NamedTuple):
     """If so, a text is a text, whatever it looks like."""
     length: int = 0
     """How many rows it has, if that is known before they are read."""
+    values: int = 0
+    """The same of its values, with the items of its lists."""
+    types: Sequence[str | None] = ()
+    """The SQL type that the file states for each column, which a column of nulls cannot show."""
 
 
 def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
@@ -47,10 +54,8 @@ def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
     if content.startswith(b"\x1f\x8b"):
         raise UsageError(f"{path} is compressed. Unpack it first, with gunzip.")
     if content.startswith(b"PAR1"):
-        rows = _parquet_rows(content, path)
-        header, length = next(rows)
-        return Saved(header, rows, typed=True, length=length)
-    text = open_text(content, path)
+        return _from_parquet(content, path)
+    text = _as_stream(content, path, warn)
     opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
     text.seek(0)
     if opening.startswith(("[", "{")):
@@ -59,6 +64,13 @@ def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
         except (TypeError, ValueError):
             raise UsageError(f"{path} has rows that do not fit its columns.") from None
     return _below_header(row for row in _csv_rows(text, path, warn) if any(map(clean, row)))
+
+
+def _as_stream(content: bytes, path: Path, warn: Warn) -> IO[str]:
+    text, encoding = decode(content)
+    if encoding == CODE_PAGE:
+        warn(f"{path} is not UTF-8, and was read as Windows-1252. If it has other alphabets, save it as UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")  # A StringIO would take four bytes a letter.
 
 
 def bare_name(header: str) -> str:
@@ -72,7 +84,7 @@ def clean(cell: str) -> str:
 
 def id_in(cell: str) -> Id | None:
     """A scene path stands for its episode, until `Spelling` has looked that up."""
-    return parse_id(text := clean(cell)) or (Id(text) if scene_in(text) else None)
+    return find_id(text := clean(cell)) or (Id(text) if scene_in(text) else None)
 
 
 def as_text(value: object) -> str:
@@ -82,20 +94,34 @@ def as_text(value: object) -> str:
     return content.decode(errors="replace")
 
 
-def _parquet_rows(content: bytes, path: Path) -> Iterator[list[Any]]:
-    """First the names and the number of rows, and then each row."""
+def _from_parquet(content: bytes, path: Path) -> Saved:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
+    from pointworld_assets.tables.parquet import sql_type
+
+    @contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise UsageError(f"{path} is not readable Parquet: {error}") from None
+
+    def rows() -> Iterator[list[Any]]:
+        with reading():
+            for batch in file.iter_batches(1000):
+                # By way of text, so that a float32 of 0.1 does not become more than 0.1.
+                columns = (
+                    c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch.columns
+                )
+                yield from map(list, zip(*(column.to_pylist() for column in columns), strict=True))
+
+    with reading():
         file = pq.ParquetFile(pa.BufferReader(content))
-        yield [file.schema_arrow.names, file.metadata.num_rows]
-        for batch in file.iter_batches(1000):
-            # By way of text, so that a float32 of 0.1 does not become more than 0.1.
-            columns = (c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch.columns)
-            yield from map(list, zip(*(column.to_pylist() for column in columns), strict=True))
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise UsageError(f"{path} is not readable Parquet: {error}") from None
+        schema, stated = file.schema_arrow, file.metadata
+        groups = map(stated.row_group, range(stated.num_row_groups))
+        values = sum(group.column(n).num_values for group in groups for n in range(group.num_columns))
+    return Saved(schema.names, rows(), True, stated.num_rows, values, list(map(sql_type, schema.types)))
 
 
 def _from_json(document: Any, path: Path) -> Saved:
@@ -119,17 +145,18 @@ def _items_in(document: dict[str, Any], path: Path) -> list[Any]:
             _labelled(dict(record).get("index"), {k: v for k, v in dict(record).items() if k != "index"})
             for record in data
         ]
-    if any(map(id_in, islice(document, _MOST_TITLE_LINES))) and not any(isinstance(v, list) for v in document.values()):
-        return [_labelled(key, row if isinstance(row, dict) else {"value": row}) for key, row in document.items()]
+    lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    lists_ids = any(RESEMBLES_ID.search(str(value[:_MOST_TITLE_LINES])) for value in lists.values())
+    if any(map(id_in, islice(document, _MOST_TITLE_LINES))) and not lists_ids:
+        return [_labelled(key, row if isinstance(row, dict) else {LONE_VALUE: row}) for key, row in document.items()]
     if document and all(isinstance(part, dict) for part in document.values()):
         if all(map(str.isdecimal, document)):
             return list(document.values())
         labels = dict.fromkeys(label for column in document.values() for label in column)
         return [_labelled(one, {name: column.get(one) for name, column in document.items()}) for one in labels]
-    lists = {name: value for name, value in document.items() if isinstance(value, list)}
     if "test_clip_keys" in lists:  # A split file names all its clips in the include list, if it has one.
         return lists.get("include_clip_keys", lists["test_clip_keys"])
-    if not any(RESEMBLES_ID.search(str(value[:_MOST_TITLE_LINES])) for value in lists.values()):
+    if not lists_ids:
         return [document]
     if len(lists) > 1 and len(set(map(len, lists.values()))) == 1 and _ID_COLUMNS.intersection(map(bare_name, lists)):
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]

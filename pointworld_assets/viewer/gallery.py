@@ -32,7 +32,8 @@ from pointworld_assets.engine.status import describe_search
 from pointworld_assets.tables.conditions import clips_where
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.tables.splits import EpisodeSplit
-from pointworld_assets.tables.sql import as_candidates, is_select, literal, query, selected_ids
+from pointworld_assets.tables.sql import as_candidates, query, selected_ids
+from pointworld_assets.tables.sql_text import is_select, literal
 from pointworld_assets.tables.table_sets import Tables
 from pointworld_assets.transfer.sources import abilities_of
 from pointworld_assets.workspace.errors import DamagedError, PointWorldError, UsageError, explain
@@ -180,11 +181,11 @@ def open_gallery(project: Project, what: str | None, where: str | None) -> tuple
     folder = None
     if what is None:
         chosen = _meeting(project, where or _EVERY_CLIP)
-    elif parsed:
-        chosen = _named(gallery, parsed)
     elif FolderReader.is_at(Path(what)):
         folder = FolderReader(Path(what), project)
         gallery, chosen = Gallery(project, folder), list(folder.rows)
+    elif parsed:
+        chosen = _named(gallery, parsed)
     elif names_a_shard(what):
         [shard_id] = Selection([what]).shard_ids(project)
         chosen = list(Shard(project, shard_id).scanned_clips) or project.manifest.entry(shard_id).episodes

@@ -6,24 +6,15 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
 
 from pointworld_assets.workspace.errors import UsageError, explain
 
-M = TypeVar("M", bound=BaseModel)
-MOST_SPEC_BYTES = 1_000_000
-MOST_RECIPE_BYTES = 200_000_000
-"""The limit for a YAML file that begins with `RECIPE_TITLE`, since a folder's recipe has its lists of ids in it."""
-RECIPE_TITLE = "# The recipe of a dataset."
+CODE_PAGE = "windows-1252"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPECIAL_IN_QUOTES = re.compile(r'["$`!]|\\(?![A-Za-z])')
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
-# A few words cannot tell a hundred code pages apart.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp1251"]
 _UNITS = ("B", "kB", "MB", "GB", "TB")
 _REFRESH_SECONDS = 0.5
 
@@ -39,19 +30,18 @@ def read_user_file(path: Path, limit: int) -> bytes:
     return content
 
 
-def open_text(content: bytes, origin: object) -> io.TextIOWrapper:
-    """Text that a person saved, in whatever encoding, with plain line endings."""
-    from charset_normalizer import from_bytes
+def decode(content: bytes) -> tuple[str, str]:
+    """The text and its encoding: by its byte order mark, else UTF-8, else what Windows saves in the West."""
+    from bs4.dammit import UnicodeDammit
 
-    matches = from_bytes(content, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    match = min(matches, key=lambda match: match.encoding != "utf_8" or "\0" in str(match)[:99], default=None)
-    if match is None:
-        raise UsageError(f"{origin} is not text. Save it as UTF-8.")
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig" if match.encoding == "utf_8" else match.encoding)
+    found = UnicodeDammit(content, user_encodings=["utf-8", CODE_PAGE])
+    return found.unicode_markup or "", found.original_encoding or "utf-8"
 
 
 def read_text(path: Path, limit: int) -> str:
-    return open_text(read_user_file(path, limit), path).read()
+    """With plain line endings."""
+    text, _ = decode(read_user_file(path, limit))
+    return io.StringIO(text, newline=None).read()
 
 
 def encodable(text: str) -> str:
@@ -132,57 +122,3 @@ class ProgressLine(Listener):
     def _write(self, text: str, end: str) -> None:
         print(("\r" if self._width else "") + text.ljust(self._width), end=end, file=sys.stderr, flush=True)
         self._drawn, self._width = time.monotonic(), 0 if end else len(text)
-
-
-def parse_yaml(content: bytes, path: object, model: type[M]) -> M:
-    import yaml
-
-    # libyaml reads a long list of ids quickly. Its own composer would crash on deep nesting, where Python's raises.
-    class Loader(yaml.composer.Composer, yaml.CSafeLoader):
-        def __init__(self, stream: bytes) -> None:
-            yaml.CSafeLoader.__init__(self, stream)
-            yaml.composer.Composer.__init__(self)
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            seen = set()
-            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-            return super().construct_mapping(node, deep)
-
-    if len(content) > MOST_SPEC_BYTES and RECIPE_TITLE.encode() not in content[:1000]:
-        raise UsageError(f"{path} is larger than the limit of {format_bytes(MOST_SPEC_BYTES)}. Is it the right file?")
-    try:
-        document = yaml.load(content, Loader)
-        if not isinstance(document, dict):
-            keys = [field.alias or name for name, field in model.model_fields.items()]
-            raise UsageError(f"{path} must be a YAML mapping, with keys such as {some_of(keys)}.")
-        return model.model_validate(document)
-    except ValidationError as error:
-        raise UsageError(f"{path}: {explain(error)}.") from None
-    except yaml.reader.ReaderError as error:
-        raise UsageError(
-            f"{path} is not valid YAML at byte {error.position}: {error.reason}. Save it as UTF-8."
-        ) from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        raise UsageError(
-            f"{path} is not valid YAML: {problem}" + (f" (line {mark.line + 1})." if mark else ".")
-        ) from None
-
-
-def as_yaml(document: Mapping[str, Any]) -> str:
-    """In its own order. A text of several lines is shown as those lines."""
-    import yaml
-
-    class Dumper(yaml.CSafeDumper):
-        pass
-
-    def text(dumper: Dumper, value: str) -> yaml.ScalarNode:
-        return dumper.represent_scalar("tag:yaml.org,2002:str", encodable(value), "|" if "\n" in value else None)
-
-    Dumper.add_representer(str, text)
-    return yaml.dump(dict(document), Dumper=Dumper, sort_keys=False, allow_unicode=True, width=10**6)
