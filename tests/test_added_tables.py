@@ -234,7 +234,12 @@ def test_a_name_counts_where_duckdb_reads_one(built):
         "E'it\\'s' <> $$ score $$ /* score */": False,
         "EXISTS (SELECT 1 AS \"it's\") AND score > 0 AND lab <> ''": True,
         "lab <> '--' AND \"Score\" > 0": True,
+        "true\u00a0AND\u00a0score\u00a0>\u00a00;\u00a0": True,
     }.items():
         assert ("mine" in tables_read(built.project().tables, sql)) == reads, sql
         assert chosen(built, sql) == (sorted([A, B]) if reads else EXPORTED)
+    add(built, json.dumps([{"clip_id": A, "label": "a\u00a0b"}, {"clip_id": B, "label": "a b"}]))
+    assert chosen(built, "label\u00a0=\u00a0'a\u00a0b'") == [A]
+    for option in ("--where", "--find"):  # The AND is missing.
+        assert "syntax error" in built.cli("subset", option, "lab = 'Alpha' success", "--dry-run", status=2).stderr
     assert "not UTF-8" in built.cli("query", "SELECT '\udcff'", status=2).stderr

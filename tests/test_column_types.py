@@ -83,6 +83,10 @@ def test_nanoseconds_stay_whole(built):
         (["2024-05-01T12:00:00+02:00", "2024-05-01 09:00Z"], [datetime(2024, 5, 1, 10), datetime(2024, 5, 1, 9)]),
         (["2024-05-01", "2024-13-01"], ["2024-05-01", "2024-13-01"]),
         (["01/02/2024", "02/01/2024"], ["01/02/2024", "02/01/2024"]),
+        (["01/02/2024", "25/01/2024"], [date(2024, 2, 1), date(2024, 1, 25)]),
+        (["1/25/2024 9:05", "2/1/2024 13:00"], [datetime(2024, 1, 25, 9, 5), datetime(2024, 2, 1, 13)]),
+        (["01.02.2024", "02.01.2024"], [date(2024, 2, 1), date(2024, 1, 2)]),
+        (["１．５", "2"], [1.5, 2.0]),
         (["5:16", "10:21"], ["5:16", "10:21"]),
         (["[[0, 24]]", "[]"], [[[0, 24]], []]),
         (["[draft]", "[1]"], ["[draft]", "[1]"]),
@@ -91,7 +95,8 @@ def test_nanoseconds_stay_whole(built):
 )
 @pytest.mark.one_quick_case
 def test_a_csv_has_the_types_that_its_cells_leave_no_doubt_of(built, cells, values):
-    add(built, f"clip_id;x\n{A};{cells[0]}\n{B};{cells[1]}\n")
+    said = add(built, f"clip_id;x\n{A};{cells[0]}\n{B};{cells[1]}\n")
+    assert ("its day or its month may come first" in said) == (values[0] == "01/02/2024")
     assert repr(built.column("SELECT x FROM mine")) == repr(values)
 
 

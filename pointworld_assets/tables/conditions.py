@@ -97,7 +97,10 @@ def is_boolean(tables: Tables, condition: str) -> bool:
 
 
 def expression_of(condition: str) -> duckdb.Expression:
-    return duckdb.SQLExpression(without_semicolon(condition))
+    text = without_semicolon(condition)
+    # In brackets, a word after the condition is a mistake. Otherwise it would be taken for a name to give it.
+    duckdb.SQLExpression(f"({text}\n)")
+    return duckdb.SQLExpression(text)
 
 
 def _column(name: str) -> duckdb.Expression:

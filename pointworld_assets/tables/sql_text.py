@@ -17,12 +17,16 @@ FRAME = "SELECT 1 WHERE "
 """It makes a statement of a condition."""
 _KINDS = duckdb.token_type
 _OPENINGS = {"select", "with", "from", "values", "pivot", "unpivot"}
+_WIDE_SPACES = (0xA0, *range(0x2000, 0x2010), 0x202F, 0x205F, 0x2060, 0x3000, 0xFEFF)
+_AS_SPACES = {code: " " * len(chr(code).encode()) for code in _WIDE_SPACES}
+"""The parser takes these for spaces, and the tokenizer does not. Each keeps its length in bytes."""
 
 
 class _Token(NamedTuple):
     kind: duckdb.token_type
     start: int
-    """In the text's UTF-8 bytes."""
+    size: int
+    """Both are in the text's UTF-8 bytes."""
     text: str
     """In lower case."""
 
@@ -32,10 +36,12 @@ def _tokens(sql: str) -> list[_Token]:
     """Without the comments."""
     if encodable(sql) != sql:
         raise UsageError("The SQL has bytes that are not UTF-8.")
-    content, tokens = sql.encode(), []
-    for (start, kind), (end, _) in pairwise([*duckdb.tokenize(sql), (len(content), _KINDS.comment)]):
+    plain = sql.translate(_AS_SPACES)
+    content, tokens = plain.encode(), []
+    for (start, kind), (end, _) in pairwise([*duckdb.tokenize(plain), (len(content), _KINDS.comment)]):
         if kind != _KINDS.comment:
-            tokens.append(_Token(kind, start, content[start:end].decode().strip().lower()))
+            spelled = content[start:end].rstrip()
+            tokens.append(_Token(kind, start, len(spelled), spelled.decode().lower()))
     return tokens
 
 
@@ -62,10 +68,14 @@ def is_select(sql: str) -> bool:
 
 
 def without_semicolon(sql: str) -> str:
-    tokens = _tokens(sql)
-    if tokens and tokens[-1].text == ";":
-        return sql.encode()[: tokens[-1].start].decode()
-    return sql.strip()
+    """Also with plain spaces outside quotation marks, since DuckDB takes no others in an expression."""
+    tokens, content = _tokens(sql), bytearray(sql.translate(_AS_SPACES).encode())
+    original = sql.encode()
+    for token in (token for token in tokens if token.text.endswith(("'", '"', "$"))):
+        end = token.start + token.size
+        content[token.start : end] = original[token.start : end]
+    end = tokens[-1].start if tokens and tokens[-1].text == ";" else len(content)
+    return content[:end].decode().strip()
 
 
 def is_keyword(name: str) -> bool:

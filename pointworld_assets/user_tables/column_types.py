@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pointworld_assets.tables.parquet import MOST_LIST_DEPTH
 from pointworld_assets.user_tables.saved_files import as_text
+from pointworld_assets.user_tables.written_times import readings
 from pointworld_assets.workspace.errors import UsageError
 from pointworld_assets.workspace.text import some_of
 
@@ -20,12 +21,8 @@ _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,19})")
 _NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]{0,17})([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' \u00a0\u202f][0-9]{3})+([.,][0-9]+)?")
 _WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
-_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-_MOMENT = re.compile(
-    rf"{_DATE.pattern}([t ][0-9]{{2}}:[0-9]{{2}}(:[0-9]{{2}}(\.[0-9]{{1,9}})?)? ?(z|[+-][0-9]{{2}}(:?[0-9]{{2}})?)?)?"
-)
-_DURATION = re.compile(r"(-?[0-9]+ days?,? \+?|-)?[0-9]+:[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?|-?[0-9]+ days?")
-"""As Python, pandas and DuckDB write one."""
+_AS_ASCII = {0x2212: ord("-")} | {0xFEE0 + code: code for code in b"+,-.0123456789"}
+"""The minus sign, and numbers typed in full width."""
 _PLAIN_TYPES = {bool: "BOOLEAN", date: "DATE", time: "TIME"}
 
 
@@ -56,13 +53,17 @@ def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str
         return Typed("BOOLEAN", [cell == "true" if cell else None for cell in cells])
     if filled and all(map(_WHOLE.fullmatch, filled)) and (whole := _whole([int(c) if c else None for c in cells])):
         return whole
-    if filled and (parsed := _times(cells) or _lists(values, cells)):
-        return parsed
     if _are_numbers(cells):
         _require_unambiguous(name, filled, marks)
         if not marks and (doubtful := next(filter(_GROUPED.fullmatch, filled), None)):
             warn(f"In the column {name}, the point in {doubtful} is read as a decimal point.")
         return Typed("DOUBLE", [float(cell.replace(",", ".")) if cell else None for cell in cells])
+    if lists := _lists(values, cells):
+        return lists
+    if len(times := readings(dict.fromkeys(filled))) == 1:
+        return from_values(list(map(times[0].get, cells)))
+    if times:
+        warn(f"The column {name} is text, since its day or its month may come first in {filled[0]}. Write 2024-12-31.")
     words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]  # Digits with a zero in front are among them.
     if sum(bool(_WITH_UNIT.fullmatch(cell)) for cell in filled) >= len(filled) / 2:
         warn(f"The column {name} is text and not numbers, because of {some_of(list(map(repr, dict.fromkeys(words))))}.")
@@ -70,23 +71,6 @@ def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str
         "VARCHAR",
         [None if value is None else as_text(value).replace("\u00a0", " ").strip() or None for value in values],
     )
-
-
-def _times(cells: list[str]) -> Typed | None:
-    """Only ISO dates count, since 01/02/2024 has two readings."""
-    filled = list(filter(None, cells))
-    with suppress(ValueError, OverflowError):  # Such as month 13.
-        if all(map(_DATE.fullmatch, filled)):
-            return Typed("DATE", [date.fromisoformat(cell) if cell else None for cell in cells])
-        if all(map(_MOMENT.fullmatch, filled)):
-            import pandas as pd
-
-            return from_values([pd.Timestamp(cell.upper()) if cell else None for cell in cells])
-        if all(map(_DURATION.fullmatch, filled)):
-            import pandas as pd
-
-            return from_values([pd.Timedelta(cell) if cell else None for cell in cells])
-    return None
 
 
 def _lists(values: list[Any], cells: list[str]) -> Typed | None:
@@ -136,7 +120,8 @@ def _whole(values: list[int | None]) -> Typed | None:
 
 def _cells(values: list[Any]) -> list[str]:
     """In lower case, and empty where there is no value."""
-    cells = (str(value).strip().lower().replace("\u2212", "-") for value in values)
+    cells = (str(value).strip().lower() for value in values)
+    cells = (cell if cell.isascii() else cell.translate(_AS_ASCII) for cell in cells)
     return ["" if cell in _NOTHING else cell for cell in cells]
 
 
