@@ -91,6 +91,8 @@ def test_what_is_wrong_is_refused_and_the_table_stays(built):
         "clip_id,score\n": "a header and no rows",
         "clip_id,score\n17,1": "clip_id holds '17', and no id",
         '{"columns": ["clip_id"], "data": [3]}': "do not fit its columns",
+        f"clip_id,seen\n{A},9999-12-31 23:59:59-05:00": "a time that no table can hold",
+        f"clip_id,seen\n{A},0001-01-01 00:00\n{B},2024-01-01 00:00:00.123456789": "the years 1678 to 2261",
         "PAR1 and no more": "not readable Parquet",
     }.items():
         assert said in add(built, content, status=2), content
@@ -212,8 +214,9 @@ def test_ranges_by_scene_path_are_a_table_by_episode(built):
 
 
 def test_the_ids_may_be_paths_in_a_column_of_any_name(built):
-    add(built, f"output,score\n/runs/7/{A}.npz,1\nruns/7/pred_{B.replace(':', '_')}.npz,2\n/home/me/other.npz,3")
+    said = add(built, f"output,score\n/runs/7/{A}.npz,1\nruns/7/pred_{B.replace(':', '_')}.npz,2\n/home/me/other.npz,3")
     assert built.rows("FROM mine") == [{"clip_id": A, "score": 1}, {"clip_id": B, "score": 2}]
+    assert "the ids are those in output" in said
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -242,4 +245,6 @@ def test_a_name_counts_where_duckdb_reads_one(built):
     assert chosen(built, "label\u00a0=\u00a0'a\u00a0b'") == [A]
     for option in ("--where", "--find"):  # The AND is missing.
         assert "syntax error" in built.cli("subset", option, "lab = 'Alpha' success", "--dry-run", status=2).stderr
+    for source in ("query('FROM mine')", "query_table('main.mine')", "query_table($$mine$$)", "`mine`"):
+        assert built.column(f"SELECT clip_id FROM {source}") == [A, B]
     assert "not UTF-8" in built.cli("query", "SELECT '\udcff'", status=2).stderr

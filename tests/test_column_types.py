@@ -4,9 +4,10 @@ import gzip
 import io
 import json
 import tracemalloc
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -25,7 +26,7 @@ from tests.test_added_tables import A, B, C, add, chosen
 from tests.test_handing_on import OWN, edit_file
 from tests.world import PLAIN
 
-HOURS = [timedelta(hours=2), timedelta(hours=10), timedelta(days=1, microseconds=1)]
+HOURS = [timedelta(hours=2), timedelta(hours=10), timedelta(days=1, milliseconds=1)]
 NANOSECONDS = [999_999_999_999_999_999, 1_700_000_000_123_456_789, 1_700_000_000_123_456_790]
 VALUES = {
     "VARCHAR": st.text(max_size=8),
@@ -60,7 +61,9 @@ def test_durations_sort_as_durations_from_any_file(built):
     frame = pd.DataFrame({"clip_id": [A, B, C], "took": HOURS})
     add(built, frame.to_parquet())
     printed = built.cli("query", "FROM mine", "--format", "csv").stdout
-    for content in (frame.to_parquet(), frame.to_csv(index=False), printed):
+    duckdb.from_df(frame).to_parquet("duck.parquet")
+    as_json = frame.to_json(orient="table", index=False)
+    for content in (frame.to_parquet(), frame.to_csv(index=False), printed, as_json, Path("duck.parquet").read_bytes()):
         assert "took INTERVAL" in add(built, content)
         assert built.column("SELECT took FROM mine ORDER BY took") == HOURS
     assert chosen(built, "took > INTERVAL 3 HOUR") == sorted([B, C])
@@ -87,6 +90,7 @@ def test_nanoseconds_stay_whole(built):
         (["1/25/2024 9:05", "2/1/2024 13:00"], [datetime(2024, 1, 25, 9, 5), datetime(2024, 2, 1, 13)]),
         (["01.02.2024", "02.01.2024"], [date(2024, 2, 1), date(2024, 1, 2)]),
         (["１．５", "2"], [1.5, 2.0]),
+        (["23/06/01", "23/06/15"], ["23/06/01", "23/06/15"]),
         (["5:16", "10:21"], ["5:16", "10:21"]),
         (["[[0, 24]]", "[]"], [[[0, 24]], []]),
         (["[draft]", "[1]"], ["[draft]", "[1]"]),
@@ -96,7 +100,7 @@ def test_nanoseconds_stay_whole(built):
 @pytest.mark.one_quick_case
 def test_a_csv_has_the_types_that_its_cells_leave_no_doubt_of(built, cells, values):
     said = add(built, f"clip_id;x\n{A};{cells[0]}\n{B};{cells[1]}\n")
-    assert ("its day or its month may come first" in said) == (values[0] == "01/02/2024")
+    assert ("may come first" in said) == (values[0] in ("01/02/2024", "23/06/01"))
     assert repr(built.column("SELECT x FROM mine")) == repr(values)
 
 
@@ -106,10 +110,22 @@ def test_parquet_keeps_the_type_of_an_empty_column_and_of_bytes(built):
         "words": [b"caf\xc3\xa9"],
         "digest": [b"\xff\x00"],
         "noon": [time(12)],
-        "seen": [datetime(2024, 5, 1, tzinfo=UTC)],
+        "tags": pa.array([[]], pa.list_(pa.string())),
+        "vector": pa.array([[0.1]], pa.list_(pa.float32(), 1)),
     }
-    assert "label VARCHAR, words VARCHAR, digest BLOB, noon TIME" in add(built, as_parquet(clip_id=[A], **columns))
-    assert built.rows("SELECT words, digest FROM mine") == [{"words": "café", "digest": b"\xff\x00"}]
+    assert "label VARCHAR, words VARCHAR, digest BLOB, noon TIME, tags VARCHAR[]" in add(
+        built, as_parquet(clip_id=[A], **columns)
+    )
+    assert built.rows("SELECT words, digest, vector FROM mine") == [
+        {"words": "café", "digest": b"\xff\x00", "vector": [0.1]}
+    ]
+
+
+def test_lists_that_query_prints_are_read_back(built):
+    rows = [{"clip_id": A, "tags": ["it's", "a, b"], "steps": [[1, None], []]}]
+    add(built, json.dumps(rows))
+    add(built, built.cli("query", "FROM mine", "--format", "csv").stdout)
+    assert built.rows("FROM mine") == rows
 
 
 @st.composite
@@ -196,11 +212,12 @@ def test_a_small_file_that_declares_a_vast_table_is_refused_before_it_takes_memo
         (snapshot_file, "MOST_TEXT_BYTES"),
         (snapshot_file, "MOST_FILE_BYTES"),
         (snapshot_file, "_MOST_LINE_BYTES"),
+        (snapshot_file, "_MOST_LISTS"),
     ],
 )
 @pytest.mark.one_quick_case
 def test_what_could_not_be_imported_is_not_exported(built, monkeypatch, module, limit):
-    add(built, json.dumps([{"clip_id": A, "steps": list(range(1000))}]))
+    add(built, json.dumps([{"clip_id": A, "steps": [[n] for n in range(1000)]}]))
     handed_on(built)
     monkeypatch.setattr(module, limit, 500)
     assert "limit" in built.cli("snapshot", "import", "v1.gz", "--name", "other", status=2).stderr

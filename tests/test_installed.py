@@ -89,7 +89,7 @@ def test_the_light_install_fits_python_310_and_resumes_a_state_of_the_full_one(w
 
     run("light/bin/pip", "install", "--quiet", "numpy==1.26.4")
     run("light/bin/pip", "install", "--quiet", f"git+file://{Path.cwd()}/clone#subdirectory=loader")
-    assert 'pip install "./loader[s3]"' in light("python", "-c", RESUME, "s3://bucket/x").stderr
+    assert 'pip install "pointworld-assets-loader[s3]"' in light("python", "-c", RESUME, "s3://bucket/x").stderr
     run("light/bin/pip", "install", "--quiet", "./clone/loader[s3]"), shutil.rmtree("clone")
     installed = light("pip", "freeze").stdout.lower()
     assert "numpy==1.26.4" in installed and not re.search("dagster|duckdb|pyarrow|h5py|huggingface", installed)

@@ -76,6 +76,8 @@ def test_a_mistyped_id_is_kept_to_be_reported_even_on_the_first_line(tmp_path, h
         "D:\\PointWorld data\\{}_cameras.json",
         "./{}.mp4",
         "export/{}/2023_100/",
+        "{}/06-12/log_12:30.txt",
+        "{}/cam_0_1.png",
         "IPRL/success/2023-08-12/Sat_Aug_12_16:26:07_2023/{}.json",
         "0a1b2c  flows/{}_flows.h5",
     ],
@@ -85,9 +87,24 @@ def test_a_path_names_its_episode(tmp_path, path, form):
     assert read(tmp_path, form.format(path.format(EPISODE))) == [EPISODE]
 
 
-@pytest.mark.parametrize("path", [f"out/{EPISODE}-5.npy", f"{EPISODE}_flows-5", f"{EPISODE}/{B}.npy"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        f"out/{EPISODE}-5.npy",
+        f"{EPISODE}_flows-5",
+        f"{EPISODE}-clip5.npy",
+        f"{EPISODE}_flows.h5 0:11 5:16",
+        f"{EPISODE}/{B}.npy",
+    ],
+)
 def test_a_path_that_may_mean_less_never_stands_for_an_episode(tmp_path, path):
     assert read(tmp_path, f"{path}\n{B}") == [path, B]
+
+
+@pytest.mark.parametrize("rest", ["/clip_5_16.npy", "_flows.h5/5_16", "/cam0/00005-00016.npy", "_s5_e16.npy"])
+def test_a_path_with_a_clips_frames_names_the_clip(tmp_path, rest):
+    assert read(tmp_path, f"out/{EPISODE}{rest}") == [A]
+    assert read(tmp_path, f"episode_uuid,file\n{EPISODE},out/{EPISODE}{rest}") == [A]
 
 
 def test_paths_serve_wherever_ids_do(built):
@@ -118,6 +135,9 @@ def test_no_other_column_stands_in_for_a_blank_clip_id(tmp_path):
         (json.dumps({"good": [A], "bad": [B]}), "several lists"),
         (f'clip_id,note\n{A},"open\n{B},x\n', "not closed, in line 2"),
         (f"episode,clip\n{EPISODE},5:16\n", "two columns"),
+        (f"file,start,end\nx/{EPISODE}_flows.h5,5,16\n", "two columns"),
+        (f"x/{EPISODE}_flows.h5,5:16\n", "two columns"),
+        (json.dumps({EPISODE: "5:16"}), "two columns"),
     ],
 )
 def test_what_cannot_be_read_for_sure_is_refused(tmp_path, content, cause):

@@ -18,7 +18,7 @@ from tests.world import COMMAND, wait_until
 CHECKOUT = Path(__file__).parents[1]
 # The step in developing.md changes the package, so test_assets.py runs it on a copy.
 PAGES = [page for page in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))) if page.name != "developing.md"]
-FROM_NOTHING = ("README.md", "choosing.md", "python.md", "tutorial.md")
+FROM_NOTHING = ("subsets.md", "python.md", "tutorial.md")
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A server is stopped once it answers.
 SHELL = """

@@ -77,8 +77,8 @@ def test_the_readme_runs_to_a_folder_that_the_loader_reads_and_so_does_every_oth
         split=split_file(tmp_path / "split.json", tests),
     )
 
-    blocks = [text for _, language, text in BLOCK.findall((CHECKOUT / "README.md").read_text()) if language == "sh"]
-    script = "\n".join(text for text in blocks if "pointworld-assets " in text)
+    section = (CHECKOUT / "README.md").read_text().split("## On the real release")[1]
+    script = "\n".join(text for _, language, text in BLOCK.findall(section) if language == "sh")
     os.environ.update(PYTHONPATH=str(CHECKOUT), PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     result = subprocess.run(["bash", "-exc", SHELL + script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -50,5 +50,5 @@ def test_a_doubtful_spec_is_refused(line, said):
 
 
 def test_braces_expand_as_in_tarmix():
-    assert names_for("{a-{08..10},b\\}.tar") == ["a-08.tar", "a-09.tar", "a-10.tar", "b\\.tar"]
+    assert names_for("{a${08..10},b\\}.tar") == ["a$08.tar", "a$09.tar", "a$10.tar", "b\\.tar"]
     assert len(names_for("{train-{0..1999},val-{0..1999},test-{0..1999}}")) == 6000

@@ -1,5 +1,6 @@
 """`query`, `status`, `lineage` and `verify`."""
 
+import json
 from collections import Counter
 from enum import StrEnum
 from functools import cache
@@ -97,12 +98,17 @@ def query(
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
-        (print_csv if output == Format.csv else print_table)(names, rows)
+        (print_csv if output == Format.csv else print_table)(names, [list(map(_as_cell, row)) for row in rows])
     say(*tables.notes)
     if at is None and not tables.files("manifest"):
         say(f"{home.root} has no tables yet. Run `pointworld-assets run`, or name another home with --home.")
     elif empty := engine.why_empty(tables, sql):
         say(empty)
+
+
+def _as_cell(value: object) -> object:
+    """A list or a struct is JSON, which `table add` and other programs read."""
+    return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | tuple | dict) else value
 
 
 def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "Tables":

@@ -76,7 +76,7 @@ def view(
     from pointworld_assets.workspace.text import ProgressLine
 
     if not find_spec("viser"):
-        raise UsageError('The viewer needs the view extra. In the checkout: pip install ".[view]"')
+        raise UsageError('The viewer needs the view extra. Run: pip install "pointworld-assets[view]"')
     gallery, chosen = open_gallery(open_project(listener=ProgressLine()), what, narrowed(where, of_clips=True))
     if any(is_select(condition) and "clips" in names_in(condition) for condition in where or ()):
         say(f"{describe_search(gallery.project)} `clips` has no rows of blocked shards; `alignment` has.")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.droid.fields import HEIGHT, WIDTH
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.droid.manifest import ShardEntry, flows_name
 from pointworld_assets.droid.scan import ClipScan, EpisodeScan, ShardScan
 from pointworld_assets.tables.schemas import Row

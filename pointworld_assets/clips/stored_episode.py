@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import FRAMES, Fields, by_camera
+from pointworld_assets.droid.fields import Fields, by_camera
 from pointworld_assets.droid.flows import Camera, Clip, Episode, field_names
-from pointworld_assets.droid.ids import frame_range, key_of, lab_of
+from pointworld_assets.droid.ids import FRAMES, frame_range, key_of, lab_of
 from pointworld_assets.training.decode import decode_field, stem
 from pointworld_assets.training.tars import Payload
 from pointworld_assets.workspace.errors import PointWorldError

@@ -7,9 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from pointworld_assets.clips.stored import GATE, RESTORE, SCAN, StoredShard
-from pointworld_assets.droid.fields import FRAMES
 from pointworld_assets.droid.gate import OFF_STRIDE, Grade, Judgement
-from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.ids import FRAMES, episode_of
 from pointworld_assets.droid.judging import GateFacts
 from pointworld_assets.tables.schemas import Row
 from pointworld_assets.workspace.errors import BlockedError, DamagedError

@@ -11,8 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 from pointworld_assets.datasets.quota import ANY_VALUE, CLIPS_PER_EPISODE, Draw, Offered, Queues
-from pointworld_assets.droid.fields import FRAMES
-from pointworld_assets.droid.ids import episode_in
+from pointworld_assets.droid.ids import FRAMES, episode_in
 
 MARGIN = 1.5
 """Clips stay on disk if a limit so many times as high is expected to take them."""

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH
+from pointworld_assets.droid.fields import HEIGHT, WIDTH
 from pointworld_assets.droid.flows import write_clip
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.droid.recording import CLOCK, JOINTS, SKIPPED
 
 Floats = NDArray[np.float32]

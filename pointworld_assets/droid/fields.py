@@ -11,7 +11,6 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-FRAMES = 11
 HEIGHT, WIDTH = 180, 320
 Fields = dict[str, Any]
 """Arrays and JPEG bytes by field name, without the extension."""

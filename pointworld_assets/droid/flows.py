@@ -14,8 +14,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import CLOUD_ARRAYS, FRAMES, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
-from pointworld_assets.droid.ids import CLIP_KEY, frame_range, lab_of
+from pointworld_assets.droid.fields import CLOUD_ARRAYS, HEIGHT, ROBOT_FIELDS, WIDTH, Fields
+from pointworld_assets.droid.ids import CLIP_KEY, FRAMES, frame_range, lab_of
 from pointworld_assets.droid.manifest import FLOWS_SUFFIX
 from pointworld_assets.workspace.errors import BlockedError, DamagedError, PointWorldError, UsageError
 from pointworld_assets.workspace.images import decode_image

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import FRAMES
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.droid.recording import Recording
 
 Grade = Literal["fits", "jitter", "dropped_frames", "misfit", "unverified"]

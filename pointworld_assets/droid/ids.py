@@ -12,14 +12,16 @@ from pointworld_assets.workspace.errors import UsageError
 # The user id is not always hexadecimal. No dot or slash: ids become file names and WebDataset keys.
 EPISODE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}\+[A-Za-z0-9_-]{1,64}\+\d{4}-\d\d-\d\d-\d\dh-\d\dm-\d\ds"
 SHARD = r"shard-[0-9]{6}"
+FRAMES = 11
+"""Of a clip."""
 CLIP_KEY = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
 PUBLISHED_CLIP_ID = re.compile(rf"{EPISODE}-(?:0|[1-9][0-9]{{0,8}}):[1-9][0-9]{{0,8}}", re.ASCII)
 _ID = re.compile(rf"({EPISODE})(?:_flows(?:\.h5)?)?(?:-{CLIP_KEY.pattern})?", re.ASCII)
 _EPISODE_IN_PATH = re.compile(rf"({EPISODE})(?:_flows)?", re.ASCII)
-_KEY_IN_PATH = re.compile(r"[-_/\\]([0-9]{1,9})[-_]([0-9]{1,9})(?![0-9])|.*?(?<![0-9])([0-9]{1,9}):([0-9]{1,9})")
-"""After an episode. A file's name may have another sign than the colon, and the key then follows at once."""
-_REST_OF_A_NAME = re.compile(r"$|[/\\._]|-[A-Za-z]")
-_MOST_CLIP_FRAMES = 11
+_KEY_AT_ONCE = re.compile(r"[-/\\]([0-9]{1,9}):([0-9]{1,9})(?![0-9])|[-_](0)[-_](10|[1-9])(?![0-9])")
+_TWO_NUMBERS = re.compile(r"(?<![0-9])(?=([0-9]{1,9})([^0-9/\\]{1,6})([0-9]{1,9})(?![0-9]))")
+_REST_OF_A_NAME = re.compile(r"(?!.*clip\W?_?[0-9])($|[/\\._]|-[A-Za-z])", re.IGNORECASE)
+_START_STEP = 5
 _LONGEST_PATH = 4096
 _SCENE_PATH = re.compile(r"([\w-]+)/(success|failure)/(\d{4}-\d\d-\d\d)/([\w:$+.-]+)")
 
@@ -52,18 +54,28 @@ def find_id(text: str) -> Id | None:
     episodes = set(parts[::2])
     if len(episodes) != 1:
         return None
-    keys = set(filter(None, map(_key_after_episode, parts[1::2])))
+    keys = set[str]().union(*map(_keys_after_episode, parts[1::2]))
     # Anything else is a clip's id with a mistake, which must not stand for the whole episode.
     if len(keys) == 1 or (not keys and _REST_OF_A_NAME.match(parts[-1])):
         return Id(episodes.pop(), min(keys, default=None))
     return None
 
 
-def _key_after_episode(text: str) -> str | None:
-    if not (match := _KEY_IN_PATH.match(text)):
-        return None
-    start, end = (int(number) for number in match.groups() if number)
-    return f"{start}:{end}" if match[3] or 0 < end - start <= _MOST_CLIP_FRAMES else None
+def _keys_after_episode(text: str) -> set[str]:
+    """File names spell a clip's frames in many ways, so any two numbers that can be those frames are taken for them."""
+    pairs = [match.groups() for match in _TWO_NUMBERS.finditer(text)]
+    keys = {
+        (int(start), int(end)) for start, between, end in pairs if can_be_a_clip(int(start), int(end), between == ":")
+    }
+    if match := _KEY_AT_ONCE.match(text):
+        start, end = map(int, filter(None, match.groups()))
+        keys.add((start, end))
+    return {f"{start}:{end}" for start, end in keys}
+
+
+def can_be_a_clip(start: int, end: int, or_short: bool = True) -> bool:
+    """A short one is the only clip of an episode that has too few frames."""
+    return (start % _START_STEP == 0 and end - start == FRAMES) or (or_short and start == 0 < end < FRAMES)
 
 
 def scene_in(text: str) -> str | None:

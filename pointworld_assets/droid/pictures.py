@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from pointworld_assets.droid.fields import FRAMES, HEIGHT, WIDTH, Fields, by_camera, moving_tracks, project
+from pointworld_assets.droid.fields import HEIGHT, WIDTH, Fields, by_camera, moving_tracks, project
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.workspace.images import decode_image
 
 _DRAWN_TRACKS = 40

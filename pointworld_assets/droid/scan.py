@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pointworld_assets.droid.fields import (
-    FRAMES,
     HEIGHT,
     ROBOT_FIELDS,
     WIDTH,
@@ -24,6 +23,7 @@ from pointworld_assets.droid.fields import (
 )
 from pointworld_assets.droid.flows import TRACKS, Camera, Clip, Episode, declared_arrays
 from pointworld_assets.droid.gate import ClipJoints
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.workspace.errors import DamagedError
 from pointworld_assets.workspace.images import open_image
 from pointworld_assets.workspace.records import Model, Record

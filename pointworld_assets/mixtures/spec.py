@@ -1,6 +1,7 @@
 """A mixture's YAML file: tarmix's keys, and ours."""
 
 import os
+import re
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -147,13 +148,13 @@ class MixSpec(RecipeSettings, Strict):
 
 
 def names_for(pattern: str) -> list[str]:
-    """The names that its braces stand for. A backslash is a plain character, as in tarmix."""
+    """The names that its braces stand for. A backslash and a dollar sign are plain characters, as in tarmix."""
     if pattern.count("{") > _MOST_BRACES:
         raise ValueError(f"a pattern in shards has more than the limit of {_MOST_BRACES} braces")
     if pattern.count("{") != pattern.count("}"):
         raise ValueError(f"shards {without_secrets(pattern)!r} has a brace that is not matched")
     try:
-        return bracex.expand(pattern.replace("\\", "\\\\"), limit=MOST_TARS) or [pattern]
+        return bracex.expand(re.sub(r"[\\$]", r"\\\g<0>", pattern), limit=MOST_TARS) or [pattern]
     except bracex.ExpansionLimitException:
         raise ValueError(_TOO_MANY) from None
 

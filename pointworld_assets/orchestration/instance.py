@@ -138,7 +138,9 @@ def _export_cluster(settings: Settings) -> None:
         import dagster_celery  # noqa: F401
         import dagster_postgres  # noqa: F401
     except ImportError:
-        raise UsageError('POSTGRES_URL needs the cluster extra. In the checkout: pip install ".[cluster]"') from None
+        raise UsageError(
+            'POSTGRES_URL needs the cluster extra. Run: pip install "pointworld-assets[cluster]"'
+        ) from None
     scheme, _, rest = settings.postgres_url.partition("://")
     if not scheme.startswith("postgres") or not rest:
         raise UsageError("POSTGRES_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE.")

@@ -43,8 +43,9 @@ MOST_FILE_BYTES = 500_000_000
 MOST_TEXT_BYTES = 2_000_000_000
 """The limit on a file once it is unpacked."""
 _MOST_HEADER_BYTES = 20_000_000
-_MOST_LINE_BYTES = 500_000_000
+_MOST_LINE_BYTES = 250_000_000
 """Files of version 0.1 have 5,000 rows on a line, however wide they are."""
+_MOST_LISTS = 3_000_000
 _MOST_LINES = 200_000
 _KIND = "pointworld-assets snapshot"
 _BUILT_IN = {**TABLES, INVENTORY.name: STORED_INVENTORY, ANNOTATIONS.name: ANNOTATIONS, CONTENTS.name: CONTENTS}
@@ -196,11 +197,11 @@ def _within_limits(lines: Iterable[bytes]) -> Iterator[bytes]:
             raise LimitError(
                 f"it unpacks to more than the limit of {format_bytes(MOST_TEXT_BYTES)} or {_MOST_LINES:,} lines"
             )
-        # The commas tell how many values a line may have, before they take any memory.
-        if len(line) > _most_bytes(number) or line.count(b",") > MOST_CELLS:
-            raise LimitError(
-                f"a line of it is over the limit of {format_bytes(_most_bytes(number))} or {MOST_CELLS:,} values"
-            )
+        if len(line) > _most_bytes(number):
+            raise LimitError(f"a line of it is over the limit of {format_bytes(_most_bytes(number))}")
+        # These signs tell how much a line may hold, before that takes any memory.
+        if line.count(b",") > MOST_CELLS or line.count(b"[") + line.count(b"{") > _MOST_LISTS:
+            raise LimitError(f"a line of it is over the limit of {MOST_CELLS:,} values or {_MOST_LISTS:,} lists")
         yield line
 
 

@@ -40,8 +40,14 @@ def arrow_type(name: str) -> Any:
     return pa.list_(arrow_type(name.removesuffix("[]"))) if name.endswith("[]") else _TYPES[name]
 
 
+def is_list(kind: Any) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
 def sql_type(kind: Any) -> str | None:
     """Of an Arrow type that has one of its own here."""
+    if is_list(kind):
+        return (item := sql_type(kind.value_type)) and f"{item}[]"
     if pa.types.is_large_string(kind):
         return "VARCHAR"
     return next((name for name, known in _TYPES.items() if known == kind), None)

@@ -24,9 +24,9 @@ from pointworld_assets.tables.schemas import (
 from pointworld_assets.tables.sql_text import (
     literal,
     names_in,
+    names_in_texts,
     reads_as_number,
     selects_every_column,
-    texts_in,
     without_semicolon,
 )
 from pointworld_assets.tables.table_sets import (
@@ -110,8 +110,7 @@ def connect(
         if reads_as_number(sql, name):
             raise UsageError(f'The column {name} begins with a digit, so it needs quotation marks: "{name}".')
     lists_tables = any(word in ("show", "information_schema") or word.startswith("duckdb_") for word in words)
-    # A table may also be named in a text, as in `pragma_table_info('clips')`.
-    mentioned = {*words, *texts_in(sql), *also}
+    mentioned = {*words, *names_in_texts(sql), *also}
     named = [name for name in declared if name in mentioned or lists_tables]
     if INVENTORY.name in {*words, *also}:
         tables.prepare(words | {EVERY_COLUMN} if selects_every_column(sql) else words)

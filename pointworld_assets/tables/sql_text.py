@@ -47,12 +47,13 @@ def _tokens(sql: str) -> list[_Token]:
 
 def names_in(sql: str) -> set[str]:
     """Its names and keywords, in lower case. It may be any fragments of SQL."""
-    return {token.text.strip('"') for token in _tokens(sql) if token.kind in (_KINDS.identifier, _KINDS.keyword)}
+    return {token.text.strip('"`') for token in _tokens(sql) if token.kind in (_KINDS.identifier, _KINDS.keyword)}
 
 
-def texts_in(sql: str) -> set[str]:
-    """What stands in single quotation marks, in lower case."""
-    return {token.text.strip("'") for token in _tokens(sql) if token.kind == _KINDS.string_const}
+def names_in_texts(sql: str) -> set[str]:
+    """Those that its texts would have as SQL, as in `query_table('clips')`."""
+    texts = (token.text.strip("'$") for token in _tokens(sql) if token.kind == _KINDS.string_const)
+    return set[str]().union(*map(names_in, texts))
 
 
 def reads_as_number(sql: str, name: str) -> bool:
@@ -71,7 +72,7 @@ def without_semicolon(sql: str) -> str:
     """Also with plain spaces outside quotation marks, since DuckDB takes no others in an expression."""
     tokens, content = _tokens(sql), bytearray(sql.translate(_AS_SPACES).encode())
     original = sql.encode()
-    for token in (token for token in tokens if token.text.endswith(("'", '"', "$"))):
+    for token in (token for token in tokens if token.text.endswith(("'", '"', "`", "$"))):
         end = token.start + token.size
         content[token.start : end] = original[token.start : end]
     end = tokens[-1].start if tokens and tokens[-1].text == ";" else len(content)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import FRAMES, Cloud, as_float32, joined_cloud, squared_lengths
+from pointworld_assets.droid.fields import Cloud, as_float32, joined_cloud, squared_lengths
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.training.augmenting import Change, Floats, jittered, outside_spheres
 from pointworld_assets.training.clip_dataset import Sample
 from pointworld_assets.training.draws import generator_for, is_training, raw_bits

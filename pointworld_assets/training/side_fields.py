@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pointworld_assets.droid.fields import COMMANDS, FRAMES, SENT, rows_by_frame
-from pointworld_assets.droid.ids import clip_id_in, clip_order, lab_of
+from pointworld_assets.droid.fields import COMMANDS, SENT, rows_by_frame
+from pointworld_assets.droid.ids import FRAMES, clip_id_in, clip_order, lab_of
 from pointworld_assets.training.actions import NUMBER_COLUMNS, TEXT_COLUMNS, WRITE_AGAIN, ClipActions
 from pointworld_assets.workspace.errors import UsageError
 

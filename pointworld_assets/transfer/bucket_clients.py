@@ -32,8 +32,8 @@ _clients: dict[object, Any] = {}
 
 def require_extra(scheme: str, address: str) -> None:
     if not find_spec(_MODULES[scheme]):
-        extra, project = EXTRAS[scheme], "./loader" if is_light() else "."
-        raise UsageError(f'{address} needs the {extra} extra. In the checkout: pip install "{project}[{extra}]"')
+        extra, project = EXTRAS[scheme], "pointworld-assets-loader" if is_light() else "pointworld-assets"
+        raise UsageError(f'{address} needs the {extra} extra. Run: pip install "{project}[{extra}]"')
 
 
 def client(scheme: str, timeout: float) -> Any:

@@ -78,9 +78,12 @@ def add_table(home: Home, tables: Tables, name: str, given: Any, warn: Callable[
     else:
         path, content = Path(_FRAME), _as_parquet(given)
     saved = _as_columns(read_saved(content, path, warn), path, warn)
-    place = _key_column(saved, path)
+    place = _key_column(saved, path, warn)
     ids = _ids(map(tables.spelled, _texts(saved.values[place])), path, warn)
-    columns = _value_columns(saved, place, ids, path, warn)
+    try:
+        columns = _value_columns(saved, place, ids, path, warn)
+    except OverflowError as error:
+        raise UsageError(f"{path} has a time that no table can hold: {error}.") from None
     key: Literal["clip_id", "episode_uuid"] = (
         "clip_id" if any(map(PUBLISHED_CLIP_ID.fullmatch, ids)) else "episode_uuid"
     )
@@ -151,7 +154,7 @@ def _as_columns(saved: Saved, path: Path, warn: Callable[[str], None]) -> Column
     return Columns(headers, values, saved.typed, saved.types)
 
 
-def _key_column(saved: Columns, path: Path) -> int:
+def _key_column(saved: Columns, path: Path, warn: Callable[[str], None]) -> int:
     names = [bare_name(header) for header in saved.headers]
     for known in ({"clipid"}, CLIP_COLUMNS, EPISODE_COLUMNS, PATH_COLUMNS, {"", "unnamed", "indexlevel"}):
         for place, name in enumerate(names):
@@ -163,6 +166,7 @@ def _key_column(saved: Columns, path: Path) -> int:
             raise UsageError(f"In {path}, {header} holds {reprlib.repr(values[0])}, and no id such as {example}.")
     holding = [place for place, values in enumerate(saved.values) if any(map(id_in, _texts(values[:_SAMPLE_ROWS])))]
     if len(holding) == 1:
+        warn(f"{path} has no column clip_id or episode_uuid, so the ids are those in {saved.headers[holding[0]]}.")
         return holding[0]
     raise UsageError(
         f"{path} has no column clip_id or episode_uuid with ids such as {example}. "
@@ -200,7 +204,7 @@ def _value_columns(
         # SQL would take these for values, and `3d_error` for the number 3.
         name = f"_{name}" if name[:1].isdigit() or name in ("true", "false", "null") else name
         column = from_values(kept[place]) if saved.typed else from_text(name, kept[place], marks, warn)
-        if saved.types and all(value is None for value in column.values):
+        if saved.types and not _has_values(column.values):
             column = column._replace(type=saved.types[place] or column.type)
         if saved.typed and column.type == "VARCHAR" and (doubt := why_not_numbers(kept[place])):
             warn(f"The column {name} is text, since {doubt}.")
@@ -215,6 +219,10 @@ def _value_columns(
     if not columns:
         raise UsageError(f"{path} has only ids, and no column of values. For a list of ids, use `subset LIST`.")
     return columns
+
+
+def _has_values(values: list[Any]) -> bool:
+    return any(_has_values(value) if isinstance(value, list) else value is not None for value in values)
 
 
 def _unknown(tables: Tables, ids: Iterable[str]) -> list[str]:

@@ -23,6 +23,7 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' \u00a0\u202f][0-9]{3})+([.,][0
 _WITH_UNIT = re.compile(r"\W{0,2}[0-9][\d.,e+-]* ?\D{0,4}")
 _AS_ASCII = {0x2212: ord("-")} | {0xFEE0 + code: code for code in b"+,-.0123456789"}
 """The minus sign, and numbers typed in full width."""
+_NANOSECOND_YEARS = range(1678, 2262)
 _PLAIN_TYPES = {bool: "BOOLEAN", date: "DATE", time: "TIME"}
 
 
@@ -63,7 +64,9 @@ def from_text(name: str, values: list[Any], marks: set[str], warn: Callable[[str
     if len(times := readings(dict.fromkeys(filled))) == 1:
         return from_values(list(map(times[0].get, cells)))
     if times:
-        warn(f"The column {name} is text, since its day or its month may come first in {filled[0]}. Write 2024-12-31.")
+        warn(
+            f"The column {name} is text, since its day, month or year may come first in {filled[0]}. Write 2024-12-31."
+        )
     words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]  # Digits with a zero in front are among them.
     if sum(bool(_WITH_UNIT.fullmatch(cell)) for cell in filled) >= len(filled) / 2:
         warn(f"The column {name} is text and not numbers, because of {some_of(list(map(repr, dict.fromkeys(words))))}.")
@@ -97,11 +100,7 @@ def from_values(values: list[Any], depth: int = 0) -> Typed:
     if all(issubclass(kind, timedelta) for kind in kinds):
         return Typed("INTERVAL", values)
     if all(issubclass(kind, datetime) for kind in kinds):
-        in_utc = (value and (value.astimezone(UTC) if value.tzinfo else value) for value in values)
-        is_fine = any(getattr(value, "nanosecond", 0) for value in values)
-        return Typed(
-            "TIMESTAMP_NS" if is_fine else "TIMESTAMP", [value and value.replace(tzinfo=None) for value in in_utc]
-        )
+        return _moments(values)
     if kinds == {int} and (whole := _whole(values)):
         return whole
     if kinds <= {int, float, Decimal} and all(abs(value) < 2**63 for value in values if isinstance(value, int)):
@@ -109,6 +108,17 @@ def from_values(values: list[Any], depth: int = 0) -> Typed:
     if kinds == {bytes} and any(as_text(value).encode() != value for value in values if value):
         return Typed("BLOB", values)
     return Typed("VARCHAR", [None if value is None else as_text(value) for value in values])
+
+
+def _moments(values: list[Any]) -> Typed:
+    """In UTC. It raises `OverflowError` for one that is out of range."""
+    in_utc = (value and (value.astimezone(UTC) if value.tzinfo else value) for value in values)
+    values = [value and value.replace(tzinfo=None) for value in in_utc]
+    if not any(getattr(value, "nanosecond", 0) for value in values):
+        return Typed("TIMESTAMP", values)
+    if any(value.year not in _NANOSECOND_YEARS for value in values if value):
+        raise OverflowError("times with nanoseconds must lie in the years 1678 to 2261")
+    return Typed("TIMESTAMP_NS", values)
 
 
 def _whole(values: list[int | None]) -> Typed | None:

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -54,7 +54,10 @@ def read_saved(content: bytes, path: Path, warn: Warn) -> Saved:
     if content.startswith(b"\x1f\x8b"):
         raise UsageError(f"{path} is compressed. Unpack it first, with gunzip.")
     if content.startswith(b"PAR1"):
-        return _from_parquet(content, path)
+        from pointworld_assets.user_tables.saved_parquet import SavedParquet
+
+        file = SavedParquet(content, path)
+        return Saved(file.names, file.rows(), typed=True, length=file.length, values=file.values, types=file.types)
     text = _as_stream(content, path, warn)
     opening = next((line.strip() for line in text if line.strip() and not COMMENT.match(line)), "")
     text.seek(0)
@@ -88,40 +91,10 @@ def id_in(cell: str) -> Id | None:
 
 
 def as_text(value: object) -> str:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         value = json.dumps(value, default=str, ensure_ascii=False)
     content = value if isinstance(value, bytes) else str("" if value is None else value).encode(errors="replace")
     return content.decode(errors="replace")
-
-
-def _from_parquet(content: bytes, path: Path) -> Saved:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from pointworld_assets.tables.parquet import sql_type
-
-    @contextmanager
-    def reading() -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise UsageError(f"{path} is not readable Parquet: {error}") from None
-
-    def rows() -> Iterator[list[Any]]:
-        with reading():
-            for batch in file.iter_batches(1000):
-                # By way of text, so that a float32 of 0.1 does not become more than 0.1.
-                columns = (
-                    c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch.columns
-                )
-                yield from map(list, zip(*(column.to_pylist() for column in columns), strict=True))
-
-    with reading():
-        file = pq.ParquetFile(pa.BufferReader(content))
-        schema, stated = file.schema_arrow, file.metadata
-        groups = map(stated.row_group, range(stated.num_row_groups))
-        values = sum(group.column(n).num_values for group in groups for n in range(group.num_columns))
-    return Saved(schema.names, rows(), True, stated.num_rows, values, list(map(sql_type, schema.types)))
 
 
 def _from_json(document: Any, path: Path) -> Saved:
@@ -141,6 +114,7 @@ def _items_in(document: dict[str, Any], path: Path) -> list[Any]:
             for label, row in zip(labels, data, strict=False)
         ]
     if isinstance(data, list) and isinstance(document.get("schema"), dict):
+        _restore_times(data, document["schema"].get("fields", ()))
         return [
             _labelled(dict(record).get("index"), {k: v for k, v in dict(record).items() if k != "index"})
             for record in data
@@ -163,6 +137,18 @@ def _items_in(document: dict[str, Any], path: Path) -> list[Any]:
     if len(lists) > 1:
         raise UsageError(f"{path} holds several lists ({', '.join(lists)}). Keep the one that is meant.")
     return next(iter(lists.values()))
+
+
+def _restore_times(records: list[Any], fields: Iterable[Any]) -> None:
+    """pandas' layout with a schema says which texts are times and durations."""
+    import pandas as pd
+
+    readers = {"datetime": pd.Timestamp, "duration": pd.Timedelta}
+    for field in map(dict, fields):
+        name, read = field.get("name"), readers.get(field.get("type", ""))
+        for record in records:
+            if read and isinstance(dict(record).get(name), str):
+                record[name] = read(record[name])
 
 
 def _labelled(label: object, record: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from viser.transforms import SO3
 
 from pointworld_assets.droid.fields import (
-    FRAMES,
     HEIGHT,
     MOVING_METRES,
     WIDTH,
@@ -19,6 +18,7 @@ from pointworld_assets.droid.fields import (
     joined_cloud,
     moving_tracks,
 )
+from pointworld_assets.droid.ids import FRAMES
 from pointworld_assets.training.gripper import gripper_surface
 from pointworld_assets.workspace.images import decode_image
 

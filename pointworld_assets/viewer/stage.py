@@ -14,8 +14,7 @@ from typing import Any
 
 import viser
 
-from pointworld_assets.droid.fields import FRAMES
-from pointworld_assets.droid.ids import episode_of
+from pointworld_assets.droid.ids import FRAMES, episode_of
 from pointworld_assets.viewer.gallery import ClipView
 from pointworld_assets.viewer.scene import COLOURINGS, Scene
 from pointworld_assets.workspace.errors import explain
