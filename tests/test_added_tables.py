@@ -248,3 +248,12 @@ def test_a_name_counts_where_duckdb_reads_one(built):
     for source in ("query('FROM mine')", "query_table('main.mine')", "query_table($$mine$$)", "`mine`"):
         assert built.column(f"SELECT clip_id FROM {source}") == [A, B]
     assert "not UTF-8" in built.cli("query", "SELECT '\udcff'", status=2).stderr
+
+
+def test_what_replaces_a_table_or_a_dataset_says_so(built):
+    assert "replaces" not in add(built, CLEAN)
+    assert "replaces the earlier table" in add(built, CLEAN)
+    command = ["subset", "--where", "score > 0", "--out", "out"]
+    first = built.json(*command, "--json")["id"]
+    assert "replaces" not in built.cli(*command).stderr
+    assert f"It replaces the dataset {first}" in built.cli(*command, "--test", "none").stderr

@@ -40,6 +40,7 @@ def read(tmp_path, content):
         f"note,clip_id\ntotal failure,{A}\nx,{B}",
         f'// picks\n["{A}", "{B}"]',
         f"{A} {B}",
+        f"{EPISODE} {A}\n{B}",
         f"out/{A}.npz out/{B}.npz",
         f"my runs/{EPISODE}/{A}.scene_flows.npy\nC:\\clips\\{B.replace(':', '_')}.npy",
         f"file,size\nexport/{EPISODE}/5:16/tracks.npy,1\nhttps://host/{quote(B)}.npz,2",

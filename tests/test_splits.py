@@ -260,8 +260,8 @@ def test_a_folder_is_split_anew_with_no_home(built):
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        ("0.1", "neither true nor false"),
-        ("lab", "neither true nor false"),
+        ("0.1", "no condition"),
+        ("lab", "no condition"),
         ("IRIS", "not found"),
         ("scene:0.1", "not found"),
         ("scene_id:10%", "from 0 to 1"),

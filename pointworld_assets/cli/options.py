@@ -13,7 +13,7 @@ Episodes = Annotated[list[str] | None, typer.Option("--episode", help="The shard
 All = Annotated[bool, typer.Option("--all", help="Every shard.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")]
-OUT_HELP = "A new or empty folder, or one from an earlier try. Also s3://... or gs://..."
+OUT_HELP = "A new or empty folder, or a dataset's, which is finished or replaced. Also s3://... or gs://..."
 LayoutOption = Annotated[Literal["wds", "h5"], typer.Option("--format", help="A training folder, or flows files.")]
 Where = Annotated[list[str] | None, typer.Option(metavar="SQL", help="A condition over the clips table. Repeatable.")]
 Find = Annotated[

@@ -1,7 +1,9 @@
 """`subset`, `mix` and `datasets`."""
 
+import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -96,6 +98,7 @@ def subset(
         work = subset_writer(_home_for_one_call(context), bars, recipe, share, workers)
         if dry_run or not folder:
             return print_plan(work.plan(folder), as_json)
+        earlier_id = _id_in(folder)
         report = work.write(folder)
     if as_json:
         print_json(report)
@@ -103,6 +106,8 @@ def subset(
     asked = recipe.limit or f"{report['expected']}{' or more' if unopened else ''}"
     say(f"Found {report['found']} of {asked} clips: {format_bytes(report['bytes'])} in {out}.")
     say_id(report.get("id"))
+    if earlier_id and report.get("id") not in (None, earlier_id):
+        say(f"It replaces the dataset {earlier_id} there.")
     say(*last_lines(report))
     if report["missing"]:
         examples = {(item["reason"], item["detail"]): item for item in reversed(report["missing"])}
@@ -114,6 +119,15 @@ def subset(
         raise PointWorldError("No clip is left for the subset.")
     if difference := why_not_as_recipe(report, listed, str(out)):
         raise PointWorldError(difference)
+    return None
+
+
+def _id_in(folder: object) -> str | None:
+    """Of the dataset in a folder on disk."""
+    from pointworld_assets.training.opening import REPORT_FILE
+
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads((folder / REPORT_FILE).read_bytes()).get("id") if isinstance(folder, Path) else None
     return None
 
 

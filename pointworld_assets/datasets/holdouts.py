@@ -111,7 +111,7 @@ def _parsed(split: str, spec: str, tables: Tables, home: Home) -> HoldOut:
         conditions.clips_where(tables, "true", column, among={})
         return ByFraction(column, float(match[2]), from_the_top=split == "val")
     if not is_select(spec) and not conditions.is_boolean(tables, spec):
-        raise UsageError("It is neither true nor false")
+        raise UsageError("It is a value, and no condition")
     if not is_local(spec) or not is_steady(spec) or "state" in names_in(spec):
         raise UsageError("It compares clips, draws by chance or reads `state`, so a clip could change its split")
     return ByCondition(spec)

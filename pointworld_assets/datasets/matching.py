@@ -202,7 +202,9 @@ def _foresee(request: Request, rules: Rules, where: str | None, column: str | No
         narrow('"' + '"."'.join(column.split(".")) + '" IS NOT NULL', f"no value in {column}")
     for name, held in {"test": rules.splits.test, "val": rules.splits.val}.items():
         if held and not isinstance(held, BySplit) and request.entries and not held.may_hold(tables, candidates()):
-            project.listener.say(f"Warning: --{name} holds out none of the episodes that were chosen.")
+            project.listener.say(
+                f"Warning: --{name} holds out none of the episodes that were chosen. Check it, or raise its share."
+            )
 
 
 def _leave_out(request: Request, entries: set[str], episodes: set[str], cause: str) -> None:

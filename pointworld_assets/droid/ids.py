@@ -54,11 +54,13 @@ def find_id(text: str) -> Id | None:
     episodes = set(parts[::2])
     if len(episodes) != 1:
         return None
-    keys = set[str]().union(*map(_keys_after_episode, parts[1::2]))
-    # Anything else is a clip's id with a mistake, which must not stand for the whole episode.
-    if len(keys) == 1 or (not keys and _REST_OF_A_NAME.match(parts[-1])):
-        return Id(episodes.pop(), min(keys, default=None))
-    return None
+    keys = set[str]()
+    for rest in parts[1::2]:
+        # Anything else is a clip's id with a mistake, which must not stand for the whole episode.
+        if not (found := _keys_after_episode(rest)) and not _REST_OF_A_NAME.match(rest):
+            return None
+        keys |= found
+    return Id(episodes.pop(), min(keys, default=None)) if len(keys) <= 1 else None
 
 
 def _keys_after_episode(text: str) -> set[str]:

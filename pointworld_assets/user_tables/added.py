@@ -51,10 +51,13 @@ class Added(NamedTuple):
     table: UserTable
     rows: int
     unknown: list[str]
+    replaces: bool
 
     def describe(self) -> list[str]:
         table = self.table
         lines = [f"Added {table.name}: {self.rows} rows by {table.key}, with {describe_columns(table.columns)}."]
+        if self.replaces:
+            lines.append("That replaces the earlier table of this name.")
         if self.unknown:
             lines.append(f"{len(self.unknown)} ids are unknown, and match no clip: {some_of(self.unknown, 5)}.")
         return lines
@@ -105,8 +108,10 @@ def add_table(home: Home, tables: Tables, name: str, given: Any, warn: Callable[
         origin=short_origin(home, str(path.absolute())) if isinstance(given, Path | str) else _FRAME,
     )
     with home.lock(TABLES_SCOPE):
-        require_no_clash(table, user_tables(home).values())
-        return Added(store_table(home, table, encode_table(table.table, rows)), len(rows), unknown)
+        earlier = user_tables(home)
+        require_no_clash(table, earlier.values())
+        stored = store_table(home, table, encode_table(table.table, rows))
+        return Added(stored, len(rows), unknown, table.name in earlier)
 
 
 def _as_parquet(given: Any) -> bytes:
