@@ -276,7 +276,7 @@ def test_an_edit_without_a_new_version_is_warned_of(built, old, new, warns):
         built.cli("run", "0").stderr,
         Shown().mirror().pane("catalog")["left out or warned about"],
     ]
-    assert ["6 clips have opening from before its file was edited" in text for text in said] == [warns] * 3
+    assert ["6 clips have opening from before its code was edited" in text for text in said] == [warns] * 3
     measure(built, version=5)
     assert "was edited" not in built.cli("run", "0").stderr
 
@@ -305,7 +305,7 @@ def test_whatever_reads_outdated_values_says_so_before_any_run(built):
     reading = (["query", "FROM opening"], ["subset", "--where", "begins = 0", "--out", "out"])
     measure(built, '{"begins": 1}')
     for command in (*reading, ["snapshot", "create", "edited", "--from", "out"]):
-        assert "from before its file was edited" in built.cli(*command).stderr
+        assert "from before its code was edited" in built.cli(*command).stderr
     measure(built, '{"begins": 1}', version=2)
     assert "opening is not of version 2" in built.cli(*reading[0]).stderr
     assert "opening is not of version 2" in built.cli(*reading[1], status=1).stderr

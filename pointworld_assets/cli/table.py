@@ -57,7 +57,7 @@ def drop(name: Name) -> None:
 
 
 def confirm(name: Name) -> None:
-    """Say that a measurement's stored values stand, although its file was edited. Measuring then goes on."""
+    """Say that a measurement's stored values stand, although its code was edited. Measuring then goes on."""
     from pointworld_assets.steps import open_project
     from pointworld_assets.steps.measurement import confirm_values
 

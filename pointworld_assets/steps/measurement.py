@@ -45,7 +45,7 @@ class MeasuredFacts(Model):
     """Clips that the split excludes and that were no longer on disk."""
     selection: str = ""
     code_digest: str | None = None
-    """Of the file that gave the rows."""
+    """Of the code that gave the rows."""
 
 
 class LearnedRows(Record):
@@ -110,7 +110,7 @@ class MeasurementStep(Step[MeasuredFacts]):
         return [rows[clip_id] for clip_id in clip_ids]
 
     def from_other_code(self, home: Home) -> dict[str, Receipt]:
-        """By shard, the receipts of values that have this version and came from another content of its file."""
+        """By shard, the receipts of values that have this version and came from other code."""
         receipts = ((path.stem, home.receipt(path.stem, self.name)) for path in self.own.files(home))
         return {
             shard_id: receipt
@@ -195,7 +195,7 @@ def load_steps(home: Home) -> dict[str, MeasurementStep]:
                 origin=short_origin(home, entry),
                 description=inspect.getdoc(code.function) or "",
             )
-            steps[code.name] = MeasurementStep(own, code, code_digest=loaded.code_digest)
+            steps[code.name] = MeasurementStep(own, code, code_digest=loaded.code.digest)
     declared = user_tables(home).values()
     for step in steps.values():
         require_no_clash(step.own, declared)

@@ -3,32 +3,29 @@
 Each has a folder in `tables/`, with a record that declares it. So a query needs none of the user's code.
 """
 
-import ast
-import importlib.util
 import keyword
-import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from pointworld_assets.tables.measurement_code import read_code
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Column, Table
 from pointworld_assets.workspace.errors import DamagedError, UsageError
-from pointworld_assets.workspace.files import digest_bytes, digest_file, digest_value, write_atomic
+from pointworld_assets.workspace.files import digest_bytes, digest_file, write_atomic
 from pointworld_assets.workspace.home import Home, table_name
 from pointworld_assets.workspace.records import Record
-from pointworld_assets.workspace.text import read_user_file, some_of
+from pointworld_assets.workspace.text import some_of
 
 REVIEWS = "reviews"
 RECORD = "table.json"
 TABLES_SCOPE = "own-tables"
 EDITED = (
-    "clips have {0} from before its file was edited, so no more are measured. If its results differ, raise its "
+    "clips have {0} from before its code was edited, so no more are measured. If its results differ, raise its "
     "version; if the stored values stand, run `pointworld-assets table confirm {0}`"
 )
 TABLE_NAME = re.compile(r"[a-z][a-z0-9_]{0,62}")
-_MOST_CODE_BYTES = 10_000_000
 # A table is also an asset, and may be a step.
 _RESERVED = """
     release annotations confidence shard scan training_shards catalog subsets mixtures snapshots inventory reviews spare
@@ -125,52 +122,13 @@ def entry_of(home: Home, own: UserTable) -> str | None:
 
 
 def as_written(home: Home, own: UserTable) -> tuple[UserTable, str | None]:
-    """A measurement with the version that its file has now, and that file's `code_digest`. No code is run."""
+    """A measurement with the version that its file has now, and its code's digest. No code is run."""
     if entry := entry_of(home, own):
         with suppress(UsageError):  # `status` says why it cannot be read.
-            tree = syntax_tree(entry)
-            version = _stated_version(tree, own.name) or own.version
-            return own.model_copy(update={"version": version}), code_digest(tree)
+            code = read_code(entry)
+            version = code.stated_version(own.name) or own.version
+            return own.model_copy(update={"version": version}), code.digest
     return own, None
-
-
-def code_file(entry: str) -> Path:
-    """The file of an entry of MEASUREMENTS. Looking up only a module's outermost package runs no code."""
-    path = Path(entry)
-    if not path.is_absolute():
-        outermost, *inner = entry.split(".")
-        with suppress(ImportError, ValueError):
-            if spec := importlib.util.find_spec(outermost):
-                stem = os.path.join(next(iter(spec.submodule_search_locations or ()), str(spec.origin)), *inner)
-                path = next(filter(Path.is_file, map(Path, (stem, f"{stem}/__init__.py", f"{stem}.py"))), path)
-    if path.suffix != ".py" or not path.is_absolute():
-        raise UsageError(f"MEASUREMENTS names {entry}, which is neither a .py file nor a module that Python finds.")
-    return path
-
-
-def syntax_tree(entry: str) -> ast.Module:
-    path = code_file(entry)
-    try:
-        return ast.parse(read_user_file(path, _MOST_CODE_BYTES), path)
-    except (SyntaxError, ValueError, RecursionError) as error:
-        place = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
-        cause = f"{type(error).__name__}: {getattr(error, 'msg', error)}"
-        raise UsageError(f"Cannot load the measurements in {path}{place}: {cause}") from None
-
-
-def code_digest(tree: ast.Module) -> str:
-    """Comments and layout do not count."""
-    return digest_value(ast.unparse(tree))
-
-
-def _stated_version(tree: ast.Module, name: str) -> str | None:
-    """None unless the function's decorator spells it out."""
-    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == name)
-    for call in (call for function in functions for call in function.decorator_list):
-        arguments = {given.arg: given.value for given in getattr(call, "keywords", ())}
-        if "columns" in arguments and isinstance(version := arguments.get("version"), ast.Constant):
-            return str(version.value)
-    return None
 
 
 def way_to_measure(home: Home, own: UserTable, command: str = "`pointworld-assets run`") -> str:
