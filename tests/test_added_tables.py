@@ -257,3 +257,18 @@ def test_what_replaces_a_table_or_a_dataset_says_so(built):
     first = built.json(*command, "--json")["id"]
     assert "replaces" not in built.cli(*command).stderr
     assert f"It replaces the dataset {first}" in built.cli(*command, "--test", "none").stderr
+
+
+def test_a_query_of_a_folder_sees_what_the_home_has_about_its_clips(built):
+    add(built, f"{CLEAN}{JITTERY.clip_ids[0]},9,elsewhere\n")
+    Path("list").write_text(f"{A}\n{C}")
+    built.cli("subset", "list", "--test", "true", "--out", "out")
+
+    def rows(sql):
+        return built.json("query", "--from", "out", "--format", "json", sql)
+
+    assert rows("SELECT split, score FROM mine JOIN clips USING (clip_id)") == [{"split": "test", "score": 0.25}]
+    assert rows("SELECT clip_id FROM mine") == [{"clip_id": A}]
+    assert rows("SELECT DISTINCT clip_id FROM views ORDER BY 1") == [{"clip_id": one} for one in sorted([A, C])]
+    assert rows("SELECT DISTINCT episode_uuid FROM cameras") == [{"episode_uuid": PLAIN.uuid}]
+    assert rows("SELECT count(*) AS n FROM reviews") == [{"n": 0}]

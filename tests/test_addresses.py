@@ -27,7 +27,8 @@ def test_a_wrong_address_is_one_line_and_makes_no_folder(built, arguments, said)
 
 def test_a_missing_extra_is_named(built, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    assert '".[s3]"' in built.cli("subset", "--where", "true", "--out", "s3://bucket/x", status=2).stderr
+    said = built.cli("subset", "--where", "true", "--out", "s3://bucket/x", status=2).stderr
+    assert 'pip install "pointworld-assets[s3]"' in said
 
 
 @pytest.mark.parametrize("honours_range", [True, False])

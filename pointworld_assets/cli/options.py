@@ -21,7 +21,10 @@ Find = Annotated[
     typer.Option(metavar="SQL", help="A condition over inventory, which chooses episodes. Repeatable."),
 ]
 FromFolder = Annotated[
-    str | None, typer.Option("--from", metavar="FOLDER", help="Read a subset, a mixture or a checkout, not the home.")
+    str | None,
+    typer.Option(
+        "--from", metavar="FOLDER", help="Read the clips of a subset, a mixture or a checkout, not the home's."
+    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would download and keep.")]
 Workers = Annotated[int, typer.Option(min=1, help="How many shards at once.")]

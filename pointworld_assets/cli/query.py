@@ -88,11 +88,10 @@ def query(
 ) -> None:
     """Run SQL over the tables inventory, manifest, cameras, alignment, episodes, clips and views, and your own."""
     from pointworld_assets.tables import sql as engine
-    from pointworld_assets.tables.sql_text import names_in
     from pointworld_assets.upgrade import open_home
 
     home = open_home()
-    tables = _open_tables(home, at, folder, pin="inventory" in names_in(sql))
+    tables = _open_tables(home, at, folder, sql)
     names, rows = engine.query(tables, sql)
     if output == Format.json:
         keys = [f"{name}_{names[:n].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
@@ -111,8 +110,9 @@ def _as_cell(value: object) -> object:
     return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | tuple | dict) else value
 
 
-def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "Tables":
+def _open_tables(home: Home, at: str | None, folder: str | None, sql: str) -> "Tables":
     """Most queries need none of the engine, whose imports would take as long as the query."""
+    from pointworld_assets.tables.sql_text import names_in
     from pointworld_assets.tables.table_sets import HomeTables
 
     if folder or (home.root / "report.json").exists() or any(home.root.glob(".pointworld-*")):
@@ -122,8 +122,14 @@ def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "
 
         if at is not None:
             raise UsageError("An output folder has no snapshots. Give --at or a folder, not both.")
-        if folder or FolderReader.is_at(home.root):
-            return FolderReader(place_at(folder or home.root), open_project(home) if folder else None)
+        if folder:
+            own = open_project(home)
+            reader = FolderReader(place_at(folder), own)
+            if own.pinned:
+                reader.join_home(own, sql)
+            return reader
+        if FolderReader.is_at(home.root):
+            return FolderReader(place_at(home.root))
     if at is not None:
         from pointworld_assets.clips.snapshot_store import open_snapshot
 
@@ -135,7 +141,7 @@ def _open_tables(home: Home, at: str | None, folder: str | None, pin: bool) -> "
 
         return open_project(home)
 
-    if pin and not home.table_files("manifest"):
+    if "inventory" in names_in(sql) and not home.table_files("manifest"):
         from pointworld_assets.steps.release import pin_if_needed
 
         pin_if_needed(project(), say)

@@ -100,6 +100,7 @@ class FolderReader(Tables):
         """From now on, the tables that it lacks are the home's. It raises if the SQL needs them and there is none."""
         if project.pinned:
             self._home_tables = project.tables
+            self.notes = project.tables.notes
         elif lacking := [name for name in tables_read(self, sql) if name not in ("clips", *_FROM_ITS_ROWS)]:
             raise UsageError(
                 f"{self.address} has no table {lacking[0]}, and {project.home.root} is no home that could have it. "
@@ -118,6 +119,9 @@ class FolderReader(Tables):
     @property
     def own(self) -> Mapping[str, UserTable]:
         return self._home_tables.own if self._home_tables else {}
+
+    def borrows(self, table: str) -> bool:
+        return self._home_tables is not None and table not in ("clips", *_FROM_ITS_ROWS)
 
     def files(self, table: str) -> list[Path]:
         if table == "clips":

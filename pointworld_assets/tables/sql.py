@@ -132,8 +132,9 @@ def connect(
                     else rows_of(declared[name], paths[name])
                 )
                 if among is not None and name != _CLIPS.name and any(map(_is_by_shard, paths[name])):
-                    key = declared[name].key
-                    view = f"FROM ({view}) WHERE {key} IN (SELECT {key} FROM ({rows_of(_CLIPS, paths[_CLIPS.name])}))"
+                    view = _only_about(paths[_CLIPS.name], view, declared[name].key)
+                elif tables.borrows(name) and not confined:
+                    view = _only_about(tables.files(_CLIPS.name), view, declared[name].key)
                 connection.execute(f'CREATE VIEW "{name}" AS {view}')
             if confined:
                 folders = {f"{path.parent}/" for found in paths.values() for path in found}
@@ -143,6 +144,10 @@ def connect(
             yield connection
         except duckdb.Error as error:
             raise (failures[0] if failures else explained(error, sql, declared)) from None
+
+
+def _only_about(clips: list[Path], view: str, key: str) -> str:
+    return f"FROM ({view}) WHERE {key} IN (SELECT {key} FROM ({rows_of(_CLIPS, clips)}))"
 
 
 def _is_by_shard(path: Path) -> bool:

@@ -159,6 +159,10 @@ class Tables(ABC):
         """The user's tables, which for SQL always include the reviews."""
         return {**self.own, REVIEWS: self.own.get(REVIEWS, NO_REVIEWS)}
 
+    def borrows(self, table: str) -> bool:
+        """Whether the table is from elsewhere, and so may have rows about other clips."""
+        return False
+
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
