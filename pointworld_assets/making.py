@@ -25,6 +25,10 @@ from pointworld_assets.workspace.yaml_files import parse_yaml
 
 
 class _AnyRecipe(BaseModel):
+    """The keys that a message suggests. Only a mixture has `sources`."""
+
+    find: Any = None
+    where: Any = None
     sources: Any = None
 
 

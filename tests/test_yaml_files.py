@@ -52,3 +52,8 @@ def test_a_doubtful_spec_is_refused(line, said):
 def test_braces_expand_as_in_tarmix():
     assert names_for("{a${08..10},b\\}.tar") == ["a$08.tar", "a$09.tar", "a$10.tar", "b\\.tar"]
     assert len(names_for("{train-{0..1999},val-{0..1999},test-{0..1999}}")) == 6000
+
+
+def test_an_empty_recipe_is_told_the_keys_of_a_subset(world):
+    Path("r.yaml").write_text("# mine\n")
+    assert "keys such as find, where" in world.cli("subset", "r.yaml", "--out", "out", status=2).stderr
