@@ -193,7 +193,7 @@ def test_a_camera_with_no_tracks_leaves_a_home_that_exported_it_with_no_download
 
 def test_run_status_and_subset_say_what_was_left_out_or_not_searched(built):
     for said in (built.cli("run", "1").stderr, built.cli("status").stdout):
-        assert "1 clips have no readable trajectory, so are unverified and left out (ALLOW_UNVERIFIED" in said
+        assert "1 clips have no readable trajectory, so are unverified and left out (--allow-unverified true" in said
     said = built.cli("subset", "--where", "true", "--out", "out").stderr
     assert "Searched 2 of 3 shards; 1 blocked." in said and "Taken out: 1 not confirmed by" in said
 

@@ -100,7 +100,7 @@ class AlignmentStep(Step[GateFacts]):
         fate = (
             "exported as they are"
             if allows_export("unverified", shard.settings)
-            else "left out (ALLOW_UNVERIFIED exports them)"
+            else "left out (--allow-unverified true exports them)"
         )
         return {
             f"clips have no readable trajectory, so are unverified and {fate}": counts.get("unverified", 0),

@@ -75,7 +75,9 @@ class ClipDataset:
         self._split = "train" if split == "val" and holdout else split
         self._indexes = open_split(self._place, self._split)
         if self._split == "val" and not self._indexes:
-            raise UsageError(f"{folder} has no val samples. Make it with `subset --val`, or pass a holdout.")
+            raise UsageError(
+                f"{folder} has no val samples. Make it with `subset --val`, or take some of train with holdout=0.1."
+            )
         self._starts = np.cumsum([0, *map(len, self._indexes)])
         self.fingerprint = digest_value([index.digest for index in self._indexes])
         """Equal for equal keys and bytes in equal tars, wherever the folder is."""
