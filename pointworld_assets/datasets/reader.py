@@ -50,6 +50,7 @@ _FROM_ITS_ROWS = {
     "inventory": STORED_INVENTORY,
     "annotations": ANNOTATIONS,
 }
+_ITS_TABLES = ("clips", *_FROM_ITS_ROWS)
 
 
 class FolderReader(Tables):
@@ -101,7 +102,7 @@ class FolderReader(Tables):
         if project.pinned:
             self._home_tables = project.tables
             self.notes = project.tables.notes
-        elif lacking := [name for name in tables_read(self, sql) if name not in ("clips", *_FROM_ITS_ROWS)]:
+        elif lacking := [name for name in tables_read(self, sql) if name not in _ITS_TABLES]:
             raise UsageError(
                 f"{self.address} has no table {lacking[0]}, and {project.home.root} is no home that could have it. "
                 "Name yours with --home."
@@ -121,7 +122,7 @@ class FolderReader(Tables):
         return self._home_tables.own if self._home_tables else {}
 
     def borrows(self, table: str) -> bool:
-        return self._home_tables is not None and table not in ("clips", *_FROM_ITS_ROWS)
+        return self._home_tables is not None and table not in _ITS_TABLES
 
     def files(self, table: str) -> list[Path]:
         if table == "clips":

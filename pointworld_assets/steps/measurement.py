@@ -24,6 +24,7 @@ from pointworld_assets.tables.user_table import (
     TABLES_SCOPE,
     UserTable,
     as_written,
+    code_digest_now,
     entry_of,
     record_path,
     require_no_clash,
@@ -214,8 +215,9 @@ def declared_steps(home: Home, active: bool) -> dict[str, MeasurementStep]:
     """Runs none of the user's code. With `active`, those whose file or module is still in the setting are due."""
     steps = {}
     for own in (own for own in user_tables(home).values() if own.kind == "measurement"):
-        written, code_digest = as_written(home, own)
-        steps[own.name] = MeasurementStep(written, active=active and bool(entry_of(home, own)), code_digest=code_digest)
+        steps[own.name] = MeasurementStep(
+            as_written(home, own), active=active and bool(entry_of(home, own)), code_digest=code_digest_now(home, own)
+        )
     return steps
 
 

@@ -26,21 +26,23 @@ class Code(NamedTuple):
     digest: str
     """Of the file and those modules. Comments and layout do not count."""
 
-    def stated_version(self, name: str) -> str | None:
-        """None unless the function's decorator spells it out."""
-        functions = (node for node in self.tree.body if isinstance(node, ast.FunctionDef) and node.name == name)
-        for call in (call for function in functions for call in function.decorator_list):
-            arguments = {given.arg: given.value for given in getattr(call, "keywords", ())}
-            if "columns" in arguments and isinstance(version := arguments.get("version"), ast.Constant):
-                return str(version.value)
-        return None
-
 
 class _Source(NamedTuple):
     tree: ast.Module
     digest: str
     imports: list[str]
     """Each name that may be a module it imports. A relative one has its leading dots."""
+
+
+def stated_version(entry: str, name: str) -> str | None:
+    """None unless the function's decorator spells it out."""
+    tree = _read(_code_file(entry)).tree
+    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == name)
+    for call in (call for function in functions for call in function.decorator_list):
+        arguments = {given.arg: given.value for given in getattr(call, "keywords", ())}
+        if "columns" in arguments and isinstance(version := arguments.get("version"), ast.Constant):
+            return str(version.value)
+    return None
 
 
 def read_code(entry: str) -> Code:

@@ -133,7 +133,7 @@ def connect(
                 )
                 if among is not None and name != _CLIPS.name and any(map(_is_by_shard, paths[name])):
                     view = _only_about(paths[_CLIPS.name], view, declared[name].key)
-                elif tables.borrows(name) and not confined:
+                elif tables.borrows(name) and not confined:  # A condition may compare with all of an added table.
                     view = _only_about(tables.files(_CLIPS.name), view, declared[name].key)
                 connection.execute(f'CREATE VIEW "{name}" AS {view}')
             if confined:

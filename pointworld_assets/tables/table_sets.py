@@ -21,6 +21,7 @@ from pointworld_assets.tables.user_table import (
     REVIEWS,
     UserTable,
     as_written,
+    code_digest_now,
     damaged_table,
     stored_versions,
     user_tables,
@@ -221,7 +222,7 @@ class HomeTables(Tables):
     @cached_property
     def own(self) -> Mapping[str, UserTable]:
         """A table that is one file is held as it is now, whatever is saved over it later."""
-        found = {name: as_written(self.home, own)[0] for name, own in user_tables(self.home).items()}
+        found = {name: as_written(self.home, own) for name, own in user_tables(self.home).items()}
         for own in (own for own in found.values() if own.rows_digest):
             with suppress(OSError, ValueError), own.files(self.home)[0].open("rb") as file:
                 self._held[own.name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -255,7 +256,7 @@ class HomeTables(Tables):
         return f"In {old} shards, {own.name} is not of version {own.version}. {advice}" if old else None
 
     def _edited_rows(self, own: UserTable) -> str | None:
-        now = as_written(self.home, own)[1]
+        now = code_digest_now(self.home, own)
         facts = (receipt.facts for receipt in (self.receipts_of(own).values() if now else ()))
         count = sum(one["rows"] for one in facts if one.get("code_digest") not in (None, now))
         return f"{count} {EDITED.format(own.name)}." if count else None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pointworld_assets.tables.measurement_code import read_code
+from pointworld_assets.tables.measurement_code import read_code, stated_version
 from pointworld_assets.tables.schemas import INVENTORY, TABLES, Column, Table
 from pointworld_assets.workspace.errors import DamagedError, UsageError
 from pointworld_assets.workspace.files import digest_bytes, digest_file, write_atomic
@@ -121,14 +121,20 @@ def entry_of(home: Home, own: UserTable) -> str | None:
     return next((entry for entry in entries if short_origin(home, entry) == own.origin), None)
 
 
-def as_written(home: Home, own: UserTable) -> tuple[UserTable, str | None]:
-    """A measurement with the version that its file has now, and its code's digest. No code is run."""
+def as_written(home: Home, own: UserTable) -> UserTable:
+    """A measurement with the version that its file has now. No code is run."""
     if entry := entry_of(home, own):
         with suppress(UsageError):  # `status` says why it cannot be read.
-            code = read_code(entry)
-            version = code.stated_version(own.name) or own.version
-            return own.model_copy(update={"version": version}), code.digest
-    return own, None
+            return own.model_copy(update={"version": stated_version(entry, own.name) or own.version})
+    return own
+
+
+def code_digest_now(home: Home, own: UserTable) -> str | None:
+    """It reads all the user's modules that a measurement imports, so ask only where an edit matters."""
+    if entry := entry_of(home, own):
+        with suppress(UsageError):
+            return read_code(entry).digest
+    return None
 
 
 def way_to_measure(home: Home, own: UserTable, command: str = "`pointworld-assets run`") -> str:

@@ -62,10 +62,11 @@ def _forget_modules(code: Code) -> None:
 
 def _require_its_own_modules(entry: str, code: Code) -> None:
     """Python has one module of a name, so the second measurement would get the first one's."""
-    for other, loaded in _loaded.items():
-        for name in sorted(code.modules.keys() & loaded.code.modules.keys()):
-            ours, theirs = code.modules[name], loaded.code.modules[name]
-            if other != entry and ours.resolve() != theirs.resolve():
+    for other in sorted(_loaded.keys() - {entry}):
+        modules = _loaded[other].code.modules
+        for name in sorted(code.modules.keys() & modules.keys()):
+            ours, theirs = code.modules[name], modules[name]
+            if ours.resolve() != theirs.resolve():
                 raise UsageError(
                     f"{entry} imports {ours}, but {other} has loaded {theirs} under the same name. Rename one of them."
                 )
